@@ -1,0 +1,110 @@
+"""One measurement in a fresh process: `python contenders.py NAME ARGUMENTS...` prints JSON.
+
+Each contender imports its libraries, prepares what it is not charged for, and returns the call
+to time.
+"""
+
+import json
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+def numpy(a, b):
+    import numpy as np
+    import zarr
+
+    left, right = (zarr.open_array(path, mode="r")[...] for path in (a, b))
+    np.matmul(left[:512], right[:, :512])  # Starts the BLAS threads.
+    return lambda: left @ right
+
+
+def tilerank(a, b, c, memory, form="plain"):
+    """The command's own code path, without the interpreter's start."""
+    import tilerank as tr
+    import tilerank.storage.foreign
+    from tilerank.cluster.budget import whole_process
+
+    open_matrix = tr.open
+
+    def run():
+        left, right = open_matrix(a), open_matrix(b)
+        with whole_process():
+            (left @ (right.T if form == "transposed" else right)).save(
+                c, memory=memory, progress=False
+            )
+
+    return run
+
+
+def dask(a, b, c):
+    import dask.array as da
+    import zarr  # noqa: F401
+
+    def run():
+        da.matmul(da.from_zarr(a), da.from_zarr(b)).to_zarr(c)
+        sync(c)
+
+    return run
+
+
+def cubed(a, b, c):
+    import cubed
+    import cubed.array_api as xp
+
+    spec = cubed.Spec(work_dir=f"{c}.work", allowed_mem="4GB", executor_name="threads")
+
+    def run():
+        cubed.to_zarr(xp.matmul(cubed.from_zarr(a, spec=spec), cubed.from_zarr(b, spec=spec)), c)
+        sync(c)
+
+    return run
+
+
+def read(a, threads):
+    """Every file into one reused buffer for each thread, and nothing more."""
+    paths, threads = list(files(a)), int(threads)
+
+    def share(index):
+        buffer = bytearray(8 << 20)
+        for path in paths[index::threads]:
+            with open(path, "rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
+    def run():
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(share, range(threads)))
+
+    return run
+
+
+def huge(what):
+    import tilerank as tr
+
+    a, b = (tr.random((100_000, 100_000), "float64", seed) for seed in (0, 1))
+    if what == "plan":
+        return lambda: (a @ b).plan(memory="1GiB")
+    return lambda: (a @ b)[:512, :512].compute(memory="1GiB", progress=False)
+
+
+def files(root):
+    return (path for path in Path(root).rglob("*") if path.is_file())
+
+
+def sync(root):
+    for path in files(root):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+
+
+if __name__ == "__main__":
+    call = globals()[sys.argv[1]](*sys.argv[2:])
+    start = time.perf_counter()
+    call()
+    seconds = time.perf_counter() - start
+    from tilerank.cluster.budget import peak_resident_memory
+
+    print(json.dumps({"seconds": seconds, "peak_memory": peak_resident_memory()}))

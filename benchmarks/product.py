@@ -1,0 +1,229 @@
+"""The product's speed and memory, beside in-core NumPy, stock Dask and Cubed in the same run.
+
+    python benchmarks/product.py [CASE ...] [--rounds 3] [--no-peers] [--folder DIR]
+
+Contenders take turns, each in a fresh process, and the median of the rounds counts. Stock Dask
+and Cubed run once. docs/performance.md has the method and the current figures.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import zarr
+from contenders import files
+from threadpoolctl import threadpool_info
+
+import tilerank as tr
+
+MEMORY = "512MiB"
+PEER_PATIENCE = 400
+
+
+@dataclass
+class Timing:
+    seconds: float
+    peak: int
+    spread: tuple[float, float]
+
+
+@dataclass
+class Bench:
+    folder: Path
+    rounds: int
+    peers: bool
+
+    @property
+    def out(self):
+        return self.folder / "out" / "C.zarr"
+
+    def stored(self, name, shape, dtype, seed):
+        tr.random(shape, dtype, seed).save(self.folder / name, progress=False)
+        return self.folder / name
+
+    def by_zarr(self, name, n, chunks, seed):
+        values = np.random.default_rng(seed).standard_normal((n, n), np.float32)
+        zarr.create_array(self.folder / name, data=values, chunks=chunks)
+        return self.folder / name
+
+    def contender(self, *arguments):
+        script = Path(__file__).with_name("contenders.py")
+        return partial(self._measure, [script, *arguments], whole=False)
+
+    def call(self, a, b, *more):
+        return self.contender("tilerank", a, b, self.out, MEMORY, *more)
+
+    def command(self, a, b):
+        line = ["-m", "tilerank", "matmul", a, b, "-o", self.out, "--memory", MEMORY, "--json"]
+        return partial(self._measure, line, whole=True)
+
+    def _measure(self, arguments, whole):
+        shutil.rmtree(self.out.parent, ignore_errors=True)
+        self.out.parent.mkdir()
+        os.sync()
+        start = time.perf_counter()
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PEER_PATIENCE)
+        elapsed = time.perf_counter() - start
+        if done.returncode:
+            raise RuntimeError(done.stderr.strip().splitlines()[-1])
+        result = json.loads(done.stdout)
+        return elapsed if whole else result["seconds"], result["peak_memory"]
+
+    def race(self, rounds=None, **contenders):
+        runs = {name: [] for name in contenders}
+        for _ in range(rounds or self.rounds):
+            for name, measure in contenders.items():
+                runs[name].append(measure())
+        timings = {}
+        for name, results in runs.items():
+            seconds, peaks = zip(*results, strict=True)
+            spread = min(seconds), max(seconds)
+            timing = timings[name] = Timing(statistics.median(seconds), max(peaks), spread)
+            print(
+                f"  {name:<14} {timing.seconds:8.3f} s  ({spread[0]:.3f} to {spread[1]:.3f})"
+                f"  peak {timing.peak / 2**20:,.0f} MiB",
+                flush=True,
+            )
+        return timings
+
+    def check(self, a, b):
+        """A fast wrong answer would be no result."""
+        tr.verify(self.out, a, b, progress=False)
+
+    def against_all(self, a, b, target):
+        timings = self.race(
+            numpy=self.contender("numpy", a, b), call=self.call(a, b), command=self.command(a, b)
+        )
+        self.check(a, b)
+        for peer in ("dask", "cubed") if self.peers else ():
+            try:
+                timings |= self.race(1, **{peer: self.contender(peer, a, b, self.out)})
+            except subprocess.TimeoutExpired:
+                print(f"  {peer:<14} stopped after {PEER_PATIENCE} s")
+            except RuntimeError as error:
+                print(f"  {peer:<14} failed: {str(error)[:150]}")
+        for peer in ("numpy", "dask", "cubed"):
+            if peer in timings:
+                ratio(timings, peer, "call", "command", target=target.get(peer))
+
+
+def ratio(timings, peer, *ours, target=None):
+    figures = ", ".join(
+        f"{name} {timings[peer].seconds / timings[name].seconds:.2f}" for name in ours
+    )
+    print(f"  rate over {peer}'s: {figures}" + (f"  (target {target})" if target else ""))
+
+
+def square(n, dtype, bench):
+    a, b = (bench.stored(name, (n, n), dtype, seed) for seed, name in enumerate("AB"))
+    bench.against_all(a, b, {"numpy": 0.9})
+
+
+def foreign(n, chunks, target, bench):
+    a, b = (bench.by_zarr(name, n, chunks, seed) for seed, name in enumerate("AB"))
+    bench.against_all(a, b, {"dask": 1, "cubed": 1} | target)
+
+
+def symmetric(bench):
+    a, b = (bench.stored(name, (12288, 12288), "f4", seed) for seed, name in enumerate("AB"))
+    timings = bench.race(
+        general=bench.call(a, b, "transposed"), triangle=bench.call(a, a, "transposed")
+    )
+    bench.check(a, tr.open(a).T)
+    ratio(timings, "general", "triangle", target=1.6)
+
+
+def half(bench):
+    single, halves = (
+        [bench.stored(f"{name}{dtype}", (12288, 12288), dtype, s) for s, name in enumerate("AB")]
+        for dtype in ("f4", "f2")
+    )
+    timings = bench.race(float32=bench.call(*single), float16=bench.call(*halves))
+    bench.check(*halves)
+    ratio(timings, "float32", "float16", target=0.9)
+
+
+def vector(bench):
+    a, x = bench.stored("A", (32768, 32768), "f4", 0), bench.stored("x", 32768, "f4", 1)
+
+    def evicted(measure):
+        for path in files(a):
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return measure()
+
+    contenders = {
+        "read": bench.contender("read", a, 1),
+        "parallel_read": bench.contender("read", a, os.cpu_count()),
+        "call": bench.call(a, x),
+    }
+    for where in ("page cache", "disk"):
+        print(f"  from the {where}")
+        timings = bench.race(**contenders)
+        ratio(timings, "read", "call", target=0.8)
+        ratio(timings, "parallel_read", "call")
+        contenders = {name: partial(evicted, measure) for name, measure in contenders.items()}
+    bench.check(a, x)
+
+
+def huge(bench):
+    bench.race(plan=bench.contender("huge", "plan"), window=bench.contender("huge", "window"))
+
+
+def shape(m, k, n, bench):
+    a, b = bench.stored("A", (m, k), "f4", 0), bench.stored("B", (k, n), "f4", 1)
+    timings = bench.race(numpy=bench.contender("numpy", a, b), call=bench.call(a, b))
+    bench.check(a, b)
+    ratio(timings, "numpy", "call")
+
+
+PLAIN_ZARR = {"numpy": 0.7, "dask": 3}
+CASES = {
+    "float32": partial(square, 16384, "f4"),
+    "float64": partial(square, 12288, "f8"),
+    "zarr-default": partial(foreign, 6144, "auto", PLAIN_ZARR),
+    "zarr-512": partial(foreign, 6144, (512, 512), PLAIN_ZARR),
+    "zarr-rows": partial(foreign, 6144, (64, 6144), PLAIN_ZARR),
+    "8192-2048": partial(foreign, 8192, (2048, 2048), {}),
+    "8192-512": partial(foreign, 8192, (512, 512), {}),
+    "4096-rows": partial(foreign, 4096, (64, 4096), {}),
+    "symmetric": symmetric,
+    "float16": half,
+    "vector": vector,
+    "huge": huge,
+    "tall": partial(shape, 65536, 4096, 256),
+    "outer": partial(shape, 16384, 256, 16384),
+    "inner": partial(shape, 256, 1_000_000, 256),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-peers", action="store_true", help="skip stock Dask and Cubed")
+    parser.add_argument("--folder", help="on the disk to measure; needs 25 GiB with the peers")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"unknown case {unknown.pop()}; choose from {', '.join(CASES)}")
+    blas = threadpool_info()[0]
+    print(f"{os.cpu_count()} cores, {blas['internal_api']} {blas.get('architecture', '')}")
+    for name in arguments.cases or CASES:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+            CASES[name](Bench(Path(folder), arguments.rounds, not arguments.no_peers))
+
+
+if __name__ == "__main__":
+    main()

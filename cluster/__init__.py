@@ -1,0 +1,1 @@
+"""Where work runs: devices, executors, memory budgets and progress."""

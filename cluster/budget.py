@@ -1,0 +1,95 @@
+"""From a memory limit and a set of workers to what tasks may use."""
+
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tilerank.units import MiB
+
+_SMALLEST_DEFAULT = 256 * MiB
+_owned: ContextVar[bool] = ContextVar("tilerank_owns_the_process", default=False)
+
+
+@dataclass(frozen=True)
+class Resources:
+    limit: int
+    """Bytes for each worker process."""
+    cores: int
+    """Of each worker."""
+    workers: int = 1
+    baseline: int = 0
+    """What the process holds without any task, if that counts towards the limit."""
+    kept: int = 0
+    """What BLAS still holds from earlier stages."""
+    share: float = 1.0
+    """The part of the limit that may be filled."""
+    task_per_core: bool = False
+    """Whether a scheduler runs one task on every core, whatever the plan would prefer."""
+    remote: bool = False
+    """Whether tasks run in other processes."""
+
+    @property
+    def budget(self) -> int:
+        """Bytes for all the tasks of one worker."""
+        # Inside a user's process, leave room for the libraries that a first call imports.
+        headroom = 0 if self.baseline else min(64 * MiB, self.limit // 4)
+        return int(self.limit * self.share) - self.baseline - self.kept - headroom
+
+
+@contextmanager
+def whole_process() -> Iterator[None]:
+    """Within this context a limit bounds the process, not just what a call adds to it."""
+    token = _owned.set(True)
+    try:
+        yield
+    finally:
+        _owned.reset(token)
+
+
+def local_resources(limit: int | None, cores: int) -> Resources:
+    baseline = process_baseline(96 * MiB) if _owned.get() else 0
+    return Resources(limit or default_limit(), cores, baseline=baseline)
+
+
+def process_baseline(usual: int) -> int:
+    """What this process holds now, in coarse steps, so that a rerun makes the same plan."""
+    step = 16 * MiB
+    return max(usual, -(-psutil.Process().memory_info().rss // step) * step)
+
+
+def default_limit() -> int:
+    """A power of two between an eighth and a quarter of the available memory."""
+    available = int(min([psutil.virtual_memory().available, *_container_limits()]))
+    return max(_SMALLEST_DEFAULT, 1 << (max(1, available // 4).bit_length() - 1))
+
+
+def _container_limits(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> Iterator[int]:
+    """The limits of this process's control group and of every group above it."""
+    with suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            group = Path(name.lstrip("/"))
+            for level in (group, *group.parents):
+                with suppress(OSError, ValueError):  # Absent, or "max".
+                    if not controllers:
+                        yield int((root / level / "memory.max").read_text())
+                    elif "memory" in controllers.split(","):
+                        yield int((root / "memory" / level / "memory.limit_in_bytes").read_text())
+
+
+def peak_resident_memory() -> int:
+    """The most that this process has held."""
+    with suppress(OSError):  # On Linux, `getrusage` may report the parent's peak instead.
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

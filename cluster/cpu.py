@@ -1,0 +1,88 @@
+"""The NumPy device."""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from tilerank.buffers import Array, DType, Shape, allocate, empty
+from tilerank.cluster import blas
+
+
+class Cpu:
+    name = "cpu"
+
+    @contextmanager
+    def task(self, threads: int) -> Iterator[None]:
+        # Kernels look for overflow themselves, and NaN is a value like any other.
+        with _blas_threads.limited(threads), np.errstate(all="ignore"):
+            try:
+                yield
+            finally:
+                _return_freed_memory()
+
+    def panel_buffer(self, nbytes: int) -> Array:
+        return allocate(nbytes)
+
+    def zeros(self, shape: Shape, dtype: DType) -> Array:
+        matrix = empty(shape, dtype)
+        matrix.fill(0)
+        return matrix
+
+    def window(self, matrix: Array, rows: slice, cols: slice) -> Array:
+        return matrix[rows, cols]
+
+    def upload(self, panel: Array) -> Array:
+        return panel
+
+    def download(self, matrix: Array) -> Array:
+        return matrix
+
+    def gemm(self, a: Array, b: Array, c: Array) -> None:
+        blas.gemm(a, b, c)
+
+    def syrk(self, b: Array, c: Array) -> None:
+        blas.syrk(b, c)
+
+
+class _BlasThreads:
+    """The thread count is global to a process: the first task sets it and the last restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tasks = 0
+        self._limiter: Any = None
+
+    @contextmanager
+    def limited(self, threads: int) -> Iterator[None]:
+        with self._lock:
+            if not self._tasks:
+                self._limiter = _libraries().limit(limits=threads)
+            self._tasks += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._tasks -= 1
+                if not self._tasks:
+                    self._limiter.restore_original_limits()
+
+
+_blas_threads = _BlasThreads()
+_libc = ctypes.CDLL(None)
+
+
+@cache
+def _libraries() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _return_freed_memory() -> None:
+    """Decoders allocate with `malloc`, whose arenas would otherwise add up over the threads."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)

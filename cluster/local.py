@@ -1,0 +1,42 @@
+"""Tasks on Dask's threaded scheduler, in this process."""
+
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any
+
+import dask.config
+import dask.threaded
+from dask.system import CPU_COUNT
+from dask.typing import Key
+
+from tilerank.cluster.budget import Resources, local_resources
+from tilerank.cluster.executor import Batch, Observer, Tick
+
+
+class LocalExecutor:
+    def resources(self, limit: int | None) -> Resources:
+        return local_resources(limit, dask.config.get("num_workers", None) or CPU_COUNT)
+
+    def run(self, batch: Batch, observer: Observer) -> None:
+        stopped = threading.Event()
+
+        def ticks(position: int) -> Tick:
+            def tick(fraction: float) -> None:
+                if stopped.is_set():
+                    raise CancelledError
+                observer.advanced(position, fraction)
+
+            return tick
+
+        def after_task(key: Key, result: Any, *_: object) -> None:
+            if key in positions:
+                observer.finished(positions[key], result)
+
+        graph, positions = batch.as_graph(ticks)
+        # Leaving the pool waits for its threads, so no task outlives the output's lock.
+        with ThreadPoolExecutor(batch.concurrency, thread_name_prefix="tilerank") as pool:
+            try:
+                callbacks = [(None, None, None, after_task, None)]
+                dask.threaded.get(graph, list(positions), pool=pool, callbacks=callbacks)
+            finally:
+                stopped.set()

@@ -1,0 +1,78 @@
+"""The same tasks on the workers of a `distributed.Client`."""
+
+import os
+import socket
+from collections import defaultdict
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from distributed import Client, KilledWorker, as_completed
+
+from tilerank.cluster.budget import Resources, default_limit, process_baseline
+from tilerank.cluster.executor import Batch, Observer, ignore_ticks
+from tilerank.errors import ClusterError
+from tilerank.units import MiB
+
+_SHARE = 0.7
+"""Workers spill at 70% of their limit, pause at 80% and are killed at 95%."""
+_PATIENCE = 60
+
+
+class ClientExecutor:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+
+    def resources(self, limit: int | None) -> Resources:
+        """Every task may land on any worker, so the one with least memory per thread counts."""
+        processes = defaultdict(list)
+        for process, worker in self._probe().values():
+            processes[process].append(worker)
+        found = []
+        for workers in processes.values():  # Workers that share a process share its limit.
+            own = min(worker.limit for worker in workers)
+            cores = sum(worker.cores for worker in workers)
+            found.append(replace(workers[0], limit=min(own, limit or own), cores=cores))
+        tightest = min(found, key=lambda worker: worker.budget / worker.cores)
+        threads = sum(worker.cores for worker in found)
+        return replace(tightest, workers=max(1, threads // tightest.cores))
+
+    def _probe(self) -> dict[str, tuple[tuple[str, int], Resources]]:
+        try:
+            self.client.wait_for_workers(1, timeout=_PATIENCE)
+            return dict(self.client.run(_describe_worker))
+        except TimeoutError:
+            problem = f"has had no workers for {_PATIENCE} seconds. Start some"
+        except ImportError as error:
+            problem = f"has a worker that cannot import {error.name}. Install tilerank on each"
+        raise ClusterError(f"The Dask cluster {problem}, or close the client to run locally.")
+
+    def run(self, batch: Batch, observer: Observer) -> None:
+        graph, positions = batch.as_graph(lambda position: ignore_ticks)
+        futures = self.client.get(graph, list(positions), sync=False)
+        try:
+            for future in as_completed(futures, loop=self.client.loop):
+                observer.finished(positions[future.key], future.result())
+                future.release()  # Or finished tiles would pile up on the workers.
+        except (KilledWorker, CancelledError) as error:
+            raise ClusterError(
+                f"The Dask cluster lost a task: {error}. Check the workers' logs, then run the "
+                "same command again: it resumes."
+            ) from error
+        finally:
+            with suppress(Exception):  # The scheduler may be what failed.
+                self.client.cancel(futures)
+
+
+def _describe_worker(dask_worker: Any) -> tuple[tuple[str, int], Resources]:
+    import_module("tilerank.cluster.cpu")  # BLAS is part of the baseline.
+    return (socket.gethostname(), os.getpid()), Resources(
+        limit=dask_worker.memory_manager.memory_limit or default_limit(),
+        cores=dask_worker.state.nthreads,
+        baseline=process_baseline(128 * MiB),
+        share=_SHARE,
+        task_per_core=True,
+        remote=True,
+    )

@@ -1,0 +1,32 @@
+"""Which executor and device a call runs on."""
+
+import sys
+from typing import Any
+
+from tilerank.cluster.cpu import Cpu
+from tilerank.cluster.device import Device
+from tilerank.cluster.executor import Executor
+from tilerank.cluster.local import LocalExecutor
+from tilerank.errors import ArgumentError, DeviceError
+
+
+def active_executor() -> Executor:
+    """The active `distributed.Client`, whoever made it, or else local threads."""
+    if "distributed" not in sys.modules:  # Then there is no client, and no need to import it.
+        return LocalExecutor()
+    from distributed import default_client
+
+    from tilerank.cluster.remote import ClientExecutor
+
+    try:
+        return ClientExecutor(default_client())
+    except ValueError:
+        return LocalExecutor()
+
+
+def select_device(name: str) -> Device[Any]:
+    if name == "gpu":
+        raise DeviceError("This release cannot compute on a GPU. Use device='cpu' or 'auto'.")
+    if name not in ("auto", "cpu"):
+        raise ArgumentError(f"device={name!r} is unknown. Use 'auto', 'cpu' or 'gpu'.")
+    return Cpu()

@@ -1,0 +1,1 @@
+"""What is computed: the lazy matrix, planners, kernels and the runner."""

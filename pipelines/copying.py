@@ -1,0 +1,87 @@
+"""Stages whose tiles need only the same tile of each operand: staging, conversion and sums."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, Shape
+from tilerank.cluster.budget import Resources
+from tilerank.cluster.device import Device
+from tilerank.cluster.executor import Tick
+from tilerank.pipelines import costs
+from tilerank.pipelines.casting import cast
+from tilerank.pipelines.stage import Cost, Kernel, Operand, Schedule, Stage, Target, Tiling
+from tilerank.storage.grid import preferred_chunks
+from tilerank.storage.view import Window, load
+from tilerank.units import KiB
+
+
+@dataclass(frozen=True)
+class Copy:
+    dtype: DType
+
+    def __call__(
+        self, operands: Sequence[Window], diagonal: bool, device: Device[Any], tick: Tick
+    ) -> Array:
+        return cast(load(operands[0]), self.dtype)
+
+
+def plan_copy(name: str, window: Window, target: Target, resources: Resources) -> Stage:
+    widening = target.dtype.itemsize > window.dtype.itemsize
+    entry = window.dtype.itemsize + widening * target.dtype.itemsize
+    return plan_elementwise(name, Copy(target.dtype), [window], entry, target, resources)
+
+
+def plan_elementwise(
+    name: str,
+    kernel: Kernel,
+    windows: Sequence[Window],
+    entry_bytes: int,
+    target: Target,
+    resources: Resources,
+) -> Stage:
+    """The windows are laid out alike, and the kernel holds `entry_bytes` per entry of a tile."""
+    shape = windows[0].shape
+    tiles = costs.Candidates.of(shape, target, smallest=1)
+    if target.kind == "text":
+        tiles = tiles.where(tiles.cols >= shape[1])
+    area = np.minimum(tiles.rows, shape[0]) * np.minimum(tiles.cols, shape[1]).astype(float)
+    tasks = np.maximum(1, np.multiply(*tiles.grid(shape)))
+    held = area * entry_bytes + windows[0].base.profile.memory
+    held = held + tiles.write_memory(target, resources)
+    read, seconds = costs.read_cost(windows[0], (tiles.rows,) * 2, (tiles.cols,) * 2)
+    read = np.broadcast_to(read * len(windows), area.shape)
+    work = seconds * len(windows) + tiles.write_seconds(shape, target)
+    longest = work * area / max(1, prod(shape))
+
+    found = []
+    for at_once in [1] if target.is_file else costs.task_counts(resources):
+        memory = np.minimum(at_once, tasks) * held
+        memory = memory + costs.bookkeeping(tasks, tiles.files(shape), resources)
+        rounds = np.ceil(tasks / (at_once * resources.workers))
+        price = costs.duration(work / tasks, longest, read / resources.workers, held, rounds)
+        price = price * tiles.handicap
+        if best := costs.cheapest(price, memory <= resources.budget):
+            cost = Cost(int(memory[best]), int(read[best]), float(price[best]))
+            found.append((cost, Schedule(at_once), Tiling(shape, *tiles.choice(best[0]))))
+    if not found:
+        raise costs.NoRoomError
+    cost, schedule, tiling = min(found, key=lambda option: option[0].seconds)
+    if not target.chunks:
+        tiling = replace(tiling, chunks=_regrown(tiling, target.dtype))
+    return Stage(name, kernel, tuple(map(Operand, windows)), target, tiling, schedule, cost)
+
+
+def _regrown(tiling: Tiling, dtype: DType) -> Shape:
+    """A few very long rows at a time would leave a multitude of tiny files: lengthen those."""
+    (rows, cols), most = tiling.chunks, 256 * KiB // dtype.itemsize
+    if rows * cols >= most:
+        return rows, cols
+    if tiling.tile[1] >= tiling.shape[1]:
+        cols = max(cols, min(most // rows, preferred_chunks((rows, tiling.shape[1]), 16)[1]))
+    elif tiling.tile[0] >= tiling.shape[0]:
+        rows = max(rows, min(most // cols, preferred_chunks((tiling.shape[0], cols), 16)[0]))
+    return rows, cols

@@ -1,0 +1,73 @@
+"""What a lazy matrix stands for: a view of a source, or of a product of two such expressions."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tilerank.buffers import DType, Shape
+from tilerank.storage.source import Source
+from tilerank.storage.view import View
+
+Expression: TypeAlias = "View[Source | Product]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Product:
+    left: Expression
+    right: Expression
+    dtype: DType
+    rounded: bool
+    """Whether the user named the dtype, so that a longer chain must not be reordered across it."""
+    depth: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.left.shape[0], self.right.shape[1]
+
+
+def depth(expression: Expression) -> int:
+    return expression.base.depth if isinstance(expression.base, Product) else 0
+
+
+def bases(expression: Expression) -> list[Source | Product]:
+    """Every distinct source and product, each after its operands."""
+    found: dict[Source | Product, None] = {}
+
+    def visit(base: Source | Product) -> None:
+        if base not in found:
+            if isinstance(base, Product):
+                visit(base.left.base)
+                visit(base.right.base)
+            found[base] = None
+
+    visit(expression.base)
+    return list(found)
+
+
+def sources(expression: Expression) -> list[Source]:
+    return [base for base in bases(expression) if isinstance(base, Source)]
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def describe(view: Expression, names: Mapping[Source | Product, str | None]) -> tuple[object, ...]:
+    return names[view.base], view.rows, view.cols, view.transposed
+
+
+def fingerprint(expression: Expression, identities: Mapping[Source, str | None]) -> str | None:
+    """Equal for two expressions only if they have the same value. None if that cannot be known."""
+    if None in identities.values():
+        return None
+    names: dict[Source | Product, str | None] = {}
+    for base in bases(expression):
+        if isinstance(base, Product):
+            operands = describe(base.left, names), describe(base.right, names)
+            names[base] = digest(operands, base.dtype.name, base.rounded)
+        else:
+            names[base] = identities[base]
+    return digest(describe(expression, names))

@@ -1,0 +1,94 @@
+"""What is stored at a path, from metadata and file sizes alone."""
+
+from dataclasses import asdict, dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilerank.errors import IncompleteError
+from tilerank.pipelines.matrix import Location
+from tilerank.storage.formats import open_path
+from tilerank.storage.native import NativeSource
+from tilerank.storage.paths import local_path
+from tilerank.storage.posix import size_on_disk
+from tilerank.storage.workspace import Workspace
+from tilerank.units import count, format_shape, format_size
+
+
+@dataclass(frozen=True, repr=False)
+class Info:
+    path: str
+    format: str
+    shape: tuple[int, ...]
+    dtype: str
+    chunks: tuple[int, ...] | None
+    nbytes: int
+    """The size in memory."""
+    bytes_on_disk: int
+    complete: bool
+    status: str
+    """What is known about completeness, in words."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        rows = {
+            "path": self.path,
+            "format": self.format,
+            "shape": format_shape(self.shape),
+            "dtype": self.dtype,
+            "chunks": self.chunks and format_shape(self.chunks),
+            "in memory": format_size(self.nbytes),
+            "on disk": format_size(self.bytes_on_disk),
+            "status": self.status,
+        }
+        return "\n".join(f"{name:<10} {value}" for name, value in rows.items() if value)
+
+
+def info(path: Location, *, key: str | None = None) -> Info:
+    """Describe a stored matrix, or one that a job has not finished writing."""
+    place = local_path(path)
+    try:
+        opened = open_path(place, key)
+    except IncompleteError:
+        return _unfinished(Workspace(place))
+    window, source = opened.window, opened.window.base
+    complete, status = True, "complete"
+    if isinstance(source, NativeSource):
+        if lacking := source.lacking():
+            complete = False
+            status = f"damaged: {count(len(lacking), 'chunk')} missing or cut, first {lacking[0]}"
+    elif opened.chunks:
+        status = "complete as far as can be told: an absent chunk reads as the fill value"
+    if (workspace := Workspace(place)).record and not workspace.is_published():
+        status += "; a job that replaces it has not finished"
+    return Info(
+        str(source.paths[0]),
+        opened.format,
+        window.shape[: opened.ndim],
+        window.dtype.name,
+        opened.chunks,
+        window.size * window.dtype.itemsize,
+        size_on_disk(source.paths[0]),
+        complete,
+        status,
+    )
+
+
+def _unfinished(workspace: Workspace) -> Info:
+    record, (done, total) = workspace.record, workspace.progress()
+    assert record is not None
+    return Info(
+        str(workspace.destination),
+        "unfinished output",
+        tuple(record.shape),
+        record.dtype,
+        None,
+        prod(record.shape) * np.dtype(record.dtype).itemsize,
+        size_on_disk(workspace.root.path),
+        False,
+        f"incomplete: {done:,} of {count(total, 'chunk')} written; if its job has stopped, run "
+        "the same command to resume",
+    )

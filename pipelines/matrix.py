@@ -1,0 +1,232 @@
+"""The lazy `Matrix`, and the two ways to get one: opening and multiplying."""
+
+from __future__ import annotations
+
+import operator
+import os
+from math import prod
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tilerank.buffers import Array, DType, Shape
+from tilerank.errors import ArgumentError, DTypeError, IndexingError, ShapeError
+from tilerank.pipelines.dask_operand import DaskSource
+from tilerank.pipelines.expression import Expression, Product, depth
+from tilerank.pipelines.job import Job
+from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.plan import Plan
+from tilerank.pipelines.product.arithmetic import result_dtype
+from tilerank.pipelines.report import Report
+from tilerank.pipelines.stage import Target
+from tilerank.storage.arrays import array_window
+from tilerank.storage.destination import Destination
+from tilerank.storage.formats import open_path, open_zarr
+from tilerank.storage.source import numeric_dtype
+from tilerank.storage.view import View
+from tilerank.units import format_shape, format_size
+
+Location = str | os.PathLike[str]
+
+_DEEPEST = 100
+
+
+class Matrix:
+    """A matrix or vector that is read or computed only when a result is asked for.
+
+    Get one from `tilerank.open`, `tilerank.random` or `@`. The methods that run work take the
+    options `memory`, `device`, `gpu_memory`, `progress` and `scratch`.
+    """
+
+    __array_ufunc__ = None  # Makes `ndarray @ matrix` ours, and lazy.
+
+    def __init__(self, expression: Expression, ndim: int, report: Report | None = None) -> None:
+        self._expression = expression  # A vector is one column, and a scalar 1 × 1.
+        self._ndim = ndim
+        self.report = report
+        """What the job did, on a matrix that `save` or `convert` returned."""
+
+    @property
+    def ndim(self) -> int:
+        return self._ndim
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._expression.shape[: self.ndim]
+
+    @property
+    def dtype(self) -> DType:
+        return self._expression.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The size that it would have in memory."""
+        return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def T(self) -> Matrix:
+        return Matrix(self._expression.T, 2) if self.ndim == 2 else self
+
+    def __matmul__(self, other: Any) -> Matrix:
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Matrix:
+        return matmul(other, self)
+
+    def __getitem__(self, index: Any) -> Matrix:
+        """Slices and integers, as in NumPy. Only the work that the window needs is ever done."""
+        indices = _one_per_axis(index, self.ndim)
+        rows, cols, *_ = [*map(_as_slice, indices, self.shape), slice(None), slice(None)]
+        kept = [isinstance(item, slice) for item in indices]
+        window = self._expression[rows, cols]
+        return Matrix(window.T if kept == [False, True] else window, sum(kept))
+
+    def plan(self, dest: Location | None = None, **options: Unpack[RunOptions]) -> Plan:
+        """What `save(dest)` would do. Without `dest`, for a Zarr store. Reads no data."""
+        return self._job(None if dest is None else Destination.at(dest), options).plan
+
+    def compute(self, **options: Unpack[RunOptions]) -> Array:
+        """The values as an ndarray, which is itself outside the memory limit."""
+        job = Job(self._expression, Target(self.dtype, "memory"), Options.parse(**options))
+        values: Array = job.compute().reshape(self.shape)[()]
+        return values
+
+    def save(
+        self, dest: Location, *, overwrite: bool = False, **options: Unpack[RunOptions]
+    ) -> Matrix:
+        """Store the values, whole or not at all, and return the stored matrix with its `.report`.
+
+        The suffix of `dest` chooses .npy or text (.txt, .csv, .tsv, .dat); any other means Zarr.
+        If the job is interrupted, the same call resumes it.
+        """
+        return self._save(Destination.at(dest), overwrite, options)
+
+    def to_dask(self, **options: Unpack[RunOptions]) -> Any:
+        """A lazy `dask.array.Array` with one block for each tile.
+
+        `memory` sizes the tiles. What becomes of finished blocks is up to the caller.
+        """
+        from tilerank.pipelines.graph import as_dask_array
+
+        array = as_dask_array(self._expression, Options.parse(**options))
+        return array if self.ndim == 2 else array[:, 0] if self.ndim else array[0, 0]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ArgumentError("A lazy matrix has no memory to share. Call .compute().")
+        return np.asarray(self.compute(), dtype)
+
+    def __repr__(self) -> str:
+        base = self._expression.base
+        origin = "a lazy product" if isinstance(base, Product) else f"from {base.name}"
+        size = format_size(self.nbytes)
+        return f"<tilerank.Matrix {format_shape(self.shape)} {self.dtype}, {size}, {origin}>"
+
+    def _job(
+        self,
+        destination: Destination | None,
+        options: RunOptions,
+        dtype: DType | None = None,
+        chunks: Shape | None = None,
+    ) -> Job:
+        kind = destination.format if destination else "zarr"
+        target = Target(self.dtype if dtype is None else dtype, kind, max(1, self.ndim), chunks)
+        job = Job(self._expression, target, Options.parse(**options))
+        if destination:
+            job.check(destination)
+        return job
+
+    def _save(
+        self,
+        destination: Destination,
+        overwrite: bool,
+        options: RunOptions,
+        dtype: DType | None = None,
+        chunks: Shape | None = None,
+    ) -> Matrix:
+        report = self._job(destination, options, dtype, chunks).save(destination, overwrite)
+        stored = open_path(destination.path)
+        return Matrix(stored.window, min(stored.ndim, max(1, self.ndim)), report)
+
+
+def open(source: Any, *, key: str | None = None) -> Matrix:
+    """A lazy matrix over a path, an ndarray, a memmap, a Zarr array or a dask array.
+
+    A path is a Zarr v2 or v3 array, a .npy file or text. `key` names an array in a Zarr group.
+    Only metadata is read, except that text is scanned once for its shape.
+    """
+    if isinstance(source, str | os.PathLike):
+        opened = open_path(source, key)
+        return Matrix(opened.window, opened.ndim)
+    if key is not None:
+        raise ArgumentError("key= applies only to the path of a Zarr group. Omit it.")
+    if isinstance(source, Matrix):
+        return source
+    if isinstance(source, list | tuple):
+        try:
+            source = np.array(source)
+        except ValueError:
+            raise ShapeError("The list's rows differ in length. Give them one length.") from None
+    if isinstance(source, np.ndarray | np.generic | int | float | complex):
+        return Matrix(array_window(np.asanyarray(source)), np.ndim(source))
+    library = type(source).__module__.partition(".")[0]
+    if library == "zarr" and hasattr(source, "shape"):
+        opened = open_zarr(source)
+        return Matrix(opened.window, opened.ndim)
+    if library.startswith("dask") and hasattr(source, "rechunk"):
+        return Matrix(View.of(DaskSource(source)), source.ndim)
+    raise DTypeError(
+        f"A {type(source).__name__} cannot be used as a matrix. Give a path, an ndarray, a Zarr "
+        "array or a dask array."
+    )
+
+
+def matmul(a: Any, b: Any, dtype: DTypeLike | None = None) -> Matrix:
+    """The lazy product `a @ b` of anything that `open` takes. `dtype` is the result's."""
+    left, right = open(a), open(b)
+    if not (left.ndim and right.ndim):
+        raise ShapeError("A scalar is not an operand of a matrix product. Give a vector or matrix.")
+    if left.shape[-1] != right.shape[0]:
+        raise ShapeError(
+            f"Cannot multiply shapes {left.shape} and {right.shape}: the inner dimensions "
+            f"{left.shape[-1]} and {right.shape[0]} do not match. Check the order of the operands, "
+            "or transpose one with .T (--transpose-a, --transpose-b)."
+        )
+    first, second = left._expression if left.ndim == 2 else left._expression.T, right._expression
+    nesting = 1 + max(depth(first), depth(second))
+    if nesting > _DEEPEST:
+        raise ArgumentError(
+            f"Lazy products nest at most {_DEEPEST} deep. Save or compute an intermediate result."
+        )
+    asked = None if dtype is None else numeric_dtype(dtype)
+    result = result_dtype(left.dtype, right.dtype, asked)
+    product = View.of(Product(first, second, result, asked is not None, nesting))
+    return Matrix(product if left.ndim == 2 else product.T, left.ndim + right.ndim - 2)
+
+
+def _one_per_axis(index: Any, ndim: int) -> list[Any]:
+    items = list(index) if isinstance(index, tuple) else [index]
+    gaps = [position for position, item in enumerate(items) if item is Ellipsis]
+    if len(gaps) > 1 or len(items) - len(gaps) > ndim:
+        raise IndexingError(f"Too many indices for {ndim} dimensions. Give one for each.")
+    at = gaps[0] if gaps else len(items)
+    return [*items[:at], *[slice(None)] * (ndim - len(items) + len(gaps)), *items[at + 1 :]]
+
+
+def _as_slice(item: Any, length: int) -> slice:
+    try:
+        if isinstance(item, slice):
+            item.indices(length)
+            return item
+        if isinstance(item, bool | np.bool_):
+            raise TypeError
+        position = range(length)[operator.index(item)]
+    except IndexError:
+        raise IndexingError(f"Index {item} is out of range for length {length}.") from None
+    except (TypeError, ValueError):
+        raise IndexingError(
+            f"Cannot index with this {type(item).__name__}. Use integers, and slices of integers "
+            "with a step other than zero; for anything else, index the result of .to_dask()."
+        ) from None
+    return slice(position, position + 1)

@@ -1,0 +1,96 @@
+"""The frozen, printable plan of a job."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from tilerank.cluster.budget import Resources
+from tilerank.pipelines.stage import Stage
+from tilerank.storage.text.write import longest_value
+from tilerank.units import count, format_flops, format_shape, format_size
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What a job will do. Print it for the stages and the reasons behind them."""
+
+    _stages: tuple[Stage, ...]
+    _resources: Resources
+    peak_memory: int
+    """The most bytes that count towards the limit at any time, on any one worker."""
+
+    @property
+    def memory_limit(self) -> int:
+        return self._resources.limit
+
+    @property
+    def tasks(self) -> int:
+        return sum(len(stage.tiling) for stage in self._stages)
+
+    @property
+    def flops(self) -> int:
+        return sum(stage.cost.flops for stage in self._stages)
+
+    @property
+    def bytes_read(self) -> int:
+        """Before compression, and counting a chunk each time that it is read."""
+        return sum(stage.cost.read for stage in self._stages)
+
+    @property
+    def bytes_written(self) -> int:
+        """Scratch included. For text, the most that it can take."""
+        return sum(map(bytes_written, self._stages))
+
+    def to_dict(self) -> dict[str, Any]:
+        totals = ("memory_limit", "peak_memory", "tasks", "flops", "bytes_read", "bytes_written")
+        stages = [
+            {
+                "name": stage.name,
+                "shape": stage.tiling.shape,
+                "dtype": stage.target.dtype.name,
+                "tile": _tile(stage),
+                "tasks": len(stage.tiling),
+                "tasks_at_once": stage.schedule.tasks,
+                "blas_threads": stage.schedule.threads,
+                "notes": stage.notes,
+            }
+            for stage in self._stages
+        ]
+        return {**{name: getattr(self, name) for name in totals}, "stages": stages}
+
+    def __repr__(self) -> str:
+        resources, last = self._resources, self._stages[-1]
+        where = count(resources.cores, "core")
+        if resources.remote:
+            where = f"{count(resources.workers, 'worker')} of {where}"
+        shape = last.tiling.shape[: last.target.ndim]
+        lines = [f"Plan for a {format_shape(shape)} {last.target.dtype} result, on {where}"]
+        for number, stage in enumerate(self._stages, 1):
+            lines.append(
+                f"  {number}. {stage.name}: {count(len(stage.tiling), 'task')}, tiles of "
+                f"{format_shape(_tile(stage))}, {stage.schedule.tasks} at once"
+            )
+            lines += [f"       {note}" for note in stage.notes]
+        return "\n".join(
+            [
+                *lines,
+                f"  peak memory  {format_size(self.peak_memory)} of {format_size(resources.limit)}",
+                f"  read         {format_size(self.bytes_read)}",
+                f"  written      {format_size(self.bytes_written)}",
+                f"  flops        {format_flops(self.flops)}",
+            ]
+        )
+
+
+def bytes_written(stage: Stage) -> int:
+    entries, dtype = prod(stage.tiling.shape), stage.target.dtype
+    return {
+        "zarr": stage.layout.stored_bytes * len(stage.tiling.inner),
+        "npy": entries * dtype.itemsize,
+        "text": entries * longest_value(dtype),
+        "memory": 0,
+    }[stage.target.kind]
+
+
+def _tile(stage: Stage) -> tuple[int, ...]:
+    return tuple(map(min, stage.tiling.tile, stage.tiling.shape))

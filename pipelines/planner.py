@@ -1,0 +1,202 @@
+"""From an expression to the stages that compute it under a memory limit. No I/O."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from itertools import product as combinations
+from pathlib import PurePath
+
+from tilerank.buffers import DType
+from tilerank.cluster.budget import Resources
+from tilerank.errors import MemoryLimitError
+from tilerank.pipelines import costs
+from tilerank.pipelines.copying import plan_copy
+from tilerank.pipelines.dask_operand import DaskSource, plan_dask_copy
+from tilerank.pipelines.expression import Expression, Product, sources
+from tilerank.pipelines.plan import Plan
+from tilerank.pipelines.product import chain as chains
+from tilerank.pipelines.product.arithmetic import carried_dtype
+from tilerank.pipelines.product.summing import plan_sum
+from tilerank.pipelines.product.tiling import plan_product
+from tilerank.pipelines.stage import Stage, Target
+from tilerank.storage.source import Source
+from tilerank.storage.view import View, Window
+from tilerank.units import KiB, MiB, format_size
+
+_TRAVELS_IN_TASKS = 256 * KiB
+
+
+def make_plan(
+    expression: Expression, target: Target, resources: Resources, driver: Resources | None
+) -> Plan:
+    """`driver` describes the calling process. It is None for a graph that the caller will run,
+    where an intermediate would be held in memory and so is made only if there is no other way."""
+
+    def attempt(limit: int) -> Plan | None:
+        here = driver and replace(driver, limit=limit)
+        planner = _Planner(replace(resources, limit=limit), here)
+        try:
+            planner.finish(expression, target)
+        except costs.NoRoomError:
+            return None
+        return Plan(tuple(planner.stages), planner.workers, planner.peak)
+
+    if plan := attempt(resources.limit):
+        return plan
+    low = resources.limit // MiB
+    high = max(64, 2 * low)
+    while not attempt(high * MiB):
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if attempt(middle * MiB) else (middle, high)
+    raise _refusal(expression, resources, high)
+
+
+def _refusal(expression: Expression, resources: Resources, mebibytes: int) -> MemoryLimitError:
+    profile = max((source.profile for source in sources(expression)), key=lambda p: p.memory)
+    cause = ""
+    if profile.unit and profile.memory > mebibytes * MiB // 4:
+        cause = (
+            f" Reading {profile.unit} takes {format_size(profile.memory)} and cannot be divided; "
+            "if that is too much, store it in smaller pieces."
+        )
+    where = f"--memory {mebibytes}MiB"
+    if resources.remote:
+        where = "and workers with that much, or with fewer threads"
+    return MemoryLimitError(
+        f"This job does not fit a memory limit of {format_size(resources.limit)}. The smallest "
+        f"limit that would do is {mebibytes}MiB: pass memory='{mebibytes}MiB' ({where}).{cause}"
+    )
+
+
+@dataclass
+class _Planner:
+    workers: Resources
+    driver: Resources | None
+    stages: list[Stage] = field(default_factory=list)
+    stored: dict[tuple[chains.Chain, DType], Window] = field(default_factory=dict)
+    """Intermediates by what they hold, so that none is made twice."""
+    retained: int = 0
+    peak: int = 0
+
+    def finish(self, expression: Expression, target: Target) -> Window:
+        """Add the stages that put an expression into a target."""
+        base = expression.base
+        if isinstance(base, Product) and target.dtype == base.dtype and not target.is_file:
+            return self._multiply(chains.factors(expression), target)
+        if isinstance(base, Product) or (isinstance(base, DaskSource) and target.is_file):
+            expression = self._store((expression,), expression.dtype)
+        assert isinstance(expression.base, Source)
+        name = "export" if target.is_file else "read" if target.kind == "memory" else "write"
+        return self._add(self._copy(name, expression.over(expression.base), target))
+
+    def _multiply(self, chain: chains.Chain, target: Target) -> Window:
+        left, right = (self._operand(side, target.dtype) for side in chains.last_product(chain))
+        *staging, product = self._cheapest_layouts(left, right, target)
+        for stage in staging:
+            self.stored[(stage.operands[0].window,), stage.target.dtype] = self._add(stage)
+        result = self._add(product)
+        if len(product.outputs) == 1:
+            return result
+        return self._add(plan_sum([*map(View.of, product.outputs)], target, self._free(False)))
+
+    def _operand(self, chain: chains.Chain, result: DType) -> Window:
+        """A window that tasks can read."""
+        if len(chain) > 1:
+            return self._store(chain, carried_dtype([factor.dtype for factor in chain], result))
+        base = chain[0].base
+        if isinstance(base, Product) or base.read_once or self._stays_here(base):
+            return self._store(chain, base.dtype)
+        return self._find(chain, base.dtype) or chain[0].over(base)
+
+    def _find(self, chain: chains.Chain, dtype: DType) -> Window | None:
+        flipped = self.stored.get((chains.transposed(chain), dtype))
+        return flipped.T if flipped else self.stored.get((chain, dtype))
+
+    def _store(self, chain: chains.Chain, dtype: DType) -> Window:
+        if found := self._find(chain, dtype):
+            return found
+        first = chain[0]
+        if len(chain) > 1:
+            window = self._multiply(chain, Target(dtype))
+        elif first.transposed:  # Copy it in its own order; BLAS transposes for free.
+            return self._store((first.T,), dtype).T
+        elif isinstance(first.base, Product):
+            window = self.finish(first, Target(dtype))
+        else:
+            window = self._add(self._staging(first.over(first.base)))
+        self.stored[chain, dtype] = window
+        return window
+
+    def _cheapest_layouts(self, left: Window, right: Window, target: Target) -> list[Stage]:
+        """The product, after copies of those operands whose layout makes a copy worth its cost."""
+        direct = self._try({}, left, right, target)
+        if direct and self.driver is None:
+            return direct
+        copies = {}
+        for window in {side.T if side.transposed else side: None for side in (left, right)}:
+            try:
+                copy = self._staging(window, "its layout would be slow to read in panels")
+            except costs.NoRoomError:
+                continue
+            if not direct or copy.cost.seconds < _seconds(direct) / 2:
+                copies[window] = copy
+        options = [direct]
+        for wanted in list(combinations((False, True), repeat=len(copies)))[1:]:
+            some = {w: copies[w] for w, take in zip(copies, wanted, strict=True) if take}
+            options.append(self._try(some, left, right, target))
+        if not any(options):
+            raise costs.NoRoomError
+        return min(filter(None, options), key=_seconds)
+
+    def _try(
+        self, copies: dict[Window, Stage], left: Window, right: Window, target: Target
+    ) -> list[Stage] | None:
+        def staged(window: Window) -> Window:
+            if window.transposed:
+                return staged(window.T).T
+            return View.of(copies[window].outputs[0]) if window in copies else window
+
+        try:
+            product = plan_product(staged(left), staged(right), target, self._free(False))
+        except costs.NoRoomError:
+            return None
+        return [*copies.values(), product]
+
+    def _staging(self, window: Window, reason: str = "") -> Stage:
+        name = f"stage {PurePath(window.base.name).name}"
+        stage = self._copy(name, window, Target(window.dtype))
+        if window.base.read_once:
+            reason = "it is slow to read, so it is read once"
+        elif self._stays_here(window.base):
+            reason = "workers cannot read this process's memory"
+        return replace(stage, notes=stage.notes or (f"copied to scratch: {reason}",))
+
+    def _copy(self, name: str, window: Window, target: Target) -> Stage:
+        if isinstance(window.base, DaskSource):
+            return plan_dask_copy(name, window, target, self._free(False))
+        on_driver = target.is_file or self._stays_here(window.base)
+        stage = plan_copy(name, window, target, self._free(on_driver))
+        return replace(stage, schedule=replace(stage.schedule, on_driver=on_driver))
+
+    def _stays_here(self, source: Source) -> bool:
+        if not (self.driver and self.workers.remote and source.in_memory):
+            return False
+        size = source.shape[0] * source.shape[1] * source.dtype.itemsize
+        return size > _TRAVELS_IN_TASKS or bool(source.profile.overhead)
+
+    def _free(self, on_driver: bool) -> Resources:
+        resources = self.driver if on_driver and self.driver else self.workers
+        return replace(resources, kept=self.retained)
+
+    def _add(self, stage: Stage) -> Window:
+        self.stages.append(stage)
+        resources = self._free(stage.schedule.on_driver)
+        self.peak = max(self.peak, resources.baseline + self.retained + stage.cost.memory)
+        self.retained = max(self.retained, stage.cost.retained)
+        return View.of(stage.outputs[0])
+
+
+def _seconds(stages: list[Stage]) -> float:
+    return sum(stage.cost.seconds for stage in stages)

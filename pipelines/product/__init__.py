@@ -1,0 +1,1 @@
+"""The tiled product: choosing (`tiling`), scheduling (`panels`) and computing (`kernel`)."""

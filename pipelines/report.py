@@ -1,0 +1,38 @@
+"""What a finished job did."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilerank.pipelines.plan import Plan
+from tilerank.units import count, format_flops, format_size
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    path: Path
+    plan: Plan
+    device: str
+    seconds: float
+    """From the call to the commit."""
+    flops: int
+    """Done by this run: resumed tiles do not count."""
+    tasks_run: int
+    tasks_resumed: int
+    """Finished by an earlier run, checked, and kept."""
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "path": str(self.path), "plan": self.plan.to_dict()}
+
+    def __repr__(self) -> str:
+        rate = ""
+        if self.flops:
+            rate = f" at {format_flops(self.flops / self.seconds)}/s"
+        elif not self.tasks_resumed and self.plan._stages[-1].target.kind != "text":
+            rate = f" at {format_size(self.plan.bytes_written / self.seconds)}/s"
+        resumed = f", {self.tasks_resumed:,} more resumed" if self.tasks_resumed else ""
+        return (
+            f"Wrote {self.path} in {self.seconds:.2f} s{rate} "
+            f"({count(self.tasks_run, 'task')} on the {self.device.upper()}{resumed})"
+        )

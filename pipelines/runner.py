@@ -1,0 +1,163 @@
+"""Run a plan's stages: skip the tiles that are finished, run the rest, and show progress."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilerank.buffers import Array
+from tilerank.cluster.device import Device
+from tilerank.cluster.executor import Batch, Executor, Tick
+from tilerank.cluster.local import LocalExecutor
+from tilerank.cluster.progress import Progress
+from tilerank.pipelines.dask_operand import DaskSource, block_window, sliced
+from tilerank.pipelines.stage import Stage, Tile
+from tilerank.storage.folder import Folder
+from tilerank.storage.journal import Journal
+from tilerank.storage.manifest import Manifest
+from tilerank.storage.native import Block, NativeSource, Receipt
+from tilerank.storage.source import Source
+
+Place = Callable[[int, int, Array], None]
+"""Takes a block of a result that is assembled in this process."""
+
+
+@dataclass(frozen=True)
+class TileTask:
+    """What Dask runs: compute one tile, and hand its blocks to the part's writer."""
+
+    stage: Stage
+    device: Device[Any]
+    writers: tuple[Callable[[Iterable[Block]], Any], ...]
+
+    def __call__(self, tile: Tile, tick: Tick, *blocks: Any) -> Any:
+        given = [block_window(block, (len(tile.rows), len(tile.cols))) for block in blocks]
+        values = self.stage.compute(tile, self.device, tick, *given)
+        return self.writers[tile.part](tile.blocks(values))
+
+
+@dataclass
+class Runner:
+    executor: Executor
+    device: Device[Any]
+    progress: Progress
+    folders: Mapping[Source, Folder]
+    """Where each stored output of a stage goes."""
+    finished: dict[Source, NativeSource] = field(default_factory=dict)
+    tasks_run: int = 0
+    tasks_resumed: int = 0
+    flops: float = 0
+
+    def store(self, stage: Stage) -> Manifest:
+        """Write the stage's outputs as chunks, keeping what an earlier run left."""
+        layout = stage.layout
+        journals = [Journal(self.folders[output], layout) for output in stage.outputs]
+        checksums = np.zeros((len(journals), *layout.grid), np.uint64)
+        present = np.zeros(checksums.shape, bool)
+
+        def record(part: int, receipt: Receipt) -> None:
+            for i, j, checksum in receipt:
+                checksums[part, i, j], present[part, i, j] = checksum, True
+
+        def is_finished(tile: Tile) -> bool:
+            down, across = (
+                slice(span[0] // size, span[-1] // size + 1)
+                for span, size in zip((tile.rows, tile.cols), layout.chunks, strict=True)
+            )
+            mirror = tile.symmetry != "mirrored" or present[tile.part, across, down].all()
+            return bool(mirror and present[tile.part, down, across].all())
+
+        for part, journal in enumerate(journals):
+            record(part, journal.recover())
+        tiles = [tile for tile in stage.tiling if not is_finished(tile)]
+        task = TileTask(self._bound(stage), self.device, tuple(j.write for j in journals))
+        self._run(task, tiles, lambda tile, receipt: record(tile.part, receipt))
+        assert present.all()
+        for output, journal, table in zip(stage.outputs, journals, checksums, strict=True):
+            self.finished[output] = NativeSource(journal.chunks, Manifest(layout, table))
+        return self.finished[stage.outputs[0]].manifest
+
+    def assemble(self, stage: Stage, place: Place) -> None:
+        """Bring the stage's tiles into this process: into an array, or a file."""
+
+        def place_all(blocks: Iterable[Block]) -> tuple[()]:
+            for block in blocks:
+                place(*block)
+            return ()
+
+        # Local tasks place their own tiles. Returned ones would all be held until the end.
+        writer = place_all if isinstance(self._executor(stage), LocalExecutor) else list
+        task = TileTask(self._bound(stage), self.device, (writer,))
+        self._run(task, list(stage.tiling), lambda tile, blocks: place_all(blocks))
+
+    def _bound(self, stage: Stage) -> Stage:
+        """The stage, reading stored matrices in place of pending ones."""
+        operands = []
+        for operand in stage.operands:
+            base = operand.window.base
+            window = operand.window.over(self.finished.get(base, base))
+            operands.append(replace(operand, window=window))
+        return replace(stage, operands=tuple(operands))
+
+    def _executor(self, stage: Stage) -> Executor:
+        return LocalExecutor() if stage.schedule.on_driver else self.executor
+
+    def _run(self, task: TileTask, tiles: list[Tile], done: Callable[[Tile, Any], object]) -> None:
+        stage, skipped = task.stage, len(task.stage.tiling) - len(tiles)
+        self.tasks_run += len(tiles)
+        self.tasks_resumed += skipped
+        if skipped:
+            self.progress.say(
+                f"Resuming {stage.name}: {skipped:,} of {len(stage.tiling):,} tiles are done."
+            )
+        if not tiles:
+            return
+        size = prod(stage.tiling.shape) * stage.target.dtype.itemsize
+        total, unit = (stage.cost.flops, "FLOP") if stage.cost.flops else (size, "B")
+        scale = total / sum(tile.work for tile in stage.tiling)
+        weights = [tile.work * scale for tile in tiles]
+        self.flops += sum(weights) if stage.cost.flops else 0
+        already = total - sum(weights) if skipped else 0
+        with self.progress.stage(stage.name, total, already, unit) as advance:
+            watcher = _Watcher(tiles, weights, advance, done)
+            if stage.target.is_file:  # One after another, in the order of the file.
+                for position, tile in enumerate(tiles):
+                    watcher.finished(position, task(tile, lambda fraction: None))
+            else:
+                self._executor(stage).run(_batch(task, tiles), watcher)
+
+
+def _batch(task: TileTask, tiles: list[Tile]) -> Batch:
+    stage = task.stage
+    batch = Batch(f"tilerank-{stage.name.split()[0]}", task, tiles, stage.schedule.tasks)
+    window, (height, width) = stage.operands[0].window, stage.tiling.tile
+    if not isinstance(window.base, DaskSource):
+        return batch
+    blocks = sliced(window.base.array, window).rechunk((height, width)).to_delayed()
+    needs = [blocks[tile.rows.start // height, tile.cols.start // width].key for tile in tiles]
+    return replace(batch, needs=needs, graph=blocks[0, 0].__dask_graph__())
+
+
+class _Watcher:
+    def __init__(
+        self,
+        tiles: list[Tile],
+        weights: list[float],
+        advance: Callable[[float], None],
+        done: Callable[[Tile, Any], object],
+    ) -> None:
+        self.tiles, self.weights, self.advance, self.done = tiles, weights, advance, done
+        self.left = [1.0] * len(tiles)
+
+    def advanced(self, position: int, fraction: float) -> None:
+        fraction = min(fraction, self.left[position])
+        self.left[position] -= fraction
+        self.advance(fraction * self.weights[position])
+
+    def finished(self, position: int, result: Any) -> None:
+        self.advanced(position, 1.0)
+        self.done(self.tiles[position], result)

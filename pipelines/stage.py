@@ -1,0 +1,166 @@
+"""The planner's vocabulary: a stage makes a matrix tile by tile, each tile in one task."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Literal, Protocol
+
+from tilerank.buffers import Array, DType, Shape
+from tilerank.cluster.device import Device
+from tilerank.cluster.executor import Tick
+from tilerank.storage.grid import as_slice, cut, grid_shape
+from tilerank.storage.manifest import Layout
+from tilerank.storage.native import Block, native_profile
+from tilerank.storage.source import Source
+from tilerank.storage.view import Window
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a stage's tiles go, as far as planning cares."""
+
+    dtype: DType
+    kind: Literal["zarr", "npy", "text", "memory"] = "zarr"
+    ndim: int = 2
+    chunks: Shape | None = None
+    """None leaves them to the planner."""
+
+    @property
+    def is_file(self) -> bool:
+        return self.kind in ("npy", "text")
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    rows: range
+    cols: range
+    part: int = 0
+    """Which part of a split inner dimension."""
+    symmetry: Literal["none", "diagonal", "mirrored"] = "none"
+
+    @property
+    def work(self) -> float:
+        return len(self.rows) * len(self.cols) * (0.5 if self.symmetry == "diagonal" else 1)
+
+    def blocks(self, values: Array) -> Iterator[Block]:
+        """Where the tile's values belong."""
+        yield self.rows.start, self.cols.start, values
+        if self.symmetry == "mirrored":
+            yield self.cols.start, self.rows.start, values.T
+
+
+@dataclass(frozen=True)
+class Tiling:
+    shape: Shape
+    tile: Shape
+    chunks: Shape
+    """Of the output. A tile is whole chunks, so no two tasks touch the same one."""
+    inner: tuple[range, ...] = (range(0),)
+    """The parts of the inner dimension. Each part has all the tiles, and an output of its own."""
+    triangle: bool = False
+
+    def __iter__(self) -> Iterator[Tile]:
+        """The longest tasks come first, so that workers finish together."""
+        rows, cols = (cut(range(n), size) for n, size in zip(self.shape, self.tile, strict=True))
+        parts = range(len(self.inner))
+        if not self.triangle:
+            yield from (Tile(r, c, part) for r in rows for c in cols for part in parts)
+            return
+        for i, r in enumerate(rows):
+            yield from (Tile(r, c, part, "mirrored") for c in cols[i + 1 :] for part in parts)
+        yield from (Tile(r, r, part, "diagonal") for r in rows for part in parts)
+
+    def __len__(self) -> int:
+        grid = grid_shape(self.shape, self.tile)
+        return len(self.inner) * (grid[0] * (grid[0] + 1) // 2 if self.triangle else prod(grid))
+
+
+@dataclass(frozen=True)
+class Operand:
+    window: Window
+    tiled: tuple[bool, bool] = (True, True)
+    """Whether its rows follow a tile's rows, and its columns the tile's columns.
+    An axis that does not is the inner dimension."""
+
+    def for_tile(self, tile: Tile, inner: range) -> Window:
+        rows = tile.rows if self.tiled[0] else inner
+        cols = tile.cols if self.tiled[1] else inner
+        return self.window[as_slice(rows), as_slice(cols)]
+
+
+class Kernel(Protocol):
+    def __call__(
+        self, operands: Sequence[Window], diagonal: bool, device: Device[Any], tick: Tick
+    ) -> Array:
+        """One tile, from the windows of the operands that it depends on.
+
+        `diagonal` says that the tile is its own transpose.
+        """
+
+
+@dataclass(frozen=True)
+class Schedule:
+    tasks: int = 1
+    """At once, on each worker."""
+    threads: int = 1
+    """Of BLAS, in each task."""
+    on_driver: bool = False
+    """Whether the stage runs in the calling process even when there is a cluster."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    memory: int
+    """The most that one worker's tasks hold."""
+    read: int
+    seconds: float
+    """Nominal: for comparing plans, not a forecast."""
+    flops: int = 0
+    retained: int = 0
+    """The part of `memory` that BLAS keeps for the life of the process."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    name: str
+    kernel: Kernel
+    operands: tuple[Operand, ...]
+    target: Target
+    tiling: Tiling
+    schedule: Schedule
+    cost: Cost
+    notes: tuple[str, ...] = ()
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tiling.shape, self.target.dtype, self.tiling.chunks, self.target.ndim)
+
+    @property
+    def outputs(self) -> list[Pending]:
+        return [Pending(self, part) for part in range(len(self.tiling.inner))]
+
+    def compute(self, tile: Tile, device: Device[Any], tick: Tick, *given: Window | None) -> Array:
+        """`given` replaces the windows of the operands that Dask has computed."""
+        inner = self.tiling.inner[tile.part]
+        windows = [operand.for_tile(tile, inner) for operand in self.operands]
+        for position, window in enumerate(given):
+            windows[position] = window or windows[position]
+        with device.task(self.schedule.threads):
+            return self.kernel(windows, tile.symmetry == "diagonal", device, tick)
+
+
+class Pending(Source):
+    """The output of an earlier stage. The runner puts the stored matrix in its place."""
+
+    def __init__(self, stage: Stage, part: int) -> None:
+        self.shape, self.dtype = stage.tiling.shape, stage.target.dtype
+        self.name, self.key = "an intermediate", (id(stage), part)
+        self.profile = native_profile(stage.layout, self.name)
+
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        raise AssertionError("an intermediate was read before its stage had run")
+
+    def identity(self) -> None:
+        return None

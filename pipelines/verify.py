@@ -1,0 +1,80 @@
+"""Check a stored matrix: every chunk, and optionally that it is the product it should be."""
+
+from dataclasses import asdict, dataclass
+from math import prod
+from typing import Any, Unpack
+
+import numpy as np
+
+from tilerank.buffers import allocate
+from tilerank.cluster.progress import Progress
+from tilerank.errors import ArgumentError
+from tilerank.pipelines.job import Job
+from tilerank.pipelines.matrix import Location, Matrix, open
+from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.probe import check_product
+from tilerank.pipelines.stage import Target
+from tilerank.storage.manifest import damaged
+from tilerank.storage.native import NativeSource
+from tilerank.units import count
+
+_LISTED = 20
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """What was checked. A check that fails raises instead."""
+
+    path: str
+    checksums: int | None
+    """Chunks that matched theirs; None for a format that has none."""
+    product_error: float | None
+    """The largest error that the probe found, as a share of what rounding could explain."""
+    ok: bool = True
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        found = "every value can be read, but tilerank did not write it, so it has no checksums"
+        if self.checksums is not None:
+            found = f"checksums match in {count(self.checksums, 'chunk')}"
+        if self.product_error is not None:
+            found += f"; it is the product, to {self.product_error:.2g} of the rounding bound"
+        return f"{self.path} is OK: {found}"
+
+
+def verify(
+    path: Location | Matrix, a: Any = None, b: Any = None, **options: Unpack[RunOptions]
+) -> Verification:
+    """Read all of a stored matrix and check its checksums; given `a` and `b`, probe `a @ b` too.
+
+    Raises `DamagedError`, naming the chunks, or `WrongProductError`.
+    """
+    if (a is None) != (b is None):
+        raise ArgumentError("Checking a product takes both operands. Give a and b, or neither.")
+    stored, parsed = open(path), Options.parse(**options)
+    source, checksums = stored._expression.base, None
+    job = Job(stored._expression, Target(stored.dtype, "memory"), parsed)
+    if isinstance(source, NativeSource):
+        _ = job.plan  # Refuses a limit that is too small for a chunk.
+        checksums = _check_chunks(source, Progress(parsed.progress))
+    else:
+        job.stream(lambda top, left, block: None)
+    error = None if a is None else check_product(stored, open(a), open(b), options)
+    return Verification(getattr(source, "name", "The product"), checksums, error)
+
+
+def _check_chunks(source: NativeSource, progress: Progress) -> int:
+    """Unlike a job, this goes on after a damaged chunk, so that all of them are counted."""
+    layout, problems = source.manifest.layout, []
+    buffer = allocate(layout.chunk_bytes)
+    with progress.stage("verify", prod(layout.grid) * layout.chunk_bytes, 0, "B") as advance:
+        for i, j in np.ndindex(layout.grid):
+            if problem := source.problem(i, j, buffer):
+                problems.append(problem)
+            advance(layout.chunk_bytes)
+    if problems:
+        more = [f"and {len(problems) - _LISTED:,} more"] if len(problems) > _LISTED else []
+        raise damaged(source.name, ", ".join(problems[:_LISTED] + more))
+    return prod(layout.grid)

@@ -1,0 +1,52 @@
+"""Matrices too big for memory, multiplied in tiles under a hard memory limit.
+
+>>> import tilerank as tr
+>>> A = tr.random((20_000, 20_000), seed=0).save("A.zarr")   # doctest: +SKIP
+>>> C = (A @ A.T).save("C.zarr", memory="512MiB")            # doctest: +SKIP
+
+The names exported here are the public interface. The sub-packages are not.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tilerank.errors import TilerankError
+
+if TYPE_CHECKING:
+    from tilerank.pipelines.convert import convert
+    from tilerank.pipelines.info import info
+    from tilerank.pipelines.matrix import Matrix, matmul, open
+    from tilerank.pipelines.plan import Plan
+    from tilerank.pipelines.random import random
+    from tilerank.pipelines.report import Report
+    from tilerank.pipelines.verify import verify
+
+    __version__: str
+
+__all__ = [
+    "Matrix",
+    "Plan",
+    "Report",
+    "TilerankError",
+    "convert",
+    "info",
+    "matmul",
+    "open",
+    "random",
+    "verify",
+]
+
+# NumPy, SciPy and Dask load on first use, so that `tilerank --help` answers at once.
+_HOMES = {"Matrix": "matrix", "matmul": "matrix", "open": "matrix"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name == "__version__":
+            return import_module("importlib.metadata").version("tilerank")
+        if name not in __all__:
+            raise AttributeError(f"module 'tilerank' has no attribute {name!r}")
+        return getattr(import_module(f"tilerank.pipelines.{_HOMES.get(name, name.lower())}"), name)
+
+    def __dir__():
+        return [*__all__, "errors"]

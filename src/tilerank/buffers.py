@@ -1,0 +1,72 @@
+"""Arrays whose memory goes back to the operating system when they are dropped.
+
+`malloc` keeps freed blocks of up to 32 MiB in an arena per thread, where they still count as
+resident. Tasks therefore map their large buffers themselves, once, and carve arrays from them.
+"""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import suppress
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilerank.units import KiB, MiB
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, int]
+
+PIECE = 32 * KiB
+"""Elements in one step of an element-wise pass, so that its temporaries stay small and cached."""
+
+
+def allocate(nbytes: int) -> Array:
+    """Uninitialised bytes."""
+    if nbytes < MiB:
+        return np.empty(nbytes, np.uint8)
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):  # Only Linux has it, and not every kernel.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def carve(buffer: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+    """A C-ordered array over the start of a byte buffer."""
+    return buffer[: prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+
+
+def empty(shape: Shape, dtype: DType) -> Array:
+    return carve(allocate(prod(shape) * dtype.itemsize), shape, dtype)
+
+
+def as_bytes(array: Array) -> Array:
+    """The bytes of a C-contiguous array, without a copy."""
+    assert array.flags.c_contiguous
+    return array.reshape(-1).view(np.uint8)
+
+
+def is_column_major(array: Array) -> bool:
+    return min(array.shape) > 1 and abs(array.strides[0]) < abs(array.strides[1])
+
+
+def pieces(shape: tuple[int, ...], size: int = PIECE) -> Iterator[tuple[slice, slice]]:
+    """Cover a matrix in row-major order with windows of at most `size` elements."""
+    rows, cols = shape
+    width = max(1, min(cols, size))
+    height = max(1, size // width)
+    for top in range(0, rows, height):
+        for left in range(0, cols, width):
+            yield slice(top, top + height), slice(left, left + width)
+
+
+def copy_into(out: Array, source: Array) -> None:
+    """`out[...] = source`, in cache-sized strips where the two are laid out differently."""
+    if out.size <= PIECE or is_column_major(out) == is_column_major(source):
+        out[...] = source
+        return
+    if is_column_major(out):
+        out, source = out.T, source.T
+    for left in range(0, out.shape[1], 32):
+        out[:, left : left + 32] = source[:, left : left + 32]

@@ -1,0 +1,139 @@
+"""The commands."""
+
+from typing import Any
+
+import click
+
+import tilerank as tr
+from tilerank.cli.shared import (
+    Sides,
+    json_option,
+    key_option,
+    overwrite_option,
+    runs_work,
+    show,
+    show_saved,
+)
+
+_transpose_a = click.option("--transpose-a", is_flag=True, help="Use the transpose of A.")
+_transpose_b = click.option("--transpose-b", is_flag=True, help="Use the transpose of B.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="tilerank", message="tilerank %(version)s")
+def tilerank() -> None:
+    """Multiply matrices larger than memory, under a hard memory limit.
+
+    A matrix is a Zarr array, a .npy file or a text file. An output is whole or absent, and the
+    same command resumes an interrupted job.
+
+    Exit status: 0 done, 1 failed, 2 refused input or usage, 130 interrupted.
+    """
+
+
+@tilerank.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("-o", "--output", required=True, metavar="C", help="A .zarr, .npy or text path.")
+@_transpose_a
+@_transpose_b
+@click.option("--dtype", metavar="DTYPE", help="Of the result.  [default: as NumPy promotes]")
+@click.option("--dry-run", is_flag=True, help="Print the plan, and compute nothing.")
+@overwrite_option
+@runs_work
+def matmul(
+    a: str,
+    b: str,
+    output: str,
+    transpose_a: bool,
+    transpose_b: bool,
+    dtype: str | None,
+    dry_run: bool,
+    overwrite: bool,
+    as_json: bool,
+    options: Any,
+) -> None:
+    """Multiply A by B."""
+    product = tr.matmul(_operand(a, transpose_a), _operand(b, transpose_b), dtype)
+    if dry_run:
+        show(product.plan(output, **options), as_json)
+    else:
+        show_saved(product.save(output, overwrite=overwrite, **options), as_json)
+
+
+@tilerank.command()
+@click.argument("dest")
+@click.option("--shape", required=True, type=Sides(), help="Such as 8192x8192.")
+@click.option("--dtype", metavar="DTYPE", default="float32", show_default=True)
+@click.option("--seed", type=int, default=0, show_default=True)
+@overwrite_option
+@runs_work
+def random(
+    dest: str,
+    shape: tuple[int, ...],
+    dtype: str,
+    seed: int,
+    overwrite: bool,
+    as_json: bool,
+    options: Any,
+) -> None:
+    """Write a random matrix: floats in [0, 1), integers from 0 to 9."""
+    show_saved(tr.random(shape, dtype, seed).save(dest, overwrite=overwrite, **options), as_json)
+
+
+@tilerank.command()
+@click.argument("source")
+@click.argument("dest")
+@key_option
+@click.option(
+    "--dtype", metavar="DTYPE", help="Of the copy. A value that does not fit is an error."
+)
+@click.option("--chunks", type=Sides(), help="Of a Zarr copy.  [default: near 1024x1024]")
+@overwrite_option
+@runs_work
+def convert(source: str, dest: str, as_json: bool, options: Any, **choices: Any) -> None:
+    """Copy between Zarr, .npy and text (.txt, .csv, .tsv, .dat)."""
+    show_saved(tr.convert(source, dest, **choices, **options), as_json)
+
+
+@tilerank.command()
+@click.argument("path")
+@key_option
+@json_option
+def info(path: str, key: str | None, as_json: bool) -> None:
+    """Show a matrix's shape, dtype, chunks, size and completeness."""
+    show(tr.info(path, key=key), as_json)
+
+
+@tilerank.command()
+@click.argument("path")
+@click.option("--product", nargs=2, metavar="A B", help="Also probe that PATH is A @ B.")
+@_transpose_a
+@_transpose_b
+@runs_work
+def verify(
+    path: str,
+    product: tuple[str, str] | None,
+    transpose_a: bool,
+    transpose_b: bool,
+    as_json: bool,
+    options: Any,
+) -> None:
+    """Check every chunk against its checksum."""
+    if not product and (transpose_a or transpose_b):
+        raise click.UsageError("--transpose-a and --transpose-b need --product A B.")
+    operands = map(_operand, product or (), (transpose_a, transpose_b))
+    show(tr.verify(path, *operands, **options), as_json)
+
+
+@tilerank.command()
+@runs_work
+def demo(as_json: bool, options: Any) -> None:
+    """Multiply two matrices that exceed a limit of 256MiB, check the result, and clean up."""
+    from tilerank.cli.demo import run_demo
+
+    run_demo(options, as_json)
+
+
+def _operand(path: str, transpose: bool) -> "tr.Matrix":
+    return tr.open(path).T if transpose else tr.open(path)

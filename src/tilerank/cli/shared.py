@@ -1,0 +1,79 @@
+"""The options and the output that commands have in common."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Protocol
+
+import click
+
+from tilerank.units import format_size
+
+Command = Callable[..., None]
+
+
+class Result(Protocol):
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+class Sides(click.ParamType):  # type: ignore[type-arg]
+    name = "ROWSxCOLS"
+
+    def convert(self, value: str, param: Any, ctx: Any) -> tuple[int, ...]:
+        if not re.fullmatch(r"\d[\d_]{0,20}(?<!_)([x×,]\d[\d_]{0,20}(?<!_))?", value, re.I):
+            self.fail(f"{value!r} is not of the form 8192x8192, or 8192 for a vector.", param, ctx)
+        return tuple(int(side.replace("_", "")) for side in re.split("[xX×,]", value))
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+key_option = click.option("--key", metavar="NAME", help="The array to take from a Zarr group.")
+
+_RUN_OPTIONS = [
+    click.option(
+        "--memory",
+        metavar="SIZE",
+        help="Limit on the process's resident memory, such as 512MiB.  [default: at most a "
+        "quarter of what is available]",
+    ),
+    click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), default="auto"),
+    click.option("--gpu-memory", metavar="SIZE", help="Limit on a GPU; no effect on the CPU."),
+    click.option("--scratch", metavar="FOLDER", help="Where intermediates go."),
+    click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
+    json_option,
+]
+
+
+def runs_work(command: Command) -> Command:
+    """Add the shared flags. The command receives them as `options`, for the Python call."""
+
+    @wraps(command)
+    def wrapper(*, quiet: bool, **arguments: Any) -> None:
+        from tilerank.cluster.budget import whole_process
+
+        options = {name: arguments.pop(name) for name in ("memory", "device", "gpu_memory")}
+        options |= {"scratch": arguments.pop("scratch"), "progress": not quiet}
+        with whole_process():
+            command(options=options, **arguments)
+
+    decorated: Command = wrapper
+    for option in reversed(_RUN_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+def show(result: Result, as_json: bool) -> None:
+    click.echo(json.dumps(result.to_dict(), indent=2) if as_json else str(result))
+
+
+def show_saved(matrix: Any, as_json: bool) -> None:
+    from tilerank.cluster.budget import peak_resident_memory
+
+    report, peak = matrix.report, peak_resident_memory()
+    if as_json:
+        stored = {"shape": matrix.shape, "dtype": matrix.dtype.name, "peak_memory": peak}
+        click.echo(json.dumps(stored | report.to_dict(), indent=2))
+    else:
+        limit = format_size(report.plan.memory_limit)
+        click.echo(f"{report}\nPeak memory {format_size(peak)} of {limit}")

@@ -1,0 +1,102 @@
+"""Every expected failure. Each message names the cause and the remedy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from errno import EDQUOT, ENOSPC
+
+
+class TilerankError(Exception):
+    """Base of every error that tilerank raises on purpose."""
+
+
+class RefusedError(TilerankError):
+    """The input or the request is at fault. The command line exits with status 2."""
+
+
+class ArgumentError(RefusedError, ValueError):
+    """An option or argument has a value that cannot be used."""
+
+
+class ShapeError(RefusedError, ValueError):
+    """An operand is not a matrix or vector, or two shapes do not match."""
+
+
+class DTypeError(RefusedError, TypeError, ValueError):
+    """An element type, or a conversion between two, is not supported."""
+
+
+class IndexingError(RefusedError, IndexError):
+    """An index is out of range or of an unsupported kind."""
+
+
+class FormatError(RefusedError, ValueError):
+    """A file is malformed, or of a format or version that cannot be read."""
+
+
+class NotFoundError(RefusedError, FileNotFoundError):
+    """There is no matrix at the path."""
+
+
+class IncompleteError(NotFoundError):
+    """A job has begun to write the path, and has not finished."""
+
+
+class OutputExistsError(RefusedError, FileExistsError):
+    """The output path holds something that may not be replaced."""
+
+
+class OutputBusyError(RefusedError, BlockingIOError):
+    """Another job is writing the same output."""
+
+
+class MemoryLimitError(RefusedError, MemoryError):
+    """The job cannot run under the memory limit."""
+
+
+class DiskSpaceError(RefusedError, OSError):
+    """The job needs more disk space than is free."""
+
+
+class DeviceError(RefusedError, RuntimeError):
+    """The requested device is not available."""
+
+
+class ClusterError(TilerankError, RuntimeError):
+    """The Dask cluster cannot run the job."""
+
+
+class StorageError(TilerankError, OSError):
+    """Reading or writing failed."""
+
+
+class DamagedError(StorageError):
+    """Stored data is missing or is not what was written."""
+
+
+class InputChangedError(TilerankError, RuntimeError):
+    """An input changed after it was opened or while a job was reading it."""
+
+
+class DoesNotFitError(TilerankError, OverflowError):
+    """A value cannot be held by the result's dtype."""
+
+
+class WrongProductError(TilerankError, ValueError):
+    """A stored matrix is not the product of the given operands."""
+
+
+@contextmanager
+def storage_errors(action: str) -> Iterator[None]:
+    """Turn the operating system's errors into `StorageError`; `action` reads "write X"."""
+    try:
+        yield
+    except TilerankError:
+        raise
+    except OSError as error:
+        if error.errno in (ENOSPC, EDQUOT):
+            remedy = "Free some space and run the same command again: it resumes."
+        else:
+            remedy = "Check the path and its permissions, then run the same command again."
+        failure = StorageError(f"Cannot {action}: {error.strerror or error}. {remedy}")
+        failure.errno = error.errno
+        raise failure from error

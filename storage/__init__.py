@@ -1,0 +1,1 @@
+"""Where matrices live: sources to read, the stored format, and the write path."""

@@ -1,0 +1,134 @@
+"""The few operations that the write path asks of storage, and their local implementation.
+
+Objects are written whole, never appended to, and never moved one by one, so an object store can
+serve the same protocol.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from tilerank.buffers import Array
+from tilerank.errors import storage_errors
+from tilerank.storage.posix import read_at, start_writeback, sync_directory
+
+Content = Sequence[bytes | memoryview]
+
+_BATCH = 32
+_UNFINISHED = ".unfinished"
+
+
+class Folder(Protocol):
+    """Objects under a common prefix. Keys are separated by slashes."""
+
+    def __truediv__(self, name: str) -> Folder: ...
+
+    def get(self, key: str) -> bytes | None:
+        """The object, or None if it is absent."""
+
+    def get_into(self, key: str, buffers: Sequence[Array]) -> int | None:
+        """Fill the buffers in turn. Returns the object's full size, or None if it is absent."""
+
+    def put(self, objects: Iterable[tuple[str, Content]]) -> None:
+        """Store each object whole or not at all. All are durable on return.
+
+        An object's content is consumed before the next is asked for, so buffers may be reused.
+        """
+
+    def names(self) -> list[str]:
+        """What lies directly under this folder."""
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    """A folder of the file system. It never creates itself, so that a task which outlives its
+    job fails instead of writing into a place that was published or removed."""
+
+    path: Path
+    durable: bool = True
+    """False for scratch that no later run could resume from."""
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> LocalFolder:
+        return LocalFolder(self.path / name, self.durable)
+
+    def get(self, key: str) -> bytes | None:
+        path = self.path / key
+        with storage_errors(f"read {path}"), suppress(FileNotFoundError, NotADirectoryError):
+            return path.read_bytes()
+        return None
+
+    def get_into(self, key: str, buffers: Sequence[Array]) -> int | None:
+        path = f"{self.path}/{key}"
+        with storage_errors(f"read {path}"):
+            try:
+                descriptor = os.open(path, os.O_RDONLY)
+            except FileNotFoundError:
+                return None
+            try:
+                size = 0
+                for buffer in buffers:
+                    size += read_at(descriptor, buffer, size)
+                full = size == sum(len(buffer) for buffer in buffers)
+                return os.fstat(descriptor).st_size if full else size
+            finally:
+                os.close(descriptor)
+
+    def put(self, objects: Iterable[tuple[str, Content]]) -> None:
+        remaining, directories = iter(objects), {self.path}
+        with storage_errors(f"write to {self.path}"):
+            while self._put_batch(islice(remaining, _BATCH), directories):
+                pass
+            if self.durable:
+                for directory in directories:
+                    sync_directory(directory)
+
+    def _put_batch(self, objects: Iterable[tuple[str, Content]], directories: set[Path]) -> bool:
+        """Write several files before syncing any, so that the disk works while we copy."""
+        written: list[tuple[BinaryIO, Path, Path]] = []
+        with ExitStack() as cleanup:
+            for key, content in objects:
+                for parent in reversed(Path(key).parents[:-1]):
+                    if self.path / parent not in directories:
+                        (self.path / parent).mkdir(exist_ok=True)
+                        directories.add(self.path / parent)
+                temporary = self.path / f"{uuid.uuid4().hex}{_UNFINISHED}"
+                cleanup.callback(temporary.unlink, missing_ok=True)
+                file = cleanup.enter_context(temporary.open("xb"))
+                file.writelines(content)
+                file.flush()
+                if self.durable:
+                    start_writeback(file.fileno())
+                written.append((file, temporary, self.path / key))
+            if self.durable:
+                for opened, _, _ in written:
+                    os.fsync(opened.fileno())
+            for _, temporary, final in written:
+                temporary.replace(final)
+        return bool(written)
+
+    def names(self) -> list[str]:
+        with storage_errors(f"list {self.path}"), suppress(FileNotFoundError, NotADirectoryError):
+            return [name for name in os.listdir(self.path) if not name.endswith(_UNFINISHED)]
+        return []
+
+    def create(self) -> None:
+        """Make the folder, or clear it of the writes that a killed process left unfinished."""
+        with storage_errors(f"create {self.path}"):
+            self.path.mkdir(parents=True, exist_ok=True)
+            for leftover in self.path.glob(f"*{_UNFINISHED}"):
+                leftover.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        with storage_errors(f"remove {self.path}"), suppress(FileNotFoundError):
+            shutil.rmtree(self.path)

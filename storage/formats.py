@@ -1,0 +1,141 @@
+"""Recognise what is at a path, by content, and open it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilerank.errors import (
+    ArgumentError,
+    FormatError,
+    IncompleteError,
+    NotFoundError,
+    storage_errors,
+)
+from tilerank.storage import npy
+from tilerank.storage.folder import LocalFolder
+from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest
+from tilerank.storage.native import NativeSource
+from tilerank.storage.paths import local_path
+from tilerank.storage.source import Source
+from tilerank.storage.text.source import TextSource
+from tilerank.storage.view import View, Window
+from tilerank.storage.workspace import Workspace
+
+_UNSUPPORTED = {
+    (b"\xff\xfe", b"\xfe\xff"): "is UTF-16 or UTF-32 text. Save it as UTF-8",
+    (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "is compressed. Decompress it first",
+    (b"PK\x03\x04",): "is a zip archive, such as .npz or .xlsx. Extract the matrix as .npy or text",
+}
+
+
+@dataclass(frozen=True)
+class Opened:
+    window: Window
+    ndim: int
+    format: str
+    chunks: tuple[int, ...] | None = None
+
+
+def open_path(location: str | os.PathLike[str], key: str | None = None) -> Opened:
+    path = local_path(location)
+    with storage_errors(f"read {path}"):
+        if path.is_dir() and _is_group(path):
+            return _open_array(_member(path, key))
+        if key is not None and path.exists():
+            raise ArgumentError(f"{path} is not a Zarr group, so it has no key {key!r}. Omit it.")
+        if path.is_file():
+            return _open_file(path)
+        if _is_array(path):
+            return _open_array(path)
+        if path.name and Workspace(path).record is not None:
+            raise IncompleteError(
+                f"{path} is incomplete: the job that writes it has not finished. Wait for it, or "
+                "run the same command again to resume."
+            )
+        if path.exists():
+            raise FormatError(
+                f"{path} is neither a regular file nor a Zarr array (it has no zarr.json or "
+                ".zarray). Give the path of the array's own folder, a .npy file or a text file."
+            )
+    raise NotFoundError(f"{path} does not exist. Check the path.")
+
+
+def open_zarr(array: Any) -> Opened:
+    """An open `zarr.Array`. A local one is opened by path, which brings its checksums."""
+    from tilerank.storage.foreign import wrap_foreign
+
+    if (path := zarr_path(array)) is not None:
+        return open_path(path)
+    return Opened(View.of(wrap_foreign(array)), array.ndim, "Zarr", array.chunks)
+
+
+def zarr_path(array: Any) -> Path | None:
+    root = getattr(array.store, "root", None)
+    return local_path(root / array.path) if isinstance(root, Path) else None
+
+
+def _open_file(path: Path) -> Opened:
+    with path.open("rb") as file:
+        start = file.read(4096)
+    if start.startswith(npy.MAGIC):
+        source = npy.NpySource(path)
+        return Opened(_oriented(source, source.column_major), source.ndim, "NumPy .npy")
+    for signatures, advice in _UNSUPPORTED.items():
+        if start.startswith(signatures):
+            raise FormatError(f"{path} {advice}.")
+    if b"\0" in start:
+        raise FormatError(f"{path} is in an unknown binary format. Save it as Zarr, .npy or text.")
+    return Opened(View.of(TextSource(path)), 2, "text")
+
+
+def _open_array(path: Path) -> Opened:
+    folder = LocalFolder(path)
+    if manifest := Manifest.read(folder):
+        layout, window = manifest.layout, View.of(NativeSource(folder, manifest, (path,)))
+        return Opened(window, layout.ndim, "Zarr v3, by tilerank", layout.chunks[: layout.ndim])
+    from tilerank.storage.foreign import open_foreign  # Zarr takes a quarter second to import.
+
+    source = open_foreign(path)
+    version = f"Zarr v{source.metadata['zarr_format']}"
+    return Opened(_oriented(source, source.column_major), source.ndim, version, source.array.chunks)
+
+
+def _oriented(source: Source, column_major: bool) -> Window:
+    return View.of(source).T if column_major else View.of(source)
+
+
+def _is_group(path: Path) -> bool:
+    try:
+        return bool(json.loads(LocalFolder(path).get(METADATA) or b"")["node_type"] == "group")
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return (path / ".zgroup").is_file()
+
+
+def _is_array(path: Path) -> bool:
+    return any((path / name).is_file() for name in (METADATA, ".zarray", CHECKSUMS))
+
+
+def _member(group: Path, key: str | None) -> Path:
+    keys = sorted(str(path.relative_to(group)) for path in _arrays(group))
+    if key is None and len(keys) == 1:
+        key = keys[0]
+    if key is None or key.strip("/") not in keys:
+        listed = ", ".join(keys[:20]) + (", ..." if len(keys) > 20 else "") or "none"
+        raise FormatError(
+            f"{group} is a Zarr group{f' without the array {key!r}' if key else ''}. Its arrays: "
+            f"{listed}. Add one of these names to the path, or give it as key= (--key)."
+        )
+    return local_path(group / key.strip("/"))
+
+
+def _arrays(group: Path) -> Iterator[Path]:
+    for child in group.iterdir():
+        if _is_group(child):
+            yield from _arrays(child)
+        elif _is_array(child):
+            yield child

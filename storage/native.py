@@ -1,0 +1,113 @@
+"""Chunks of the stores that tilerank writes: encoding them, and reading them verified."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+import xxhash
+
+from tilerank.buffers import Array, allocate, as_bytes, carve, copy_into
+from tilerank.storage.chunked import ChunkedSource
+from tilerank.storage.folder import Content, Folder
+from tilerank.storage.grid import as_slice, overlaps
+from tilerank.storage.manifest import CRC_BYTES, Layout, Manifest, damaged
+from tilerank.storage.source import ReadProfile
+
+Block = tuple[int, int, Array]
+"""The first row, the first column and the values of a part of a matrix."""
+
+Receipt = list[tuple[int, int, int]]
+"""The grid position and checksum of each chunk that was written."""
+
+
+def write_chunks(folder: Folder, layout: Layout, blocks: Iterable[Block]) -> Receipt:
+    """Durably store blocks that consist of whole chunks."""
+    receipt: Receipt = []
+    buffer = allocate(layout.chunk_bytes)
+    chunk = carve(buffer, layout.chunks, layout.stored_dtype)
+
+    def encoded() -> Iterator[tuple[str, Content]]:
+        for top, left, block in blocks:
+            height, width = block.shape
+            for i, rows, down in overlaps(range(top, top + height), layout.chunks[0]):
+                for j, cols, across in overlaps(range(left, left + width), layout.chunks[1]):
+                    assert rows.start == cols.start == 0, "a tile must begin at a chunk's corner"
+                    if (len(rows), len(cols)) != layout.chunks:
+                        chunk.fill(0)
+                    copy_into(chunk[as_slice(rows), as_slice(cols)], block[down, across])
+                    crc = google_crc32c.value(buffer).to_bytes(CRC_BYTES, "little")
+                    receipt.append((i, j, _checksum(buffer.data, crc)))
+                    yield layout.key(i, j), [buffer.data, crc]
+
+    folder.put(encoded())
+    return receipt
+
+
+def read_chunk(folder: Folder, layout: Layout, i: int, j: int, buffer: Array) -> int | str:
+    """Read a chunk's values into a byte buffer. Returns its checksum, or why it has none."""
+    crc = np.empty(CRC_BYTES, np.uint8)
+    size = folder.get_into(layout.key(i, j), [buffer, crc])
+    if size is None:
+        return "is missing"
+    if size != layout.chunk_bytes + CRC_BYTES:
+        return f"has {size:,} bytes instead of {layout.chunk_bytes + CRC_BYTES:,}"
+    return _checksum(buffer.data, crc.data)
+
+
+def _checksum(values: memoryview, crc: bytes | memoryview) -> int:
+    # XXH3 is three times as fast as the CRC, which is there for other Zarr readers.
+    hasher = xxhash.xxh3_64()
+    hasher.update(values)
+    hasher.update(crc)
+    return hasher.intdigest()
+
+
+def native_profile(layout: Layout, name: str) -> ReadProfile:
+    return ReadProfile(layout.chunks, layout.chunks, layout.chunk_bytes, unit=f"a chunk of {name}")
+
+
+class NativeSource(ChunkedSource):
+    def __init__(self, folder: Folder, manifest: Manifest, paths: tuple[Path, ...] = ()) -> None:
+        self.folder, self.manifest, self.paths = folder, manifest, paths
+        layout = manifest.layout
+        self.shape, self.dtype, self.chunks = layout.shape, layout.dtype, layout.chunks
+        self.name, self.key = str(folder), manifest.digest
+        self.profile = native_profile(layout, self.name)
+
+    def identity(self) -> str:
+        current = Manifest.read(self.folder)
+        if current is None or current.digest != self.manifest.digest:
+            raise self.changed()
+        return current.digest
+
+    def lacking(self) -> list[str]:
+        """The chunks that are absent or of the wrong size. Reads none."""
+        layout = self.manifest.layout
+        keys = (layout.key(i, j) for i, j in np.ndindex(layout.grid))
+        size = layout.chunk_bytes + CRC_BYTES
+        return [key for key in keys if self.folder.get_into(key, []) != size]
+
+    def problem(self, i: int, j: int, buffer: Array) -> str | None:
+        """Read a chunk into a byte buffer, and say what is wrong with it."""
+        layout = self.manifest.layout
+        found = read_chunk(self.folder, layout, i, j, buffer)
+        if found == int(self.manifest.checksums[i, j]):
+            return None
+        reason = found if isinstance(found, str) else "does not match its checksum"
+        return f"chunk {layout.key(i, j)} {reason}"
+
+    def _chunk(self, i: int, j: int, workspace: Array) -> Array:
+        chunk = carve(workspace, self.chunks, self.manifest.layout.stored_dtype)
+        if problem := self.problem(i, j, as_bytes(chunk)):
+            if self.paths:
+                self.identity()  # A store that was replaced is not a damaged one.
+            raise damaged(self.name, problem)
+        return chunk
+
+    def fill(self, i: int, j: int, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        whole = out.shape == self.chunks and out.flags.c_contiguous
+        if whole and out.dtype == self.manifest.layout.stored_dtype:
+            self._chunk(i, j, as_bytes(out))  # Straight from the file into the panel.
+        else:
+            copy_into(out, self._chunk(i, j, workspace)[as_slice(rows), as_slice(cols)])

@@ -1,0 +1,101 @@
+"""What every readable matrix offers: windows, their cost, and an identity."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, Shape
+from tilerank.errors import DTypeError, InputChangedError, ShapeError
+
+
+@dataclass(frozen=True)
+class ReadProfile:
+    """What reading costs. The times are nominal: they only rank one plan against another."""
+
+    grain: Shape
+    """Touching any element of a cell of this shape reads all of the cell."""
+    request: Shape
+    """Each cell of this shape that is touched takes one request."""
+    workspace: int = 0
+    """Bytes that the caller lends to `read_into`."""
+    overhead: int = 0
+    """Bytes that a read may allocate besides."""
+    request_seconds: float = 40e-6
+    byte_seconds: float = 0.25e-9
+    unit: str = ""
+    """The indivisible unit, named when it is too large for the memory limit."""
+
+    @property
+    def memory(self) -> int:
+        return self.workspace + self.overhead
+
+
+class Source(ABC):
+    """A matrix that can be read in windows, from any thread, fastest along its rows.
+
+    A vector is a source of one column. Column-major data is the source of its transpose.
+    """
+
+    shape: Shape
+    dtype: DType
+    profile: ReadProfile
+    name: str
+    """What messages call it."""
+    key: Hashable
+    """Equal for two sources that are the same matrix, which reveals `A @ A.T`."""
+    paths: tuple[Path, ...] = ()
+    """The files and folders it reads, which no output may overlap."""
+    in_memory: bool = False
+    """Whether it lives in this process, where other processes cannot read it."""
+    read_once: bool = False
+    """Whether reading is so slow that a product must stage it first."""
+
+    @abstractmethod
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        """Fill `out`, casting to its dtype. Both ranges ascend and neither is empty."""
+
+    @abstractmethod
+    def identity(self) -> str | None:
+        """A string that changes when the content does, or None if there can be none.
+
+        Raises `InputChangedError` if this object no longer describes what is stored.
+        """
+
+    def changed(self) -> InputChangedError:
+        return InputChangedError(
+            f"{self.name} changed after it was opened. Open it again and repeat the call."
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+def matrix_shape(shape: tuple[int, ...], name: str) -> Shape:
+    if len(shape) not in (1, 2):
+        raise ShapeError(
+            f"{name} has {len(shape)} dimensions (shape {shape}), so it is not a matrix or a "
+            "vector. Select or reshape it to one or two dimensions."
+        )
+    return int(shape[0]), int(shape[1]) if len(shape) == 2 else 1
+
+
+def numeric_dtype(dtype: Any, name: str = "dtype") -> DType:
+    """The supported dtype that `dtype` stands for, in this machine's byte order."""
+    try:
+        parsed: DType = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        problem = f"{name} {dtype!r} is not a NumPy type"
+    else:
+        if parsed.kind in "biufc" and parsed.itemsize <= (16 if parsed.kind == "c" else 8):
+            return np.dtype(f"{parsed.kind}{parsed.itemsize}")
+        problem = f"{name} is {parsed}, which is not supported"
+    raise DTypeError(
+        f"{problem}. Use bool, an integer type, float16, float32, float64, complex64 or complex128."
+    )

@@ -1,0 +1,1 @@
+"""Delimited text, as `np.savetxt` writes it."""
