@@ -161,6 +161,7 @@ def vector(bench):
         for path in files(a):
             with open(path, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        time.sleep(3)  # A hypervisor may take freed pages back; let it do so for all alike.
         return measure()
 
     contenders = {
@@ -168,9 +169,10 @@ def vector(bench):
         "parallel_read": bench.contender("read", a, os.cpu_count()),
         "call": bench.call(a, x),
     }
+    contenders["read"]()  # Fills the page cache.
     for where in ("page cache", "disk"):
         print(f"  from the {where}")
-        timings = bench.race(**contenders)
+        timings = bench.race(bench.rounds * (1 if where == "disk" else 5), **contenders)
         ratio(timings, "read", "call", target=0.8)
         ratio(timings, "parallel_read", "call")
         contenders = {name: partial(evicted, measure) for name, measure in contenders.items()}

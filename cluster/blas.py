@@ -15,8 +15,9 @@ from scipy.linalg import cython_blas
 
 from tilerank.buffers import Array
 
-_PREFIX = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
-LARGEST = 2**31 - 1
+_PREFIX = {"f": "s", "d": "d", "F": "c", "D": "z"}
+_ONE = {code: np.ones(1, code).tobytes() for code in _PREFIX}
+_LARGEST = 2**31 - 1
 """The largest dimension that every BLAS accepts."""
 
 
@@ -34,8 +35,8 @@ def gemm(a: Array, b: Array, c: Array) -> None:
         _gemv(b.T, a[0], c[0])
     else:
         # BLAS is column-major, so it sees a row-major C as Cᵀ, and computes Cᵀ += Bᵀ Aᵀ.
-        (op_b, ld_b), (op_a, ld_a), one = _operand(b.T), _operand(a.T), np.ones(1, c.dtype)
-        _call("gemm", op_b, op_a, n, m, k, one, b, ld_b, a, ld_a, one, c, _result_stride(c))
+        (op_b, ld_b), (op_a, ld_a), one = _operand(b.T), _operand(a.T), _ONE[c.dtype.char]
+        _call("gemm", c, op_b, op_a, n, m, k, one, b, ld_b, a, ld_a, one, c, _result_stride(c))
 
 
 def syrk(b: Array, c: Array) -> None:
@@ -46,17 +47,17 @@ def syrk(b: Array, c: Array) -> None:
     if n == 1:
         gemm(b.T, b, c)
     elif n and k:
-        (op, ld), one = _operand(b.T), np.ones(1, c.dtype)
-        _call("syrk", b"L", op, n, k, one, b, ld, one, c, _result_stride(c))
+        (op, ld), one = _operand(b.T), _ONE[c.dtype.char]
+        _call("syrk", c, b"L", op, n, k, one, b, ld, one, c, _result_stride(c))
 
 
 def _gemv(a: Array, x: Array, y: Array) -> None:
     """y += A x."""
-    (op, ld), one = _operand(a), np.ones(1, y.dtype)
+    (op, ld), one = _operand(a), _ONE[y.dtype.char]
     rows, cols = a.shape if op == b"N" else a.shape[::-1]
     step_x, step_y = (v.strides[0] // v.itemsize if len(v) > 1 else 1 for v in (x, y))
     assert min(step_x, step_y) > 0
-    _call("gemv", op, rows, cols, one, a, ld, x, step_x, one, y, step_y)
+    _call("gemv", y, op, rows, cols, one, a, ld, x, step_x, one, y, step_y)
 
 
 def _operand(matrix: Array) -> tuple[bytes, int]:
@@ -78,17 +79,16 @@ def _result_stride(c: Array) -> int:
     return leading
 
 
-def _call(name: str, *arguments: bytes | int | Array) -> None:
-    dtype = next(value.dtype for value in arguments if isinstance(value, np.ndarray))
+def _call(name: str, result: Array, *arguments: bytes | int | Array) -> None:
     pointers: list[Any] = []
     for value in arguments:
         if isinstance(value, int):
-            assert value <= LARGEST
+            assert value <= _LARGEST
             # On a little-endian machine this serves 32-bit and 64-bit BLAS integers alike.
             pointers.append(ctypes.byref(ctypes.c_int64(value)))
         else:
             pointers.append(value if isinstance(value, bytes) else value.ctypes.data)
-    _routine(_PREFIX[dtype.name] + name, len(arguments))(*pointers)
+    _routine(_PREFIX[result.dtype.char] + name, len(arguments))(*pointers)
 
 
 @cache

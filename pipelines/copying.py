@@ -16,7 +16,7 @@ from tilerank.pipelines.casting import cast
 from tilerank.pipelines.stage import Cost, Kernel, Operand, Schedule, Stage, Target, Tiling
 from tilerank.storage.grid import preferred_chunks
 from tilerank.storage.view import Window, load
-from tilerank.units import KiB
+from tilerank.units import GiB, KiB
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,6 @@ def plan_elementwise(
     """The windows are laid out alike, and the kernel holds `entry_bytes` per entry of a tile."""
     shape = windows[0].shape
     tiles = costs.Candidates.of(shape, target, smallest=1)
-    if target.kind == "text":
-        tiles = tiles.where(tiles.cols >= shape[1])
     area = np.minimum(tiles.rows, shape[0]) * np.minimum(tiles.cols, shape[1]).astype(float)
     tasks = np.maximum(1, np.multiply(*tiles.grid(shape)))
     held = area * entry_bytes + windows[0].base.profile.memory
@@ -63,7 +61,8 @@ def plan_elementwise(
         memory = memory + costs.bookkeeping(tasks, tiles.files(shape), resources)
         rounds = np.ceil(tasks / (at_once * resources.workers))
         price = costs.duration(work / tasks, longest, read / resources.workers, held, rounds)
-        price = price * tiles.handicap
+        # Large tiles save nothing here, and would make progress and resuming coarse.
+        price = price * tiles.handicap * (1 + area * entry_bytes / GiB)
         if best := costs.cheapest(price, memory <= resources.budget):
             cost = Cost(int(memory[best]), int(read[best]), float(price[best]))
             found.append((cost, Schedule(at_once), Tiling(shape, *tiles.choice(best[0]))))

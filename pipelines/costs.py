@@ -25,7 +25,7 @@ _WRITE_SECONDS = 1e-9
 _ALLOCATE_SECONDS = 0.1e-9
 _SHARED_STORAGE_SECONDS = 0.15e-9
 """For each byte read, however many cores share the reading."""
-_STRAGGLING = 0.04
+_STRAGGLING = 0.02
 """The share of a task that idle cores wait for at the end, or that a kill loses."""
 _SMALL_CHUNKS = 1.3
 """The handicap of a plan that leaves a stored result in smaller chunks than the preferred."""
@@ -55,6 +55,8 @@ class Candidates:
             _multiples(length, chunk) | (set() if target.chunks else _parts(chunk, base, smallest))
             for length, chunk, base in zip(shape, chunks, bases, strict=True)
         ]
+        if target.kind == "text":  # It is written in whole rows.
+            edges[1] = {max(1, shape[1])}
         pairs = [(r, c) for r in sorted(edges[0]) for c in sorted(edges[1]) if r == c or not square]
         rows, cols = np.array(pairs, np.int64).T[:, :, None, None]
         shrunk = (rows < bases[0]).astype(int) + (cols < bases[1])
@@ -145,7 +147,9 @@ def read_cost(
     touched = _cells(spans[0], grain[0], *rows) * _cells(spans[1], grain[1], *cols)
     size = touched * float(grain[0] * grain[1] * window.dtype.itemsize)
     requests = _cells(spans[0], request[0], *rows) * _cells(spans[1], request[1], *cols)
-    return size, size * profile.byte_seconds + requests * profile.request_seconds
+    copied = np.minimum(*(rows if window.transposed else cols)) != profile.grain[1]
+    seconds = size * (profile.byte_seconds + copied * profile.copy_seconds)
+    return size, seconds + requests * profile.request_seconds
 
 
 def _cells(span: range, cell: int, outer: Numbers, inner: Numbers) -> Numbers:

@@ -71,7 +71,6 @@ class Job:
         return make_plan(self.expression, self.target, workers, driver)
 
     def compute(self) -> Array:
-        _ = self.plan  # A refusal comes before the allocation.
         try:
             result = np.empty(self.expression.shape, self.target.dtype)
         except (MemoryError, ValueError):
@@ -131,8 +130,11 @@ class Job:
             notes = self._begin(workspace, record, names)
             try:
                 folders = {output: workspace.folder(name) for output, name in names.items()}
+                last = plan._stages[-1].outputs[0]
+                # A copy is made in order to be read next. A product's cores have better to do.
+                folders[last] = replace(folders[last], cached=not plan.flops)
                 runner = self._runner(plan._stages, folders)
-                result = self._produce(runner, folders[plan._stages[-1].outputs[0]], destination)
+                result = self._produce(runner, folders[last], destination)
                 _check_unchanged(identities)
             except BaseException as error:
                 # Mending these changes the inputs or the options, so no tile would be reused.

@@ -46,6 +46,7 @@ def make_plan(
     low = resources.limit // MiB
     high = max(64, 2 * low)
     while not attempt(high * MiB):
+        assert high < 2**50, "no amount of memory admits a plan"
         low, high = high, 2 * high
     while high - low > 1:
         middle = (low + high) // 2
@@ -132,7 +133,8 @@ class _Planner:
     def _cheapest_layouts(self, left: Window, right: Window, target: Target) -> list[Stage]:
         """The product, after copies of those operands whose layout makes a copy worth its cost."""
         direct = self._try({}, left, right, target)
-        if direct and self.driver is None:
+        once = sum(side.size * side.dtype.itemsize for side in (left, right))
+        if direct and (self.driver is None or direct[0].cost.read <= 1.1 * once):
             return direct
         copies = {}
         for window in {side.T if side.transposed else side: None for side in (left, right)}:

@@ -11,14 +11,15 @@ import shutil
 import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from tilerank.buffers import Array
 from tilerank.errors import storage_errors
-from tilerank.storage.posix import read_at, start_writeback, sync_directory
+from tilerank.storage.posix import read_at, start_writeback, sync_directory, write_directly
+from tilerank.units import MiB
 
 Content = Sequence[bytes | memoryview]
 
@@ -55,12 +56,14 @@ class LocalFolder:
     path: Path
     durable: bool = True
     """False for scratch that no later run could resume from."""
+    cached: bool = True
+    """False to write large objects past the page cache, which spares the cores the copying."""
 
     def __str__(self) -> str:
         return str(self.path)
 
     def __truediv__(self, name: str) -> LocalFolder:
-        return LocalFolder(self.path / name, self.durable)
+        return replace(self, path=self.path / name)
 
     def get(self, key: str) -> bytes | None:
         path = self.path / key
@@ -76,11 +79,14 @@ class LocalFolder:
             except FileNotFoundError:
                 return None
             try:
-                size = 0
-                for buffer in buffers:
-                    size += read_at(descriptor, buffer, size)
-                full = size == sum(len(buffer) for buffer in buffers)
-                return os.fstat(descriptor).st_size if full else size
+                # One call settles the usual case: the spare byte shows that nothing follows.
+                size = os.preadv(descriptor, [*(b.data for b in buffers), bytearray(1)], 0)
+                if size == sum(map(len, buffers)):
+                    return size
+                offset, actual = 0, os.fstat(descriptor).st_size
+                for buffer in buffers if size < actual else ():  # A read may stop short.
+                    offset += read_at(descriptor, buffer, offset)
+                return actual
             finally:
                 os.close(descriptor)
 
@@ -105,7 +111,10 @@ class LocalFolder:
                 temporary = self.path / f"{uuid.uuid4().hex}{_UNFINISHED}"
                 cleanup.callback(temporary.unlink, missing_ok=True)
                 file = cleanup.enter_context(temporary.open("xb"))
-                file.writelines(content)
+                first, *others = content
+                direct = not self.cached and len(first) >= MiB
+                done = write_directly(file.fileno(), first) if direct else 0
+                file.writelines([first[done:], *others])
                 file.flush()
                 if self.durable:
                     start_writeback(file.fileno())

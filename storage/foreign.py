@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import zarr
 
 from tilerank.buffers import Array, Shape, copy_into, pieces
 from tilerank.errors import DamagedError, FormatError, TilerankError
@@ -21,7 +21,7 @@ from tilerank.storage.grid import CHUNK_BYTES, as_slice, overlaps
 from tilerank.storage.raw import RawLayout
 from tilerank.storage.source import ReadProfile, matrix_shape, numeric_dtype
 from tilerank.storage.stamp import stamp
-from tilerank.storage.zarr_codecs import Decoder, inner_chunks, unpickles
+from tilerank.storage.zarr_codecs import Encoding, inner_chunks, unpickles
 from tilerank.units import KiB, MiB, format_shape
 
 
@@ -29,16 +29,17 @@ def open_foreign(path: Path) -> ForeignSource:
     metadata = _metadata(path)
     _refuse_pickles(metadata, str(path))
     try:
+        if encoding := Encoding.of(metadata):
+            return _DecodedHere(metadata, path, encoding)
+        import zarr
+
         array = zarr.open_array(path, mode="r", zarr_format=metadata["zarr_format"])
-        dtype = numeric_dtype(array.dtype, f"The dtype of {path}")
-        if decoder := Decoder.of(metadata, dtype):
-            return _DecodedHere(array, metadata, path, decoder)
         return _DecodedByZarr(array, metadata, path)
     except TilerankError:
         raise
     except Exception as error:  # Zarr and its codecs raise every kind.
         raise FormatError(
-            f"Zarr cannot open {path}: {type(error).__name__}: {error}. Check its metadata, and "
+            f"Cannot open {path} as Zarr: {type(error).__name__}: {error}. Check its metadata, and "
             "that the packages for its codecs are installed."
         ) from error
 
@@ -75,16 +76,18 @@ class ForeignSource(ChunkedSource):
 
     column_major = False
 
-    def __init__(self, array: Any, metadata: dict[str, Any], path: Path | None) -> None:
+    def __init__(self, metadata: dict[str, Any], dtype: Any, path: Path | None) -> None:
         self.name = str(path) if path else "the Zarr array"
-        self.key, self.paths = path or id(array), (path,) if path else ()
-        self.in_memory, self.ndim = path is None, array.ndim
-        self.array, self.metadata = array, metadata
-        self.shape = matrix_shape(array.shape, self.name)
-        self.dtype = numeric_dtype(array.dtype, f"The dtype of {self.name}")
+        self.key, self.paths, self.in_memory = path, (path,) if path else (), path is None
+        self.metadata, self.ndim = metadata, len(metadata["shape"])
+        self.shape = matrix_shape(tuple(metadata["shape"]), self.name)
+        self.dtype = numeric_dtype(dtype, f"The dtype of {self.name}")
         grid = metadata.get("chunks") or metadata["chunk_grid"]["configuration"]["chunk_shape"]
         rows, cols = matrix_shape(tuple(grid), self.name)
+        if len(grid) != self.ndim or min(self.shape) < 0 or (min(grid) < 1 and all(self.shape)):
+            raise ValueError(f"chunks {grid} do not suit shape {metadata['shape']}")
         self.chunks = max(1, rows), max(1, cols)
+        self.zarr_chunks = inner_chunks(metadata) or tuple(grid)
 
     def identity(self) -> str | None:
         if not self.paths:
@@ -94,9 +97,8 @@ class ForeignSource(ChunkedSource):
             raise self.changed()
         return stamp(self.paths[0])
 
-    def _key(self, i: int, j: int) -> str:
-        position = (j, i) if self.column_major else (i, j)
-        return str(self.array.metadata.encode_chunk_key(position[: self.ndim]))
+    @abstractmethod
+    def _key(self, i: int, j: int) -> str: ...
 
     def _unit(self, grain: Shape) -> str:
         shape = grain[::-1] if self.column_major else grain
@@ -116,18 +118,17 @@ class ForeignSource(ChunkedSource):
 
 
 class _DecodedHere(ForeignSource):
-    def __init__(self, array: Any, metadata: dict[str, Any], path: Path, decoder: Decoder) -> None:
-        super().__init__(array, metadata, path)
-        self.folder, self.decoder = LocalFolder(path), decoder
-        self.column_major = decoder.column_major and self.ndim == 2
+    def __init__(self, metadata: dict[str, Any], path: Path, encoding: Encoding) -> None:
+        super().__init__(metadata, encoding.dtype, path)
+        self.folder, self.encoding = LocalFolder(path), encoding
+        self.column_major = encoding.column_major and self.ndim == 2
         if self.column_major:
             self.shape, self.chunks = self.shape[::-1], self.chunks[::-1]
-        self.fill_value = np.array(0 if array.fill_value is None else array.fill_value, self.dtype)
         size = prod(self.chunks) * self.dtype.itemsize
-        compressed = set(decoder.codecs) - {"crc32c"}
+        compressed = set(encoding.codecs) - {"crc32c"}
         self.raw = None
-        if not decoder.codecs and size > CHUNK_BYTES:
-            self.raw = RawLayout(self.chunks, decoder.dtype)
+        if not encoding.codecs and size > CHUNK_BYTES:
+            self.raw = RawLayout(self.chunks, encoding.dtype)
             self.profile = self.raw.profile
             return
         self.profile = ReadProfile(
@@ -144,21 +145,24 @@ class _DecodedHere(ForeignSource):
             seconds = 6e-9 if slow else 1.2e-9
             self.profile = replace(self.profile, overhead=overhead, byte_seconds=seconds)
 
+    def _key(self, i: int, j: int) -> str:
+        return self.encoding.key((j, i) if self.column_major else (i, j)[: self.ndim])
+
     def _chunk(self, i: int, j: int, workspace: Array) -> Array:
         key = self._key(i, j)
         size = self.folder.get_into(key, [workspace])
         if size is None:
-            return np.broadcast_to(self.fill_value, self.chunks)
+            return np.broadcast_to(self.encoding.fill_value, self.chunks)
         with self._decoding(i, j):
             if size > len(workspace):
                 raise ValueError(f"{size:,} bytes are more than its values could take")
-            return self.decoder.decode(workspace[:size]).reshape(self.chunks)
+            return self.encoding.decode(workspace[:size]).reshape(self.chunks)
 
     def fill(self, i: int, j: int, rows: range, cols: range, out: Array, workspace: Array) -> None:
         if self.raw is None:
             copy_into(out, self._chunk(i, j, workspace)[as_slice(rows), as_slice(cols)])
         elif (size := self.folder.get_into(self._key(i, j), [])) is None:
-            out[...] = self.fill_value
+            out[...] = self.encoding.fill_value
         elif size != self.raw.end:
             raise self.raw.truncated(self.folder.path / self._key(i, j), size)
         else:
@@ -169,7 +173,8 @@ class _DecodedByZarr(ForeignSource):
     """Sharded arrays and rare codecs. Zarr is asked for a bounded batch of chunks at a time."""
 
     def __init__(self, array: Any, metadata: dict[str, Any], path: Path | None) -> None:
-        super().__init__(array, metadata, path)
+        super().__init__(metadata, array.dtype, path)
+        self.array, self.key = array, path or id(array)
         grain = matrix_shape(inner_chunks(metadata) or self.chunks, self.name)
         size = prod(grain) * self.dtype.itemsize
         down, across = next(pieces((64, self.chunks[1] // grain[1]), _batch(size)))
@@ -182,6 +187,9 @@ class _DecodedByZarr(ForeignSource):
             byte_seconds=2e-9,
             unit=self._unit(grain),
         )
+
+    def _key(self, i: int, j: int) -> str:
+        return str(self.array.metadata.encode_chunk_key((i, j)[: self.ndim]))
 
     def fill(self, i: int, j: int, rows: range, cols: range, out: Array, workspace: Array) -> None:
         with self._decoding(i, j):

@@ -75,7 +75,12 @@ def open_zarr(array: Any) -> Opened:
 
 
 def zarr_path(array: Any) -> Path | None:
-    root = getattr(array.store, "root", None)
+    """Where an open array lies, if Zarr or fsspec reads it from a local folder."""
+    store = array.store
+    protocol = getattr(getattr(store, "fs", None), "protocol", ())
+    if protocol == "file" or (isinstance(protocol, tuple) and "file" in protocol):
+        return local_path(Path(store.path, array.path))
+    root = getattr(store, "root", None)
     return local_path(root / array.path) if isinstance(root, Path) else None
 
 
@@ -98,11 +103,11 @@ def _open_array(path: Path) -> Opened:
     if manifest := Manifest.read(folder):
         layout, window = manifest.layout, View.of(NativeSource(folder, manifest, (path,)))
         return Opened(window, layout.ndim, "Zarr v3, by tilerank", layout.chunks[: layout.ndim])
-    from tilerank.storage.foreign import open_foreign  # Zarr takes a quarter second to import.
+    from tilerank.storage.foreign import open_foreign  # Its codecs are slow to import.
 
     source = open_foreign(path)
     version = f"Zarr v{source.metadata['zarr_format']}"
-    return Opened(_oriented(source, source.column_major), source.ndim, version, source.array.chunks)
+    return Opened(_oriented(source, source.column_major), source.ndim, version, source.zarr_chunks)
 
 
 def _oriented(source: Source, column_major: bool) -> Window:

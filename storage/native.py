@@ -64,7 +64,10 @@ def _checksum(values: memoryview, crc: bytes | memoryview) -> int:
 
 
 def native_profile(layout: Layout, name: str) -> ReadProfile:
-    return ReadProfile(layout.chunks, layout.chunks, layout.chunk_bytes, unit=f"a chunk of {name}")
+    chunks, unit = layout.chunks, f"a chunk of {name}"
+    return ReadProfile(
+        chunks, chunks, layout.chunk_bytes, byte_seconds=0.17e-9, copy_seconds=0.08e-9, unit=unit
+    )
 
 
 class NativeSource(ChunkedSource):

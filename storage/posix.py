@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import mmap
 import os
 import sys
 from collections.abc import Iterator
@@ -23,6 +24,22 @@ def read_at(descriptor: int, buffer: Array, offset: int) -> int:
             break
         done += got
     return done
+
+
+def write_directly(descriptor: int, data: bytes | memoryview) -> int:
+    """Write as many whole pages as can go straight to the disk. Returns their size, maybe 0."""
+    flags, pages = fcntl.fcntl(descriptor, fcntl.F_GETFL), len(data) // mmap.PAGESIZE
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        return os.write(descriptor, data[: pages * mmap.PAGESIZE])
+    except AttributeError:  # Not on this system.
+        return 0
+    except OSError as error:
+        if error.errno != EINVAL:  # Not on this file system, or not from this address.
+            raise
+        return 0
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
 
 
 def start_writeback(descriptor: int) -> None:

@@ -26,6 +26,8 @@ class ReadProfile:
     """Bytes that a read may allocate besides."""
     request_seconds: float = 40e-6
     byte_seconds: float = 0.25e-9
+    copy_seconds: float = 0
+    """For each byte, unless the window is one cell wide and can be read straight into place."""
     unit: str = ""
     """The indivisible unit, named when it is too large for the memory limit."""
 

@@ -24,6 +24,7 @@ from tilerank.units import MiB, count, format_shape
 _CORE_FLOPS = 100e9
 """In single precision."""
 _STEP_SECONDS = 60e-6
+_STAGE_SECONDS = 15e-3
 _SHORTEST_PART = 2048
 _SMALLEST_TILE = 32
 _LONGEST_SIDE = 2**22
@@ -135,8 +136,11 @@ class _Search:
         """Seconds of one core in BLAS, and seconds on everything but that and reading."""
         precision = np.finfo(self.arithmetic.work).bits / 32
         # Each call packs both panels and passes over the accumulator, except for a vector.
-        packing = np.where(np.minimum(self.rows, self.cols) > 1, 12 / self.rows + 12 / self.cols, 4)
-        blas = self.flops * precision / _CORE_FLOPS * (1 + packing + 16 / self.depth)
+        # Past a certain size BLAS cuts the call up itself, and nothing more is gained.
+        packing = 32 / np.minimum(self.rows, 4096) + 48 / np.minimum(self.cols, 4096)
+        packing = np.where(np.minimum(self.rows, self.cols) > 1, packing, 4)
+        passes = 24 / np.minimum(self.depth, 1024)
+        blas = self.flops * precision / _CORE_FLOPS * (1 + packing + passes)
         volume = self.rows * self.cols.astype(float) * self.depth
         other = self.flops / self.arithmetic.flops / volume * _STEP_SECONDS
         # Partial products are written, read and added.
@@ -163,7 +167,7 @@ class _Search:
 
         slots = schedule.tasks * resources.workers
         speed = 1 + 0.9 * (schedule.threads - 1)
-        uncached = 1 + 0.3 * (panels > 12 * MiB)
+        uncached = 1 + 0.3 * (panels > 6 * MiB)
         work = self.blas_seconds / speed + self.read_seconds * uncached + self.other_seconds
         # Tiles on the diagonal are half the work, and fill the gaps that the others leave.
         halves = np.maximum(1, 2 * self.full + self.diagonal)
@@ -171,6 +175,7 @@ class _Search:
         longest = work * self.largest * np.where(self.triangle & (self.full > 0), 2, 1)
         read = self.read / resources.workers
         price = costs.duration(2 * work / halves, longest, read, held, rounds) * tiles.handicap
+        price = price + (self.parts > 1) * _STAGE_SECONDS
         index = costs.cheapest(price, memory <= resources.budget)
         if index is None:
             return None

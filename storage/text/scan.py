@@ -15,7 +15,11 @@ from tilerank.units import KiB, MiB, format_size
 LONGEST_LINE = 64 * MiB
 _SEGMENT = 256 * KiB
 _IN_INTEGERS = b"0123456789+- \t,;"
+_BLANK = b" \t,;\x0b\x0c\x1a\x1c\x1d\x1e\x1f\x85\xa0"
+"""Separators, DOS's end-of-file mark, and all else that NumPy takes for white space."""
 _LONG_INTEGER = re.compile(rb"(?<![-\d])\d{19,20}(?!\d)")
+_COMMENT = re.compile(rb"#(?!N/A|[A-Z/0]+[!?]|INF|IND|[QS]NAN)")
+"""Not a spreadsheet's #N/A or #DIV/0!, nor the 1.#INF of old C libraries: those are values."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +51,7 @@ def survey(path: Path) -> Survey:
         rows = [content for content in map(without_comment, lines) if content]
         if rows:
             if not segments:
-                delimiter = next((mark for mark in (b";", b",") if mark in rows[0]), None)
+                delimiter = _delimiter(rows[0])
                 columns = _count_fields(rows[0], delimiter)
             segments.append(Segment(offset, len(data), line, row, len(rows)))
             body = b" ".join(rows)
@@ -66,8 +70,15 @@ def survey(path: Path) -> Survey:
 
 def without_comment(line: bytes) -> bytes:
     """A line's data, or nothing for a blank line, a comment or a spreadsheet's empty row."""
-    content = line.partition(b"#")[0].rstrip(b" \t,;\x1a")
-    return content if content.strip() else b""
+    if b"#" in line and (comment := _COMMENT.search(line)):
+        line = line[: comment.start()]
+    return line.rstrip(_BLANK)
+
+
+def _delimiter(row: bytes) -> bytes | None:
+    """Tabs count one by one, so that an empty cell is noticed, unless spaces separate too."""
+    marks = [b";", b","] if re.search(rb"\S +\S", row) else [b";", b",", b"\t"]
+    return next((mark for mark in marks if mark in row), None)
 
 
 def _count_fields(row: bytes, delimiter: bytes | None) -> int:

@@ -1,9 +1,11 @@
 """The options and the output that commands have in common."""
 
+import gc
 import json
 import re
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
 from typing import Any, Protocol
 
 import click
@@ -50,6 +52,7 @@ def runs_work(command: Command) -> Command:
 
     @wraps(command)
     def wrapper(*, quiet: bool, **arguments: Any) -> None:
+        _import_the_library()
         from tilerank.cluster.budget import whole_process
 
         options = {name: arguments.pop(name) for name in ("memory", "device", "gpu_memory")}
@@ -61,6 +64,16 @@ def runs_work(command: Command) -> Command:
     for option in reversed(_RUN_OPTIONS):
         decorated = option(decorated)
     return decorated
+
+
+def _import_the_library() -> None:
+    """Modules are never garbage, and looking through them slows both the start and the exit."""
+    gc.disable()
+    try:
+        import_module("tilerank.pipelines.matrix")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def show(result: Result, as_json: bool) -> None:

@@ -1,0 +1,80 @@
+"""The same jobs on real worker processes."""
+
+import os
+from unittest import mock
+
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+from distributed import Client, LocalCluster, get_task_stream
+
+import tilerank as tr
+from support import assert_product, names, sample, small_tiles, stages
+from tilerank.cluster.budget import peak_resident_memory
+from tilerank.errors import DamagedError, DoesNotFitError, MemoryLimitError
+from tilerank.units import MiB
+
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    options = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "384MiB"}
+    folder = str(tmp_path_factory.mktemp("workers"))
+    with (
+        mock.patch.dict(os.environ),  # The nanny leaves its thread settings behind.
+        LocalCluster(**options, **LOOPBACK, local_directory=folder) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+def test_tiles_run_on_the_workers_within_their_limit(client, here):
+    a, b = (tr.random((6000, 6000), seed=seed).save(f"{seed}.zarr") for seed in (1, 2))
+    workers = client.run(os.getpid)
+    with get_task_stream() as stream:
+        report = (a @ b).save("c.zarr").report
+    ours = [task for task in stream.data if "tilerank-multiply" in str(task["key"])]
+    assert len(ours) == report.plan.tasks > 2
+    assert {task["worker"] for task in ours} == set(workers)
+    assert client.run(os.getpid) == workers
+    assert max(client.run(peak_resident_memory).values()) <= report.plan.peak_memory <= 270 * MiB
+    assert_product(zarr.open_array("c.zarr")[::500], a[::500].compute(), b.compute())
+
+
+def test_every_kind_of_operand(client, here):
+    a, b, x = sample((300, 200)), sample((200, 300), seed=1), sample(300)
+    np.savetxt("b.txt", b)
+    with small_tiles(64):
+        assert_product((tr.open(a) @ "b.txt" @ x).compute(), a, b, x)
+        lazy = tr.open(da.from_array(a, chunks=70).persist()) @ b
+        assert_product(lazy.save("c.npy").compute(), a, b)
+        assert_product((tr.open(a) @ a.T).to_dask().compute(), a, a.T)
+        assert np.array_equal(tr.open(a).compute(), a)
+    assert names() == ["b.txt", "c.npy"]
+
+
+def test_a_large_array_reaches_workers_through_scratch_once(client):
+    a = tr.open(sample((600, 600)))
+    first, second = stages((a @ a.T).plan())
+    assert "workers cannot read" in first["notes"][0]
+    assert second["name"] == "multiply"
+
+
+def test_a_long_inner_dimension_is_shared_among_workers(client):
+    a, b = tr.random((8, 2_000_000), "f8", 1), tr.random((2_000_000, 8), "f8", 2)
+    assert [stage["name"] for stage in stages((a @ b).plan())] == ["multiply", "sum"]
+    assert_product((a @ b).compute(), a.compute(), b.compute())
+
+
+def test_errors_arrive_as_themselves(client, here):
+    a = tr.open(np.full((50, 50), 100, "i1")).save("a.zarr")
+    with pytest.raises(DoesNotFitError, match="wider dtype"):
+        (a @ a).save("c.zarr")
+    (here / "a.zarr/c/0/0").unlink()
+    with pytest.raises(DamagedError, match="c/0/0"):
+        (a @ a).compute()
+    with pytest.raises(MemoryLimitError, match="workers"):
+        (a @ a).plan(memory="64MiB")
+    assert names() == ["a.zarr"]

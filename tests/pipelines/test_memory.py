@@ -1,0 +1,105 @@
+"""Measured peak memory stays under the plan's figure, and that under the limit."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numcodecs
+import numpy as np
+import pytest
+import zarr
+
+import tilerank as tr
+from support import run
+from tilerank.units import MiB
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("memory")
+    values = tr.random((5000, 5000)).compute()
+    tr.convert(values, folder / "f4")
+    tr.convert(values, folder / "f2", dtype="f2")
+    tr.convert(values * 100 // 1, folder / "i1", dtype="i1")
+    tr.convert(values[:2500, :2500] * 2**24, folder / "i8", dtype="i8")
+    tr.convert(values[:2000, :2000], folder / "c16", dtype="c16")
+    tr.random((40, 1_000_000)).save(folder / "wide")
+    np.save(folder / "f4.npy", values)
+    np.savetxt(folder / "square.txt", values[:1500, :1500])
+    np.savetxt(folder / "wide.txt", values.reshape(-1, 200_000)[:12])
+    np.savetxt(folder / "tall.txt", values.reshape(-1, 1)[:1_000_000] * 9, "%d")
+    for name, options in {
+        "default": {},
+        "rows": {"chunks": (64, 5000)},
+        "large": {"chunks": (2500, 2500)},
+        "raw": {"chunks": (5000, 5000), "compressors": None},
+        "zlib": {"chunks": (1700, 1700), "zarr_format": 2, "compressors": numcodecs.Zlib(0)},
+        "sharded": {"chunks": (500, 500), "shards": (5000, 5000)},
+    }.items():
+        zarr.create_array(folder / name, data=values, **options)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def in_data(data, monkeypatch):
+    monkeypatch.chdir(data)
+
+
+def peak_within_plan(line, mebibytes):
+    result = json.loads(
+        run(*line.split(), "--memory", f"{mebibytes}MiB", "--json", "--overwrite").stdout
+    )
+    assert result["peak_memory"] <= result["plan"]["peak_memory"] <= mebibytes * MiB
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "matmul f4 f4 -o out",
+        "matmul f4 f4 --transpose-a -o out.npy",
+        "matmul f2 f2 -o out",
+        "matmul i1 i1 --dtype int64 -o out",
+        "matmul i8 i8 -o out",
+        "matmul c16 c16 -o out",
+        "matmul wide wide --transpose-b -o out",
+        "matmul f4.npy raw -o out",
+        "matmul default large -o out",
+        "matmul rows sharded -o out",
+        "matmul zlib f4 -o out",
+        "matmul square.txt square.txt -o out.txt",
+        "convert wide.txt out",
+        "convert tall.txt out",
+        "convert sharded out.npy --dtype float64",
+        "random out --shape 9000x9000",
+    ],
+)
+def test_commands(line):
+    peak_within_plan(line, 256)
+
+
+@pytest.mark.parametrize("line", ["matmul f4 f4 -o out", "convert large out", "convert zlib out"])
+def test_the_smallest_limit_that_a_refusal_names_is_enough(line):
+    refusal = run(*line.split(), "--memory", "50MiB", status=2).stderr
+    peak_within_plan(line, int(re.search(r"--memory (\d+)MiB", refusal)[1]))
+
+
+CALL = """
+import sys, numpy as np, psutil, tilerank as tr
+from tilerank.cluster.budget import peak_resident_memory
+a = tr.open({operand})
+before = psutil.Process().memory_info().rss
+plan = (a @ a[:, :2000]).save("out", overwrite=True, memory="64MiB").report.plan
+print(peak_resident_memory() - before, plan.peak_memory)
+"""
+
+
+@pytest.mark.parametrize(
+    "operand", ["np.ones((5000, 5000), 'f4')", "np.load('f4.npy', mmap_mode='r').T", "'f4'"]
+)
+def test_in_a_users_process_the_limit_bounds_what_the_call_adds(operand):
+    done = subprocess.run([sys.executable, "-c", CALL.format(operand=operand)], capture_output=True)
+    added, planned = map(int, done.stdout.split())
+    assert added <= planned <= 64 * MiB

@@ -1,0 +1,234 @@
+"""A result is whole or absent, and the same call resumes."""
+
+import errno
+import os
+import shutil
+import signal
+import stat
+from itertools import count
+from pathlib import Path
+from unittest import mock
+
+import dask.config
+import numpy as np
+import pytest
+import zarr
+
+import tilerank as tr
+from support import assert_product, interrupted_after, names, sample, small_tiles
+from tilerank.errors import IncompleteError, InputChangedError, StorageError
+from tilerank.storage import destination
+from tilerank.storage.journal import Journal
+
+A, B = sample((96, 40), seed=1), sample((40, 96), seed=2)
+
+
+@pytest.fixture(autouse=True)
+def nine_tiles(here):
+    with small_tiles():
+        yield
+
+
+def test_only_unfinished_tiles_are_redone():
+    with interrupted_after(4):
+        tr.matmul(A, B).save("c.zarr")
+    assert names() == ["c.zarr.tilerank-partial"]
+    with pytest.raises(IncompleteError, match="resume"):
+        tr.open("c.zarr")
+    assert not tr.info("c.zarr").complete
+    assert "16 of 36 chunks" in str(tr.info("c.zarr"))
+    stored = tr.matmul(A.copy(), B.copy()).save("c.zarr", memory="300MiB")
+    assert (stored.report.tasks_resumed, stored.report.tasks_run) == (4, 5)
+    assert_product(stored.compute(), A, B)
+    assert names() == ["c.zarr"]
+
+
+def test_other_tiles_reuse_the_same_chunks():
+    with interrupted_after(3):
+        tr.matmul(A, A.T).save("c.zarr")
+    with small_tiles(most=1):
+        stored = tr.matmul(A, A.T).save("c.zarr")
+    assert stored.report.tasks_resumed == 12
+    assert_product(stored.compute(), A, A.T)
+
+
+@pytest.mark.parametrize("tiles", [2, 8, 14])
+def test_every_stage_resumes_from_its_scratch(tiles):
+    np.savetxt("a.txt", A)
+    lazy = tr.open("a.txt") @ B @ A
+    with interrupted_after(tiles):
+        lazy.save("c.npy", scratch="fast")
+    assert lazy.save("c.npy", scratch="fast").report.tasks_resumed == tiles
+    assert_product(np.load("c.npy"), A, B, A)
+    assert (names(), names("fast")) == (["a.txt", "c.npy", "fast"], [])
+
+
+def test_damage_to_unfinished_work_is_redone(here):
+    with interrupted_after(4), dask.config.set(num_workers=1):
+        tr.matmul(A, B).save("c.zarr")
+    next(here.rglob("chunks/c/0/0")).write_bytes(next(here.rglob("chunks/c/0/1")).read_bytes())
+    next(here.rglob("receipts/0-2")).write_text("[[0, 2")
+    stored = tr.matmul(A, B).save("c.zarr")
+    assert stored.report.tasks_resumed == 2
+    assert_product(stored.compute(), A, B)
+
+
+def rewrite_zarr(values):
+    zarr.create_array("a", data=values, overwrite=True)
+    return "a"
+
+
+def rewrite_npy(values):
+    np.save("a.npy", values)
+    os.utime("a.npy", ns=(0, 10**18 + int(1000 * values[0, 0])))
+    return "a.npy"
+
+
+@pytest.mark.parametrize(
+    "write", [np.copy, rewrite_zarr, rewrite_npy, lambda v: tr.open(v).save("a", overwrite=True)]
+)
+def test_a_changed_input_starts_again_and_says_so(write, caplog):
+    lazy = tr.matmul(write(A), B)
+    with interrupted_after(4):
+        lazy.save("c.zarr", scratch="fast")
+    stored = tr.matmul(write(A + 1), B).save("c.zarr", progress=False)
+    assert stored.report.tasks_resumed == 0
+    assert "inputs or options changed" in caplog.text
+    assert_product(stored.compute(), A + 1, B)
+    assert names("fast") == []
+
+
+def test_changed_options_start_again():
+    square = sample((96, 96))
+    with interrupted_after(4):
+        tr.matmul(square, square).save("c.zarr")
+    with interrupted_after(4):
+        tr.matmul(square, square, "f4").save("c.zarr")
+    stored = tr.matmul(tr.open(square).T, square, "f4").save("c.zarr")
+    assert stored.report.tasks_resumed == 0
+    assert_product(stored.compute(), square.T, square, dtype="f4")
+
+
+def test_an_input_that_changes_during_the_job_is_never_committed():
+    a, write = A.copy(), Journal.write
+
+    def meddling(self, blocks):
+        a[0, 0] += 1
+        return write(self, blocks)
+
+    with mock.patch.object(Journal, "write", meddling), pytest.raises(InputChangedError):
+        tr.matmul(a, B).save("c.zarr")
+    assert names() == []
+
+
+def test_a_full_disk_keeps_the_old_result_and_the_finished_tiles():
+    tr.convert(A, "c.zarr")
+    fsync, calls = os.fsync, count()
+
+    def filling(descriptor):
+        if next(calls) > 45:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        fsync(descriptor)
+
+    with mock.patch("os.fsync", filling), pytest.raises(StorageError, match="Free some space"):
+        tr.matmul(A, B).save("c.zarr", overwrite=True)
+    assert np.array_equal(zarr.open_array("c.zarr")[...], A)
+    stored = tr.matmul(A, B).save("c.zarr", overwrite=True)
+    assert stored.report.tasks_resumed > 0
+    assert_product(stored.compute(), A, B)
+
+
+def test_data_is_synced_before_it_gets_its_name_and_its_receipt():
+    synced, unsynced_folders, fsync, replace = set(), set(), os.fsync, os.replace
+
+    def syncing(descriptor):
+        status = os.fstat(descriptor)
+        synced.add((status.st_ino, status.st_size))
+        if stat.S_ISDIR(status.st_mode):
+            unsynced_folders.discard(status.st_ino)
+        fsync(descriptor)
+
+    def renaming(source, target):
+        status = os.stat(source)
+        assert stat.S_ISDIR(status.st_mode) or (status.st_ino, status.st_size) in synced
+        if "chunks/c/" not in str(target):
+            assert not unsynced_folders
+        replace(source, target)
+        unsynced_folders.add(Path(target).parent.stat().st_ino)
+
+    with mock.patch.multiple(os, fsync=syncing, replace=renaming), dask.config.set(num_workers=1):
+        tr.matmul(A, B).save("c.zarr")
+    assert len(synced) > 36
+    assert not unsynced_folders
+
+
+def killed_at(step, call):
+    """Run `call` in a child that gets SIGKILL just before its nth change to the file system."""
+    if not (child := os.fork()):
+        steps = count()
+
+        def fatal(function):
+            def wrapper(*arguments, **options):
+                if next(steps) == step:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return function(*arguments, **options)
+
+            return wrapper
+
+        for name in ("mkdir", "replace", "rename", "unlink", "rmdir"):
+            setattr(os, name, fatal(getattr(os, name)))
+        destination.exchange = fatal(destination.exchange)
+        try:
+            call()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, -signal.SIGKILL)
+    return bool(status)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("dest", "old", "swaps"),
+    [
+        ("c.zarr", False, True),
+        ("c.zarr", True, True),
+        ("c.zarr", True, False),
+        ("c.npy", True, True),
+    ],
+)
+def test_kill_9_before_every_change_to_the_file_system(dest, old, swaps, monkeypatch):
+    a, b = A[:40].round(), B[:, :16].round()
+    if not swaps:
+        monkeypatch.setattr(destination, "exchange", lambda *_: False)
+
+    def job():
+        return tr.matmul(a, b).save(f"out/{dest}", overwrite=old)
+
+    def found():
+        path = Path("out", dest)
+        if not path.exists():
+            return "absent"
+        values = np.load(path) if dest.endswith("npy") else zarr.open_array(path)[...]
+        return (
+            "old" if np.array_equal(values, b) else "new" if np.array_equal(values, a @ b) else ""
+        )
+
+    seen = []
+    for step in count():
+        shutil.rmtree("out", ignore_errors=True)
+        if old:
+            tr.convert(b, f"out/{dest}")
+        if not killed_at(step, job):
+            break
+        seen.append(found())
+        if seen[-1] == "new" and not old and not list(Path("out").rglob("job.json")):
+            with pytest.raises(FileExistsError):  # The job had finished.
+                job()
+        else:
+            job()
+        assert (found(), names("out")) == ("new", [dest])
+    assert len(seen) > 25
+    assert set(seen) == {"new", "old" if old else "absent", *(() if swaps else ["absent"])}
+    assert swaps or seen.count("absent") == 1

@@ -1,0 +1,78 @@
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+
+import tilerank as tr
+from support import sample
+from tilerank.errors import DamagedError, FormatError, MemoryLimitError
+
+LAYOUTS = [{}, {"compressors": None}, {"shards": (8, 8)}]
+
+
+@pytest.mark.parametrize("options", [*LAYOUTS, {"zarr_format": 2}])
+@pytest.mark.parametrize("fill", [7.0, np.nan])
+def test_an_absent_chunk_is_the_fill_value(here, options, fill):
+    array = zarr.create_array(
+        "a", shape=(16, 16), chunks=(4, 4), dtype="f4", fill_value=fill, **options
+    )
+    array[:4, :4] = 1
+    np.testing.assert_array_equal(tr.open("a").save("b").compute(), array[...])
+
+
+@pytest.mark.parametrize("options", LAYOUTS)
+@pytest.mark.parametrize("keep", [0, 24])
+def test_a_truncated_chunk_is_named(here, options, keep):
+    zarr.create_array("a", data=sample((16, 16)), chunks=(4, 4), **options)
+    chunk = Path("a/c/1/0")
+    chunk.write_bytes(chunk.read_bytes()[:keep])
+    with pytest.raises(DamagedError, match="c/1/0"):
+        tr.open("a").compute()
+    with pytest.raises(DamagedError, match="c/1/0"):
+        tr.verify("a")
+
+
+@pytest.mark.parametrize("field", ["compressor", "filters"])
+def test_pickles_are_never_loaded(here, field):
+    class Payload:
+        def __reduce__(self):
+            return Path.touch, (here / "ran",)
+
+    zarr.create_array("a", data=np.ones((2, 2)), zarr_format=2, compressors=None)
+    metadata = json.loads(Path("a/.zarray").read_text())
+    metadata[field] = {"id": "pickle"} if field == "compressor" else [{"id": "pickle"}]
+    Path("a/.zarray").write_text(json.dumps(metadata))
+    Path("a/0.0").write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(FormatError, match="pickle"):
+        tr.open("a").compute()
+    assert not (here / "ran").exists()
+
+
+def test_a_huge_compressed_chunk_is_refused_by_name_and_a_raw_one_is_not(here):
+    shape = (20_000, 20_000)
+    zarr.create_array("packed", shape=shape, chunks=shape, dtype="f4")
+    zarr.create_array("raw", shape=shape, chunks=shape, dtype="f4", compressors=None)
+    with pytest.raises(MemoryLimitError, match=r"20,000 × 20,000 chunk of .*packed"):
+        (tr.open("packed") @ "raw").plan(memory="256MiB")
+    assert (tr.open("raw") @ "raw").plan(memory="256MiB").peak_memory <= 2**28
+
+
+def test_groups(here):
+    group = zarr.create_group("g")
+    group.create_array("deep/one", data=np.eye(2))
+    assert tr.open("g").shape == (2, 2)
+    group.create_array("two", data=np.eye(3))
+    assert tr.open("g", key="two").shape == tr.open(group["two"]).shape == (3, 3)
+    for key in (None, "three"):
+        with pytest.raises(FormatError, match="deep/one, two"):
+            tr.open("g", key=key)
+
+
+@pytest.mark.parametrize("metadata", ["", "[1]", "{}", '{"zarr_format": 3, "node_type": "array"}'])
+def test_invalid_metadata(here, metadata):
+    Path("zarr.json").write_text(metadata)
+    with pytest.raises(FormatError):
+        tr.open(".")

@@ -1,0 +1,99 @@
+"""Data, independent answers and instruments that several test modules use."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tilerank.pipelines import costs
+from tilerank.storage import grid
+from tilerank.storage.journal import Journal
+
+FLOATS = ["float16", "float32", "float64", "complex64", "complex128"]
+INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+DTYPES = [*FLOATS, *INTEGERS, "bool"]
+COMMAND = [sys.executable, "-m", "tilerank"]
+
+
+def sample(shape, dtype="float64", seed=0):
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    if dtype.kind == "b":
+        return rng.random(shape) < 0.1
+    if dtype.kind in "iu":
+        return rng.integers(-3 if dtype.kind == "i" else 0, 4, shape).astype(dtype)
+    values = rng.standard_normal(shape)
+    return (values + 1j * rng.standard_normal(shape) if dtype.kind == "c" else values).astype(dtype)
+
+
+def assert_product(found, *factors, dtype=None):
+    """Exact for integers. For floats, within (2√k + 2) ε |A||B| and one rounding of the result."""
+    dtype = np.dtype(dtype or np.result_type(*factors))
+    assert found.dtype == dtype
+    wide = {"b": bool, "i": object, "u": object}.get(dtype.kind, np.result_type(dtype, "f8"))
+    exact, scale = factors[0].astype(wide), np.abs(factors[0].astype(complex))
+    for factor in factors[1:]:
+        exact, scale = exact @ factor.astype(wide), scale @ np.abs(factor.astype(complex))
+    assert found.shape == np.shape(exact)
+    if dtype.kind in "biu":
+        assert np.array_equal(found.astype(wide), exact)
+        return
+    terms = sum(2 * np.sqrt(len(factor)) + 2 for factor in factors[1:])
+    accumulator, stored = np.finfo(np.result_type(dtype, "f4")), np.finfo(dtype)
+    bound = terms * float(accumulator.eps) * scale + float(stored.eps) / 2 * np.abs(exact)
+    assert (np.abs(found - exact) <= bound + float(stored.smallest_subnormal)).all()
+
+
+@contextmanager
+def small_tiles(side=16, most=2):
+    """Chunks of `side` and tiles of `most` chunks, so that small matrices take many tasks."""
+
+    def edge(length, itemsize):
+        return max(1, min(length, side))
+
+    with (
+        mock.patch.object(grid, "chunk_edge", edge),
+        mock.patch.object(costs, "chunk_edge", edge),
+        mock.patch.object(grid, "CHUNK_BYTES", 0),
+        mock.patch.object(costs, "_multiples", lambda length, chunk: {most * chunk}),
+        mock.patch.object(costs, "_parts", return_value=set()),
+    ):
+        yield
+
+
+@contextmanager
+def interrupted_after(tiles, error=KeyboardInterrupt):
+    """Let that many tiles be written, then fail. Yields the list of their receipts."""
+    write, written, turns = Journal.write, [], iter(range(10**9))
+
+    def failing(self, blocks):
+        if next(turns) >= tiles:
+            raise error
+        written.append(write(self, blocks))
+        return written[-1]
+
+    with mock.patch.object(Journal, "write", failing), pytest.raises(BaseException) as caught:  # noqa: PT011
+        yield written
+    assert isinstance(caught.value, (KeyboardInterrupt, OSError))
+
+
+def run(*arguments, status=0):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def names(folder="."):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def contents(folder):
+    return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def stages(plan):
+    return plan.to_dict()["stages"]
