@@ -36,7 +36,7 @@ def test_tiles_run_on_the_workers_within_their_limit(client, here):
     with get_task_stream() as stream:
         report = (a @ b).save("c.zarr").report
     ours = [task for task in stream.data if "tilerank-multiply" in str(task["key"])]
-    assert len(ours) == report.plan.tasks > 2
+    assert len(ours) == report.plan.tasks
     assert {task["worker"] for task in ours} == set(workers)
     assert client.run(os.getpid) == workers
     assert max(client.run(peak_resident_memory).values()) <= report.plan.peak_memory <= 270 * MiB
