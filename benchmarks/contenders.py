@@ -24,7 +24,7 @@ def numpy(a, b):
 def tilerank(a, b, c, memory, form="plain"):
     """The command's own code path, without the interpreter's start."""
     import tilerank as tr
-    import tilerank.storage.foreign
+    import tilerank.storage.foreign.opening
     from tilerank.cluster.budget import whole_process
 
     open_matrix = tr.open

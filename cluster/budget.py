@@ -26,7 +26,7 @@ class Resources:
     baseline: int = 0
     """What the process holds without any task, if that counts towards the limit."""
     kept: int = 0
-    """What BLAS still holds from earlier stages."""
+    """What BLAS and `malloc` still hold from earlier stages."""
     share: float = 1.0
     """The part of the limit that may be filled."""
     task_per_core: bool = False

@@ -29,7 +29,8 @@ class ClientExecutor:
         """Every task may land on any worker, so the one with least memory per thread counts."""
         processes = defaultdict(list)
         for process, worker in self._probe().values():
-            processes[process].append(worker)
+            ours = process == _process()  # Then the limit is on what the call adds.
+            processes[process].append(replace(worker, baseline=0) if ours else worker)
         found = []
         for workers in processes.values():  # Workers that share a process share its limit.
             own = min(worker.limit for worker in workers)
@@ -66,9 +67,13 @@ class ClientExecutor:
                 self.client.cancel(futures)
 
 
+def _process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
+
+
 def _describe_worker(dask_worker: Any) -> tuple[tuple[str, int], Resources]:
     import_module("tilerank.cluster.cpu")  # BLAS is part of the baseline.
-    return (socket.gethostname(), os.getpid()), Resources(
+    return _process(), Resources(
         limit=dask_worker.memory_manager.memory_limit or default_limit(),
         cores=dask_worker.state.nthreads,
         baseline=process_baseline(128 * MiB),

@@ -1,6 +1,7 @@
 """Which executor and device a call runs on."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 from tilerank.cluster.cpu import Cpu
@@ -14,10 +15,13 @@ def active_executor() -> Executor:
     """The active `distributed.Client`, whoever made it, or else local threads."""
     if "distributed" not in sys.modules:  # Then there is no client, and no need to import it.
         return LocalExecutor()
-    from distributed import default_client
+    from distributed import default_client, get_worker
 
     from tilerank.cluster.remote import ClientExecutor
 
+    with suppress(ValueError):
+        get_worker()  # Inside a task, waiting for other tasks could wait for ever.
+        return LocalExecutor()
     try:
         return ClientExecutor(default_client())
     except ValueError:

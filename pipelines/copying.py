@@ -64,7 +64,9 @@ def plan_elementwise(
         # Large tiles save nothing here, and would make progress and resuming coarse.
         price = price * tiles.handicap * (1 + area * entry_bytes / GiB)
         if best := costs.cheapest(price, memory <= resources.budget):
-            cost = Cost(int(memory[best]), int(read[best]), float(price[best]))
+            at_once = min(at_once, int(tasks[best]))
+            retained = at_once * windows[0].base.profile.retained
+            cost = Cost(int(memory[best]), int(read[best]), float(price[best]), 0, retained)
             found.append((cost, Schedule(at_once), Tiling(shape, *tiles.choice(best[0]))))
     if not found:
         raise costs.NoRoomError

@@ -13,6 +13,7 @@ from tilerank.buffers import Array, Shape
 from tilerank.cluster.budget import Resources
 from tilerank.pipelines.stage import Target
 from tilerank.storage.grid import ceil_div, chunk_edge, preferred_chunks, round_up
+from tilerank.storage.text.write import longest_value
 from tilerank.storage.view import Window
 from tilerank.units import KiB, MiB
 
@@ -95,6 +96,8 @@ class Candidates:
         held: Numbers = 0
         if target.kind == "zarr":
             held = self.chunk_rows * self.chunk_cols * target.dtype.itemsize
+        elif target.kind == "text":  # The finished file is scanned, to be returned as a matrix.
+            held = 5 * self.cols * longest_value(target.dtype) + 12 * MiB
         elif resources.remote:  # One tile being sent, and one that waits for it.
             held = 2 * self.rows * self.cols * target.dtype.itemsize
         return held + 2 * MiB

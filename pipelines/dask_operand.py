@@ -4,12 +4,13 @@ from dataclasses import replace
 from math import isnan, prod
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tilerank.buffers import Array, Shape
+from tilerank.buffers import Array, DType, Shape
 from tilerank.cluster.budget import Resources
-from tilerank.errors import ShapeError
+from tilerank.errors import DTypeError, ShapeError
 from tilerank.pipelines.copying import Copy
 from tilerank.pipelines.costs import NoRoomError
 from tilerank.pipelines.stage import Cost, Operand, Schedule, Stage, Target, Tiling
@@ -19,6 +20,9 @@ from tilerank.storage.grid import as_slice, preferred_chunks, round_up
 from tilerank.storage.source import ReadProfile, Source, matrix_shape, numeric_dtype
 from tilerank.storage.view import Window
 from tilerank.units import MiB
+
+READERS: WeakValueDictionary[str, Any] = WeakValueDictionary()
+"""The tasks that `to_dask` has made, by the name of their layer. Each has `paths`."""
 
 
 class DaskSource(Source):
@@ -48,16 +52,17 @@ class DaskSource(Source):
 
 
 def _paths_read_by(array: Any) -> tuple[Path, ...]:
-    """The Zarr arrays and memmaps that `da.from_zarr` and `da.from_array` put in the graph."""
+    """What `da.from_zarr`, `da.from_array` and `to_dask` put in the graph. Tasks can hide more."""
     paths: list[Path | None] = []
     for name, layer in getattr(array.__dask_graph__(), "layers", {}).items():
-        if name.startswith("original-"):
-            for value in layer.values():
-                value = getattr(value, "value", value)
-                if type(value).__module__.startswith("zarr."):
-                    paths.append(zarr_path(value))
-                elif isinstance(value, np.memmap) and value.filename:
-                    paths.append(Path(value.filename).resolve())
+        paths += READERS[name].paths if name in READERS else []
+        inlined = [value for value, _ in getattr(layer, "indices", ())]
+        for held in layer.values() if name.startswith("original-") else inlined:
+            value = getattr(held, "value", held)
+            if type(value).__module__.startswith("zarr."):
+                paths.append(zarr_path(value))
+            elif isinstance(value, np.memmap) and value.filename:
+                paths.append(Path(value.filename).resolve())
     return tuple(filter(None, paths))
 
 
@@ -67,13 +72,18 @@ def sliced(array: Any, window: Window) -> Any:
     return part.T if window.transposed else part
 
 
-def block_window(block: Any, shape: Shape) -> Window:
+def block_window(block: Any, shape: Shape, dtype: DType) -> Window:
     """A computed block as an operand."""
     window = array_window(np.asanyarray(block), "A block of the dask array")
     if window.shape != shape:
         raise ShapeError(
             f"A block of the dask array has shape {window.shape}, but its chunks declare {shape}. "
             "Correct the chunks= of the step that makes it."
+        )
+    if not np.can_cast(window.dtype, dtype, "same_kind"):
+        raise DTypeError(
+            f"A block of the dask array is {window.dtype}, but the array declares {dtype}. "
+            "Correct the dtype= of the step that makes it."
         )
     return window
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import dask.array as da
@@ -13,7 +14,7 @@ from tilerank.buffers import Array
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import ignore_ticks
 from tilerank.cluster.selection import active_executor
-from tilerank.pipelines.dask_operand import DaskSource, sliced
+from tilerank.pipelines.dask_operand import READERS, DaskSource, sliced
 from tilerank.pipelines.expression import Expression
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.planner import make_plan
@@ -58,7 +59,10 @@ def _blocks(stage: Stage, part: int, arrays: dict[Source, Any], device: Device[A
     }
     name = f"tilerank-{stage.name.split()[0]}-{uuid.uuid4().hex}"
     task = _Block(stage, part, device, tuple(needs), name)
-    upper = da.map_blocks(task, *needs.values(), name=name, **style)
+    READERS[name] = task
+    # `map_blocks` takes its grid from its arguments, and one operand spans only one axis of it.
+    grid = [da.empty(tiling.shape, chunks=style["chunks"], dtype=bool)] if needs else []
+    upper = da.map_blocks(task, *needs.values(), *grid, name=name, **style)
     if not tiling.triangle:
         return upper
     return da.map_blocks(_mirror, upper, upper.T, name=f"mirror-{name}", **style)
@@ -73,6 +77,10 @@ class _Block:
     """Of the operands whose windows arrive as arguments."""
     name: str
 
+    @property
+    def paths(self) -> list[Path]:
+        return [path for operand in self.stage.operands for path in operand.window.base.paths]
+
     def __dask_tokenize__(self) -> str:
         return self.name  # Or Dask would hash every operand that is an array.
 
@@ -85,7 +93,7 @@ class _Block:
         if tiling.triangle and i > j:  # Never looked at.
             return np.broadcast_to(np.zeros((), self.stage.target.dtype), (len(rows), len(cols)))
         tile = Tile(rows, cols, self.part, "diagonal" if tiling.triangle and i == j else "none")
-        windows = dict(zip(self.positions, map(array_window, blocks), strict=True))
+        windows = dict(zip(self.positions, map(array_window, blocks), strict=False))
         given = map(windows.get, range(len(self.stage.operands)))
         return self.stage.compute(tile, self.device, ignore_ticks, *given)
 

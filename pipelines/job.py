@@ -24,7 +24,6 @@ from tilerank.errors import (
     FormatError,
     InputChangedError,
     MemoryLimitError,
-    ShapeError,
     storage_errors,
 )
 from tilerank.pipelines.expression import (
@@ -46,7 +45,7 @@ from tilerank.storage.folder import LocalFolder
 from tilerank.storage.journal import CHUNKS
 from tilerank.storage.npy import NpyWriter
 from tilerank.storage.source import Source
-from tilerank.storage.text.write import TextWriter
+from tilerank.storage.text.write import TextWriter, check_writable
 from tilerank.storage.workspace import Record, Workspace, check_space, prepare_journal
 from tilerank.units import format_size
 
@@ -108,11 +107,13 @@ class Job:
         """Refuse an output that this job could never write."""
         inputs = [path for source in sources(self.expression) for path in source.paths]
         destination.check_apart_from(inputs, self.options.scratch)
-        if self.target.kind == "text" and not self.expression.size:
-            raise ShapeError("Text cannot record the shape of an empty matrix. Use .npy or Zarr.")
+        if self.target.kind == "text":
+            check_writable(self.expression.shape, self.target.dtype)
 
     def save(self, destination: Destination, overwrite: bool) -> Report:
         started = time.perf_counter()
+        with storage_errors(f"write {destination.path}"):
+            destination.check_capacity(self.expression.size * self.target.dtype.itemsize)
         plan, workspace = self.plan, Workspace(destination.path)
         with storage_errors(f"write {destination.path}"), workspace.locked():
             if not workspace.is_published():

@@ -20,7 +20,7 @@ class Mapped(Source):
         self.key, self.paths = (source, function, via), source.paths
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        assert out.dtype == self.dtype
+        assert out.itemsize == self.via.itemsize
         values = out.view(self.via)
         self.source.read_into(rows, cols, values, workspace)
         for piece in pieces(out.shape):

@@ -68,6 +68,16 @@ class Matrix:
     def T(self) -> Matrix:
         return Matrix(self._expression.T, 2) if self.ndim == 2 else self
 
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise DTypeError("A scalar has no length. Call .compute() for its value.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        if not self.ndim:
+            raise ArgumentError("A lazy scalar has no truth value yet. Call .compute().")
+        return True
+
     def __matmul__(self, other: Any) -> Matrix:
         return matmul(self, other)
 

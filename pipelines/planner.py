@@ -78,7 +78,6 @@ class _Planner:
     stages: list[Stage] = field(default_factory=list)
     stored: dict[tuple[chains.Chain, DType], Window] = field(default_factory=dict)
     """Intermediates by what they hold, so that none is made twice."""
-    retained: int = 0
     peak: int = 0
 
     def finish(self, expression: Expression, target: Target) -> Window:
@@ -136,10 +135,10 @@ class _Planner:
         once = sum(side.size * side.dtype.itemsize for side in (left, right))
         if direct and (self.driver is None or direct[0].cost.read <= 1.1 * once):
             return direct
-        copies = {}
+        copies: dict[Window, Stage] = {}
         for window in {side.T if side.transposed else side: None for side in (left, right)}:
             try:
-                copy = self._staging(window, "its layout would be slow to read in panels")
+                copy = self._staging(window, *copies.values())
             except costs.NoRoomError:
                 continue
             if not direct or copy.cost.seconds < _seconds(direct) / 2:
@@ -160,26 +159,28 @@ class _Planner:
                 return staged(window.T).T
             return View.of(copies[window].outputs[0]) if window in copies else window
 
+        resources = self._free(False, *copies.values())
         try:
-            product = plan_product(staged(left), staged(right), target, self._free(False))
+            product = plan_product(staged(left), staged(right), target, resources)
         except costs.NoRoomError:
             return None
         return [*copies.values(), product]
 
-    def _staging(self, window: Window, reason: str = "") -> Stage:
+    def _staging(self, window: Window, *planned: Stage) -> Stage:
         name = f"stage {PurePath(window.base.name).name}"
-        stage = self._copy(name, window, Target(window.dtype))
+        stage = self._copy(name, window, Target(window.dtype), *planned)
+        reason = "its layout would be slow to read in panels"
         if window.base.read_once:
             reason = "it is slow to read, so it is read once"
         elif self._stays_here(window.base):
             reason = "workers cannot read this process's memory"
         return replace(stage, notes=stage.notes or (f"copied to scratch: {reason}",))
 
-    def _copy(self, name: str, window: Window, target: Target) -> Stage:
+    def _copy(self, name: str, window: Window, target: Target, *planned: Stage) -> Stage:
         if isinstance(window.base, DaskSource):
             return plan_dask_copy(name, window, target, self._free(False))
         on_driver = target.is_file or self._stays_here(window.base)
-        stage = plan_copy(name, window, target, self._free(on_driver))
+        stage = plan_copy(name, window, target, self._free(on_driver, *planned))
         return replace(stage, schedule=replace(stage.schedule, on_driver=on_driver))
 
     def _stays_here(self, source: Source) -> bool:
@@ -188,15 +189,19 @@ class _Planner:
         size = source.shape[0] * source.shape[1] * source.dtype.itemsize
         return size > _TRAVELS_IN_TASKS or bool(source.profile.overhead)
 
-    def _free(self, on_driver: bool) -> Resources:
+    def _free(self, on_driver: bool, *planned: Stage) -> Resources:
+        """What is left after the stages so far, and after `planned` ones."""
         resources = self.driver if on_driver and self.driver else self.workers
-        return replace(resources, kept=self.retained)
+        # Products reuse what products left behind, and copies what copies did.
+        spent = [stage.cost for stage in (*self.stages, *planned)]
+        kept = max((cost.retained for cost in spent if cost.flops), default=0)
+        kept += max((cost.retained for cost in spent if not cost.flops), default=0)
+        return replace(resources, kept=kept)
 
     def _add(self, stage: Stage) -> Window:
-        self.stages.append(stage)
         resources = self._free(stage.schedule.on_driver)
-        self.peak = max(self.peak, resources.baseline + self.retained + stage.cost.memory)
-        self.retained = max(self.retained, stage.cost.retained)
+        self.peak = max(self.peak, resources.baseline + resources.kept + stage.cost.memory)
+        self.stages.append(stage)
         return View.of(stage.outputs[0])
 
 

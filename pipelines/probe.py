@@ -11,12 +11,16 @@ with ε the machine epsilon of the accumulator, and u that of the stored dtype.
 
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from math import sqrt
+from pathlib import Path
 
 import numpy as np
 
 from tilerank.buffers import Array, DType
 from tilerank.errors import WrongProductError
+from tilerank.pipelines.expression import Product
 from tilerank.pipelines.job import temporary_folder
 from tilerank.pipelines.mapped import mapped
 from tilerank.pipelines.matrix import Matrix, matmul
@@ -48,21 +52,65 @@ def check_product(c: Matrix, a: Matrix, b: Matrix, options: RunOptions) -> float
         return 0.0
     quiet: RunOptions = {**options, "progress": None if options.get("progress") else False}
     with temporary_folder(Options.parse(**options).scratch) as folder:
-        a, b = (
-            m if _is_plain(m) else m.save(folder / name, **quiet)
-            for m, name in ((a, "a"), (b, "b"))
-        )
-        test = _Test(c, a, b, quiet)
-        if c.dtype.kind == "b":  # A logical product is not linear.
+        bounds = _Bounds.of(a, b, _made_as(c, np.result_type(a.dtype, b.dtype), quiet))
+        a, b = _readable(a, folder / "a", quiet), _readable(b, folder / "b", quiet)
+        test, spans = _Test(c, a, b, bounds, quiet), cut(range(rows), _ROWS_AT_ONCE)
+        if bounds.stored.kind == "b":  # A logical product is not linear.
             return test.recompute(range(rows))
-        x = _apply(_signs, random((cols, _PROBES), "float64", secrets.randbits(64)), test.work)
+        x = _apply(_signs, random((cols, _PROBES), "float64", _seed()), test.work)
         bx = matmul(b, x, test.work).save(folder / "bx", **quiet)
-        return max(test.probe(span, x, bx) for span in cut(range(rows), _ROWS_AT_ONCE))
+        worst = max(test.probe(span, x, bx) for span in spans)
+        if all(matrix.dtype.kind in "biu" for matrix in (a, b, c)):
+            test.probe_exactly(spans, folder / "residues")
+        return worst
 
 
-def _is_plain(matrix: Matrix) -> bool:
-    base = matrix._expression.base
-    return isinstance(base, Source) and not base.read_once
+def _made_as(c: Matrix, promoted: DType, options: RunOptions) -> DType:
+    """The dtype that a result was rounded to. Text does not record it, but its values show it."""
+    if not getattr(c._expression.base, "read_once", False):
+        return c.dtype
+    corner = c[:_WINDOW, :_WINDOW].compute(**options)
+    narrower = {"f": ["f2", "f4"], "c": ["c8"]}.get(c.dtype.kind, [])
+    with np.errstate(all="ignore"):
+        for dtype in map(np.dtype, ["?"] if promoted.kind == "b" else narrower):
+            if np.array_equal(corner.astype(dtype), corner, equal_nan=True):
+                return dtype
+    return c.dtype
+
+
+def _readable(matrix: Matrix, place: Path, options: RunOptions) -> Matrix:
+    """The operand as a plain source, no more rounded than it was inside the product."""
+    view, base = matrix._expression, matrix._expression.base
+    if isinstance(base, Source) and not base.read_once:
+        return matrix
+    if isinstance(base, Product) and not base.rounded and base.dtype.kind != "b":
+        carried = carried_dtype([base.left.dtype, base.right.dtype], base.dtype)
+        view = view.over(replace(base, dtype=carried))
+    return Matrix(view, 2).save(place, **options)
+
+
+@dataclass(frozen=True)
+class _Bounds:
+    stored: DType
+    gamma: float = 0.0
+    unit: float = 0.0
+    underflow: float = 0.0
+
+    @staticmethod
+    def of(a: Matrix, b: Matrix, stored: DType) -> "_Bounds":
+        inner, rounded = a.shape[1], stored.kind in "fc"
+        sums = np.finfo(carried_dtype([a.dtype, b.dtype], stored) if rounded else np.float64)
+        gamma = (2 * sqrt(inner) + inner / 256 + 4) * float(sums.eps) / 2
+        gamma += sqrt(b.shape[1]) * float(np.finfo(np.float64).eps)  # The probe's own rounding.
+        if not rounded:
+            return _Bounds(stored, gamma)
+        result = np.finfo(stored)
+        underflow = float(result.smallest_subnormal) + inner * float(sums.smallest_subnormal)
+        return _Bounds(stored, gamma, float(result.eps) / 2, underflow)
+
+
+def _seed() -> int:
+    return secrets.randbits(64)
 
 
 def _signs(values: Array) -> Array:
@@ -77,25 +125,37 @@ def _apply(function: Callable[[Array], Array], matrix: Matrix, dtype: DType) -> 
     return Matrix(mapped(matrix._expression.over(base), function, dtype, dtype), 2)
 
 
+def _modulo(matrix: Matrix, prime: int) -> Matrix:
+    wide = np.dtype("u8" if matrix.dtype.kind == "u" else "i8")
+    return _apply(partial(_remainder, prime), matrix, wide)
+
+
+def _remainder(prime: int, values: Array) -> Array:
+    return values % prime
+
+
+@dataclass(frozen=True)
 class _Test:
-    def __init__(self, c: Matrix, a: Matrix, b: Matrix, options: RunOptions) -> None:
-        self.c, self.a, self.b, self.options = c, a, b, options
-        self.work: DType = np.result_type(a.dtype, b.dtype, c.dtype, np.float64)
-        # Text is read as float64 whatever it was computed in; that cannot be finer than the
-        # operands' own accumulator, though a wider stored dtype may have been.
-        promoted = np.result_type(a.dtype, b.dtype)
-        from_text = getattr(c._expression.base, "read_once", False)
-        stored = promoted if from_text and promoted.kind in "fc" else c.dtype
-        rounded = stored.kind in "fc"
-        accumulator = carried_dtype([a.dtype, b.dtype], stored) if rounded else self.work
-        inner = a.shape[1]
-        self.gamma = (2 * sqrt(inner) + inner / 256 + 4) * float(np.finfo(accumulator).eps) / 2
-        self.gamma += sqrt(c.shape[1]) * float(np.finfo(self.work).eps)  # The probe's own.
-        self.unit = float(np.finfo(stored).eps) / 2 if rounded else 0.0
-        self.underflow = 0.0
-        if rounded:
-            self.underflow = float(np.finfo(stored).smallest_subnormal)
-            self.underflow += inner * float(np.finfo(accumulator).smallest_subnormal)
+    c: Matrix
+    a: Matrix
+    b: Matrix
+    bounds: _Bounds
+    options: RunOptions
+
+    @property
+    def work(self) -> DType:
+        return np.result_type(self.a.dtype, self.b.dtype, self.c.dtype, np.float64)
+
+    def probe_exactly(self, spans: list[range], place: Path) -> None:
+        """The same test modulo a random prime, where the least error in an integer shows."""
+        primes = [n for n in range(4099, 8192, 2) if all(n % d for d in range(3, 91, 2))]
+        prime, x = secrets.choice(primes), random((self.c.shape[1], _PROBES), "i8", _seed())
+        bx = matmul(_modulo(self.b, prime), x, "i8").save(place, **self.options)
+        for rows in spans:
+            found = matmul(_modulo(self.c[as_slice(rows)], prime), x, "i8")
+            wanted = matmul(_modulo(self.a[as_slice(rows)], prime), _modulo(bx, prime), "i8")
+            residues = (found.compute(**self.options) - wanted.compute(**self.options)) % prime
+            self._judge(np.where(residues.any(axis=1), np.inf, 0), rows)
 
     def probe(self, rows: range, x: Matrix, bx: Matrix) -> float:
         a = self.a[as_slice(rows)]
@@ -103,8 +163,8 @@ class _Test:
         wanted = self._product(a, bx)
         scale = self._product(_apply(np.abs, a, self.work), _apply(np.abs, bx, self.work))
         with np.errstate(all="ignore"):
-            bound = self.gamma * _size(scale) + self.unit * _size(found)
-            bound += self.underflow * sqrt(self.c.shape[1])
+            bound = self.bounds.gamma * _size(scale) + self.bounds.unit * _size(found)
+            bound += self.bounds.underflow * sqrt(self.c.shape[1])
             errors = _share(_size(found - wanted), _MARGIN * bound)
         # NaN or infinity in an operand spreads over the probe and hides everything else.
         blind = ~np.isfinite(wanted).all(axis=1)
@@ -124,12 +184,16 @@ class _Test:
             down, cols = as_slice(span), as_slice(across[column])
             a, b, found = self.a[down], self.b[:, cols], self.c[down, cols].compute(**self.options)
             wanted = self._product(a, b)
-            if found.dtype.kind == "b":
+            if self.bounds.stored.kind == "b":
                 errors = np.where(found == (wanted != 0), 0, np.inf)
             else:
                 scale = self._product(_apply(np.abs, a, self.work), _apply(np.abs, b, self.work))
                 with np.errstate(all="ignore"):
-                    bound = self.gamma * scale.real + self.unit * np.abs(wanted) + self.underflow
+                    bound = (
+                        self.bounds.gamma * scale.real
+                        + self.bounds.unit * np.abs(wanted)
+                        + self.bounds.underflow
+                    )
                     errors = _share(np.abs(found - wanted), _MARGIN * bound)
                 alike = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
                 if found.dtype.kind == "c":  # Which part is NaN depends on the order of the sum.
@@ -143,9 +207,11 @@ class _Test:
 
     def _judge(self, errors: Array, rows: range) -> float:
         if (wrong := np.flatnonzero(errors > 1)).size:
+            factor = errors[wrong[0]]
+            how = f"{factor:.3g} times what" if np.isfinite(factor) else "more than"
             raise WrongProductError(
                 f"The stored matrix is not the product of these operands: row {rows[wrong[0]]} "
-                f"differs by {errors[wrong[0]]:.3g} times what rounding could explain. Check the "
+                f"differs by {how} rounding could explain. Check the "
                 "operands, their order and their transposition, or compute it again."
             )
         return float(errors.max())

@@ -35,7 +35,8 @@ class TileTask:
     writers: tuple[Callable[[Iterable[Block]], Any], ...]
 
     def __call__(self, tile: Tile, tick: Tick, *blocks: Any) -> Any:
-        given = [block_window(block, (len(tile.rows), len(tile.cols))) for block in blocks]
+        shape, declared = (len(tile.rows), len(tile.cols)), self.stage.operands[0].window.dtype
+        given = [block_window(block, shape, declared) for block in blocks]
         values = self.stage.compute(tile, self.device, tick, *given)
         return self.writers[tile.part](tile.blocks(values))
 

@@ -119,7 +119,7 @@ class Cost:
     """Nominal: for comparing plans, not a forecast."""
     flops: int = 0
     retained: int = 0
-    """The part of `memory` that BLAS keeps for the life of the process."""
+    """The part of `memory` that BLAS or `malloc` may keep for the life of the process."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,7 +26,7 @@ def array_window(array: Array, name: str = "the array") -> Window:
         raise DTypeError(f"{name} is masked, and the mask would be lost. Pass array.filled(value).")
     shape = matrix_shape(array.shape, name)
     plain = np.asarray(array).reshape(shape)
-    if is_column_major(plain):
+    if is_column_major(plain) or shape[0] == 1 < shape[1]:
         return View.of(ArraySource(plain.T, name)).T
     return View.of(ArraySource(plain, name))
 
@@ -38,7 +38,8 @@ class ArraySource(Source):
         self.array, self.name = array, name
         self.shape = matrix_shape(array.shape, name)
         self.dtype = numeric_dtype(array.dtype, f"The dtype of {name}")
-        self.key = (array.ctypes.data, array.shape, array.strides, array.dtype.str)
+        strides = tuple(step * (n > 1) for step, n in zip(array.strides, self.shape, strict=True))
+        self.key = (array.ctypes.data, array.shape, strides, array.dtype.str)
         self.mapping: mmap.mmap | None = None
         owner: Any = array
         while owner is not None:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from typing import Literal
 
-from tilerank.errors import ArgumentError, OutputExistsError, storage_errors
+from tilerank.errors import ArgumentError, DiskSpaceError, OutputExistsError, storage_errors
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.manifest import CHECKSUMS, METADATA
 from tilerank.storage.paths import local_path
 from tilerank.storage.posix import exchange, sync_directory
+from tilerank.units import format_size
 
 Format = Literal["zarr", "npy", "text"]
 
@@ -24,7 +27,7 @@ _OTHER_FORMATS = re.compile(
 )
 _PART_OF_AN_ARRAY = re.compile(
     rf"{re.escape(METADATA)}|{re.escape(CHECKSUMS)}|\.z(array|attrs|metadata)|\.DS_Store"
-    r"|(c|\d+)(\.\d+)*"
+    r"|(c|\d+)(\.\d+)*(\.\w+\.partial)?"
 )
 
 
@@ -48,7 +51,7 @@ class Destination:
         return Destination(path, "npy" if suffix == ".npy" else "zarr")
 
     def check_apart_from(self, inputs: Sequence[Path], scratch: Path | None) -> None:
-        for path in (self.path, *inputs):
+        for path in (self.path, workspace_path(self.path), *inputs):
             if scratch and scratch.is_relative_to(path):
                 raise ArgumentError(
                     f"The scratch folder {scratch} lies inside {path}. Choose one apart from the "
@@ -67,6 +70,15 @@ class Destination:
                     f"The output {self.path} lies inside {parent}, which is a file or a Zarr "
                     "array. Choose another output path."
                 )
+
+    def check_capacity(self, size: int) -> None:
+        """Refuse what even an empty disk could not hold. Free space is checked with the plan."""
+        place = next((parent for parent in self.path.parents if parent.exists()), self.path)
+        if 0 < (capacity := shutil.disk_usage(place).total) < size:
+            raise DiskSpaceError(
+                f"The result takes {format_size(size)} of disk space, and the whole disk of "
+                f"{place} holds {format_size(capacity)}. Choose another disk, or a narrower dtype."
+            )
 
     def check_replaceable(self, overwrite: bool) -> None:
         if not self.path.exists():
@@ -89,11 +101,13 @@ class Destination:
             return "is a file, not a Zarr array"
         if os.path.ismount(self.path) or self.path == Path.cwd():
             return "is a mount point or the current folder"
-        names = os.listdir(self.path)
-        if names and not _is_array(self.path):
+        if os.listdir(self.path) and not _is_array(self.path):
             return "is a folder that is not a Zarr array"
-        strangers = sorted(name for name in names if not _PART_OF_AN_ARRAY.fullmatch(name))
-        return f"holds {strangers[0]!r}, which is no part of a Zarr array" if strangers else None
+        for directory, folders, files in os.walk(self.path):
+            for name in filterfalse(_PART_OF_AN_ARRAY.fullmatch, folders + files):
+                stranger = Path(directory, name).relative_to(self.path)
+                return f"holds {stranger}, which is no part of a Zarr array"
+        return None
 
     def publish(self, result: Path, trash: Path) -> None:
         """Put a finished file or folder in place. The old content ends up at `trash`.
@@ -115,6 +129,10 @@ class Destination:
                         trash.rename(self.path)
                     raise
             sync_directory(self.path.parent)
+
+
+def workspace_path(destination: Path) -> Path:
+    return Path(f"{destination}.tilerank-partial")
 
 
 def _is_array(path: Path) -> bool:

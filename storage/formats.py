@@ -52,7 +52,7 @@ def open_path(location: str | os.PathLike[str], key: str | None = None) -> Opene
             return _open_file(path)
         if _is_array(path):
             return _open_array(path)
-        if path.name and Workspace(path).record is not None:
+        if Workspace(path).record is not None:
             raise IncompleteError(
                 f"{path} is incomplete: the job that writes it has not finished. Wait for it, or "
                 "run the same command again to resume."
@@ -67,7 +67,7 @@ def open_path(location: str | os.PathLike[str], key: str | None = None) -> Opene
 
 def open_zarr(array: Any) -> Opened:
     """An open `zarr.Array`. A local one is opened by path, which brings its checksums."""
-    from tilerank.storage.foreign import wrap_foreign
+    from tilerank.storage.foreign.opening import wrap_foreign
 
     if (path := zarr_path(array)) is not None:
         return open_path(path)
@@ -103,7 +103,7 @@ def _open_array(path: Path) -> Opened:
     if manifest := Manifest.read(folder):
         layout, window = manifest.layout, View.of(NativeSource(folder, manifest, (path,)))
         return Opened(window, layout.ndim, "Zarr v3, by tilerank", layout.chunks[: layout.ndim])
-    from tilerank.storage.foreign import open_foreign  # Its codecs are slow to import.
+    from tilerank.storage.foreign.opening import open_foreign  # Codecs import slowly.
 
     source = open_foreign(path)
     version = f"Zarr v{source.metadata['zarr_format']}"

@@ -111,7 +111,11 @@ class Manifest:
                 f"release reads matrices of version {FORMAT_VERSION}. Upgrade tilerank."
             )
         if table is None:
-            raise damaged(folder, f"{CHECKSUMS} is missing")
+            raise damaged(
+                folder,
+                f"{CHECKSUMS} is missing (if the attributes were copied from another array, "
+                "delete the one named tilerank)",
+            )
         try:
             layout = _layout(metadata)
             manifest = Manifest(layout, np.frombuffer(table, "<u8").reshape(layout.grid))

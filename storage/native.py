@@ -75,7 +75,7 @@ class NativeSource(ChunkedSource):
         self.folder, self.manifest, self.paths = folder, manifest, paths
         layout = manifest.layout
         self.shape, self.dtype, self.chunks = layout.shape, layout.dtype, layout.chunks
-        self.name, self.key = str(folder), manifest.digest
+        self.name, self.key = str(folder), (str(folder), manifest.digest)
         self.profile = native_profile(layout, self.name)
 
     def identity(self) -> str:

@@ -24,6 +24,8 @@ class ReadProfile:
     """Bytes that the caller lends to `read_into`."""
     overhead: int = 0
     """Bytes that a read may allocate besides."""
+    retained: int = 0
+    """The part of `overhead` that may stay with the process afterwards."""
     request_seconds: float = 40e-6
     byte_seconds: float = 0.25e-9
     copy_seconds: float = 0

@@ -22,13 +22,12 @@ from tilerank.errors import (
     storage_errors,
 )
 from tilerank.storage import posix
-from tilerank.storage.destination import Destination
+from tilerank.storage.destination import Destination, workspace_path
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.journal import CHUNKS, RECEIPTS, recorded_chunks
 from tilerank.storage.manifest import Layout
 from tilerank.units import MiB, format_size
 
-SUFFIX = ".tilerank-partial"
 _VERSION = 1
 _RECORD, _LOCK = "job.json", "lock"
 _RUN = re.compile(r"tilerank-run-[0-9a-f]{32}")
@@ -55,7 +54,7 @@ class Record:
 class Workspace:
     def __init__(self, destination: Path) -> None:
         self.destination = destination
-        self.root = LocalFolder(destination.with_name(destination.name + SUFFIX))
+        self.root = LocalFolder(workspace_path(destination))
         self.record = self._read_record()
 
     def _read_record(self) -> Record | None:

@@ -188,7 +188,7 @@ class _Search:
             int(chosen(self.read)),
             chosen(price),
             self.flops,
-            retained=int(chosen(at_once * packed)),
+            retained=int(chosen(at_once * (packed + max(p.retained for p in profiles)))),
         )
         rows, slab, cols = (int(chosen(side)) for side in (self.rows, self.depth, self.cols))
         schedule = replace(schedule, tasks=int(chosen(at_once)))

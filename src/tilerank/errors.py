@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from errno import EDQUOT, ENOSPC
+from errno import EDQUOT, EFBIG, EMFILE, ENOMEM, ENOSPC
 
 
 class TilerankError(Exception):
@@ -95,6 +95,8 @@ def storage_errors(action: str) -> Iterator[None]:
     except OSError as error:
         if error.errno in (ENOSPC, EDQUOT):
             remedy = "Free some space and run the same command again: it resumes."
+        elif error.errno in (ENOMEM, EFBIG, EMFILE):
+            remedy = "Raise the process's limits (see ulimit -a), or for memory lower --memory."
         else:
             remedy = "Check the path and its permissions, then run the same command again."
         failure = StorageError(f"Cannot {action}: {error.strerror or error}. {remedy}")

@@ -14,7 +14,7 @@ from tilerank.units import KiB, MiB, format_size
 
 LONGEST_LINE = 64 * MiB
 _SEGMENT = 256 * KiB
-_IN_INTEGERS = b"0123456789+- \t,;"
+_IN_INTEGERS = b"0123456789+- \t,;|"
 _BLANK = b" \t,;\x0b\x0c\x1a\x1c\x1d\x1e\x1f\x85\xa0"
 """Separators, DOS's end-of-file mark, and all else that NumPy takes for white space."""
 _LONG_INTEGER = re.compile(rb"(?<![-\d])\d{19,20}(?!\d)")
@@ -77,7 +77,7 @@ def without_comment(line: bytes) -> bytes:
 
 def _delimiter(row: bytes) -> bytes | None:
     """Tabs count one by one, so that an empty cell is noticed, unless spaces separate too."""
-    marks = [b";", b","] if re.search(rb"\S +\S", row) else [b";", b",", b"\t"]
+    marks = [b";", b",", b"|", *([] if re.search(rb"\S +\S", row) else [b"\t"])]
     return next((mark for mark in marks if mark in row), None)
 
 

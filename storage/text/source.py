@@ -29,7 +29,8 @@ class TextSource(Source):
         self.profile = ReadProfile(
             grain, grain, overhead=parsing + MiB, byte_seconds=40e-9, unit=f"a line of {path}"
         )
-        self._values(segments[0])  # What is not a matrix at all is refused before any work.
+        if segments[0].size <= MiB // 2:  # A longer one must wait for the memory plan.
+            self._values(segments[0])  # What is not a matrix at all is refused before any work.
 
     def identity(self) -> str:
         if stamp(self.paths[0]) != self._stamp:

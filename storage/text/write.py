@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from tilerank.buffers import Array, DType, pieces
-from tilerank.units import KiB
+from tilerank.buffers import Array, DType, Shape, pieces
+from tilerank.errors import ShapeError
+from tilerank.storage.text.scan import LONGEST_LINE
+from tilerank.units import KiB, format_size
 
 # Narrow floats are written as the float64 they equal, so that every reader gets the same value.
 _SPELLING: dict[str, Callable[[Any], str]] = {
@@ -16,6 +18,16 @@ _SPELLING: dict[str, Callable[[Any], str]] = {
 def longest_value(dtype: DType) -> int:
     """The most bytes that a value and its delimiter take."""
     return {"b": 2, "f": 25, "c": 52}.get(dtype.kind, 2 + (5 * dtype.itemsize + 1) // 2)
+
+
+def check_writable(shape: Shape, dtype: DType) -> None:
+    if not all(shape):
+        raise ShapeError("Text cannot record the shape of an empty matrix. Use .npy or Zarr.")
+    if shape[1] * longest_value(dtype) > LONGEST_LINE:
+        raise ShapeError(
+            f"Rows of {shape[1]:,} values could pass the limit of {format_size(LONGEST_LINE)} for "
+            "a line of text. Use .npy or Zarr."
+        )
 
 
 class TextWriter:

@@ -53,7 +53,7 @@ def test_a_tour(call):
     assert described == described | expected | {"complete": True}
     assert described["bytes_on_disk"] > 3200
     Path("d.zarr/c/1/2").unlink()
-    assert "damaged" in call("info d.zarr").out
+    assert "damaged" in call("info d.zarr", 1).err
     failure = call("verify d.zarr", 1)
     assert "c/1/2" in failure.err
     assert not failure.out

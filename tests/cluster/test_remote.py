@@ -78,3 +78,12 @@ def test_errors_arrive_as_themselves(client, here):
     with pytest.raises(MemoryLimitError, match="workers"):
         (a @ a).plan(memory="64MiB")
     assert names() == ["a.zarr"]
+
+
+def test_workers_inside_this_process(tmp_path):
+    a, held = sample((300, 200)), np.ones(300 * MiB, "u1")
+    options = {"n_workers": 1, "threads_per_worker": 2, "processes": False, "protocol": "tcp"}
+    with Client(**options, **LOOPBACK, local_directory=str(tmp_path)) as inside:
+        assert_product(tr.matmul(a, a.T).compute(memory=len(held) // 2), a, a.T)
+        nested = inside.map(lambda n: tr.matmul(a[:n], a.T).compute(), [1, 2])
+        assert_product(nested[1].result(timeout=60), a[:2], a.T)

@@ -124,3 +124,17 @@ def test_local_work_needs_neither_distributed_nor_a_main_guard():
         "assert not {'distributed', 'cupy', 'zarr'} & set(sys.modules)\n"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_to_dask_with_one_operand_in_the_graph():
+    a, b = sample((90, 50)), sample((50, 70), seed=1)
+    with small_tiles():
+        assert_product(tr.matmul(a, da.from_array(b)).to_dask().compute(), a, b)
+        assert_product(tr.matmul(da.from_array(a), b).to_dask().compute(), a, b)
+        assert_product((tr.open(a) @ a.T @ a).to_dask().compute(), a, a.T, a)
+
+
+@pytest.mark.parametrize("lie", [lambda block: block * 1j, lambda block: block[1:]])
+def test_dask_blocks_must_be_what_the_array_declares(lie):
+    with pytest.raises(errors.RefusedError):
+        tr.matmul(da.ones((4, 6)).map_blocks(lie, dtype="f8"), A).compute()

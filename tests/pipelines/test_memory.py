@@ -36,6 +36,9 @@ def data(tmp_path_factory):
         "large": {"chunks": (2500, 2500)},
         "raw": {"chunks": (5000, 5000), "compressors": None},
         "zlib": {"chunks": (1700, 1700), "zarr_format": 2, "compressors": numcodecs.Zlib(0)},
+        "shuffled": {"chunks": (2048, 2048), "zarr_format": 2, "filters": [numcodecs.Shuffle(4)]},
+        "big-shards": {"chunks": (2048, 2048), "shards": (4096, 4096)},
+        "rare": {"chunks": (1500, 1500), "zarr_format": 2, "compressors": numcodecs.Adler32()},
         "sharded": {"chunks": (500, 500), "shards": (5000, 5000)},
     }.items():
         zarr.create_array(folder / name, data=values, **options)
@@ -68,6 +71,9 @@ def peak_within_plan(line, mebibytes):
         "matmul f4.npy raw -o out",
         "matmul default large -o out",
         "matmul rows sharded -o out",
+        "matmul shuffled default -o out",
+        "matmul big-shards default -o out",
+        "matmul rare default -o out",
         "matmul zlib f4 -o out",
         "matmul square.txt square.txt -o out.txt",
         "convert wide.txt out",

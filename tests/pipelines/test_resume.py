@@ -44,7 +44,7 @@ def test_only_unfinished_tiles_are_redone():
 
 
 def test_other_tiles_reuse_the_same_chunks():
-    with interrupted_after(3):
+    with interrupted_after(3), dask.config.set(num_workers=1):
         tr.matmul(A, A.T).save("c.zarr")
     with small_tiles(most=1):
         stored = tr.matmul(A, A.T).save("c.zarr")
@@ -232,3 +232,24 @@ def test_kill_9_before_every_change_to_the_file_system(dest, old, swaps, monkeyp
     assert len(seen) > 25
     assert set(seen) == {"new", "old" if old else "absent", *(() if swaps else ["absent"])}
     assert swaps or seen.count("absent") == 1
+
+
+def test_an_input_that_was_swapped_and_put_back_starts_again():
+    np.save("a.npy", A)
+    np.save("other.npy", A + 1)
+    write = Journal.write
+
+    def swapping(self, blocks):
+        if Path("other.npy").exists():
+            os.rename("a.npy", "kept.npy")
+            os.rename("other.npy", "a.npy")
+        return write(self, blocks)
+
+    with (
+        mock.patch.object(Journal, "write", swapping),
+        dask.config.set(num_workers=1),
+        interrupted_after(5),
+    ):
+        tr.matmul("a.npy", B).save("c.zarr")
+    os.replace("kept.npy", "a.npy")
+    assert_product(tr.matmul("a.npy", B).save("c.zarr").compute(), A, B)

@@ -69,3 +69,22 @@ def test_all_damaged_chunks_are_listed(here):
     (here / "a.zarr/c/3/3").write_bytes(b"")
     with pytest.raises(DamagedError, match=r"c/0/1 is missing.*c/3/3 has 0 bytes"):
         tr.verify("a.zarr")
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u8"])
+def test_a_large_integer_that_is_off_by_one(here, dtype):
+    a = np.random.default_rng(0).integers(-(10**8) * (dtype == "i8"), 10**8, (200, 200), dtype)
+    values = a @ a
+    assert tr.verify(tr.convert(values, "c.zarr"), a, a).ok
+    values[3, 4] += 1
+    with pytest.raises(WrongProductError, match="row 3"):
+        tr.verify(tr.convert(values, "wrong.zarr"), a, a)
+
+
+def test_roundings_that_the_stored_result_does_not_show(here):
+    half, flags = tr.open(sample((300, 300), "f2")), sample((30, 30), bool)
+    assert tr.verify((half @ half @ half).save("chain.zarr"), half @ half, half).ok
+    single = sample((50, 50), "f4")
+    assert tr.verify(tr.matmul(single, single, "f2").save("half.txt"), single, single).ok
+    for dtype in ("bool", "int64"):
+        assert tr.verify(tr.matmul(flags, flags, dtype).save(f"{dtype}.txt"), flags, flags).ok

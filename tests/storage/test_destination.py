@@ -22,7 +22,7 @@ def a(here):
     os.link("a.npy", "hard.npy")
     for name in ("old.zarr", "noted.zarr"):
         tr.convert("a.npy", name)
-    for name in ("noted.zarr/notes.md", "papers/1", "taken.tilerank-partial/mine", "plain"):
+    for name in ("noted.zarr/2024/notes.md", "papers/1", "taken.tilerank-partial/mine", "plain"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text("precious")
     zarr.create_group("group.zarr")
@@ -69,6 +69,9 @@ def test_inputs_behind_memmaps_and_dask_arrays(a):
     for source, dest in (
         (np.load("a.npy", mmap_mode="r")[1:].T, "a.npy"),
         (da.from_zarr("old.zarr") + 1, "old.zarr"),
+        (da.from_zarr("old.zarr", inline_array=True), "old.zarr"),
+        ((a @ "old.zarr").to_dask() + 1, "old.zarr"),
+        (a @ "old.zarr", "old.zarr"),  # Two stores with the same content.
     ):
         assert_refused(
             lambda s=source, d=dest: tr.convert(s, d, overwrite=True), ValueError, "overlaps"
@@ -77,6 +80,7 @@ def test_inputs_behind_memmaps_and_dask_arrays(a):
 
 def test_scratch_inside_an_input(a):
     assert_refused(lambda: a.save("c", scratch="inputs/a.zarr/s"), ValueError, "scratch")
+    assert_refused(lambda: a.save("c", scratch="c.tilerank-partial/s"), ValueError, "scratch")
 
 
 @pytest.mark.parametrize("dest", ["old.zarr", "hard.npy"])
@@ -91,8 +95,11 @@ def test_a_second_writer(a, here):
 
 
 def test_too_little_disk(a, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**20 + 100))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: SimpleNamespace(free=2**20 + 100, total=2**30)
+    )
     assert_refused(lambda: a.save("c.zarr"), errors.DiskSpaceError, "1 MiB free")
+    assert_refused(lambda: tr.random((10**7, 10**7)).save("c"), errors.DiskSpaceError, "whole disk")
 
 
 def test_too_little_memory(a):

@@ -2,6 +2,7 @@ import json
 import pickle
 from pathlib import Path
 
+import numcodecs
 import numpy as np
 import pytest
 import zarr
@@ -76,3 +77,31 @@ def test_invalid_metadata(here, metadata):
     Path("zarr.json").write_text(metadata)
     with pytest.raises(FormatError):
         tr.open(".")
+
+
+@pytest.mark.parametrize("codec", [numcodecs.Zstd(), numcodecs.Blosc(), numcodecs.LZ4()])
+@pytest.mark.parametrize("length", [1, 99, 101])
+def test_a_sound_stream_of_the_wrong_length_is_damage(here, codec, length):
+    values = np.full(100, 0xA5, "u1")
+    zarr.create_array("a", data=values, zarr_format=2, compressors=codec)
+    assert np.array_equal(tr.open("a").compute(), values)
+    Path("a/0").write_bytes(codec.encode(np.full(length, 0xA5, "u1")))
+    with pytest.raises(DamagedError, match="chunk 0"):
+        tr.open("a").compute()
+
+
+@pytest.mark.parametrize(
+    "codec",
+    [
+        numcodecs.Delta("f4"),
+        numcodecs.AsType("f8", "f4"),
+        numcodecs.FixedScaleOffset(1, 100, "f4", "i2"),
+        numcodecs.Quantize(2, "f4"),
+        numcodecs.BitRound(5),
+    ],
+)
+@pytest.mark.parametrize("order", "CF")
+def test_filters_decode_as_in_zarr(here, codec, order):
+    style = {"chunks": (7, 5), "zarr_format": 2, "filters": [codec], "order": order}
+    array = zarr.create_array("a", data=sample((20, 12), "f4"), **style)
+    assert np.array_equal(tr.open("a").compute(), array[...])

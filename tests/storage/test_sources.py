@@ -16,14 +16,17 @@ from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, Transpos
 
 import tilerank as tr
 from support import DTYPES, assert_product, sample
-from tilerank.storage import foreign, raw
+from tilerank.storage import raw
+from tilerank.storage.foreign import direct
 
 
 def by_zarr(**options):
     def write(values, chunks, path):
         settings = dict(options)
-        if settings.pop("sharded", False):
-            settings["shards"] = tuple(2 * side for side in chunks)
+        if sharded := settings.pop("sharded", False):
+            shape = tuple(side * many for side, many in zip(chunks, (2, 3), strict=False))
+            place = "start" if sharded == "start" else "end"
+            settings["shards"] = {"shape": shape, "index_location": place}
         if settings.pop("transposed", False):
             settings["filters"] = [TransposeCodec(order=range(values.ndim)[::-1])]
         if settings.pop("swapped", False):
@@ -76,12 +79,21 @@ WRITERS = {
     ),
     "v3 sharded": by_zarr(sharded=True),
     "v3 sharded, transposed": by_zarr(sharded=True, transposed=True),
+    "v3 sharded raw": by_zarr(sharded=True, compressors=None),
+    "v3 index first": by_zarr(sharded="start"),
+    "v3 numcodecs": by_zarr(compressors={"name": "numcodecs.lz4", "configuration": {}}),
+    "v3 rare codec": by_zarr(
+        sharded=True, compressors={"name": "numcodecs.lzma", "configuration": {}}
+    ),
+    "v2 rare codec": by_zarr(zarr_format=2, compressors=numcodecs.LZMA(), order="F"),
     "v2": by_zarr(zarr_format=2),
     "v2 F": by_zarr(zarr_format=2, order="F", compressors=numcodecs.LZ4(), swapped=True),
     "v2 raw F": by_zarr(zarr_format=2, order="F", compressors=None),
     "v2 zlib": by_zarr(zarr_format=2, compressors=numcodecs.Zlib()),
     "v2 bz2": by_zarr(zarr_format=2, compressors=numcodecs.BZ2()),
-    "v2 filtered": by_zarr(zarr_format=2, filters=[numcodecs.Shuffle(1)], order="F"),
+    "v2 filtered": by_zarr(
+        zarr_format=2, filters=[numcodecs.Shuffle(1), numcodecs.Zlib()], order="F"
+    ),
     "zarr in memory": in_memory_zarr,
 }
 
@@ -114,13 +126,13 @@ def test_products(writer, tmp_path):
     assert_product((matrix[::-2] @ vector).compute(), a[::-2], x)
 
 
-@given(st.sampled_from(["npy", "big-endian npy", "v3 raw", "v2 raw F"]), cases())
+@given(st.sampled_from(["npy", "big-endian npy", "v3 raw", "v2 raw F", "v3 sharded raw"]), cases())
 def test_long_rows_and_huge_raw_chunks_are_read_by_offset(writer, case):
     values, chunks, index = case
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.multiple(raw, _SHORT_ROW=32, _WORKSPACE=64),
-        mock.patch.object(foreign, "CHUNK_BYTES", 0),
+        mock.patch.object(direct, "CHUNK_BYTES", 0),
     ):
         matrix = tr.open(WRITERS[writer](values, chunks, Path(folder, "m")))
         np.testing.assert_array_equal(matrix[index].compute(), values[index], strict=True)

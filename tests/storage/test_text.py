@@ -37,7 +37,7 @@ def test_exports_read_back_exactly(values, style):
 
 @given(
     st.sampled_from(["f8", "f2", "c16", "i8"]),
-    st.sampled_from([" ", ",", "\t", ";", ", "]),
+    st.sampled_from([" ", ",", "\t", ";", ", ", "|"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.integers(5, 300),
     st.slices(12),

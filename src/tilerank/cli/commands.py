@@ -14,6 +14,7 @@ from tilerank.cli.shared import (
     show,
     show_saved,
 )
+from tilerank.errors import DamagedError
 
 _transpose_a = click.option("--transpose-a", is_flag=True, help="Use the transpose of A.")
 _transpose_b = click.option("--transpose-b", is_flag=True, help="Use the transpose of B.")
@@ -102,7 +103,10 @@ def convert(source: str, dest: str, as_json: bool, options: Any, **choices: Any)
 @json_option
 def info(path: str, key: str | None, as_json: bool) -> None:
     """Show a matrix's shape, dtype, chunks, size and completeness."""
-    show(tr.info(path, key=key), as_json)
+    found = tr.info(path, key=key)
+    show(found, as_json)
+    if found.status.startswith("damaged"):
+        raise DamagedError(f"{found.path} is {found.status}. `tilerank verify` lists them all.")
 
 
 @tilerank.command()

@@ -1,0 +1,49 @@
+"""Choose the reader for a foreign array."""
+
+from pathlib import Path
+from typing import Any
+
+from tilerank.errors import FormatError, TilerankError
+from tilerank.storage.foreign.direct import DirectSource
+from tilerank.storage.foreign.encoding import Encoding
+from tilerank.storage.foreign.library import LibrarySource
+from tilerank.storage.foreign.source import ForeignSource, read_metadata
+
+
+def open_foreign(path: Path) -> ForeignSource:
+    metadata = read_metadata(path)
+    _refuse_pickles(metadata, str(path))
+    try:
+        if encoding := Encoding.of(metadata):
+            return DirectSource(metadata, path, encoding)
+        import zarr
+
+        array = zarr.open_array(path, mode="r", zarr_format=metadata["zarr_format"])
+        return LibrarySource(array, metadata, path)
+    except TilerankError:
+        raise
+    except Exception as error:  # Zarr and its codecs raise every kind.
+        raise FormatError(
+            f"Cannot open {path} as Zarr: {type(error).__name__}: {error}. Check its metadata, and "
+            "that the packages for its codecs are installed."
+        ) from error
+
+
+def wrap_foreign(array: Any) -> ForeignSource:
+    """An open `zarr.Array` on a store that is not a local folder."""
+    metadata = array.metadata.to_dict()
+    _refuse_pickles(metadata, "The Zarr array")
+    return LibrarySource(array, metadata, None)
+
+
+def _refuse_pickles(metadata: Any, name: str) -> None:
+    if isinstance(metadata, dict):
+        metadata = [v for k, v in metadata.items() if k not in ("attributes", "dimension_names")]
+    if isinstance(metadata, list | tuple):
+        for value in metadata:
+            _refuse_pickles(value, name)
+    elif str(getattr(metadata, "codec_id", metadata)).lower().endswith("pickle"):
+        raise FormatError(
+            f"{name} uses the pickle codec, so reading it could run any code. If you trust it, "
+            "rewrite it with Zarr and another codec."
+        )

@@ -1,0 +1,78 @@
+"""What both readers share: the grids, the identity, and errors that name the chunk."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tilerank.errors import DamagedError, FormatError, TilerankError
+from tilerank.storage.chunked import ChunkedSource
+from tilerank.storage.folder import LocalFolder
+from tilerank.storage.foreign.encoding import sharding
+from tilerank.storage.source import matrix_shape, numeric_dtype
+from tilerank.storage.stamp import stamp
+from tilerank.units import MiB, format_shape
+
+
+class ForeignSource(ChunkedSource):
+    """`chunks` is the shape of a stored object, and `grain` of what is decoded at once.
+    They differ when the objects are shards."""
+
+    column_major = False
+
+    def __init__(self, metadata: dict[str, Any], dtype: Any, path: Path | None) -> None:
+        self.name = str(path) if path else "the Zarr array"
+        self.key, self.paths, self.in_memory = path, (path,) if path else (), path is None
+        self.metadata, self.ndim = metadata, len(metadata["shape"])
+        self.shape = matrix_shape(tuple(metadata["shape"]), self.name)
+        self.dtype = numeric_dtype(dtype, f"The dtype of {self.name}")
+        outer = metadata.get("chunks") or metadata["chunk_grid"]["configuration"]["chunk_shape"]
+        self.zarr_chunks = inner = tuple(sharding(metadata).get("chunk_shape", outer))
+        nested = all(b > 0 and a > 0 and a % b == 0 for a, b in zip(outer, inner, strict=True))
+        if len(outer) != self.ndim or min(self.shape) < 0 or (all(self.shape) and not nested):
+            raise ValueError(f"chunks {outer} do not suit shape {metadata['shape']}")
+        self.chunks, self.grain = (
+            matrix_shape(tuple(max(1, side) for side in grid), self.name) for grid in (outer, inner)
+        )
+        self.unit = f"a {format_shape(inner)} chunk of {self.name}"
+
+    def identity(self) -> str | None:
+        if not self.paths:
+            return None
+        path = self.paths[0]
+        # NaN fill values differ from themselves, but not as text.
+        if not path.is_dir() or str(read_metadata(path)) != str(self.metadata):
+            raise self.changed()
+        return stamp(path)
+
+    @abstractmethod
+    def chunk_key(self, i: int, j: int) -> str: ...
+
+    @contextmanager
+    def decoding(self, i: int, j: int) -> Iterator[None]:
+        try:
+            yield
+        except (TilerankError, MemoryError):
+            raise
+        except Exception as error:
+            raise DamagedError(
+                f"{self.name} is damaged: chunk {self.chunk_key(i, j)} cannot be decoded "
+                f"({error}). Restore it from a copy, or write it again."
+            ) from error
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    folder = LocalFolder(path)
+    try:
+        metadata = dict(json.loads(folder.get("zarr.json") or folder.get(".zarray") or b""))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise FormatError(f"The Zarr metadata of {path} is invalid: {error}. Restore it.") from None
+    metadata.pop("attributes", None)
+    return metadata
+
+
+def kept_by_malloc(size: int) -> int:
+    """What a thread's arena may hold on to after it has freed blocks of this size."""
+    return 2 * size if size <= 32 * MiB else 16 * MiB  # Larger blocks are mapped, and go back.
