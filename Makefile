@@ -8,7 +8,7 @@ demo: $(VENV)/.has-package
 	$(BIN)/tilerank demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -17,7 +17,8 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python benchmarks/product.py $(CASES)
+	$(BIN)/python benchmarks/product.py
+	$(BIN)/python benchmarks/compression.py
 
 clean:
 	rm -rf $(VENV) dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

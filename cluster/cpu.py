@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 from threadpoolctl import ThreadpoolController
 
 from tilerank.buffers import Array, DType, Shape, allocate, empty
@@ -48,6 +49,19 @@ class Cpu:
 
     def syrk(self, b: Array, c: Array) -> None:
         blas.syrk(b, c)
+
+    def orthonormal(self, a: Array) -> Array:
+        return np.linalg.qr(a)[0]
+
+    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+        if a.shape[0] < a.shape[1]:  # LAPACK is faster on tall matrices.
+            v, s, u = self.svd(a.T)
+            return u.T, s, v.T
+        try:
+            u, s, v = np.linalg.svd(a, full_matrices=False)
+        except np.linalg.LinAlgError:  # Divide and conquer fails on a few matrices.
+            u, s, v = scipy.linalg.svd(a, full_matrices=False, lapack_driver="gesvd")
+        return u, s, v
 
 
 class _BlasThreads:

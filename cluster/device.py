@@ -35,3 +35,9 @@ class Device(Protocol[Resident]):
 
     def syrk(self, b: Resident, c: Resident) -> None:
         """C += Bᵀ B, on and above the diagonal, without conjugation."""
+
+    def orthonormal(self, a: Resident) -> Resident:
+        """Orthonormal columns whose span holds those of A."""
+
+    def svd(self, a: Resident) -> tuple[Resident, Resident, Resident]:
+        """U, σ and Vᴴ of the thin decomposition."""

@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from tilerank.cluster.budget import Resources
 from tilerank.cluster.cpu import Cpu
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Executor
@@ -26,6 +27,12 @@ def active_executor() -> Executor:
         return ClientExecutor(default_client())
     except ValueError:
         return LocalExecutor()
+
+
+def resources_of(executor: Executor, limit: int | None) -> tuple[Resources, Resources]:
+    """Of each worker, and of the calling process."""
+    workers = executor.resources(limit)
+    return workers, LocalExecutor().resources(workers.limit) if workers.remote else workers
 
 
 def select_device(name: str) -> Device[Any]:

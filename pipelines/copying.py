@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, Shape
+from tilerank.buffers import Array, DType, Shape, mirrored
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
@@ -15,7 +15,7 @@ from tilerank.pipelines import costs
 from tilerank.pipelines.casting import cast
 from tilerank.pipelines.stage import Cost, Kernel, Operand, Schedule, Stage, Target, Tiling
 from tilerank.storage.grid import preferred_chunks
-from tilerank.storage.view import Window, load
+from tilerank.storage.view import Window, is_symmetric, load
 from tilerank.units import GiB, KiB
 
 
@@ -26,13 +26,19 @@ class Copy:
     def __call__(
         self, operands: Sequence[Window], diagonal: bool, device: Device[Any], tick: Tick
     ) -> Array:
-        return cast(load(operands[0]), self.dtype)
+        window = operands[0]
+        # A source that computes its values then rounds them only once, to the wider type.
+        wider = window.dtype.kind in "fc" and np.can_cast(window.dtype, self.dtype)
+        values = cast(load(window, self.dtype if wider else None), self.dtype)
+        return mirrored(values) if diagonal else values
 
 
 def plan_copy(name: str, window: Window, target: Target, resources: Resources) -> Stage:
     widening = target.dtype.itemsize > window.dtype.itemsize
     entry = window.dtype.itemsize + widening * target.dtype.itemsize
-    return plan_elementwise(name, Copy(target.dtype), [window], entry, target, resources)
+    square_chunks = not target.chunks or target.chunks[0] == target.chunks[1]
+    triangle = is_symmetric(window) and square_chunks and target.kind != "text"
+    return plan_elementwise(name, Copy(target.dtype), [window], entry, target, resources, triangle)
 
 
 def plan_elementwise(
@@ -42,10 +48,11 @@ def plan_elementwise(
     entry_bytes: int,
     target: Target,
     resources: Resources,
+    triangle: bool = False,
 ) -> Stage:
     """The windows are laid out alike, and the kernel holds `entry_bytes` per entry of a tile."""
     shape = windows[0].shape
-    tiles = costs.Candidates.of(shape, target, smallest=1)
+    tiles = costs.Candidates.of(shape, target, smallest=1, square=triangle)
     area = np.minimum(tiles.rows, shape[0]) * np.minimum(tiles.cols, shape[1]).astype(float)
     tasks = np.maximum(1, np.multiply(*tiles.grid(shape)))
     held = area * entry_bytes + windows[0].base.profile.memory
@@ -67,11 +74,12 @@ def plan_elementwise(
             at_once = min(at_once, int(tasks[best]))
             retained = at_once * windows[0].base.profile.retained
             cost = Cost(int(memory[best]), int(read[best]), float(price[best]), 0, retained)
-            found.append((cost, Schedule(at_once), Tiling(shape, *tiles.choice(best[0]))))
+            tiling = Tiling(shape, *tiles.choice(best[0]), triangle=triangle)
+            found.append((cost, Schedule(at_once), tiling))
     if not found:
         raise costs.NoRoomError
     cost, schedule, tiling = min(found, key=lambda option: option[0].seconds)
-    if not target.chunks:
+    if not target.chunks and not triangle:
         tiling = replace(tiling, chunks=_regrown(tiling, target.dtype))
     return Stage(name, kernel, tuple(map(Operand, windows)), target, tiling, schedule, cost)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeAlias
 
 from tilerank.buffers import DType, Shape
@@ -49,6 +50,10 @@ def bases(expression: Expression) -> list[Source | Product]:
 
 def sources(expression: Expression) -> list[Source]:
     return [base for base in bases(expression) if isinstance(base, Source)]
+
+
+def paths(expression: Expression) -> list[Path]:
+    return [path for source in sources(expression) for path in source.paths]
 
 
 def digest(*parts: object) -> str:

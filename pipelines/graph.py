@@ -32,9 +32,10 @@ def as_dask_array(expression: Expression, options: Options) -> Any:
     plan = make_plan(expression, Target(expression.dtype, "memory"), resources, None)
     arrays: dict[Source, Any] = {}
     for stage in plan._stages:
+        assert isinstance(stage, Stage)
         for part, output in enumerate(stage.outputs):
             arrays[output] = _blocks(stage, part, arrays, options.device)
-    return arrays[plan._stages[-1].outputs[0]]
+    return arrays[output]
 
 
 def _blocks(stage: Stage, part: int, arrays: dict[Source, Any], device: Device[Any]) -> Any:

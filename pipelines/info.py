@@ -2,14 +2,16 @@
 
 from dataclasses import asdict, dataclass
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tilerank.errors import IncompleteError
 from tilerank.pipelines.matrix import Location
-from tilerank.storage.formats import open_path
-from tilerank.storage.native import NativeSource
+from tilerank.storage.bllr.source import FactorSource
+from tilerank.storage.bllr.store import FactorStore
+from tilerank.storage.formats import checksummed, open_path
 from tilerank.storage.paths import local_path
 from tilerank.storage.posix import size_on_disk
 from tilerank.storage.workspace import Workspace
@@ -29,6 +31,8 @@ class Info:
     complete: bool
     status: str
     """What is known about completeness, in words."""
+    factors: dict[str, Any] | None = None
+    """Of a BLLR store: its goal, its error and its blocks."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -40,6 +44,7 @@ class Info:
             "shape": format_shape(self.shape),
             "dtype": self.dtype,
             "chunks": self.chunks and format_shape(self.chunks),
+            **(_factor_rows(self.factors) if self.factors else {}),
             "in memory": format_size(self.nbytes),
             "on disk": format_size(self.bytes_on_disk),
             "status": self.status,
@@ -56,8 +61,12 @@ def info(path: Location, *, key: str | None = None) -> Info:
         return _unfinished(Workspace(place))
     window, source = opened.window, opened.window.base
     complete, status = True, "complete"
-    if isinstance(source, NativeSource):
-        if lacking := source.lacking():
+    if arrays := checksummed(source):
+        if lacking := [
+            str(Path(array.name, key).relative_to(source.name))
+            for array in arrays
+            for key in array.lacking()
+        ]:
             complete = False
             status = f"damaged: {count(len(lacking), 'chunk')} missing or cut, first {lacking[0]}"
     elif opened.chunks:
@@ -74,7 +83,38 @@ def info(path: Location, *, key: str | None = None) -> Info:
         size_on_disk(source.paths[0]),
         complete,
         status,
+        _factors(source.store) if isinstance(source, FactorSource) else None,
     )
+
+
+def _factors(store: FactorStore) -> dict[str, Any]:
+    dense, ranks = store.dense | store.dense.T if store.symmetric else store.dense, store.ranks
+    return {
+        "goal": dict(store.header.goal),
+        "error": store.header.error,
+        "grid": store.grid.counts,
+        "block_shape": store.grid.block,
+        "zero_blocks": int((ranks == 0).sum()),
+        "dense_blocks": int(dense.sum()),
+        "largest_rank": int(store.terms.max()),
+        "symmetric": store.symmetric,
+        "reordered": store.orders[0] is not None,
+    }
+
+
+def _factor_rows(factors: dict[str, Any]) -> dict[str, str]:
+    goal = "".join(f"{kind}={value:g}" for kind, value in factors["goal"].items())
+    zero, dense = factors["zero_blocks"], factors["dense_blocks"]
+    kinds = [f"{zero:,} zero", f"{dense:,} dense"]
+    if others := prod(factors["grid"]) - zero - dense:
+        kinds.append(f"{others:,} of rank up to {factors['largest_rank']:,}")
+    traits = ["one triangle stored"] * factors["symmetric"] + ["reordered"] * factors["reordered"]
+    return {
+        "error": f"{factors['error']:.3g}, for {goal}",
+        "blocks": f"{format_shape(factors['grid'])} of {format_shape(factors['block_shape'])}: "
+        + ", ".join(kinds),
+        "layout": ", ".join(traits),
+    }
 
 
 def _unfinished(workspace: Workspace) -> Info:

@@ -14,6 +14,7 @@ from tilerank.buffers import Array, DType, Shape
 from tilerank.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from tilerank.pipelines.dask_operand import DaskSource
 from tilerank.pipelines.expression import Expression, Product, depth
+from tilerank.pipelines.factored.tiling import is_factored
 from tilerank.pipelines.job import Job
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.plan import Plan
@@ -168,6 +169,10 @@ def open(source: Any, *, key: str | None = None) -> Matrix:
     """
     if isinstance(source, str | os.PathLike):
         opened = open_path(source, key)
+        if is_factored(opened.window):
+            from tilerank.pipelines.factored.matrix import BLLR
+
+            return BLLR(opened.window)
         return Matrix(opened.window, opened.ndim)
     if key is not None:
         raise ArgumentError("key= applies only to the path of a Zarr group. Omit it.")

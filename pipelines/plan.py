@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines.stage import Stage
+from tilerank.pipelines.stage import PartStage, Stage
 from tilerank.storage.text.write import longest_value
 from tilerank.units import count, format_flops, format_shape, format_size
 
@@ -14,10 +14,11 @@ from tilerank.units import count, format_flops, format_shape, format_size
 class Plan:
     """What a job will do. Print it for the stages and the reasons behind them."""
 
-    _stages: tuple[Stage, ...]
+    _stages: tuple[Stage | PartStage, ...]
     _resources: Resources
     peak_memory: int
     """The most bytes that count towards the limit at any time, on any one worker."""
+    _subject: str
 
     @property
     def memory_limit(self) -> int:
@@ -38,7 +39,7 @@ class Plan:
 
     @property
     def bytes_written(self) -> int:
-        """Scratch included. For text, the most that it can take."""
+        """Scratch matrices included, but not parts. For text, the most that it can take."""
         return sum(map(bytes_written, self._stages))
 
     def to_dict(self) -> dict[str, Any]:
@@ -46,9 +47,8 @@ class Plan:
         stages = [
             {
                 "name": stage.name,
-                "shape": stage.tiling.shape,
-                "dtype": stage.target.dtype.name,
-                "tile": _tile(stage),
+                **_made(stage),
+                "tile": stage.tile,
                 "tasks": len(stage.tiling),
                 "tasks_at_once": stage.schedule.tasks,
                 "blas_threads": stage.schedule.threads,
@@ -59,16 +59,15 @@ class Plan:
         return {**{name: getattr(self, name) for name in totals}, "stages": stages}
 
     def __repr__(self) -> str:
-        resources, last = self._resources, self._stages[-1]
+        resources = self._resources
         where = count(resources.cores, "core")
         if resources.remote:
             where = f"{count(resources.workers, 'worker')} of {where}"
-        shape = last.tiling.shape[: last.target.ndim]
-        lines = [f"Plan for a {format_shape(shape)} {last.target.dtype} result, on {where}"]
+        lines = [f"Plan for {self._subject}, on {where}"]
         for number, stage in enumerate(self._stages, 1):
             lines.append(
                 f"  {number}. {stage.name}: {count(len(stage.tiling), 'task')}, tiles of "
-                f"{format_shape(_tile(stage))}, {stage.schedule.tasks} at once"
+                f"{format_shape(stage.tile)}, {stage.schedule.tasks} at once"
             )
             lines += [f"       {note}" for note in stage.notes]
         return "\n".join(
@@ -82,7 +81,9 @@ class Plan:
         )
 
 
-def bytes_written(stage: Stage) -> int:
+def bytes_written(stage: Stage | PartStage) -> int:
+    if isinstance(stage, PartStage):
+        return 0
     entries, dtype = prod(stage.tiling.shape), stage.target.dtype
     return {
         "zarr": stage.layout.stored_bytes * len(stage.tiling.inner),
@@ -92,5 +93,7 @@ def bytes_written(stage: Stage) -> int:
     }[stage.target.kind]
 
 
-def _tile(stage: Stage) -> tuple[int, ...]:
-    return tuple(map(min, stage.tiling.tile, stage.tiling.shape))
+def _made(stage: Stage | PartStage) -> dict[str, Any]:
+    if isinstance(stage, PartStage):
+        return {"shape": stage.window.shape, "dtype": stage.window.dtype.name}
+    return {"shape": stage.tiling.shape, "dtype": stage.target.dtype.name}

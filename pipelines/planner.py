@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import product as combinations
 from pathlib import PurePath
+from typing import TypeVar
 
 from tilerank.buffers import DType
 from tilerank.cluster.budget import Resources
@@ -13,15 +15,19 @@ from tilerank.pipelines import costs
 from tilerank.pipelines.copying import plan_copy
 from tilerank.pipelines.dask_operand import DaskSource, plan_dask_copy
 from tilerank.pipelines.expression import Expression, Product, sources
+from tilerank.pipelines.factored.tiling import is_factored, plan_factored
 from tilerank.pipelines.plan import Plan
 from tilerank.pipelines.product import chain as chains
 from tilerank.pipelines.product.arithmetic import carried_dtype
+from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.product.summing import plan_sum
 from tilerank.pipelines.product.tiling import plan_product
-from tilerank.pipelines.stage import Stage, Target
+from tilerank.pipelines.stage import PartStage, Stage, Target
 from tilerank.storage.source import Source
 from tilerank.storage.view import View, Window
-from tilerank.units import KiB, MiB, format_size
+from tilerank.units import KiB, MiB, format_shape, format_size
+
+Planned = TypeVar("Planned")
 
 _TRAVELS_IN_TASKS = 256 * KiB
 
@@ -32,29 +38,44 @@ def make_plan(
     """`driver` describes the calling process. It is None for a graph that the caller will run,
     where an intermediate would be held in memory and so is made only if there is no other way."""
 
-    def attempt(limit: int) -> Plan | None:
+    def attempt(planner: Planner) -> Plan:
+        planner.finish(expression, target)
+        shape = format_shape(expression.shape[: target.ndim])
+        return planner.plan(f"a {shape} {target.dtype} result")
+
+    return fit(attempt, expression, resources, driver)
+
+
+def fit(
+    attempt: Callable[[Planner], Planned],
+    expression: Expression,
+    resources: Resources,
+    driver: Resources | None,
+    advice: str = "",
+) -> Planned:
+    """What `attempt` plans under the limit, or a refusal with the smallest limit that would do."""
+
+    def under(limit: int) -> Planned | None:
         here = driver and replace(driver, limit=limit)
-        planner = _Planner(replace(resources, limit=limit), here)
         try:
-            planner.finish(expression, target)
+            return attempt(Planner(replace(resources, limit=limit), here))
         except costs.NoRoomError:
             return None
-        return Plan(tuple(planner.stages), planner.workers, planner.peak)
 
-    if plan := attempt(resources.limit):
-        return plan
+    if planned := under(resources.limit):
+        return planned
     low = resources.limit // MiB
     high = max(64, 2 * low)
-    while not attempt(high * MiB):
+    while not under(high * MiB):
         assert high < 2**50, "no amount of memory admits a plan"
         low, high = high, 2 * high
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if attempt(middle * MiB) else (middle, high)
-    raise _refusal(expression, resources, high)
+        low, high = (low, middle) if under(middle * MiB) else (middle, high)
+    raise MemoryLimitError(_refusal(expression, resources, high) + advice)
 
 
-def _refusal(expression: Expression, resources: Resources, mebibytes: int) -> MemoryLimitError:
+def _refusal(expression: Expression, resources: Resources, mebibytes: int) -> str:
     profile = max((source.profile for source in sources(expression)), key=lambda p: p.memory)
     cause = ""
     if profile.unit and profile.memory > mebibytes * MiB // 4:
@@ -65,20 +86,42 @@ def _refusal(expression: Expression, resources: Resources, mebibytes: int) -> Me
     where = f"--memory {mebibytes}MiB"
     if resources.remote:
         where = "and workers with that much, or with fewer threads"
-    return MemoryLimitError(
+    return (
         f"This job does not fit a memory limit of {format_size(resources.limit)}. The smallest "
         f"limit that would do is {mebibytes}MiB: pass memory='{mebibytes}MiB' ({where}).{cause}"
     )
 
 
 @dataclass
-class _Planner:
+class Planner:
     workers: Resources
     driver: Resources | None
-    stages: list[Stage] = field(default_factory=list)
+    stages: list[Stage | PartStage] = field(default_factory=list)
     stored: dict[tuple[chains.Chain, DType], Window] = field(default_factory=dict)
     """Intermediates by what they hold, so that none is made twice."""
     peak: int = 0
+    held: int = 0
+    """By the calling process, beside any stage."""
+
+    def plan(self, subject: str) -> Plan:
+        return Plan(tuple(self.stages), self.workers, self.peak, subject)
+
+    def readable(self, expression: Expression) -> Window:
+        """A window that tasks can read, for stages that pass over it about once.
+
+        A product that is much larger than its operands is computed as it is read.
+        """
+        if isinstance(expression.base, Product):
+            sides = chains.last_product(chains.factors(expression))
+            if 4 * sides[1][0].shape[0] * sum(expression.shape) <= expression.size:
+                left, right = (self._operand(side, expression.dtype) for side in sides)
+                return View.of(ProductSource(left, right, expression.dtype))
+        return self._operand((expression,), expression.dtype)
+
+    def staged(self, window: Window, name: str | None = None) -> Window:
+        """A copy in scratch, in square chunks."""
+        stage = self._staging(window)
+        return self._add(replace(stage, name=name, notes=()) if name else stage)
 
     def finish(self, expression: Expression, target: Target) -> Window:
         """Add the stages that put an expression into a target."""
@@ -99,7 +142,7 @@ class _Planner:
         result = self._add(product)
         if len(product.outputs) == 1:
             return result
-        return self._add(plan_sum([*map(View.of, product.outputs)], target, self._free(False)))
+        return self._add(plan_sum([*map(View.of, product.outputs)], target, self.free()))
 
     def _operand(self, chain: chains.Chain, result: DType) -> Window:
         """A window that tasks can read."""
@@ -137,6 +180,8 @@ class _Planner:
             return direct
         copies: dict[Window, Stage] = {}
         for window in {side.T if side.transposed else side: None for side in (left, right)}:
+            if is_factored(window):
+                continue
             try:
                 copy = self._staging(window, *copies.values())
             except costs.NoRoomError:
@@ -159,9 +204,10 @@ class _Planner:
                 return staged(window.T).T
             return View.of(copies[window].outputs[0]) if window in copies else window
 
-        resources = self._free(False, *copies.values())
+        resources = self.free(False, *copies.values())
+        plan = plan_factored if is_factored(left) or is_factored(right) else plan_product
         try:
-            product = plan_product(staged(left), staged(right), target, resources)
+            product = plan(staged(left), staged(right), target, resources)
         except costs.NoRoomError:
             return None
         return [*copies.values(), product]
@@ -178,9 +224,9 @@ class _Planner:
 
     def _copy(self, name: str, window: Window, target: Target, *planned: Stage) -> Stage:
         if isinstance(window.base, DaskSource):
-            return plan_dask_copy(name, window, target, self._free(False))
+            return plan_dask_copy(name, window, target, self.free())
         on_driver = target.is_file or self._stays_here(window.base)
-        stage = plan_copy(name, window, target, self._free(on_driver, *planned))
+        stage = plan_copy(name, window, target, self.free(on_driver, *planned))
         return replace(stage, schedule=replace(stage.schedule, on_driver=on_driver))
 
     def _stays_here(self, source: Source) -> bool:
@@ -189,19 +235,22 @@ class _Planner:
         size = source.shape[0] * source.shape[1] * source.dtype.itemsize
         return size > _TRAVELS_IN_TASKS or bool(source.profile.overhead)
 
-    def _free(self, on_driver: bool, *planned: Stage) -> Resources:
+    def free(self, on_driver: bool = False, *planned: Stage) -> Resources:
         """What is left after the stages so far, and after `planned` ones."""
         resources = self.driver if on_driver and self.driver else self.workers
         # Products reuse what products left behind, and copies what copies did.
         spent = [stage.cost for stage in (*self.stages, *planned)]
         kept = max((cost.retained for cost in spent if cost.flops), default=0)
         kept += max((cost.retained for cost in spent if not cost.flops), default=0)
-        return replace(resources, kept=kept)
+        return replace(resources, kept=kept + self.held * (not resources.remote))
 
-    def _add(self, stage: Stage) -> Window:
-        resources = self._free(stage.schedule.on_driver)
+    def include(self, stage: Stage | PartStage) -> None:
+        resources = self.free(stage.schedule.on_driver)
         self.peak = max(self.peak, resources.baseline + resources.kept + stage.cost.memory)
         self.stages.append(stage)
+
+    def _add(self, stage: Stage) -> Window:
+        self.include(stage)
         return View.of(stage.outputs[0])
 
 

@@ -21,12 +21,12 @@ import numpy as np
 from tilerank.buffers import Array, DType
 from tilerank.errors import WrongProductError
 from tilerank.pipelines.expression import Product
-from tilerank.pipelines.job import temporary_folder
 from tilerank.pipelines.mapped import mapped
 from tilerank.pipelines.matrix import Matrix, matmul
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.product.arithmetic import carried_dtype
 from tilerank.pipelines.random import random
+from tilerank.pipelines.work import temporary_folder
 from tilerank.storage.grid import as_slice, cut
 from tilerank.storage.source import Source
 

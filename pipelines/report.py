@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tilerank.pipelines.plan import Plan
+from tilerank.storage.destination import DELIMITERS
 from tilerank.units import count, format_flops, format_size
 
 
@@ -29,8 +30,11 @@ class Report:
         rate = ""
         if self.flops:
             rate = f" at {format_flops(self.flops / self.seconds)}/s"
-        elif not self.tasks_resumed and self.plan._stages[-1].target.kind != "text":
+        elif not self.tasks_resumed and self.path.suffix.lower() not in DELIMITERS:
             rate = f" at {format_size(self.plan.bytes_written / self.seconds)}/s"
+        return self._headline(rate)
+
+    def _headline(self, rate: str) -> str:
         resumed = f", {self.tasks_resumed:,} more resumed" if self.tasks_resumed else ""
         return (
             f"Wrote {self.path} in {self.seconds:.2f} s{rate} "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
@@ -15,12 +15,14 @@ from tilerank.cluster.executor import Batch, Executor, Tick
 from tilerank.cluster.local import LocalExecutor
 from tilerank.cluster.progress import Progress
 from tilerank.pipelines.dask_operand import DaskSource, block_window, sliced
-from tilerank.pipelines.stage import Stage, Tile
+from tilerank.pipelines.stage import PartStage, Stage, Tile
 from tilerank.storage.folder import Folder
 from tilerank.storage.journal import Journal
 from tilerank.storage.manifest import Manifest
 from tilerank.storage.native import Block, NativeSource, Receipt
+from tilerank.storage.parts import PartJournal, Parts
 from tilerank.storage.source import Source
+from tilerank.storage.view import resolved
 
 Place = Callable[[int, int, Array], None]
 """Takes a block of a result that is assembled in this process."""
@@ -41,22 +43,40 @@ class TileTask:
         return self.writers[tile.part](tile.blocks(values))
 
 
+@dataclass(frozen=True)
+class PartTask:
+    """The same for a part. Without a journal, only its summary is wanted."""
+
+    stage: PartStage
+    device: Device[Any]
+    journal: PartJournal | None
+
+    def __call__(self, tile: Tile, tick: Tick) -> Any:
+        with self.device.task(self.stage.schedule.threads):
+            part = self.stage.kernel(self.stage.window, tile, self.device, tick)
+        return self.journal.write(_corner(tile), part) if self.journal else part.summary
+
+
+def _corner(tile: Tile) -> tuple[int, int]:
+    return tile.rows.start, tile.cols.start
+
+
 @dataclass
 class Runner:
     executor: Executor
     device: Device[Any]
     progress: Progress
-    folders: Mapping[Source, Folder]
+    folders: dict[Source | PartStage, Folder] = field(default_factory=dict)
     """Where each stored output of a stage goes."""
     finished: dict[Source, NativeSource] = field(default_factory=dict)
     tasks_run: int = 0
     tasks_resumed: int = 0
     flops: float = 0
 
-    def store(self, stage: Stage) -> Manifest:
+    def store(self, stage: Stage, member: str = "") -> Manifest:
         """Write the stage's outputs as chunks, keeping what an earlier run left."""
         layout = stage.layout
-        journals = [Journal(self.folders[output], layout) for output in stage.outputs]
+        journals = [Journal(self.folders[output], layout, member) for output in stage.outputs]
         checksums = np.zeros((len(journals), *layout.grid), np.uint64)
         present = np.zeros(checksums.shape, bool)
 
@@ -95,19 +115,36 @@ class Runner:
         task = TileTask(self._bound(stage), self.device, (writer,))
         self._run(task, list(stage.tiling), lambda tile, blocks: place_all(blocks))
 
+    def keep(self, stage: PartStage) -> Parts:
+        """Write the stage's parts, keeping what an earlier run left."""
+        journal = PartJournal(self.folders[stage])
+        found = journal.recover()
+        tiles = [tile for tile in stage.tiling if _corner(tile) not in found]
+        task = self._part_task(stage, journal)
+        self._run(task, tiles, lambda tile, checksum: found.update({_corner(tile): checksum}))
+        return Parts(journal, {corner: found[corner] for corner in sorted(found)})
+
+    def summarise(self, stage: PartStage) -> list[bytes]:
+        """The summaries of the stage's parts, tile by tile. Nothing is written."""
+        found: dict[Tile, bytes] = {}
+        self._run(self._part_task(stage, None), list(stage.tiling), found.__setitem__)
+        return [found[tile] for tile in stage.tiling]
+
+    def _part_task(self, stage: PartStage, journal: PartJournal | None) -> PartTask:
+        bound = replace(stage, window=resolved(stage.window, self.finished))
+        return PartTask(bound, self.device, journal)
+
     def _bound(self, stage: Stage) -> Stage:
         """The stage, reading stored matrices in place of pending ones."""
-        operands = []
-        for operand in stage.operands:
-            base = operand.window.base
-            window = operand.window.over(self.finished.get(base, base))
-            operands.append(replace(operand, window=window))
+        operands = (replace(o, window=resolved(o.window, self.finished)) for o in stage.operands)
         return replace(stage, operands=tuple(operands))
 
-    def _executor(self, stage: Stage) -> Executor:
+    def _executor(self, stage: Stage | PartStage) -> Executor:
         return LocalExecutor() if stage.schedule.on_driver else self.executor
 
-    def _run(self, task: TileTask, tiles: list[Tile], done: Callable[[Tile, Any], object]) -> None:
+    def _run(
+        self, task: TileTask | PartTask, tiles: list[Tile], done: Callable[[Tile, Any], object]
+    ) -> None:
         stage, skipped = task.stage, len(task.stage.tiling) - len(tiles)
         self.tasks_run += len(tiles)
         self.tasks_resumed += skipped
@@ -117,7 +154,9 @@ class Runner:
             )
         if not tiles:
             return
-        size = prod(stage.tiling.shape) * stage.target.dtype.itemsize
+        size = stage.cost.read
+        if isinstance(stage, Stage):
+            size = prod(stage.tiling.shape) * stage.target.dtype.itemsize
         total, unit = (stage.cost.flops, "FLOP") if stage.cost.flops else (size, "B")
         scale = total / sum(tile.work for tile in stage.tiling)
         weights = [tile.work * scale for tile in tiles]
@@ -125,16 +164,18 @@ class Runner:
         already = total - sum(weights) if skipped else 0
         with self.progress.stage(stage.name, total, already, unit) as advance:
             watcher = _Watcher(tiles, weights, advance, done)
-            if stage.target.is_file:  # One after another, in the order of the file.
-                for position, tile in enumerate(tiles):
+            if isinstance(stage, Stage) and stage.target.is_file:
+                for position, tile in enumerate(tiles):  # In the order of the file.
                     watcher.finished(position, task(tile, lambda fraction: None))
             else:
                 self._executor(stage).run(_batch(task, tiles), watcher)
 
 
-def _batch(task: TileTask, tiles: list[Tile]) -> Batch:
+def _batch(task: TileTask | PartTask, tiles: list[Tile]) -> Batch:
     stage = task.stage
     batch = Batch(f"tilerank-{stage.name.split()[0]}", task, tiles, stage.schedule.tasks)
+    if isinstance(stage, PartStage):
+        return batch
     window, (height, width) = stage.operands[0].window, stage.tiling.tile
     if not isinstance(window.base, DaskSource):
         return batch

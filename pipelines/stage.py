@@ -1,4 +1,4 @@
-"""The planner's vocabulary: a stage makes a matrix tile by tile, each tile in one task."""
+"""The planner's vocabulary: a stage makes a matrix, or parts, a tile in each task."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tilerank.cluster.executor import Tick
 from tilerank.storage.grid import as_slice, cut, grid_shape
 from tilerank.storage.manifest import Layout
 from tilerank.storage.native import Block, native_profile
+from tilerank.storage.parts import Part
 from tilerank.storage.source import Source
 from tilerank.storage.view import Window
 
@@ -138,6 +139,11 @@ class Stage:
         return Layout(self.tiling.shape, self.target.dtype, self.tiling.chunks, self.target.ndim)
 
     @property
+    def tile(self) -> Shape:
+        (height, width), (rows, cols) = self.tiling.tile, self.tiling.shape
+        return min(height, rows), min(width, cols)
+
+    @property
     def outputs(self) -> list[Pending]:
         return [Pending(self, part) for part in range(len(self.tiling.inner))]
 
@@ -149,6 +155,28 @@ class Stage:
             windows[position] = window or windows[position]
         with device.task(self.schedule.threads):
             return self.kernel(windows, tile.symmetry == "diagonal", device, tick)
+
+
+class PartKernel(Protocol):
+    def __call__(self, window: Window, tile: Tile, device: Device[Any], tick: Tick) -> Part: ...
+
+
+@dataclass(frozen=True, eq=False)
+class PartStage:
+    """A stage whose tasks read a window and yield parts, of sizes that no plan can know."""
+
+    name: str
+    kernel: PartKernel
+    window: Window
+    tiling: Tiling | tuple[Tile, ...]
+    """In the kernel's own units."""
+    tile: Shape
+    """The largest, in entries."""
+    schedule: Schedule
+    cost: Cost
+    notes: tuple[str, ...] = ()
+    signature: object = None
+    """All that decides its parts, besides the window and the tiles."""
 
 
 class Pending(Source):

@@ -14,8 +14,11 @@ from tilerank.pipelines.matrix import Location, Matrix, open
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.probe import check_product
 from tilerank.pipelines.stage import Target
+from tilerank.storage.formats import checksummed
 from tilerank.storage.manifest import damaged
 from tilerank.storage.native import NativeSource
+from tilerank.storage.source import Source
+from tilerank.storage.view import View
 from tilerank.units import count
 
 _LISTED = 20
@@ -55,11 +58,12 @@ def verify(
         raise ArgumentError("Checking a product takes both operands. Give a and b, or neither.")
     stored, parsed = open(path), Options.parse(**options)
     source, checksums = stored._expression.base, None
-    job = Job(stored._expression, Target(stored.dtype, "memory"), parsed)
-    if isinstance(source, NativeSource):
-        _ = job.plan  # Refuses a limit that is too small for a chunk.
-        checksums = _check_chunks(source, Progress(parsed.progress))
+    if isinstance(source, Source) and (arrays := checksummed(source)):
+        for array in arrays:  # Refuses a limit that is too small for a chunk.
+            _ = Job(View.of(array), Target(array.dtype, "memory"), parsed).plan
+        checksums = sum(_check_chunks(array, Progress(parsed.progress)) for array in arrays)
     else:
+        job = Job(stored._expression, Target(stored.dtype, "memory"), parsed)
         job.stream(lambda top, left, block: None)
     error = None if a is None else check_product(stored, open(a), open(b), options)
     return Verification(getattr(source, "name", "The product"), checksums, error)

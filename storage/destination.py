@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from tilerank.errors import ArgumentError, DiskSpaceError, OutputExistsError, storage_errors
+from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS, holds_factors
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.manifest import CHECKSUMS, METADATA
 from tilerank.storage.paths import local_path
@@ -29,6 +30,7 @@ _PART_OF_AN_ARRAY = re.compile(
     rf"{re.escape(METADATA)}|{re.escape(CHECKSUMS)}|\.z(array|attrs|metadata)|\.DS_Store"
     r"|(c|\d+)(\.\d+)*(\.\w+\.partial)?"
 )
+_MEMBERS = {FACTORS, INDEX, *ORDERS}
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,9 @@ class Destination:
             return "is a mount point or the current folder"
         if os.listdir(self.path) and not _is_array(self.path):
             return "is a folder that is not a Zarr array"
+        members = _MEMBERS if holds_factors(LocalFolder(self.path)) else set()
         for directory, folders, files in os.walk(self.path):
-            for name in filterfalse(_PART_OF_AN_ARRAY.fullmatch, folders + files):
+            for name in filterfalse(_PART_OF_AN_ARRAY.fullmatch, {*folders, *files} - members):
                 stranger = Path(directory, name).relative_to(self.path)
                 return f"holds {stranger}, which is no part of a Zarr array"
         return None
@@ -136,9 +139,12 @@ def workspace_path(destination: Path) -> Path:
 
 
 def _is_array(path: Path) -> bool:
+    """A store of factors counts as one."""
     if os.path.isfile(path / ".zarray") or os.path.isfile(path / CHECKSUMS):
         return True
     try:
+        if holds_factors(LocalFolder(path)):
+            return True
         return bool(json.loads(LocalFolder(path).get(METADATA) or b"")["node_type"] == "array")
     except (ValueError, KeyError, TypeError, OSError):
         return False

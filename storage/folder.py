@@ -35,8 +35,11 @@ class Folder(Protocol):
     def get(self, key: str) -> bytes | None:
         """The object, or None if it is absent."""
 
-    def get_into(self, key: str, buffers: Sequence[Array]) -> int | None:
-        """Fill the buffers in turn. Returns the object's full size, or None if it is absent."""
+    def get_into(self, key: str, buffers: Sequence[Array], start: int = 0) -> int | None:
+        """Fill the buffers in turn, from byte `start`.
+
+        Returns the object's full size, or None if it is absent.
+        """
 
     def put(self, objects: Iterable[tuple[str, Content]]) -> None:
         """Store each object whole or not at all. All are durable on return.
@@ -71,20 +74,21 @@ class LocalFolder:
             return path.read_bytes()
         return None
 
-    def get_into(self, key: str, buffers: Sequence[Array]) -> int | None:
+    def get_into(self, key: str, buffers: Sequence[Array], start: int = 0) -> int | None:
         path = f"{self.path}/{key}"
         with storage_errors(f"read {path}"):
             try:
                 descriptor = os.open(path, os.O_RDONLY)
-            except FileNotFoundError:
+            except (FileNotFoundError, NotADirectoryError):
                 return None
             try:
                 # One call settles the usual case: the spare byte shows that nothing follows.
-                size = os.preadv(descriptor, [*(b.data for b in buffers), bytearray(1)], 0)
-                if size == sum(map(len, buffers)):
-                    return size
-                offset, actual = 0, os.fstat(descriptor).st_size
-                for buffer in buffers if size < actual else ():  # A read may stop short.
+                size = os.preadv(descriptor, [*(b.data for b in buffers), bytearray(1)], start)
+                wanted = sum(map(len, buffers))
+                if size == wanted and (size or not start):
+                    return start + size
+                offset, actual = start, os.fstat(descriptor).st_size
+                for buffer in buffers if size < wanted else ():  # A read may stop short.
                     offset += read_at(descriptor, buffer, offset)
                 return actual
             finally:

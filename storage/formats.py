@@ -17,6 +17,9 @@ from tilerank.errors import (
     storage_errors,
 )
 from tilerank.storage import npy
+from tilerank.storage.bllr.header import holds_factors
+from tilerank.storage.bllr.source import FactorSource
+from tilerank.storage.bllr.store import FactorStore
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest
 from tilerank.storage.native import NativeSource
@@ -44,6 +47,9 @@ class Opened:
 def open_path(location: str | os.PathLike[str], key: str | None = None) -> Opened:
     path = local_path(location)
     with storage_errors(f"read {path}"):
+        if path.is_dir() and key is None and holds_factors(LocalFolder(path)):
+            source = FactorSource(FactorStore(LocalFolder(path)), (path,))
+            return Opened(View.of(source), 2, "block low-rank factors, by tilerank")
         if path.is_dir() and _is_group(path):
             return _open_array(_member(path, key))
         if key is not None and path.exists():
@@ -72,6 +78,13 @@ def open_zarr(array: Any) -> Opened:
     if (path := zarr_path(array)) is not None:
         return open_path(path)
     return Opened(View.of(wrap_foreign(array)), array.ndim, "Zarr", array.chunks)
+
+
+def checksummed(source: Source) -> list[NativeSource]:
+    """The arrays behind a source that tilerank wrote."""
+    if isinstance(source, FactorSource):
+        return list(source.store.members.values())
+    return [source] if isinstance(source, NativeSource) else []
 
 
 def zarr_path(array: Any) -> Path | None:

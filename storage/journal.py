@@ -17,17 +17,16 @@ CHUNKS, RECEIPTS = "chunks", "receipts"
 class Journal:
     folder: Folder
     layout: Layout
+    member: str = ""
+    """The array's name, if the result is a group."""
 
     @property
     def chunks(self) -> Folder:
-        return self.folder / CHUNKS
+        return self.folder / CHUNKS / self.member if self.member else self.folder / CHUNKS
 
     def write(self, blocks: Iterable[Block]) -> Receipt:
         """Store a tile, and only once it is durable, its receipt."""
-        receipt = write_chunks(self.chunks, self.layout, blocks)
-        i, j, _ = receipt[0]
-        (self.folder / RECEIPTS).put([(f"{i}-{j}", [json.dumps(receipt).encode()])])
-        return receipt
+        return leave_receipt(self.folder, write_chunks(self.chunks, self.layout, blocks))
 
     def recover(self) -> Receipt:
         """The chunks that an earlier run finished. Each is read back: a receipt is no proof."""
@@ -38,6 +37,12 @@ class Journal:
             if isinstance(found := read_chunk(self.chunks, self.layout, i, j, buffer), int)
             and found in recorded
         ]
+
+
+def leave_receipt(folder: Folder, receipt: Receipt) -> Receipt:
+    i, j, _ = receipt[0]
+    (folder / RECEIPTS).put([(f"{i}-{j}", [json.dumps(receipt).encode()])])
+    return receipt
 
 
 def recorded_chunks(folder: Folder) -> dict[tuple[int, int], list[int]]:

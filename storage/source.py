@@ -1,7 +1,9 @@
 """What every readable matrix offers: windows, their cost, and an identity."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,6 +59,8 @@ class Source(ABC):
     """Whether it lives in this process, where other processes cannot read it."""
     read_once: bool = False
     """Whether reading is so slow that a product must stage it first."""
+    symmetric: bool = False
+    """Whether it equals its transpose by construction."""
 
     @abstractmethod
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
@@ -68,6 +72,10 @@ class Source(ABC):
 
         Raises `InputChangedError` if this object no longer describes what is stored.
         """
+
+    def resolved(self, stored: Mapping[Source, Source]) -> Source:
+        """This source, reading stored matrices in place of the placeholders that stood for them."""
+        return stored.get(self, self)
 
     def changed(self) -> InputChangedError:
         return InputChangedError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
@@ -68,6 +69,14 @@ class View(Generic[Base]):
 
 
 Window: TypeAlias = View[Source]
+
+
+def is_symmetric(window: Window) -> bool:
+    return window.base.symmetric and window.rows == window.cols
+
+
+def resolved(window: Window, stored: Mapping[Source, Source]) -> Window:
+    return window.over(window.base.resolved(stored))
 
 
 def read(window: Window, dtype: DType, buffer: Array, workspace: Array) -> Array:

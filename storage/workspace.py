@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
-from math import prod
 from pathlib import Path
 
 from tilerank.errors import (
@@ -25,7 +24,6 @@ from tilerank.storage import posix
 from tilerank.storage.destination import Destination, workspace_path
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.journal import CHUNKS, RECEIPTS, recorded_chunks
-from tilerank.storage.manifest import Layout
 from tilerank.units import MiB, format_size
 
 _VERSION = 1
@@ -45,7 +43,9 @@ class Record:
     run: str = ""
     """The folder of this attempt. A fresh name keeps out tasks of a superseded one."""
     chunks: dict[str, int] = field(default_factory=dict)
-    """How many chunks each of its matrices has when finished. The result comes last."""
+    """How many chunks or parts each output has when finished, in the order of the stages."""
+    result: str | None = None
+    """The output that will be published, once its stage is planned."""
     ready: list[int] | None = None
     """The inode and modification time of the finished result, once it is being published."""
     format: int = _VERSION
@@ -106,28 +106,38 @@ class Workspace:
         found = self.record and self.record.fingerprint
         return found is not None and found == record.fingerprint
 
-    def begin(self, record: Record, layouts: Mapping[str, Layout]) -> None:
+    def begin(self, record: Record) -> None:
         """Record the job, keeping what an earlier run of the same job has finished."""
         if not self.holds(record):
             self.discard()
-        run = self.record.run if self.record else f"tilerank-run-{uuid.uuid4().hex}"
-        chunks = {name: prod(layout.grid) for name, layout in layouts.items()}
-        record = replace(record, run=run, chunks=chunks)
-        if self.record is not None and self.record.scratch not in (None, record.scratch):
-            self._scratch(self.record).remove()
-        self._save(record)
-        wanted = [self.folder(name) for name in layouts]
+        if self.record is None:
+            self._save(replace(record, run=f"tilerank-run-{uuid.uuid4().hex}"))
+        elif self.record.scratch != record.scratch:
+            if self.record.scratch:
+                self._scratch(self.record).remove()
+            self._save(replace(self.record, scratch=record.scratch, chunks={}))
+
+    def declare(self, chunks: Mapping[str, int], result: str | None) -> bool:
+        """Make folders for the outputs planned so far. Returns whether any of an earlier run's
+        had to go, which happens where the two plans part."""
+        assert self.record is not None
+        record = self.record
+        parted = any(old != new for old, new in zip(record.chunks, chunks, strict=False))
+        if parted or len(chunks) > len(record.chunks):
+            self._save(record := replace(record, chunks=dict(chunks), result=result))
+        wanted = [self.folder(name) for name in record.chunks]
         for parent in {self._run(record), self._scratch(record)}:
             parent.create()
             for stale in {parent / name for name in parent.names()}.difference(wanted):
                 stale.remove()
-        for folder in wanted:
-            prepare_journal(folder)
+        for name in chunks:
+            prepare_journal(self.folder(name))
+        return parted
 
     def folder(self, name: str) -> LocalFolder:
-        """Where one of the job's matrices is written. Only the result must be beside the output."""
+        """Where one of the job's outputs is written. Only the result must be beside the output."""
         assert self.record is not None
-        is_result = name == list(self.record.chunks)[-1]
+        is_result = name == self.record.result
         return (self._run(self.record) if is_result else self._scratch(self.record)) / name
 
     def progress(self) -> tuple[int, int]:

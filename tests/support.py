@@ -1,5 +1,6 @@
 """Data, independent answers and instruments that several test modules use."""
 
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -65,19 +66,58 @@ def small_tiles(side=16, most=2):
 
 
 @contextmanager
-def interrupted_after(tiles, error=KeyboardInterrupt):
+def interrupted_after(tiles, error=KeyboardInterrupt, journal=Journal):
     """Let that many tiles be written, then fail. Yields the list of their receipts."""
-    write, written, turns = Journal.write, [], iter(range(10**9))
+    write, written, turns = journal.write, [], iter(range(10**9))
 
-    def failing(self, blocks):
+    def failing(*arguments):
         if next(turns) >= tiles:
             raise error
-        written.append(write(self, blocks))
+        written.append(write(*arguments))
         return written[-1]
 
-    with mock.patch.object(Journal, "write", failing), pytest.raises(BaseException) as caught:  # noqa: PT011
+    with mock.patch.object(journal, "write", failing), pytest.raises(BaseException) as caught:  # noqa: PT011
         yield written
     assert isinstance(caught.value, (KeyboardInterrupt, OSError))
+
+
+def rebuild(path):
+    """W′ in double precision, by the function in the format's specification."""
+    page = (Path(__file__).parents[1] / "docs/format.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names := {})
+    return names["rebuild"](path)
+
+
+def relative_error(found, wanted):
+    """In the Frobenius norm, at any magnitude."""
+    found, wanted = (np.array(a, complex, order="C").view(float) for a in (found, wanted))
+    exponent = np.frexp(np.abs(wanted).max())[1]
+    found, wanted = np.ldexp(found, -exponent), np.ldexp(wanted, -exponent)
+    return np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1)
+
+
+def with_spectrum(shape, values, dtype="float64", seed=0):
+    u, v = (
+        np.linalg.qr(sample((n, len(values)), np.result_type(dtype, "f8"), seed + k))[0]
+        for k, n in enumerate(shape)
+    )
+    return ((u * values) @ v.T).astype(dtype)
+
+
+def covariance(n, seed=0):
+    """Points of the unit square, and exp(−distance / 0.1) at them."""
+    points = np.random.default_rng(seed).random((n, 2))
+    return points, np.exp(-np.linalg.norm(points[:, None] - points, axis=2) / 0.1)
+
+
+def smooth(rows, cols):
+    """Blocks of every kind: dense near the diagonal, of low rank further out, and zero."""
+    gap = np.abs(np.linspace(0, 1, rows)[:, None] - np.linspace(0, 1, cols) + 1e-3)
+    return np.exp(-40 * gap) * np.log(gap)
+
+
+def bytes_on_disk(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 
 
 def run(*arguments, status=0):

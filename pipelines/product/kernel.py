@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilerank.buffers import Array, copy_into, pieces
+from tilerank.buffers import Array, mirrored, pieces
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.casting import cast, does_not_fit
@@ -67,7 +67,7 @@ class _Task:
                     device.gemm(device.upload(step.a), device.upload(step.b), part)
                 self.tick(step.share)
         values = device.download(total)
-        return _mirrored(values) if diagonal else values
+        return mirrored(values) if diagonal else values
 
     def check_overflow(self, total: Array, left: Window, right: Window) -> None:
         """NaN and infinity may come from the operands, but never from finite ones."""
@@ -111,14 +111,3 @@ class _Task:
 def _clear_where_not_finite(flags: Array, panel: Array) -> None:
     for down, across in pieces(panel.shape):
         flags[down] &= np.isfinite(panel[down, across]).all(axis=1)
-
-
-def _mirrored(square: Array, side: int = 256) -> Array:
-    """Complete a symmetric matrix from its upper triangle."""
-    for top in range(0, len(square), side):
-        band = slice(top, top + side)
-        corner = square[band, band]
-        np.copyto(corner, corner.T.copy(), where=np.tri(len(corner), k=-1, dtype=bool))
-        for left in range(0, top, side):
-            copy_into(square[band, left : left + side], square[left : left + side, band].T.copy())
-    return square

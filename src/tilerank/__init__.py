@@ -1,4 +1,4 @@
-"""Matrices too big for memory, multiplied in tiles under a hard memory limit.
+"""Matrices too big for memory, multiplied and compressed in tiles under a hard memory limit.
 
 >>> import tilerank as tr
 >>> A = tr.random((20_000, 20_000), seed=0).save("A.zarr")   # doctest: +SKIP
@@ -13,8 +13,12 @@ from typing import TYPE_CHECKING
 from tilerank.errors import TilerankError
 
 if TYPE_CHECKING:
+    from tilerank.pipelines.compression.compress import compress
+    from tilerank.pipelines.compression.estimate import estimate_compression
     from tilerank.pipelines.convert import convert
+    from tilerank.pipelines.factored.matrix import BLLR
     from tilerank.pipelines.info import info
+    from tilerank.pipelines.kernel_matrix import kernel_matrix
     from tilerank.pipelines.matrix import Matrix, matmul, open
     from tilerank.pipelines.plan import Plan
     from tilerank.pipelines.random import random
@@ -24,12 +28,16 @@ if TYPE_CHECKING:
     __version__: str
 
 __all__ = [
+    "BLLR",
     "Matrix",
     "Plan",
     "Report",
     "TilerankError",
+    "compress",
     "convert",
+    "estimate_compression",
     "info",
+    "kernel_matrix",
     "matmul",
     "open",
     "random",
@@ -37,7 +45,14 @@ __all__ = [
 ]
 
 # NumPy, SciPy and Dask load on first use, so that `tilerank --help` answers at once.
-_HOMES = {"Matrix": "matrix", "matmul": "matrix", "open": "matrix"}
+_HOMES = {
+    "BLLR": "factored.matrix",
+    "Matrix": "matrix",
+    "compress": "compression.compress",
+    "estimate_compression": "compression.estimate",
+    "matmul": "matrix",
+    "open": "matrix",
+}
 
 if not TYPE_CHECKING:
 

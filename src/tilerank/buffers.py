@@ -70,3 +70,26 @@ def copy_into(out: Array, source: Array) -> None:
         out, source = out.T, source.T
     for left in range(0, out.shape[1], 32):
         out[:, left : left + 32] = source[:, left : left + 32]
+
+
+def mirrored(square: Array, side: int = 256) -> Array:
+    """Complete a symmetric matrix from its upper triangle."""
+    for top in range(0, len(square), side):
+        band = slice(top, top + side)
+        corner = square[band, band]
+        np.copyto(corner, corner.T.copy(), where=np.tri(len(corner), k=-1, dtype=bool))
+        for left in range(0, top, side):
+            copy_into(square[band, left : left + side], square[left : left + side, band].T.copy())
+    return square
+
+
+def real_view(array: Array) -> Array:
+    """An array with contiguous rows, each complex number shown as two real ones."""
+    return array.view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
+def scale(array: Array, exponent: int) -> Array:
+    """Multiply in place by 2 to that power, which itself need not be a finite number."""
+    if exponent:
+        np.ldexp(real_view(array), exponent, out=real_view(array))
+    return array

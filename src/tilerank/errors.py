@@ -33,6 +33,14 @@ class FormatError(RefusedError, ValueError):
     """A file is malformed, or of a format or version that cannot be read."""
 
 
+class NotFiniteError(RefusedError, ValueError):
+    """NaN or infinity stands where only finite numbers make sense."""
+
+
+class UnreachableError(RefusedError, ValueError):
+    """No compression with these options can meet the goal."""
+
+
 class NotFoundError(RefusedError, FileNotFoundError):
     """There is no matrix at the path."""
 

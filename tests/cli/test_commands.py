@@ -9,7 +9,7 @@ import pytest
 import zarr
 
 import tilerank as tr
-from support import COMMAND, assert_product, names, run, sample
+from support import COMMAND, assert_product, covariance, names, rebuild, relative_error, run, sample
 from tilerank.cli.main import main
 
 
@@ -115,3 +115,29 @@ def test_the_demo(here):
     assert result["peak_memory"] <= result["plan"]["memory_limit"] < result["plan"]["bytes_read"]
     assert result["ok"]
     assert names() == []
+
+
+def test_compress_and_every_command_on_its_result(call):
+    points, w = covariance(600)
+    np.save("w.npy", w)
+    np.save("x.npy", x := sample((600, 3)))
+    np.savetxt("points.txt", points)
+    line = "compress w.npy -o f.bllr --tol 1e-4 --points points.txt"
+    assert call(f"{line} --dry-run").out.count("chosen") == 1
+    assert names() == ["points.txt", "w.npy", "x.npy"]
+    assert "from symmetry" in call(line).out
+    result = json.loads(call(f"{line} --overwrite --blocks 5 --no-symmetry --json").out)
+    assert np.shape(result["ranks"]) == (5, 5)
+    assert result["error"] == pytest.approx(relative_error(rebuild("f.bllr"), w))
+    assert "for tol=0.0001" in call("info f.bllr").out
+    assert json.loads(call("info f.bllr --json").out)["bytes_on_disk"] == result["bytes_after"]
+    assert "checksums match" in call("verify f.bllr").out
+    call("matmul f.bllr x.npy -o y.npy")
+    assert relative_error(np.load("y.npy"), rebuild("f.bllr") @ x) < 1e-14
+    call("verify y.npy --product f.bllr x.npy")
+    call("convert f.bllr back.npy")
+    assert relative_error(np.load("back.npy"), rebuild("f.bllr")) < 1e-14
+    assert "Give a goal" in call("compress w.npy -o g.bllr", 2).err
+    assert "only one" in call("compress w.npy -o g.bllr --tol 0.1 --rank 2", 2).err
+    assert "--output" in call("compress w.npy --tol 0.1", 2).err
+    assert "compress" in call("convert w.npy g.bllr", 2).err

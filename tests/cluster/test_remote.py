@@ -10,9 +10,18 @@ import zarr
 from distributed import Client, LocalCluster, get_task_stream
 
 import tilerank as tr
-from support import assert_product, names, sample, small_tiles, stages
+from support import (
+    assert_product,
+    covariance,
+    names,
+    rebuild,
+    relative_error,
+    sample,
+    small_tiles,
+    stages,
+)
 from tilerank.cluster.budget import peak_resident_memory
-from tilerank.errors import DamagedError, DoesNotFitError, MemoryLimitError
+from tilerank.errors import DamagedError, DoesNotFitError, MemoryLimitError, NotFiniteError
 from tilerank.units import MiB
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -66,6 +75,21 @@ def test_a_long_inner_dimension_is_shared_among_workers(client):
     a, b = tr.random((8, 2_000_000), "f8", 1), tr.random((2_000_000, 8), "f8", 2)
     assert [stage["name"] for stage in stages((a @ b).plan())] == ["multiply", "sum"]
     assert_product((a @ b).compute(), a.compute(), b.compute())
+
+
+def test_compression_and_products_with_factors(client, here):
+    points, w = covariance(900)
+    lazy = tr.kernel_matrix(points, length_scale=0.1)
+    for source, options in ((lazy, {}), (w, {"points": points})):
+        with get_task_stream() as stream:
+            factors = tr.compress(source, "f.bllr", tol=1e-5, block=128, overwrite=True, **options)
+        assert any("tilerank-factor" in str(task["key"]) for task in stream.data)
+        assert relative_error(rebuild("f.bllr"), w) <= 1e-5
+    assert relative_error((factors @ w).compute(), rebuild("f.bllr") @ w) < 1e-14
+    w[5, 7] = np.nan
+    with pytest.raises(NotFiniteError, match="row 5, column 7"):
+        tr.compress(w, "g.bllr", tol=1e-5)
+    assert names() == ["f.bllr"]
 
 
 def test_errors_arrive_as_themselves(client, here):

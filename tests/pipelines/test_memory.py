@@ -27,6 +27,10 @@ def data(tmp_path_factory):
     tr.convert(values[:2000, :2000], folder / "c16", dtype="c16")
     tr.random((40, 1_000_000)).save(folder / "wide")
     np.save(folder / "f4.npy", values)
+    np.save(folder / "points.npy", values[:, :2])
+    kernel = tr.kernel_matrix(values[:, :2], length_scale=0.1)
+    kernel.save(folder / "kernel")
+    tr.compress(kernel, folder / "kernel.bllr", tol=1e-8)
     np.savetxt(folder / "square.txt", values[:1500, :1500])
     np.savetxt(folder / "wide.txt", values.reshape(-1, 200_000)[:12])
     np.savetxt(folder / "tall.txt", values.reshape(-1, 1)[:1_000_000] * 9, "%d")
@@ -80,13 +84,29 @@ def peak_within_plan(line, mebibytes):
         "convert tall.txt out",
         "convert sharded out.npy --dtype float64",
         "random out --shape 9000x9000",
+        "compress kernel -o f.bllr --tol 1e-5",
+        "compress kernel -o f.bllr --rank 20 --points points.npy",
+        "compress rows -o f.bllr --tol 1e-3",
+        "compress c16 -o f.bllr --ratio 6 --block 500",
+        "compress square.txt -o f.bllr --tol 0.2 --blocks 2",
+        "matmul kernel.bllr f4 -o out",
+        "matmul f4 kernel.bllr -o out",
+        "convert kernel.bllr out",
     ],
 )
 def test_commands(line):
     peak_within_plan(line, 256)
 
 
-@pytest.mark.parametrize("line", ["matmul f4 f4 -o out", "convert large out", "convert zlib out"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "matmul f4 f4 -o out",
+        "convert large out",
+        "convert zlib out",
+        "compress c16 -o f.bllr --tol 0.3 --block 700",
+    ],
+)
 def test_the_smallest_limit_that_a_refusal_names_is_enough(line):
     refusal = run(*line.split(), "--memory", "50MiB", status=2).stderr
     peak_within_plan(line, int(re.search(r"--memory (\d+)MiB", refusal)[1]))
@@ -109,3 +129,33 @@ def test_in_a_users_process_the_limit_bounds_what_the_call_adds(operand):
     done = subprocess.run([sys.executable, "-c", CALL.format(operand=operand)], capture_output=True)
     added, planned = map(int, done.stdout.split())
     assert added <= planned <= 64 * MiB
+
+
+FACTORS = """
+import numpy as np, psutil, tilerank as tr
+from tilerank.cluster.budget import peak_resident_memory
+F, x, points = tr.open("kernel.bllr"), np.ones((5000, 100)), np.load("points.npy")
+compress = tr.compress
+before = psutil.Process().memory_info().rss
+{call}
+print(peak_resident_memory() - before)
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "mebibytes"),
+    [
+        ("F.apply(x, memory=limit)", 40),
+        ("F.apply(x, memory=limit)", 80),
+        ("compress(tr.kernel_matrix(points), 'f.bllr', tol=1e-6, **options)", 96),
+        ("compress(tr.open(x) @ x.T, 'f.bllr', tol=1e-6, **options)", 96),
+    ],
+)
+def test_compressing_and_applying_in_a_users_process(call, mebibytes):
+    limit = mebibytes * MiB
+    script = f"limit = {limit}; options = dict(memory=limit, overwrite=True)"
+    done = subprocess.run(
+        [sys.executable, "-c", script + FACTORS.format(call=call)], capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) <= limit

@@ -150,8 +150,8 @@ class Bucket:
     def get(self, key):
         return self.objects.get(self.prefix + key)
 
-    def get_into(self, key, buffers):
-        data, offset = self.get(key), 0
+    def get_into(self, key, buffers, start=0):
+        data, offset = self.get(key), start
         for buffer in buffers if data else ():
             buffer[:] = np.frombuffer(data, np.uint8, len(buffer), offset)
             offset += len(buffer)

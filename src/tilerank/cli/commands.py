@@ -23,10 +23,10 @@ _transpose_b = click.option("--transpose-b", is_flag=True, help="Use the transpo
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="tilerank", message="tilerank %(version)s")
 def tilerank() -> None:
-    """Multiply matrices larger than memory, under a hard memory limit.
+    """Multiply and compress matrices larger than memory, under a hard memory limit.
 
-    A matrix is a Zarr array, a .npy file or a text file. An output is whole or absent, and the
-    same command resumes an interrupted job.
+    A matrix is a Zarr array, a store of factors, a .npy file or a text file. An output is whole or
+    absent, and the same command resumes an interrupted job.
 
     Exit status: 0 done, 1 failed, 2 refused input or usage, 130 interrupted.
     """
@@ -60,6 +60,53 @@ def matmul(
         show(product.plan(output, **options), as_json)
     else:
         show_saved(product.save(output, overwrite=overwrite, **options), as_json)
+
+
+@tilerank.command()
+@click.argument("a")
+@click.option("-o", "--output", metavar="F", help="A path such as F.bllr.")
+@click.option("--tol", type=float, help="The largest relative error, in the Frobenius norm.")
+@click.option("--rank", type=int, help="The rank of every block.")
+@click.option("--ratio", type=float, help="How many times smaller the store must be.")
+@click.option(
+    "--block",
+    type=Sides(),
+    metavar="N",
+    help="The side of a block, or ROWSxCOLS.  [default: from a sample]",
+)
+@click.option("--blocks", type=Sides(), metavar="N", help="A grid of N × N blocks, or ROWSxCOLS.")
+@click.option(
+    "--dtype", metavar="DTYPE", help="Of the factors.  [default: the narrowest that serve]"
+)
+@click.option("--points", metavar="PATH", help="Coordinates, a row for each row of A, to order by.")
+@click.option(
+    "--symmetry/--no-symmetry", default=True, help="Store one triangle if A equals its transpose."
+)
+@click.option("--seed", type=int, default=0, show_default=True)
+@key_option
+@click.option(
+    "--dry-run", is_flag=True, help="Estimate size and error from a sample; write nothing."
+)
+@overwrite_option
+@runs_work
+def compress(
+    a: str,
+    output: str | None,
+    key: str | None,
+    dry_run: bool,
+    overwrite: bool,
+    as_json: bool,
+    options: Any,
+    **choices: Any,
+) -> None:
+    """Compress A to block low-rank factors, for one of --tol, --rank and --ratio."""
+    if dry_run:
+        show(tr.estimate_compression(tr.open(a, key=key), **choices, **options), as_json)
+    elif output is None:
+        raise click.UsageError("Missing option '-o' / '--output'.")
+    else:
+        matrix = tr.open(a, key=key)
+        show_saved(tr.compress(matrix, output, overwrite=overwrite, **choices, **options), as_json)
 
 
 @tilerank.command()

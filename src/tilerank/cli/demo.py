@@ -7,8 +7,8 @@ import click
 
 import tilerank as tr
 from tilerank.cluster.budget import peak_resident_memory
-from tilerank.pipelines.job import temporary_folder
 from tilerank.pipelines.options import Options
+from tilerank.pipelines.work import temporary_folder
 from tilerank.units import MiB, format_flops, format_shape, format_size
 
 _SHAPE = (8192, 8192)

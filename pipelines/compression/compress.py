@@ -1,0 +1,77 @@
+"""`tilerank.compress`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from numpy.typing import DTypeLike
+
+from tilerank.cluster.selection import active_executor
+from tilerank.errors import ArgumentError
+from tilerank.pipelines.compression.goal import Goal
+from tilerank.pipelines.compression.job import Compression
+from tilerank.pipelines.compression.report import CompressionReport
+from tilerank.pipelines.compression.request import Request
+from tilerank.pipelines.compression.setting import Setting
+from tilerank.pipelines.expression import paths
+from tilerank.pipelines.factored.matrix import BLLR
+from tilerank.pipelines.matrix import Location, open
+from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.work import Work
+from tilerank.storage.destination import Destination
+from tilerank.storage.paths import local_path
+from tilerank.storage.workspace import Record
+from tilerank.units import format_shape
+
+
+def compress(
+    source: Any,
+    dest: Location,
+    *,
+    tol: float | None = None,
+    rank: int | None = None,
+    ratio: float | None = None,
+    block: int | Sequence[int] | None = None,
+    blocks: int | Sequence[int] | None = None,
+    dtype: DTypeLike | None = None,
+    points: Any = None,
+    symmetry: bool = True,
+    seed: int = 0,
+    overwrite: bool = False,
+    **options: Unpack[RunOptions],
+) -> BLLR:
+    """Store anything that `open` takes as block low-rank factors, whole or not at all.
+
+    Give one goal: `tol` bounds ‖W − W′‖ / ‖W‖ in the Frobenius norm, `rank` is that of every
+    block, and `ratio` is how many times smaller the store must be.
+
+    `block` is the side of a block and `blocks` their number along a side; without either, a sample
+    decides. `dtype` fixes the factors' type. `points`, one for each row of a square matrix, puts
+    nearby ones in the same block. With `symmetry`, a symmetric matrix stores one triangle.
+    """
+    goal = Goal.parse(tol, rank, ratio)
+    if goal is None:
+        raise ArgumentError("Give a goal: tol, rank or ratio (--tol, --rank, --ratio).")
+    destination, parsed = Destination.at(dest), Options.parse(**options)
+    if destination.format != "zarr":
+        raise ArgumentError(
+            f"Factors are stored as a Zarr group, so not in {destination.path}. Use a suffix such "
+            "as .bllr."
+        )
+    matrix = open(source)
+    work = Work(active_executor(), parsed, matrix._expression)
+    request = Request.parse(matrix, goal, block, blocks, dtype, points, symmetry, seed)
+    inputs = paths(request.matrix) + (
+        [local_path(points)] if isinstance(points, str | os.PathLike) else []
+    )
+    destination.check_apart_from(inputs, parsed.scratch)
+    setting = Setting.plan(request, work)
+    asked = Record(request.fingerprint, list(matrix.shape), matrix.dtype.name)
+    ran = work.commit(destination, overwrite, asked, Compression(setting, goal).produce)
+    factors = open(destination.path)
+    assert isinstance(factors, BLLR)
+    plan = setting.planner.plan(
+        f"the factors of a {format_shape(matrix.shape)} {matrix.dtype} matrix"
+    )
+    factors.report = CompressionReport.of(work.report(destination.path, plan, ran), factors._store)
+    return factors

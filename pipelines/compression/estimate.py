@@ -1,0 +1,96 @@
+"""`tilerank.estimate_compression`: what to expect, from a sample of the blocks."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Unpack
+
+from numpy.typing import DTypeLike
+
+from tilerank.buffers import Shape
+from tilerank.cluster.selection import active_executor
+from tilerank.pipelines.compression.goal import Goal
+from tilerank.pipelines.compression.request import Request
+from tilerank.pipelines.compression.setting import Setting
+from tilerank.pipelines.compression.survey import Survey
+from tilerank.pipelines.matrix import open
+from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.work import Work
+from tilerank.storage.bllr.writing import overhead
+from tilerank.units import format_shape, format_size
+
+_TOLERANCES = (1e-2, 1e-4, 1e-6)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    block_shape: Shape
+    goal: dict[str, float]
+    error: float
+    bytes_after: int
+    ratio: float
+    chosen: bool
+    """Whether this is what `compress` would do with the same arguments."""
+
+
+@dataclass(frozen=True, repr=False)
+class Estimate:
+    bytes_before: int
+    symmetric: bool
+    """As far as the sample shows."""
+    predictions: tuple[Prediction, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        kind = "symmetric matrix" if self.symmetric else "matrix"
+        lines = [
+            f"Estimated from a sample of a {kind} of {format_size(self.bytes_before)}",
+            f"  {'goal':<12}{'block':<16}{'error':>9}{'size':>11}{'ratio':>9}",
+        ]
+        for row in self.predictions:
+            goal = "".join(f"{kind}={value:g}" for kind, value in row.goal.items())
+            lines.append(
+                f"  {goal:<12}{format_shape(row.block_shape):<16}{row.error:>9.2g}"
+                f"{format_size(row.bytes_after):>11}{row.ratio:>9,.1f}" + "  chosen" * row.chosen
+            )
+        return "\n".join(lines)
+
+
+def estimate_compression(
+    source: Any,
+    *,
+    tol: float | None = None,
+    rank: int | None = None,
+    ratio: float | None = None,
+    block: int | Sequence[int] | None = None,
+    blocks: int | Sequence[int] | None = None,
+    dtype: DTypeLike | None = None,
+    points: Any = None,
+    symmetry: bool = True,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Estimate:
+    """Predict size and error for several block sizes and tolerances, and for the goal if given.
+
+    The arguments are those of `compress`.
+    """
+    goal, matrix = Goal.parse(tol, rank, ratio), open(source)
+    request = Request.parse(matrix, goal, block, blocks, dtype, points, symmetry, seed)
+    work = Work(active_executor(), Options.parse(**options), request.matrix)
+    setting, predictions = Setting.plan(request, work), []
+    goals = dict.fromkeys(filter(None, [goal, *(Goal("tol", value) for value in _TOLERANCES)]))
+    with work.temporary(), setting.prepared():
+        chosen = Survey(setting).best_size(goal) if goal else None
+        survey = Survey(setting, effort=2)
+        near = range(survey.start - 1, survey.start + 2)
+        for asked in goals:
+            for size in (k for k in range(len(setting.grids)) if k in near or k == chosen):
+                outcome, grid = survey.predict(size, asked), setting.grids[size]
+                after = int(outcome.size) + overhead(grid, request.orders, int(outcome.size))
+                figures = outcome.error, after, request.nbytes / after
+                is_chosen = asked == goal and size == chosen
+                predictions.append(
+                    Prediction(grid.block, {asked.kind: asked.value}, *figures, is_chosen)
+                )
+    return Estimate(request.nbytes, setting.symmetric, tuple(predictions))

@@ -1,0 +1,73 @@
+"""What the user asks of a compression, and what one pass over the blocks aims at."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from math import floor, isfinite
+from numbers import Real
+from typing import Any, Literal
+
+from tilerank.errors import ArgumentError
+
+SMALLEST_TOLERANCE = 1e-30
+
+
+@dataclass(frozen=True)
+class Goal:
+    kind: Literal["tol", "rank", "ratio"]
+    value: float
+
+    @staticmethod
+    def parse(tol: Any, rank: Any, ratio: Any) -> Goal | None:
+        if sum(value is not None for value in (tol, rank, ratio)) > 1:
+            raise ArgumentError("Give only one of tol, rank and ratio (--tol, --rank, --ratio).")
+        if rank is not None:
+            return Goal("rank", whole_number(rank, "rank"))
+        if tol is not None:
+            if not SMALLEST_TOLERANCE <= _real(tol) < 1:
+                raise ArgumentError(
+                    f"tol={tol!r} is not a relative error. Give a number from "
+                    f"{SMALLEST_TOLERANCE} to below 1, such as 1e-6."
+                )
+            return Goal("tol", float(tol))
+        if ratio is not None and not 1 <= _real(ratio) < float("inf"):
+            raise ArgumentError(
+                f"ratio={ratio!r} is not a compression ratio. Give how many times smaller the "
+                "store should be, from 1 up, such as 4."
+            )
+        return None if ratio is None else Goal("ratio", float(ratio))
+
+    def __str__(self) -> str:
+        return f"{self.kind}={self.value:g}"
+
+
+@dataclass(frozen=True)
+class Aim:
+    level: float = 0.0
+    """The base-2 logarithm of the error that an entry may have, on average."""
+    reach: float = float("inf")
+    """No block is worth offering with more error than this many entries may have."""
+    rank: int | None = None
+    """If given, it decides in place of the level."""
+    width: int | None = None
+    """The bytes of the float type, if the user fixed it."""
+    seed: int = 0
+
+
+def coarse(level: float) -> float:
+    """Rounded down, so that the last bits of a sum never change what a rerun aims at."""
+    return floor(8 * level) / 8 if isfinite(level) else 0.0
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    try:
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise ArgumentError(f"{name}={value!r} cannot be used. Give a whole number from {least} up.")
+
+
+def _real(value: Any) -> float:
+    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else float("nan")

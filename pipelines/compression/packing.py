@@ -1,0 +1,51 @@
+"""The offers that were taken, as one vector of bytes that an ordinary copy can store."""
+
+import numpy as np
+import xxhash
+
+from tilerank.buffers import Array
+from tilerank.cluster.budget import Resources
+from tilerank.pipelines.copying import plan_copy
+from tilerank.pipelines.stage import Stage, Target
+from tilerank.storage.bllr.writing import member_layout
+from tilerank.storage.parts import PartJournal
+from tilerank.storage.source import ReadProfile, Source
+from tilerank.storage.view import View
+
+
+class Packed(Source):
+    def __init__(self, taken: Array, journal: PartJournal | None) -> None:
+        """`taken` is in the order of the grid. Without a journal it serves only for planning."""
+        self.offers, self.journal = taken[taken["size"] > 0], journal
+        self.ends = self.offers["size"].cumsum()
+        self.shape, self.dtype = (int(taken["size"].sum()), 1), np.dtype("u1")
+        self.name, self.key = "the factors", self.identity()
+        longest = int(self.offers["length"].max(initial=1))
+        self.profile = ReadProfile((1, 1), (longest, 1), workspace=longest, byte_seconds=1e-9)
+
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        assert self.journal is not None
+        assert rows.step == 1
+        first, last = self.ends.searchsorted([rows[0], rows[-1]], "right")
+        fields = (
+            self.offers[name][first : last + 1].tolist()
+            for name in ("part", "start", "length", "checksum", "size")
+        )
+        ends = self.ends[first : last + 1].tolist()
+        for part, start, length, checksum, size, end in zip(*fields, ends, strict=True):
+            self.journal.read_into(tuple(part), start, workspace[:length], checksum)
+            low, high = max(rows.start, end - size), min(rows.stop, end)
+            out[low - rows.start : high - rows.start, 0] = workspace[
+                low - end + size : high - end + size
+            ]
+
+    def identity(self) -> str:
+        content = np.stack([self.offers["checksum"], self.offers["size"].astype(np.uint64)])
+        return xxhash.xxh3_128_hexdigest(content.tobytes())
+
+
+def plan_packing(source: Source, resources: Resources) -> Stage:
+    layout = member_layout(*source.shape, source.dtype)
+    return plan_copy(
+        "pack", View.of(source), Target(layout.dtype, "zarr", 1, layout.chunks), resources
+    )

@@ -1,0 +1,204 @@
+"""The arguments of a compression, checked, and turned into grids and an order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import log2, prod
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import DTypeLike
+
+from tilerank.buffers import DType, Shape
+from tilerank.errors import ArgumentError, DTypeError, ShapeError, UnreachableError
+from tilerank.pipelines.compression.goal import Aim, Goal, whole_number
+from tilerank.pipelines.compression.ordering import cluster_order
+from tilerank.pipelines.expression import Expression, Product, digest
+from tilerank.pipelines.kernel_matrix import KernelSource, as_points
+from tilerank.pipelines.matrix import Matrix
+from tilerank.storage.bllr.grid import BlockGrid
+from tilerank.storage.bllr.records import LARGEST_RANK
+from tilerank.storage.bllr.writing import Orders, overhead
+from tilerank.storage.grid import as_slice, grid_shape
+from tilerank.storage.source import numeric_dtype
+from tilerank.storage.view import View, is_symmetric
+from tilerank.units import format_shape, format_size
+
+_SIDES = (64, 128, 256, 512, 1024, 2048)
+_MOST_BLOCKS = 10_000_000
+
+
+@dataclass(frozen=True)
+class Request:
+    matrix: Expression
+    goal: Goal | None
+    grids: tuple[BlockGrid, ...]
+    """To choose from. Each has blocks of twice the side of the one before."""
+    aim: Aim
+    symmetry: bool
+    orders: Orders = None
+
+    @staticmethod
+    def parse(
+        matrix: Matrix,
+        goal: Goal | None,
+        block: Any,
+        blocks: Any,
+        dtype: DTypeLike | None,
+        points: Any,
+        symmetry: bool,
+        seed: int,
+    ) -> Request:
+        if matrix.ndim != 2 or not prod(matrix.shape):
+            raise ShapeError(
+                f"Cannot compress shape {matrix.shape}. Give a matrix with rows and columns."
+            )
+        expression = matrix._expression
+        aim = Aim(width=_width(dtype, matrix.dtype), seed=whole_number(seed, "seed", 0))
+        grids = _grids(expression.shape, block, blocks)
+        request = Request(
+            expression, goal, grids, aim, bool(symmetry), _orders(expression, points, grids[0])
+        )
+        return request._reachable()
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.size * self.matrix.dtype.itemsize
+
+    @property
+    def symmetric_by_construction(self) -> bool:
+        matrix, base = self.matrix, self.matrix.base
+        if isinstance(base, Product):
+            return base.left == base.right.T and matrix.rows == matrix.cols
+        return is_symmetric(matrix.over(base))
+
+    @property
+    def may_be_symmetric(self) -> bool:
+        same_order = self.orders is None or np.array_equal(*self.orders)
+        return self.symmetry and same_order and self.grids[0].is_square
+
+    @property
+    def fingerprint(self) -> str:
+        orders = [xxhash.xxh3_128_hexdigest(order.data) for order in self.orders or ()]
+        return digest("compress", self.goal, self.grids, self.aim, self.symmetry, orders)
+
+    @property
+    def source(self) -> tuple[Expression, Orders]:
+        """The matrix, and the order that it still has to be put in."""
+        matrix, base = self.matrix, self.matrix.base
+        if self.orders is None or not isinstance(base, KernelSource):
+            return matrix, self.orders
+        spans = (np.arange(span.start, span.stop, span.step) for span in matrix.spans)
+        down, across = (span[order] for span, order in zip(spans, self.orders, strict=True))
+        whole = View.of(base.selected(*((across, down) if matrix.transposed else (down, across))))
+        return whole.T if matrix.transposed else whole, None
+
+    def start(self, grids: tuple[BlockGrid, ...]) -> int:
+        """Which to try first. For a smooth kernel the best side is near 3√n."""
+        side = 3 * self.matrix.size**0.25
+        if self.goal and self.goal.kind == "rank":
+            side = max(side, 6 * self.goal.value)
+        return int(np.argmin([abs(log2(max(grid.block) / side)) for grid in grids]))
+
+    def budget(self, grid: BlockGrid) -> int:
+        """The bytes of factors that the goal allows."""
+        if not self.goal or self.goal.kind != "ratio":
+            return 0
+        total = int(self.nbytes / self.goal.value)
+        return total - overhead(grid, self.orders, total)
+
+    def _reachable(self) -> Request:
+        """Without the grids on which the goal cannot be reached."""
+        goal, grids, largest = self.goal, self.grids, self.grids[-1]
+        if goal and goal.kind == "rank":
+            grids = tuple(grid for grid in grids if min(grid.block) >= goal.value)
+            problem = (
+                f"blocks of {format_shape(largest.block)} have rank {min(largest.block):,} at "
+                "most. Ask for a lower rank, or give larger blocks"
+            )
+        elif goal and goal.kind == "ratio":
+            grids = tuple(grid for grid in grids if self.budget(grid) > 0)
+            least = overhead(largest, self.orders, 0)
+            problem = (
+                f"the index and metadata alone take {format_size(least)}, and the matrix "
+                f"{format_size(self.nbytes)}. Ask for a lower ratio, or for a tolerance"
+            )
+        if not grids:
+            raise UnreachableError(f"{goal} cannot be reached: {problem}.")
+        return replace(self, grids=grids)
+
+
+def _grids(shape: Shape, block: Any, blocks: Any) -> tuple[BlockGrid, ...]:
+    if block is not None and blocks is not None:
+        raise ArgumentError("Give the size of the blocks or their number, not both.")
+    if block is None and blocks is None:
+        sides = [side for side in _SIDES if side < 2 * max(shape) or side == _SIDES[0]]
+        few = [
+            side for side in sides if prod(grid_shape(shape, (side, side))) <= _MOST_BLOCKS // 20
+        ]
+        return tuple(_regular(shape, (side, side)) for side in few or sides[-1:])
+    if blocks is None:
+        grid = _regular(shape, _pair(block, "block"))
+    else:
+        counts = _pair(blocks, "blocks")
+        if counts[0] > shape[0] or counts[1] > shape[1]:
+            raise ArgumentError(
+                f"A {format_shape(shape)} matrix cannot be cut into {format_shape(counts)} blocks. "
+                "Ask for fewer."
+            )
+        grid = BlockGrid.even(shape, _few(counts))
+    if min(grid.block) > LARGEST_RANK:
+        raise ArgumentError(
+            f"Blocks of {format_shape(grid.block)} are too large: the shorter side may be "
+            f"{LARGEST_RANK:,} at most. Use smaller blocks."
+        )
+    return (grid,)
+
+
+def _regular(shape: Shape, block: Shape) -> BlockGrid:
+    _few(grid_shape(shape, block))
+    return BlockGrid.regular(shape, block)
+
+
+def _few(counts: Shape) -> Shape:
+    if prod(counts) > _MOST_BLOCKS:
+        raise ArgumentError(
+            f"That would make {prod(counts):,} blocks; the limit is {_MOST_BLOCKS:,}. "
+            "Give larger blocks."
+        )
+    return counts
+
+
+def _pair(value: Any, name: str) -> Shape:
+    sides = list(value) if isinstance(value, tuple | list) and len(value) in (1, 2) else [value]
+    return whole_number(sides[0], name), whole_number(sides[-1], name)
+
+
+def _width(dtype: DTypeLike | None, original: DType) -> int | None:
+    if dtype is None:
+        return None
+    asked = numeric_dtype(dtype)
+    if asked.kind != "f" and not asked.kind == original.kind == "c":
+        raise DTypeError(
+            f"The factors of a {original} matrix cannot be {asked}. "
+            "Use float16, float32 or float64."
+        )
+    return int(np.finfo(asked).bits) // 8
+
+
+def _orders(matrix: Expression, points: Any, finest: BlockGrid) -> Orders:
+    if points is not None:
+        down = across = as_points(points)
+        if not len(down) == matrix.shape[0] == matrix.shape[1]:
+            raise ShapeError(
+                f"{len(down):,} points do not suit a {format_shape(matrix.shape)} matrix. Give a "
+                "square matrix, and one point for each of its rows."
+            )
+    elif isinstance(matrix.base, KernelSource):
+        down, across = (matrix.base.points[as_slice(span)] for span in matrix.spans)
+    else:
+        return None
+    rows = cluster_order(down, finest.row_edges)
+    alike = points is not None or (finest.is_square and np.array_equal(down, across))
+    return rows, rows if alike else cluster_order(across, finest.col_edges)

@@ -1,0 +1,106 @@
+"""A matrix made ready to be factored: readable, in order, and with the grids that memory allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from tilerank.cluster.budget import Resources
+from tilerank.cluster.selection import resources_of
+from tilerank.pipelines.compression.factoring import Factor, NotFiniteEntryError
+from tilerank.pipelines.compression.goal import Aim
+from tilerank.pipelines.compression.offers import OFFER
+from tilerank.pipelines.compression.ordering import reordered
+from tilerank.pipelines.compression.packing import Packed, plan_packing
+from tilerank.pipelines.compression.request import Request
+from tilerank.pipelines.compression.tiling import plan_factoring
+from tilerank.pipelines.costs import NoRoomError
+from tilerank.pipelines.planner import Planner, fit
+from tilerank.pipelines.stage import PartStage, Stage
+from tilerank.pipelines.work import Work
+from tilerank.storage.bllr.grid import BlockGrid
+from tilerank.storage.view import Window
+from tilerank.units import MiB
+
+
+@dataclass
+class Setting:
+    request: Request
+    work: Work
+    planner: Planner
+    window: Window
+    symmetric: bool
+    """As far as is known."""
+    grids: tuple[BlockGrid, ...] = ()
+
+    @staticmethod
+    def plan(request: Request, work: Work) -> Setting:
+        """Reads nothing. Refuses a memory limit under which no grid would do."""
+        matrix, orders = request.source
+
+        def attempt(planner: Planner) -> Setting:
+            window = planner.readable(matrix)
+            if orders is not None:
+                window = reordered(window, orders[0], planner.staged)
+            setting = Setting(request, work, planner, window, request.may_be_symmetric)
+            stages = setting._fitting()
+            awkward = not stages or min(s.cost.read for s in stages) > 4 * request.nbytes
+            if awkward and window.base.profile.grain != (1, 1):
+                with suppress(NoRoomError):
+                    setting.window = planner.staged(window)
+                    stages = setting._fitting()
+            if not stages:
+                raise NoRoomError
+            setting.grids = tuple(s.kernel.grid for s in stages if isinstance(s.kernel, Factor))
+            return setting
+
+        advice = " Blocks of another size may need less." * (len(request.grids) == 1)
+        return fit(attempt, matrix, *resources_of(work.executor, work.options.memory), advice)
+
+    @property
+    def checked(self) -> bool:
+        return self.symmetric and not self.request.symmetric_by_construction
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        """Run the stages that make the matrix readable."""
+        stages = [stage for stage in self.planner.stages if isinstance(stage, Stage)]
+        self.work.add(stages)
+        for stage in stages:
+            self.work.runner.store(stage)
+        try:
+            yield
+        except NotFiniteEntryError as error:
+            raise error.for_the_user(self.request.orders) from None
+
+    def kernel(self, grid: BlockGrid, aim: Aim | None, checked: bool) -> Factor:
+        return Factor(grid, aim, self.symmetric, checked and self.symmetric)
+
+    def free(self, grid: BlockGrid) -> Resources:
+        """What tasks may use, while this process holds an offer for each block, and the orders."""
+        self.planner.held = 8 * MiB + 6 * OFFER.itemsize * grid.blocks
+        self.planner.held += 48 * sum(grid.shape) * (self.request.orders is not None)
+        if self.planner.free(on_driver=True).budget < 0:
+            raise NoRoomError
+        return self.planner.free()
+
+    def _fitting(self) -> list[PartStage]:
+        """For each grid on which every stage would fit, that of factoring."""
+        request, stages = self.request, []
+        rank = request.goal.value if request.goal and request.goal.kind == "rank" else 0
+        aim = replace(request.aim, rank=int(rank) or None)
+        for grid in request.grids:
+            worst = np.zeros(1, OFFER)
+            worst["size"], worst["length"] = request.nbytes, 32 * prod(grid.block)
+            with suppress(NoRoomError):
+                resources = self.free(grid)
+                plan_packing(Packed(worst, None), resources)
+                stages.append(
+                    plan_factoring(self.window, self.kernel(grid, aim, self.checked), resources)
+                )
+        self.planner.held = 0
+        return stages

@@ -1,0 +1,1 @@
+"""Computing with block low-rank factors, without forming the matrix."""

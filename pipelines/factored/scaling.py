@@ -1,0 +1,32 @@
+"""What the streamed and the resident product share: their types, their scale and their checks."""
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, pieces, real_view, scale
+from tilerank.pipelines.casting import cast, does_not_fit
+from tilerank.storage.bllr.store import FactorStore
+
+
+def factor_dtype(store: FactorStore, work: DType) -> DType:
+    """Real factors meet a complex operand as twice the columns of real numbers."""
+    return work if store.dtype.kind == "c" else np.finfo(work).dtype
+
+
+def as_factors_see_it(columns: Array, dtype: DType) -> Array:
+    return columns if dtype.kind == "c" else real_view(columns)
+
+
+def shift(store: FactorStore) -> int:
+    """The power of two to keep out of the factors until the end, lest they leave their range."""
+    magnitude = store.header.magnitude
+    return magnitude if abs(magnitude) > 24 else 0
+
+
+def finished(y: Array, x: Array, exponent: int, dtype: DType) -> Array:
+    """Scale and round the product y of x. Finite columns must give finite ones."""
+    scale(y, exponent)
+    if not all(np.isfinite(y[piece]).all() for piece in pieces(y.shape)):
+        for column in range(y.shape[1]):
+            if not np.isfinite(y[:, column]).all() and np.isfinite(x[:, column]).all():
+                raise does_not_fit("A value of the product", y.dtype)
+    return cast(y, dtype)

@@ -1,0 +1,105 @@
+"""Y = F X with the factors read from their store, a block at a time.
+
+A block of rank r and shape m × n takes 2r(m + n) flops for each column of X.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, empty, scale
+from tilerank.cluster.device import Device
+from tilerank.cluster.executor import Tick
+from tilerank.pipelines.factored import scaling
+from tilerank.storage.bllr.records import Terms
+from tilerank.storage.bllr.source import FactorSource, Selection
+from tilerank.storage.bllr.store import Block
+from tilerank.storage.view import Window, load
+
+
+@dataclass(frozen=True)
+class MultiplyFactors:
+    work: DType
+    result: DType
+    on_the_right: bool
+    """Whether the factors are the right operand: X F = (Fᵀ Xᵀ)ᵀ."""
+    threads: int
+    """That share the blocks, each with a sum of its own."""
+
+    def __call__(
+        self, operands: Sequence[Window], diagonal: bool, device: Device[Any], tick: Tick
+    ) -> Array:
+        left, right = operands
+        factors, other = (right.T, left.T) if self.on_the_right else (left, right)
+        y = self.multiply(factors, load(other, self.work), tick)
+        return y.T if self.on_the_right else y
+
+    def multiply(self, factors: Window, x: Array, tick: Tick) -> Array:
+        source, (out_axis, in_axis) = factors.base, factors.orient((0, 1))
+        assert isinstance(source, FactorSource)
+        store, (rows, cols) = source.store, factors.spans
+        outputs = _Segments(source, out_axis, source.select(out_axis, rows))
+        inputs = _Segments(source, in_axis, source.select(in_axis, cols))
+        dtype, shift = scaling.factor_dtype(store, self.work), scaling.shift(store)
+        spread = inputs.zeros(x.shape[1], self.work)
+        spread[inputs.places] = x
+        pieces = inputs.split(scaling.as_factors_see_it(spread, dtype))
+        wanted = outputs.touched[:, None] & inputs.touched
+        needed = store.needed(wanted.T if factors.transposed else wanted)
+        sizes = store.sizes[*needed.T]
+
+        def add_up(positions: Array) -> Array:
+            total = outputs.zeros(x.shape[1], self.work)
+            sums = outputs.split(scaling.as_factors_see_it(total, dtype))
+            with np.errstate(all="ignore"):
+                for block in store.blocks(positions, dtype):
+                    i, j, (left, right) = block.i, block.j, sides(block, shift)
+                    mirrored = store.symmetric and i != j
+                    if (mirrored or not factors.transposed) and i in sums and j in pieces:
+                        sums[i] += left.T @ (pieces[j] if right is None else right @ pieces[j])
+                    if (mirrored or factors.transposed) and j in sums and i in pieces:
+                        inner = left @ pieces[i]
+                        sums[j] += inner if right is None else right.T @ inner
+                    tick(1 / len(needed))
+            return total
+
+        cuts = np.searchsorted(
+            sizes.cumsum(), np.arange(1, self.threads) / self.threads * sizes.sum()
+        )
+        with ThreadPoolExecutor(self.threads, thread_name_prefix="tilerank-factors") as pool:
+            total, *others = pool.map(add_up, np.split(needed, cuts))
+        for other in others:
+            total += other
+        y = np.take(total, outputs.places, 0, empty((len(rows), x.shape[1]), self.work), "clip")
+        return scaling.finished(y, x, shift, self.result)
+
+
+def sides(block: Block, shift: int) -> tuple[Array, Array | None]:
+    """L and R of a block Lᵀ R, less the shift. R is None for a dense block."""
+    values, exponent = block.values, block.exponent - shift
+    if not isinstance(values, Terms):
+        return scale(values, exponent).T, None
+    np.multiply(values.u, scale(values.s, exponent)[:, None], out=values.u)
+    return values.u, values.v
+
+
+class _Segments:
+    """The blocks that a selection touches along one axis, laid end to end."""
+
+    def __init__(self, source: FactorSource, axis: int, selection: Selection) -> None:
+        self.touched = selection.touched
+        self.lengths = source.store.grid.sides[axis].ravel() * self.touched
+        self.starts = self.lengths.cumsum() - self.lengths
+        self.places = self.starts[selection.blocks] + selection.offsets
+
+    def zeros(self, columns: int, dtype: DType) -> Array:
+        array = empty((int(self.lengths.sum()), columns), dtype)
+        array.fill(0)
+        return array
+
+    def split(self, array: Array) -> dict[int, Array]:
+        blocks = np.flatnonzero(self.touched).tolist()
+        return {b: array[self.starts[b] : self.starts[b] + self.lengths[b]] for b in blocks}

@@ -1,0 +1,52 @@
+"""A product that is computed as it is read, for one that is too large to be worth storing."""
+
+from collections.abc import Mapping
+
+from tilerank.buffers import Array, DType, copy_into
+from tilerank.cluster.cpu import Cpu
+from tilerank.cluster.executor import ignore_ticks
+from tilerank.pipelines.product.arithmetic import Arithmetic
+from tilerank.pipelines.product.kernel import Multiply
+from tilerank.pipelines.product.panels import Panels
+from tilerank.storage.grid import as_slice, cut
+from tilerank.storage.source import ReadProfile, Source
+from tilerank.storage.view import Window, resolved
+from tilerank.units import MiB
+
+_SIDE = 1024
+
+
+class ProductSource(Source):
+    def __init__(self, left: Window, right: Window, dtype: DType) -> None:
+        self.left, self.right, self.dtype = left, right, dtype
+        self.shape, inner = (left.shape[0], right.shape[1]), left.shape[1]
+        self.name, self.key = "the product", (left, right, dtype)
+        self.symmetric = left == right.T
+        arithmetic = Arithmetic.of(left.dtype, right.dtype, dtype, inner)
+        depth = max(1, min(inner, _SIDE))
+        self.kernel = Multiply(arithmetic, Panels(_SIDE, depth, _SIDE, read_ahead=False))
+        rows, cols = (min(_SIDE, length) for length in self.shape)
+        held = (
+            rows * cols * arithmetic.entry_bytes + (rows + cols) * depth * arithmetic.work.itemsize
+        )
+        reading = left.base.profile.memory + right.base.profile.memory
+        self.profile = ReadProfile(
+            grain=(1, 1),
+            request=(_SIDE, _SIDE),
+            overhead=held + reading + 6 * MiB,
+            retained=6 * MiB,
+            request_seconds=4e-3,
+            byte_seconds=inner * 5e-12,
+        )
+
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        for down in map(as_slice, cut(range(len(rows)), _SIDE)):
+            for across in map(as_slice, cut(range(len(cols)), _SIDE)):
+                operands = self.left[as_slice(rows[down]), :], self.right[:, as_slice(cols[across])]
+                copy_into(out[down, across], self.kernel(operands, False, Cpu(), ignore_ticks))
+
+    def identity(self) -> str:
+        return "product"  # It is made inside a job, whose own identity covers the operands.
+
+    def resolved(self, stored: Mapping[Source, Source]) -> Source:
+        return ProductSource(resolved(self.left, stored), resolved(self.right, stored), self.dtype)

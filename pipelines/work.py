@@ -1,0 +1,200 @@
+"""Where a job's stages write: a workspace that is resumed and committed, or a temporary folder."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
+from math import prod
+from pathlib import Path
+
+from tilerank.cluster.executor import Executor
+from tilerank.cluster.progress import Progress
+from tilerank.errors import DoesNotFitError, InputChangedError, RefusedError, storage_errors
+from tilerank.pipelines.expression import Expression, describe, digest, fingerprint, sources
+from tilerank.pipelines.options import Options
+from tilerank.pipelines.plan import Plan, bytes_written
+from tilerank.pipelines.report import Report
+from tilerank.pipelines.runner import Runner
+from tilerank.pipelines.stage import PartStage, Stage, Tiling
+from tilerank.storage.destination import Destination
+from tilerank.storage.folder import LocalFolder
+from tilerank.storage.source import Source
+from tilerank.storage.view import Window
+from tilerank.storage.workspace import Record, Workspace, check_space, prepare_journal
+
+_log = logging.getLogger("tilerank")
+_REPLANNED = "Starting again where the plan or scratch folder differs from the last run's."
+
+
+@dataclass
+class Work:
+    """A job adds its stages all at once, or as the results of earlier ones decide them."""
+
+    executor: Executor
+    options: Options
+    expression: Expression
+    names: dict[Source, str | None] = field(default_factory=dict)
+    """Of the inputs, their identities; of the outputs, their folders."""
+    counts: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    started: float = field(default_factory=time.perf_counter)
+
+    def __post_init__(self) -> None:
+        self.runner = Runner(self.executor, self.options.device, Progress(self.options.progress))
+
+    @contextmanager
+    def temporary(self) -> Iterator[None]:
+        """Within this context, stages write to a folder that is removed afterwards."""
+        # Hashing an array could take longer than the job, and there is nothing to resume.
+        identities = {s: s.identity() for s in sources(self.expression) if not s.in_memory}
+        self.names = dict.fromkeys(sources(self.expression))
+        with ExitStack() as stack:
+            root = cache(lambda: stack.enter_context(temporary_folder(self.options.scratch)))
+
+            def place(names: Sequence[str], result: str | None) -> list[LocalFolder]:
+                folders = [LocalFolder(root() / name, durable=False) for name in names]
+                for folder in folders:
+                    prepare_journal(folder)
+                return folders
+
+            self._place = place
+            yield
+        _check_unchanged(identities)
+
+    def commit(
+        self,
+        destination: Destination,
+        overwrite: bool,
+        asked: Record,
+        produce: Callable[[], Path],
+    ) -> bool:
+        """Put what `produce` makes at the destination, whole or not at all.
+
+        The fingerprint of `asked` covers the options that affect the result. Returns False if an
+        earlier run of the same job had only its tidying up left to do.
+        """
+        workspace = Workspace(destination.path)
+        with storage_errors(f"write {destination.path}"), workspace.locked():
+            if not workspace.is_published():
+                destination.check_replaceable(overwrite)
+            identities = {source: source.identity() for source in sources(self.expression)}
+            self.names, value = dict(identities), fingerprint(self.expression, identities)
+            scratch = str(self.options.scratch) if self.options.scratch else None
+            record = replace(asked, fingerprint=value and digest(value, asked), scratch=scratch)
+            if workspace.is_published():
+                same = workspace.holds(record)
+                workspace.discard()
+                if same:
+                    return False
+                destination.check_replaceable(overwrite)
+            self._begin(workspace, record)
+            try:
+                result = produce()
+                _check_unchanged(identities)
+            except BaseException as error:
+                if _hopeless(error) or record.fingerprint is None or not workspace.progress()[0]:
+                    workspace.discard()
+                raise
+            destination.check_replaceable(overwrite)
+            workspace.commit(result, destination)
+        return True
+
+    def add(self, stages: Sequence[Stage | PartStage], final: bool = False) -> list[LocalFolder]:
+        """Give each output a folder. If `final`, the last is the one to be published."""
+        outputs: list[tuple[Source | PartStage, str, int]] = []
+        for stage in stages:
+            outputs += self._name(stage)
+        if not outputs:
+            return []
+        keys, names, sizes = zip(*outputs, strict=True)
+        folders = self._place(names, names[-1] if final else None)
+        check_space({folder.path: size for folder, size in zip(folders, sizes, strict=True)})
+        self.runner.folders.update(zip(keys, folders, strict=True))
+        return folders
+
+    def report(self, path: Path, plan: Plan, ran: bool) -> Report:
+        runner, seconds = self.runner, time.perf_counter() - self.started
+        tasks = runner.tasks_run, runner.tasks_resumed if ran else plan.tasks
+        device = self.options.device.name
+        return Report(path, plan, device, seconds, round(runner.flops), *tasks, tuple(self.notes))
+
+    def _name(self, stage: Stage | PartStage) -> list[tuple[Source | PartStage, str, int]]:
+        """Name each output after all that decides its content, so that no two plans' work mixes.
+
+        For a matrix, tile and panel sizes are not among that: it can resume under another limit.
+        """
+        if isinstance(stage, PartStage):
+            assert isinstance(stage.tiling, Tiling)
+            name = digest(self._describe(stage.window), stage.tiling, stage.signature)
+            self.counts[name] = len(stage.tiling)
+            return [(stage, name, 0)]
+        operands = [self._describe(operand.window) for operand in stage.operands]
+        layout = replace(stage.layout, chunks=(1, 1)) if stage.target.is_file else stage.layout
+        made = len(self.counts), operands, layout.shape, layout.dtype.name, layout.chunks
+        found: list[tuple[Source | PartStage, str, int]] = []
+        for output, inner in zip(stage.outputs, stage.tiling.inner, strict=True):
+            name = self.names[output] = digest(made, inner, stage.tiling.triangle)
+            self.counts[name] = prod(stage.layout.grid)
+            found.append((output, name, bytes_written(stage) // len(stage.tiling.inner)))
+        return found
+
+    def _describe(self, window: Window) -> tuple[object, ...]:
+        base = window.base
+        return describe(window, {base: self.names[base] if base in self.names else base.identity()})
+
+    def _begin(self, workspace: Workspace, record: Record) -> None:
+        """Start or resume, and say why if earlier work is lost or this run's would be."""
+        old = workspace.record
+        if record.fingerprint is None:
+            note = (
+                "Starting afresh: a dask array, an in-memory Zarr array or a kernel function has "
+                "no identity, so this job cannot resume. Save that operand first if it should."
+            )
+            self.notes.append(note)
+            (_log.warning if old else Progress(bool(self.options.progress)).say)(note)
+        elif old and not workspace.holds(record):
+            self._warn("Starting again: the inputs or options changed since the unfinished run.")
+        elif old and old.scratch != record.scratch:
+            self._warn(_REPLANNED)
+        workspace.begin(record)
+
+        def place(names: Sequence[str], result: str | None) -> list[LocalFolder]:
+            if workspace.declare(self.counts, result):
+                self._warn(_REPLANNED)
+            return [workspace.folder(name) for name in names]
+
+        self._place = place
+
+    def _warn(self, note: str) -> None:
+        self.notes.append(note)
+        _log.warning(note)
+
+
+@contextmanager
+def temporary_folder(parent: Path | None) -> Iterator[Path]:
+    with storage_errors(f"create a scratch folder in {parent or tempfile.gettempdir()}"):
+        if parent:
+            parent.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory("", "tilerank-", parent, ignore_cleanup_errors=True)
+    with folder as name:
+        yield Path(name).resolve()
+
+
+def _hopeless(error: BaseException) -> bool:
+    """Mending these changes the inputs or the options, so no tile would be reused."""
+    refused_values = isinstance(error, RefusedError) and isinstance(error, ValueError)
+    return refused_values or isinstance(error, DoesNotFitError | InputChangedError)
+
+
+def _check_unchanged(identities: Mapping[Source, str | None]) -> None:
+    for source, identity in identities.items():
+        if source.identity() != identity:
+            raise InputChangedError(
+                f"{source.name} changed while the job was reading it, so the result was "
+                "discarded. Run the job again once nothing is writing to it."
+            )

@@ -1,0 +1,1 @@
+"""The store of block low-rank factors (docs/format.md)."""

@@ -1,0 +1,109 @@
+"""One block as bytes: a record, and the entry of the index that describes it.
+
+A low-rank record is a list of terms σ u vᵀ in descending order of σ. Smaller terms need fewer
+digits, so the list runs from double through single to half precision, and any start of it is a
+record too.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, Shape, as_bytes, mirrored, real_view
+
+WIDTHS = (8, 4, 2)
+"""Bytes of the float types, in the order of a record and of an entry's first columns."""
+DENSE, EXPONENT, COLUMNS = 3, 4, 5
+"""An entry also holds the width of a dense record's floats, and a power of two for any record."""
+ORIGINAL = 1
+"""In place of a width: a dense record in the matrix's own dtype."""
+LARGEST_RANK = 2**15 - 1
+
+
+class Terms(NamedTuple):
+    """The block uᵀ diag(s) v."""
+
+    u: Array
+    s: Array
+    v: Array
+
+
+def parts(dtype: DType) -> int:
+    """Floats in one number."""
+    return 2 if dtype.kind == "c" else 1
+
+
+def term_bytes(rows: Any, cols: Any, dtype: DType, width: Any) -> Any:
+    return 8 + (rows + cols) * parts(dtype) * width
+
+
+def dense_bytes(numbers: Any, dtype: DType, width: Any) -> Any:
+    return numbers * np.where(width == ORIGINAL, dtype.itemsize, width * parts(dtype))
+
+
+def dense_numbers(rows: Any, cols: Any, triangle: Any) -> Any:
+    return np.where(triangle, rows * (rows + 1) // 2, rows * cols)
+
+
+def encode_terms(terms: Terms, counts: tuple[int, ...]) -> Array:
+    """`counts` says how many of the terms take each width."""
+    shape, dtype = (terms.u.shape[1], terms.v.shape[1]), terms.u.dtype
+    groups, start = [], 0
+    for width, count in zip(WIDTHS, counts, strict=True):
+        if count:
+            group, span = np.empty(count, _term(shape, dtype, width)), slice(start, start + count)
+            group["s"] = terms.s[span]
+            group["u"] = real_view(np.ascontiguousarray(terms.u[span]))
+            group["v"] = real_view(np.ascontiguousarray(terms.v[span]))
+            groups.append(as_bytes(group))
+            start += count
+    return np.concatenate(groups)
+
+
+def decode_terms(record: Array, counts: tuple[int, ...], shape: Shape, dtype: DType) -> Terms:
+    """`dtype` is the one to widen u and v to, and is complex if the record is."""
+    rank = sum(counts)
+    terms = Terms(
+        np.empty((rank, shape[0]), dtype), np.empty(rank), np.empty((rank, shape[1]), dtype)
+    )
+    start = offset = 0
+    for width, count in zip(WIDTHS, counts, strict=True):
+        if count:
+            group = np.frombuffer(record, _term(shape, dtype, width), count, offset)
+            span = slice(start, start + count)
+            terms.s[span] = group["s"]
+            real_view(terms.u)[span], real_view(terms.v)[span] = group["u"], group["v"]
+            start, offset = start + count, offset + group.nbytes
+    return terms
+
+
+def encode_dense(block: Array, width: int, triangle: bool) -> Array:
+    values = block[_upper(len(block))] if triangle else np.ascontiguousarray(block)
+    if width == ORIGINAL:
+        return as_bytes(values.astype(values.dtype.newbyteorder("<")))
+    return as_bytes(real_view(values).astype(f"<f{width}"))
+
+
+def decode_dense(
+    record: Array, width: int, triangle: bool, shape: Shape, original: DType, dtype: DType
+) -> Array:
+    if width == ORIGINAL:
+        values = np.frombuffer(record, original.newbyteorder("<")).astype(dtype)
+    else:
+        values = np.frombuffer(record, f"<f{width}").astype(np.finfo(dtype).dtype).view(dtype)
+    if not triangle:
+        return values.reshape(shape)
+    block = np.empty(shape, dtype)
+    block[_upper(shape[0])] = values
+    return mirrored(block)
+
+
+def _upper(side: int) -> Array:
+    return ~np.tri(side, k=-1, dtype=bool)
+
+
+@lru_cache(64)
+def _term(shape: Shape, dtype: DType, width: int) -> DType:
+    rows, cols = (side * parts(dtype) for side in shape)
+    return np.dtype([("s", "<f8"), ("u", f"<f{width}", (rows,)), ("v", f"<f{width}", (cols,))])

@@ -1,0 +1,158 @@
+"""Opening a store of factors, and reading its blocks verified."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, allocate
+from tilerank.errors import DamagedError, InputChangedError
+from tilerank.storage.bllr import records
+from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS, Header
+from tilerank.storage.bllr.records import COLUMNS, DENSE, WIDTHS, Terms
+from tilerank.storage.folder import Folder
+from tilerank.storage.grid import round_up
+from tilerank.storage.manifest import Manifest, damaged
+from tilerank.storage.native import NativeSource
+from tilerank.storage.view import View, load
+
+
+class Block(NamedTuple):
+    i: int
+    j: int
+    values: Terms | Array
+    exponent: int
+    """The block is its values times 2 to this power."""
+
+
+class FactorStore:
+    def __init__(self, folder: Folder) -> None:
+        self.folder, self.header = folder, Header.read(folder)
+        self.grid, self.symmetric = self.header.grid, self.header.symmetric
+        self.members = {name: self._member(name) for name in self.header.members}
+        self.index = load(View.of(self.members[INDEX])).reshape(*self.grid.counts, COLUMNS)
+        self.orders = tuple(
+            load(View.of(self.members[name]))[:, 0] if name in self.members else None
+            for name in ORDERS
+        )
+        """For rows and for columns: the user's index of each stored one, if they differ."""
+
+    def _member(self, name: str) -> NativeSource:
+        manifest = Manifest.read(self.folder / name)
+        if manifest is None or manifest.digest != self.header.members[name]:
+            raise damaged(self.folder, f"its array {name} is missing or belongs to another store")
+        return NativeSource(self.folder / name, manifest)
+
+    def check_unchanged(self) -> None:
+        if Header.read(self.folder).digest != self.header.digest:
+            raise InputChangedError(
+                f"{self.folder} changed after it was opened. Open it again and repeat the call."
+            )
+
+    @property
+    def dtype(self) -> DType:
+        """Of the approximation."""
+        original = self.header.dtype
+        return original if original.kind in "fc" else np.dtype("f8")
+
+    @property
+    def nbytes(self) -> int:
+        return self.members[FACTORS].shape[0]
+
+    @property
+    def terms(self) -> Array:
+        counts: Array = self.index[..., :DENSE].sum(axis=-1)
+        return counts
+
+    @property
+    def dense(self) -> Array:
+        flags: Array = self.index[..., DENSE] > 0
+        return flags
+
+    @property
+    def ranks(self) -> Array:
+        """Of every block, stored or mirrored. A dense one counts as of full rank."""
+        ranks: Array = np.where(self.dense, np.minimum(*self.grid.sides), self.terms)
+        return np.maximum(ranks, ranks.T) if self.symmetric else ranks
+
+    @property
+    def numbers(self) -> Array:
+        """Entries of u and v, or of the dense square, in each stored block."""
+        rows, cols = self.grid.sides
+        numbers: Array = np.where(self.dense, rows * cols, self.terms * (rows + cols))
+        return numbers
+
+    @cached_property
+    def sizes(self) -> Array:
+        """Bytes in each block's record."""
+        (rows, cols), dtype = self.grid.sides, self.header.dtype
+        triangle = np.eye(*self.grid.counts, dtype=bool) & self.symmetric
+        numbers = records.dense_numbers(rows, cols, triangle)
+        sizes: Array = records.dense_bytes(numbers, dtype, self.index[..., DENSE])
+        for column, width in enumerate(WIDTHS):
+            sizes += self.index[..., column] * records.term_bytes(rows, cols, dtype, width)
+        return sizes
+
+    @cached_property
+    def starts(self) -> Array:
+        starts: Array = self.sizes.cumsum().reshape(self.sizes.shape) - self.sizes
+        return starts
+
+    @property
+    def reader_memory(self) -> int:
+        """What `blocks` holds, with two blocks decoded to double precision."""
+        decoded = int(self.numbers.max()) * 8 * records.parts(self.dtype)
+        return self._buffer_bytes + 3 * decoded + 64 * self.grid.blocks
+
+    @property
+    def _buffer_bytes(self) -> int:
+        return int(self.sizes.max()) + 3 * self.members[FACTORS].chunks[0]
+
+    def needed(self, wanted: Array) -> Array:
+        """The positions of the records behind the wanted blocks, in the order of the store."""
+        return np.argwhere(((wanted | wanted.T) if self.symmetric else wanted) & (self.sizes > 0))
+
+    def blocks(self, positions: Iterable[Array], dtype: DType) -> Iterator[Block]:
+        """Decode records. In the order of the store, no chunk is read twice."""
+        reader = _Reader(self.members[FACTORS], self._buffer_bytes)
+        for i, j in positions:
+            try:
+                record = reader.read(self.starts.item(i, j), self.sizes.item(i, j))
+            except DamagedError:
+                self.check_unchanged()  # A store that was replaced is not a damaged one.
+                raise
+            *counts, dense, exponent = self.index[i, j].tolist()
+            shape, triangle = self.grid.block_shape(i, j), self.symmetric and i == j
+            values: Terms | Array
+            if dense:
+                values = records.decode_dense(
+                    record, dense, triangle, shape, self.header.dtype, dtype
+                )
+            else:
+                values = records.decode_terms(record, tuple(counts), shape, dtype)
+            yield Block(int(i), int(j), values, exponent)
+
+
+class _Reader:
+    """Stretches of a vector of bytes. It keeps the chunks of the last one."""
+
+    def __init__(self, source: NativeSource, size: int) -> None:
+        self.source, self.chunk = source, source.chunks[0]
+        self.buffer, self.held = allocate(size), range(0)
+
+    def read(self, start: int, size: int) -> Array:
+        held, chunk = self.held, self.chunk
+        if not held.start <= start <= start + size <= held.stop:
+            wanted = range(start // chunk * chunk, round_up(start + size, chunk))
+            kept = held.stop - wanted.start if wanted.start in held else 0
+            self.buffer[:kept] = self.buffer[len(held) - kept : len(held)]
+            self.held = range(0)
+            for first in wanted[kept::chunk]:
+                place = self.buffer[first - wanted.start :][:chunk]
+                if problem := self.source.problem(first // chunk, 0, place):
+                    raise damaged(self.source.name, problem)
+            self.held = wanted
+        return self.buffer[start - self.held.start :][:size]
