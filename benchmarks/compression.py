@@ -33,14 +33,16 @@ def covariance(n, **options):
     return tr.kernel_matrix(points, "exponential", length_scale=0.1, **options)
 
 
-def race(rounds, **calls):
+def race(rounds, repeats=1, **calls):
     """Contenders take turns, and the median counts."""
     seconds = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            start = time.perf_counter()
-            call()
-            seconds[name].append(time.perf_counter() - start)
+            time.sleep(0.2)  # OpenBLAS's threads spin for a while after the last contender's call.
+            for _ in range(repeats):
+                start = time.perf_counter()
+                call()
+                seconds[name].append(time.perf_counter() - start)
     for name, found in seconds.items():
         median, low, high = (1000 * f(found) for f in (statistics.median, min, max))
         print(f"  {name:<22} {median:9.1f} ms  ({low:.1f} to {high:.1f})", flush=True)
@@ -52,12 +54,15 @@ def in_block_order(matrix, factors):
     return matrix.compute(progress=False)[order][:, order].copy()
 
 
+def blocks_of(dense, side):
+    starts = range(0, len(dense), side)
+    return [dense[i : i + side, j : j + side] for i in starts for j in starts]
+
+
 def each_block(function, dense, side):
     """On every core, with one BLAS thread each, which is the fastest way for LAPACK."""
-    starts = range(0, len(dense), side)
-    blocks = [dense[i : i + side, j : j + side] for i in starts for j in starts]
     with threadpool_limits(1), ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(function, blocks))
+        return list(pool.map(function, blocks_of(dense, side)))
 
 
 def measured_error(factors, matrix):
@@ -104,12 +109,14 @@ def speed(arguments):
     times = race(
         arguments.rounds,
         exact=lambda: each_block(lambda block: len(np.linalg.svd(block)), dense, side),
+        exact_in_a_loop=lambda: [len(np.linalg.svd(block)) for block in blocks_of(dense, side)],
         lazy=lambda: compress(matrix),
         stored=lambda: compress(stored),
         without_symmetry=lambda: compress(stored, symmetry=False),
     )
     for name in ("lazy", "stored", "without_symmetry"):
-        print(f"  {name}: {times['exact'] / times[name]:.1f} times faster (target 8)")
+        shared, loop = (times[peer] / times[name] for peer in ("exact", "exact_in_a_loop"))
+        print(f"  {name}: {shared:.1f} times faster (target 8); than the loop, {loop:.1f}")
 
 
 def apply(arguments):
@@ -118,8 +125,8 @@ def apply(arguments):
     for columns, target in (((), 4), ((64,), 5), ((512,), 5)):
         x = np.random.default_rng(1).standard_normal((8192, *columns))
         assert np.linalg.norm(factors.apply(x) - dense @ x) <= 3 * TOL * np.linalg.norm(dense @ x)
-        rounds = arguments.rounds * (3 if columns else 20)
-        times = race(rounds, dense=partial(np.matmul, dense, x), factors=partial(factors.apply, x))
+        calls = {"dense": partial(np.matmul, dense, x), "factors": partial(factors.apply, x)}
+        times = race(arguments.rounds, 3 if columns else 20, **calls)
         gain = times["dense"] / times["factors"]
         print(f"  x of shape {x.shape}: {gain:.1f} times faster (target {target})")
 

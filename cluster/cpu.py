@@ -21,7 +21,7 @@ class Cpu:
     @contextmanager
     def task(self, threads: int) -> Iterator[None]:
         # Kernels look for overflow themselves, and NaN is a value like any other.
-        with _blas_threads.limited(threads), np.errstate(all="ignore"):
+        with blas_threads.limited(threads), np.errstate(all="ignore"):
             try:
                 yield
             finally:
@@ -54,13 +54,14 @@ class Cpu:
         return np.linalg.qr(a)[0]
 
     def svd(self, a: Array) -> tuple[Array, Array, Array]:
-        if a.shape[0] < a.shape[1]:  # LAPACK is faster on tall matrices.
-            v, s, u = self.svd(a.T)
-            return u.T, s, v.T
+        if a.shape[1] < a.shape[2]:  # LAPACK is faster on tall matrices.
+            v, s, u = self.svd(a.mT)
+            return u.mT, s, v.mT
         try:
             u, s, v = np.linalg.svd(a, full_matrices=False)
         except np.linalg.LinAlgError:  # Divide and conquer fails on a few matrices.
-            u, s, v = scipy.linalg.svd(a, full_matrices=False, lapack_driver="gesvd")
+            each = [scipy.linalg.svd(one, False, lapack_driver="gesvd") for one in a]
+            u, s, v = map(np.stack, zip(*each, strict=True))
         return u, s, v
 
 
@@ -70,13 +71,14 @@ class _BlasThreads:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._tasks = 0
-        self._limiter: Any = None
+        self._original: list[int] = []
 
     @contextmanager
     def limited(self, threads: int) -> Iterator[None]:
         with self._lock:
             if not self._tasks:
-                self._limiter = _libraries().limit(limits=threads)
+                self._original = [library.num_threads for library in _libraries()]
+                _set_threads([threads] * len(self._original))
             self._tasks += 1
         try:
             yield
@@ -84,16 +86,25 @@ class _BlasThreads:
             with self._lock:
                 self._tasks -= 1
                 if not self._tasks:
-                    self._limiter.restore_original_limits()
+                    _set_threads(self._original)
 
 
-_blas_threads = _BlasThreads()
+blas_threads = _BlasThreads()
 _libc = ctypes.CDLL(None)
 
 
 @cache
 def _libraries() -> Any:
-    return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def _set_threads(counts: list[int]) -> None:
+    for library, count in zip(_libraries(), counts, strict=True):
+        # From 3.8, threadpoolctl ignores every thread but the first that set OpenBLAS's count.
+        release = getattr(library, "clear_controlling_thread", lambda force: None)
+        release(force=True)
+        library.set_num_threads(count)
+        release(force=True)
 
 
 def _return_freed_memory() -> None:

@@ -37,7 +37,7 @@ class Device(Protocol[Resident]):
         """C += Bᵀ B, on and above the diagonal, without conjugation."""
 
     def orthonormal(self, a: Resident) -> Resident:
-        """Orthonormal columns whose span holds those of A."""
+        """For each matrix of a stack, orthonormal columns whose span holds its own."""
 
     def svd(self, a: Resident) -> tuple[Resident, Resident, Resident]:
-        """U, σ and Vᴴ of the thin decomposition."""
+        """U, σ and Vᴴ of the thin decomposition of each matrix of a stack."""

@@ -13,9 +13,13 @@ from tilerank.cluster.budget import Resources, local_resources
 from tilerank.cluster.executor import Batch, Observer, Tick
 
 
+def local_cores() -> int:
+    return int(dask.config.get("num_workers", None) or CPU_COUNT)
+
+
 class LocalExecutor:
     def resources(self, limit: int | None) -> Resources:
-        return local_resources(limit, dask.config.get("num_workers", None) or CPU_COUNT)
+        return local_resources(limit, local_cores())
 
     def run(self, batch: Batch, observer: Observer) -> None:
         stopped = threading.Event()

@@ -25,7 +25,7 @@ from tilerank.units import MiB
 
 _NAMES = ("exponential", "gaussian", "matern")
 _SMOOTHEST = 50
-_CELL = 2**15
+_CELL = 2**16
 
 
 def kernel_matrix(
@@ -117,7 +117,8 @@ class _Kernel:
             )
         return _Kernel(float(nu))
 
-    def __call__(self, x: Array, y: Array, unit: float) -> Array:
+    def __call__(self, x: Array, y: Array, unit: float, out: Array | None) -> Array:
+        """The values, in `out` if that saves a copy."""
         from scipy.spatial.distance import cdist
 
         if self.function is not None:
@@ -130,7 +131,7 @@ class _Kernel:
                     "return a value for each pair."
                 )
             return values
-        r: Array = cdist(x, y, "sqeuclidean" if self.nu == np.inf else "euclidean")
+        r: Array = cdist(x, y, "sqeuclidean" if self.nu == np.inf else "euclidean", out=out)
         assert self.nu is not None
         np.multiply(r, -0.5 / unit**2 if self.nu == np.inf else -sqrt(2 * self.nu) / unit, out=r)
         if self.nu in (0.5, np.inf):
@@ -206,13 +207,16 @@ class KernelSource(Source):
             y = self.points[j]
             for strip, _ in pieces((len(down), len(j)), max(_CELL, len(j))):
                 i = down[strip]
-                values = self.kernel(self.points[i], y, self.unit)
+                place = out[strip, left : left + width]
+                direct = place.flags.c_contiguous and place.dtype == self.dtype == np.float64
+                values = self.kernel(self.points[i], y, self.unit, place if direct else None)
                 if values.dtype.kind == "c" != self.dtype.kind:
                     raise DTypeError("The kernel returned complex values. Give dtype='complex128'.")
-                if self.nugget:
+                if self.nugget and np.intersect1d(i, j, assume_unique=True).size:
                     values = values + self.nugget * (i[:, None] == j)
                 if values.dtype != self.dtype:
                     values = cast(
                         np.array(values, np.result_type(values, float), order="C"), self.dtype
                     )
-                out[strip, left : left + width] = values
+                if values is not place:
+                    place[...] = values

@@ -1,18 +1,18 @@
 """Take one offer for each block: the fewest bytes for an error, or the least error for some bytes.
 
 At a price μ, each block takes the offer with the least of (what is minimised + μ · what is
-limited). The lowest price that keeps the limit is optimal up to one block's step, and a last pass
-spends what that step leaves over. Offers are passed over in batches, never held all at once.
+limited). The lowest price that keeps the limit is optimal up to one block's step, and last passes
+spend what that step leaves over. Offers are passed over in batches, never held all at once.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from math import log2, sqrt
+from math import fsum, log2, sqrt
 
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.pipelines.compression.offers import OFFER
+from tilerank.pipelines.compression.ledger import joined
 
 Tables = Callable[[], Iterable[Array]]
 """Gives the offers anew for each pass. Those of a block are consecutive, and in one table."""
@@ -20,6 +20,7 @@ Tables = Callable[[], Iterable[Array]]
 _BATCH = 2**14
 _PRICES = 9
 _PASSES = 6
+_SPENDING_PASSES = 2
 _EXTREME = 330.0
 """The base-2 logarithm of a price beyond any trade of bytes for squared relative error."""
 
@@ -27,7 +28,7 @@ _EXTREME = 330.0
 @dataclass(frozen=True)
 class Outcome:
     taken: Array
-    """One offer for each block."""
+    """One offer for each block, in the order of the grid."""
     size: float
     error: float
     """Relative to the norm, as is `bound`."""
@@ -60,10 +61,10 @@ class _Market:
     def __init__(self, tables: Tables, limit_bytes: bool) -> None:
         self.tables, self.limit_bytes = tables, limit_bytes
         self.only: Array | None = None
-        firsts = [batch[_starts(batch)][["scale", "norm"]] for batch in self._batches()]
-        scales, norms = (np.concatenate([f[name] for f in firsts]) for name in ("scale", "norm"))
+        firsts = joined([batch[_starts(batch)] for batch in self._batches()])
+        scales, norms = firsts["scale"], firsts["norm"]
         self.scale = int(scales[norms > 0].max()) if norms.any() else 0
-        self.norm = float(np.ldexp(norms, 2 * (scales.astype(int) - self.scale)).sum())
+        self.norm = fsum(np.ldexp(norms, 2 * (scales.astype(int) - self.scale)))
         self.magnitude = self.scale + log2(self.norm) / 2 if self.norm else -np.inf
 
     def relative(self, offers: Array, field: str) -> Array:
@@ -80,19 +81,37 @@ class _Market:
         return totals
 
     def choose(self, low: float, high: float, limit: float) -> Array:
-        """The offers at the high price, improved first where the low price would differ."""
-        slack, picks = limit - self.totals(np.array([high]))[0], []
+        """The offers at the high price, moved towards those at the low one, and then anywhere."""
+        taken = self._at(high)
+        taken = self._improved(taken, self._at(low), limit)
+        for _ in range(_SPENDING_PASSES):
+            taken = self._improved(taken, self._affordable(taken, limit), limit)
+        return taken[np.argsort(taken["block"])]
+
+    def _at(self, price: float) -> Array:
+        return joined([b[_cheapest(*self._terms(b), price, _starts(b))] for b in self._batches()])
+
+    def _affordable(self, taken: Array, limit: float) -> Array:
+        """Each block's best offer, if it could have all that is left over."""
+        used = self._terms(taken)[1]
+        most, found, first = used + max(0, limit - fsum(used)), [], 0
         for batch in self._batches():
             starts, (minimised, limited) = _starts(batch), self._terms(batch)
-            picked, eager = (_cheapest(minimised, limited, p, starts) for p in (high, low))
-            slack = _improve(minimised, limited, starts, picked, picked != eager, slack)
-            picks.append(picked)
-        taken = []
-        for batch, picked in zip(self._batches(), picks, strict=True):
-            everywhere = np.ones(len(picked), bool)
-            slack = _improve(*self._terms(batch), _starts(batch), picked, everywhere, slack)
-            taken.append(batch[picked])
-        return np.concatenate(taken)
+            allowed = np.repeat(
+                most[first : first + len(starts)], np.diff(starts, append=len(batch))
+            )
+            found.append(batch[_least(np.where(limited <= allowed, minimised, np.inf), starts)])
+            first += len(starts)
+        return joined(found)
+
+    def _improved(self, taken: Array, better: Array, limit: float) -> Array:
+        """Largest gain first. Nothing here depends on the order in which the blocks came."""
+        (old, used), (new, wanted) = self._terms(taken), self._terms(better)
+        slack, taken = limit - fsum(used), taken.copy()
+        for k in np.lexsort((taken["block"], new - old))[: np.count_nonzero(new < old)].tolist():
+            if (extra := wanted[k] - used[k]) <= slack:
+                taken[k], slack = better[k], slack - extra
+        return taken
 
     def _terms(self, batch: Array) -> tuple[Array, Array]:
         """What is minimised, and what is limited."""
@@ -109,16 +128,12 @@ class _Market:
         rows, several = 0, False
         for table in self.tables():
             if rows >= _BATCH:
-                yield _joined(waiting)
+                yield joined(waiting)
                 waiting, rows, several = [], 0, True
             waiting.append(table)
             rows += len(table)
-        yield (last := _joined(waiting))
+        yield (last := joined(waiting))
         self.only = None if several else last
-
-
-def _joined(tables: list[Array]) -> Array:
-    return np.frombuffer(b"".join(table.tobytes() for table in tables), OFFER)
 
 
 def _starts(batch: Array) -> Array:
@@ -127,23 +142,10 @@ def _starts(batch: Array) -> Array:
 
 def _cheapest(minimised: Array, limited: Array, price: float, starts: Array) -> Array:
     """The position of each block's cheapest offer; of equals, the first."""
-    cost = minimised + 2.0**price * limited
+    return _least(minimised + 2.0**price * limited, starts)
+
+
+def _least(cost: Array, starts: Array) -> Array:
     least = np.repeat(np.minimum.reduceat(cost, starts), np.diff(starts, append=len(cost)))
     positions = np.flatnonzero(cost == least)
     return positions[positions.searchsorted(starts)]
-
-
-def _improve(
-    minimised: Array, limited: Array, starts: Array, picked: Array, where: Array, slack: float
-) -> float:
-    """Move blocks to better offers, the largest gain first, while the slack lasts."""
-    lengths = np.diff(starts, append=len(limited))
-    current = np.repeat(picked, lengths)
-    gains = np.where(limited - limited[current] <= slack, minimised[current] - minimised, 0)
-    best = np.maximum.reduceat(gains, starts) * where
-    for block in np.argsort(-best, kind="stable")[: np.count_nonzero(best > 0)]:
-        span = slice(starts[block], starts[block] + lengths[block])
-        extra = limited[span] - limited[picked[block]]
-        choice = int(np.argmin(np.where(extra <= slack, minimised[span], np.inf)))
-        picked[block], slack = span.start + choice, slack - extra[choice]
-    return slack

@@ -1,24 +1,29 @@
 """The stage that reads the matrix and makes every block's offers."""
 
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 from typing import Any
 
 import numpy as np
-import xxhash
 
-from tilerank.buffers import Array, DType, allocate, carve, copy_into, pieces
+from tilerank.buffers import Array, DType, Shape, allocate, as_bytes, carve, copy_into
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
 from tilerank.errors import NotFiniteError
 from tilerank.pipelines.compression.goal import Aim
-from tilerank.pipelines.compression.offers import Block, NotFiniteBlockError
+from tilerank.pipelines.compression.ledger import Ledger
+from tilerank.pipelines.compression.offers import Stack
 from tilerank.pipelines.stage import Tile
 from tilerank.storage.bllr.grid import BlockGrid
 from tilerank.storage.bllr.writing import Orders
+from tilerank.storage.grid import as_slice
 from tilerank.storage.parts import Part
-from tilerank.storage.view import Window, load
+from tilerank.storage.view import Window, load, read
+from tilerank.units import MiB
+
+Span = tuple[slice, slice]
 
 
 class AsymmetricError(Exception):
@@ -41,6 +46,11 @@ def work_dtype(dtype: DType) -> DType:
     return np.result_type(dtype, np.float64)
 
 
+def stack_height(grid: BlockGrid, dtype: DType) -> int:
+    """Blocks that are decomposed together: as many as stay in the cache."""
+    return max(1, min(64, 8 * MiB // (prod(grid.block) * work_dtype(dtype).itemsize)))
+
+
 @dataclass(frozen=True)
 class Factor:
     """Its tiles are counted in blocks."""
@@ -51,63 +61,65 @@ class Factor:
     symmetric: bool
     checked: bool
     """Whether symmetry is a conjecture, to be checked on each pair of blocks."""
+    by_block: bool = False
+    """Whether blocks are read one by one, rather than the tile at once."""
+    sample: tuple[Shape, ...] = ()
+    """If given, a tile's rows count along these blocks, and not along the grid."""
 
     def __call__(self, window: Window, tile: Tile, device: Device[Any], tick: Tick) -> Part:
-        tables, payload, start = [], [], 0
-        for (i, j), block in self._blocks(window, tile, device):
-            for record, table in block.offers(self.aim, (i, j)):
-                table["block"], table["part"] = (
-                    i * self.grid.counts[1] + j,
-                    (tile.rows.start, tile.cols.start),
+        ledger = Ledger((tile.rows.start, tile.cols.start))
+        span = None if self.by_block else self.grid.span(tile.rows, tile.cols)
+        reader, mirror = _Reader(window, span), _Reader(window.T, span) if self.checked else None
+        height = min(stack_height(self.grid, window.dtype), len(tile.rows) * len(tile.cols))
+        dtypes = window.dtype, *[work_dtype(window.dtype)] * 3
+        buffers = [allocate(height * prod(self.grid.block) * dtype.itemsize) for dtype in dtypes]
+        for (shape, triangle), positions in self._groups(tile).items():
+            for first in range(0, len(positions), height):
+                some = positions[first : first + height]
+                spans = [self.grid.span(range(i, i + 1), range(j, j + 1)) for i, j in some]
+                raw, *work = (
+                    carve(b, (len(some), *shape), d) for b, d in zip(buffers, dtypes, strict=True)
                 )
-                if self.symmetric and i != j:
-                    for field in ("norm", "error", "bound"):
-                        table[field] *= 2
-                if len(record):
-                    table["start"], table["length"] = start, len(record)
-                    table["checksum"] = xxhash.xxh3_64_intdigest(record.data)
-                    payload.append(record.data)
-                    start += len(record)
-                tables.append(table.tobytes())
-            tick(1 / max(1, tile.work))
-        return Part(b"".join(tables), payload)
-
-    def _blocks(
-        self, window: Window, tile: Tile, device: Device[Any]
-    ) -> Iterator[tuple[tuple[int, int], Block]]:
-        down, across = self.grid.span(tile.rows, tile.cols)
-        values = mirror = load(window[down, across])
-        if self.checked and down != across:
-            mirror = load(window[across, down])
-        dtype = work_dtype(window.dtype)
-        buffers = [allocate(prod(self.grid.block) * dtype.itemsize) for _ in range(2)]
-        for i in tile.rows:
-            for j in tile.cols:
-                if tile.symmetry == "diagonal" and j < i:
-                    continue
-                rows, cols = self.grid.span(range(i, i + 1), range(j, j + 1))
-                top, left = rows.start - down.start, cols.start - across.start
-                height, width = self.grid.block_shape(i, j)
-                inside = slice(top, top + height), slice(left, left + width)
-                raw, (work, spare) = (
-                    values[inside],
-                    (carve(b, (height, width), dtype) for b in buffers),
+                reader.fill(raw, spans)
+                numbers = np.array(some) @ (self.grid.counts[1], 1)
+                stack = Stack(
+                    raw, numbers, work, triangle, 1 + (self.symmetric and not triangle), ledger
                 )
-                try:
-                    block = Block(raw, work, spare, self.symmetric and i == j, device)
-                except NotFiniteBlockError:
-                    row, col = np.argwhere(~np.isfinite(raw))[0].tolist()
+                if not np.isfinite(stack.norms).all():
+                    k, row, col = np.argwhere(~np.isfinite(raw))[0].tolist()
                     raise NotFiniteEntryError(
-                        rows.start + row, cols.start + col, raw[row, col]
-                    ) from None
-                if self.checked and not _equal(raw, mirror.T[inside], buffers[1]):
-                    raise AsymmetricError
-                yield (i, j), block
+                        spans[k][0].start + row, spans[k][1].start + col, raw[k, row, col]
+                    )
+                if mirror:
+                    mirror.fill(turned := carve(buffers[-1], raw.shape, raw.dtype), spans)
+                    if not np.array_equal(raw, turned):
+                        raise AsymmetricError
+                stack.offer(self.aim, device)
+                tick(len(some) / max(1, tile.work))
+        return ledger.part()
+
+    def _groups(self, tile: Tile) -> dict[tuple[Shape, bool], list[Shape]]:
+        """The tile's blocks by shape, and by whether they are their own mirror images."""
+        groups = defaultdict(list)
+        for i, j in self.sample[as_slice(tile.rows)] or product(tile.rows, tile.cols):
+            if i <= j or tile.symmetry != "diagonal":
+                groups[self.grid.block_shape(i, j), self.symmetric and i == j].append((i, j))
+        return groups
 
 
-def _equal(one: Array, other: Array, buffer: Array) -> bool:
-    """For arrays that are laid out in opposite orders."""
-    if one.strides[0] < one.strides[1]:
-        one, other = one.T, other.T
-    copy_into(turned := carve(buffer, one.shape, one.dtype), other)
-    return all(np.array_equal(one[piece], turned[piece]) for piece in pieces(one.shape))
+class _Reader:
+    def __init__(self, window: Window, tile: Span | None) -> None:
+        self.window, self.tile = window, tile and load(window[tile])
+        self.top: int = tile[0].start if tile else 0
+        self.left: int = tile[1].start if tile else 0
+        self.workspace = allocate(0 if tile else window.base.profile.workspace)
+
+    def fill(self, stack: Array, spans: list[Span]) -> None:
+        for out, (rows, cols) in zip(stack, spans, strict=True):
+            if self.tile is not None:
+                corner = self.tile[rows.start - self.top :, cols.start - self.left :]
+                copy_into(out, corner[: out.shape[0], : out.shape[1]])
+            elif self.window.transposed:
+                copy_into(out, load(self.window[rows, cols]))
+            else:
+                read(self.window[rows, cols], out.dtype, as_bytes(out), self.workspace)

@@ -11,7 +11,7 @@ from tilerank.errors import UnreachableError
 from tilerank.pipelines.compression.allocation import Outcome, Tables
 from tilerank.pipelines.compression.factoring import AsymmetricError
 from tilerank.pipelines.compression.goal import Aim, Goal
-from tilerank.pipelines.compression.offers import OFFER
+from tilerank.pipelines.compression.ledger import OFFER
 from tilerank.pipelines.compression.packing import Packed, plan_packing
 from tilerank.pipelines.compression.search import Search
 from tilerank.pipelines.compression.setting import Setting
@@ -83,7 +83,7 @@ class Compression:
 
     def _pack(self, outcome: Outcome, grid: BlockGrid, parts: Parts) -> Path:
         setting, request = self.setting, self.setting.request
-        taken = outcome.taken[np.argsort(outcome.taken["block"])]
+        taken = outcome.taken
         stage = plan_packing(Packed(taken, parts.journal), setting.free(grid))
         setting.planner.include(stage)
         folder = setting.work.add([stage], final=True)[-1] / CHUNKS

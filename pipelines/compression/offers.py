@@ -1,227 +1,216 @@
-"""The ways in which one block could be stored, each with its size and its measured error.
+"""Round the factors of a stack of blocks, and offer every truncation and the dense forms.
 
-Errors are measured on the bytes that would be stored, against the block itself. Whatever offers
+Errors are measured on the values that would be stored, against the block itself. Whatever offers
 are taken later, the error of the whole is then known without another look at the matrix.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import frexp, ldexp, sqrt
+from math import frexp, ldexp, prod, sqrt
 from typing import Any
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, Shape, copy_into, mirrored, real_view, scale
+from tilerank.buffers import Array, DType, Shape, mirrored, real_view, scale
 from tilerank.cluster.device import Device
 from tilerank.pipelines.compression.goal import Aim
+from tilerank.pipelines.compression.ledger import OFFER, Ledger
 from tilerank.pipelines.compression.svd import (
     EPSILON,
     MARGIN,
     Decomposer,
     Decomposition,
-    squared_norm,
+    remainder,
+    squared_norms,
+    tails,
 )
 from tilerank.storage.bllr import records
-from tilerank.storage.bllr.records import COLUMNS, DENSE, EXPONENT, ORIGINAL, WIDTHS, Terms
-
-OFFER = np.dtype(
-    [
-        ("block", "<i8"),  # Its position in the grid, row by row.
-        ("entry", "<i2", COLUMNS),  # Of the index.
-        ("scale", "<i2"),  # The next three are squares, in units of 4 to this power.
-        ("norm", "<f8"),
-        ("error", "<f8"),
-        ("bound", "<f8"),  # The error, with all that evaluating the factors could add.
-        ("size", "<i8"),  # The offer is this many bytes from the start of a record.
-        ("part", "<i4", 2),  # The record's place in scratch, and its checksum.
-        ("start", "<i8"),
-        ("length", "<i8"),
-        ("checksum", "<u8"),
-    ],
-    align=True,
-)
+from tilerank.storage.bllr.records import DENSE, EXPONENT, ORIGINAL, WIDTHS
 
 _ROUNDING = {width: 0.18 * (float(np.finfo(f"f{width}").eps) / 2) ** 2 for width in WIDTHS}
 """The mean squared relative error of rounding to each width. It guides; it proves nothing."""
-_NOTHING = np.empty(0, np.uint8)
-
-
-class NotFiniteBlockError(Exception):
-    pass
-
-
-def normalised(raw: Array, out: Array, triangle: bool) -> tuple[int, float]:
-    """Copy a block to double precision, scaled so that no square overflows or underflows.
-
-    Returns the power of two that it was divided by, and its squared norm after that.
-    """
-    copy_into(out, raw)
-    norm = squared_norm(out)
-    if triangle and np.isfinite(out).all():
-        norm = squared_norm(mirrored(out))
-    if 1e-100 < norm < 1e100:
-        return 0, norm
-    largest = _largest(out)
-    if not np.isfinite(largest):
-        raise NotFiniteBlockError
-    exponent = frexp(largest)[1]
-    return exponent, squared_norm(scale(out, -exponent))
 
 
 @dataclass
-class Block:
+class Stack:
+    """Blocks of one shape. A norm that is not finite shows that one of its values is not."""
+
     raw: Array
-    values: Array
-    """A buffer of the same shape in double precision, as is `spare`."""
-    spare: Array
+    numbers: Array
+    """Their positions in the grid, row by row."""
+    buffers: Sequence[Array]
+    """Three stacks of the same shape, in double precision."""
     triangle: bool
-    """Whether it lies on the diagonal of a symmetric matrix."""
-    device: Device[Any]
+    """Whether they lie on the diagonal of a symmetric matrix."""
+    weight: int
+    """2 if each also stands for its mirror image."""
+    ledger: Ledger
 
     def __post_init__(self) -> None:
-        self.exponent, self.norm = normalised(self.raw, self.values, self.triangle)
+        self.shape: Shape = self.raw.shape[1], self.raw.shape[2]
         self.dtype: DType = self.raw.dtype
-        self.shape: Shape = self.raw.shape[0], self.raw.shape[1]
-        self.numbers = int(records.dense_numbers(*self.shape, self.triangle))
+        self.own_width = max(2, self.dtype.itemsize // records.parts(self.dtype))
+        self.exponents = np.zeros(len(self.raw), int)
+        self.values, *self.spares = self.buffers
+        if self.dtype == self.values.dtype and not self.triangle:
+            self.norms = squared_norms(self.raw)
+            if _is_moderate(self.norms).all():
+                self.values = self.raw
+                return
+        self.values[...] = self.raw
+        for block in self.values if self.triangle and np.isfinite(self.values).all() else ():
+            mirrored(block)
+        # A power of two keeps squares from overflowing and underflowing.
+        for k in np.flatnonzero(~_is_moderate(squared_norms(self.values))):
+            self.exponents[k] = frexp(_largest(self.values[k]))[1]
+            scale(self.values[k], -self.exponents.item(k))
+        self.norms = squared_norms(self.values)
 
-    def offers(self, aim: Aim | None, position: Shape) -> Iterator[tuple[Array, Array]]:
-        """Records, each with a table of the offers that are starts of it."""
+    def offer(self, aim: Aim | None, device: Device[Any]) -> None:
+        """Without an aim, only to store nothing, which tells the norm."""
         if aim is None or aim.rank is None:
-            yield _NOTHING, self._table([0], [self.norm], exact=True)
+            nothing = self._table(np.arange(len(self.raw)), 0, self.norms[:, None], exact=True)
+            self.ledger.add(nothing, [b""] * len(nothing))
         if aim is None:
             return
-        rng = np.random.default_rng([aim.seed, *position])
-        decomposer = Decomposer(self.values, self.norm, self.spare, rng, self.device)
-        if aim.rank is not None:
-            yield self._fixed_rank(decomposer, min(aim.rank, *self.shape), aim.width)
+        seeds = [(aim.seed, number) for number in self.numbers.tolist()]
+        decomposer = Decomposer(self.values, self.norms, self.spares, seeds, device)
+        if aim.rank is None:
+            self._for_level(decomposer, aim)
             return
-        per_entry = 2.0 ** min(2 * (aim.level - self.exponent), 900)
-        share, ceiling = per_entry * self.raw.size, (per_entry or 5e-324) * aim.reach
-        if self.norm <= share / MARGIN:
-            return
-        widths = self._dense_widths(aim.width, ceiling)
-        enough = next((w for w in widths if self._rounding(w) <= share), widths[-1])
-        dense = int(records.dense_bytes(self.numbers, self.dtype, enough))
-        width = self._own_width() if enough == ORIGINAL else enough
-        most = dense // records.term_bytes(*self.shape, self.dtype, aim.width or width)
-        smallest = float("inf")
-        if found := decomposer.to_accuracy(share, ceiling, most):
+        rank = min(aim.rank, *self.shape)
+        for found in decomposer.to_rank(rank):
             found = decomposer.symmetrised(found) if self.triangle else found
-            record, table = self._low_rank(found, share, aim.width, 2 * dense)
-            yield record, table
-            smallest = table["size"][table["bound"] <= share].min(initial=2**62)
-        for width in widths:
-            if records.dense_bytes(self.numbers, self.dtype, width) >= smallest:
-                break
-            record, table = self._dense(width)
-            yield record, table
-            if table["bound"][0] <= share / MARGIN:
-                break
+            errors = found.errors()[:, rank]
+            if self.dtype.kind in "fc":  # Factors need be no finer than the matrix's own rounding.
+                own = _ROUNDING[max(4, self.own_width)] * self.norms[found.which]
+                errors = np.maximum(errors, 200 * own)
+            widths = _widths(found.terms.s, np.full(len(errors), rank), errors / 80, aim.width)
+            table, stored = self._rounded(found, widths)
+            self.ledger.add(table[:, rank - 1 : rank], stored)
 
-    def _own_width(self) -> int:
-        return max(2, self.dtype.itemsize // records.parts(self.dtype))
+    def _for_level(self, decomposer: Decomposer, aim: Aim) -> None:
+        per_entry = np.exp2(np.clip(2 * (aim.level - self.exponents), -900, 900))
+        shares, ceilings = per_entry * prod(self.shape), per_entry * aim.reach
+        which = np.flatnonzero(self.norms > shares / MARGIN)
+        if not len(which):
+            return
+        # Past this rank, a block is smaller dense, in the narrowest type that its share allows.
+        enough = np.full(len(shares), aim.width or self.own_width)
+        for width in (w for w in (4, 2) if w < self.own_width and not aim.width):
+            enough[_ROUNDING[width] * self.norms <= shares] = width
+        dense = records.dense_bytes(self._entries, self.dtype, enough)
+        most = dense // records.term_bytes(*self.shape, self.dtype, enough)
+        smallest = np.full(len(shares), np.inf)
+        for found in decomposer.to_accuracy(which, shares, ceilings, most):
+            found = decomposer.symmetrised(found) if self.triangle else found
+            at, errors = found.which, found.errors()
+            ranks = np.count_nonzero(errors[:, :-1] > shares[at, None] / MARGIN, axis=1)
+            left = errors[np.arange(len(at)), ranks]
+            allowances = np.maximum(shares[at] - left, shares[at] / 10) / 3
+            widths = _widths(found.terms.s, np.maximum(1, ranks), allowances, aim.width)
+            sizes = records.term_bytes(*self.shape, self.dtype, widths).cumsum(axis=1)
+            widths[:, 1:] *= sizes[:, 1:] <= 2 * dense[at, None]
+            table, stored = self._rounded(found, widths)
+            self.ledger.add(table, stored, widths > 0)
+            good = (table["bound"] <= self.weight * shares[at, None]) & (widths > 0)
+            smallest[at] = np.where(good, table["size"], np.inf).min(axis=1)
+        narrowest = records.dense_bytes(self._entries, self.dtype, aim.width or 2) // 2
+        for k in which[smallest[which] > narrowest].tolist():
+            for width in self._dense_widths(k, aim.width, ceilings[k]):
+                if records.dense_bytes(self._entries, self.dtype, width) >= smallest[k]:
+                    break
+                if self._dense(k, width) <= shares[k] / MARGIN:
+                    break
 
-    def _rounding(self, width: int) -> float:
-        return _ROUNDING.get(width, 0.0) * self.norm
+    @property
+    def _entries(self) -> int:
+        return int(records.dense_numbers(*self.shape, self.triangle))
 
-    def _dense_widths(self, fixed: int | None, ceiling: float) -> list[int]:
+    def _dense_widths(self, k: int, fixed: int | None, ceiling: float) -> list[int]:
         """From the narrowest that could be of use."""
-        own = self._own_width()
         if fixed:
-            return [ORIGINAL if fixed == own and self.dtype.kind in "fc" else fixed]
+            return [ORIGINAL if fixed == self.own_width and self.dtype.kind in "fc" else fixed]
         # Values that came from a narrower type, or are small integers, round without error.
-        exact = [w for w in (2, 4) if w < own and self._first_row_fits(w)]
-        narrower = [w for w in (2, 4) if w < own and (w in exact or self._rounding(w) <= ceiling)]
-        return [*narrower, ORIGINAL]
+        few = real_view(self.values[k])[0, :8]
+        narrower = [
+            width
+            for width in (2, 4)
+            if _ROUNDING[width] * self.norms[k] <= ceiling or (few.astype(f"f{width}") == few).all()
+        ]
+        return [*(width for width in narrower if width < self.own_width), ORIGINAL]
 
-    def _first_row_fits(self, width: int) -> bool:
-        row = real_view(self.values)[0, :8]
-        return bool((row.astype(f"f{width}") == row).all())
-
-    def _fixed_rank(
-        self, decomposer: Decomposer, rank: int, width: int | None
-    ) -> tuple[Array, Array]:
-        found = decomposer.to_rank(rank)
-        found = decomposer.symmetrised(found) if self.triangle else found
-        # The matrix's own rounding is as good as factors need be.
-        error = max(found.errors()[rank], 200 * self._rounding(max(4, self._own_width())))
-        error = error if self.dtype.kind in "fc" else found.errors()[rank]
-        terms = Terms(*(array[:rank] for array in found.terms))
-        record, table = self._rounded(terms, _counts(terms.s, error / 80, width))
-        return record, table[-1:]
-
-    def _low_rank(
-        self, found: Decomposition, share: float, width: int | None, most_bytes: int
-    ) -> tuple[Array, Array]:
-        errors = found.errors()
-        rank = max(1, int(np.count_nonzero(errors[:-1] > share / MARGIN)))
-        allowance = max(share - errors[rank], share / 10) / 3
-        narrowest = records.term_bytes(*self.shape, self.dtype, width or 2)
-        terms = Terms(
-            *(array[: max(1, min(rank, most_bytes // narrowest))] for array in found.terms)
-        )
-        return self._rounded(terms, _counts(terms.s, allowance, width))
-
-    def _rounded(self, terms: Terms, counts: tuple[int, ...]) -> tuple[Array, Array]:
-        """The record, and the error of every start of it.
+    def _rounded(self, found: Decomposition, widths: Array) -> tuple[Array, list[bytes]]:
+        """The offers of every start of each record, and the records.
 
         With E the error of all the terms, leaving out the terms T makes it ‖E‖² + 2⟨E, T⟩ + ‖T‖².
         All three are as small as the error itself, so nothing cancels.
         """
-        record = records.encode_terms(terms, counts)
-        u, s, v = records.decode_terms(record, counts, self.raw.shape, self.values.dtype)
-        u *= -s[:, None]
-        np.copyto(rest := self.spare, self.values)
-        self.device.gemm(u.T, v, rest)
-        crossed = np.einsum("ij,ij->i", u.conj() @ rest, v.conj()).real
-        products = ((u.conj() @ u.T) * (v.conj() @ v.T)).real
-        added = 2 * (np.triu(products).sum(axis=1) - crossed) - products.diagonal()
-        errors = np.append(added[:0:-1].cumsum()[::-1], 0.0) + squared_norm(rest)
-        widths = np.repeat(WIDTHS, counts)
-        sizes = records.term_bytes(*self.shape, self.dtype, widths).cumsum()
-        table = self._table(sizes, np.maximum(errors, 0))
-        table["entry"][:, :DENSE] = (widths[:, None] == WIDTHS).cumsum(axis=0)
-        table["entry"][:, EXPONENT] = self.exponent
-        return record, table
+        stored, (u, s, v) = records.encode_terms(found.terms, widths)
+        u = u * s[..., None]
+        rest = remainder(self.values, found.which, u.mT, v, self.spares[0])
+        crossed = np.vecdot(v, u.conj() @ rest).real
+        products = ((u.conj() @ u.mT) * (v.conj() @ v.mT)).real
+        added = 2 * (np.triu(products).sum(axis=2) + crossed) - products.diagonal(0, 1, 2)
+        errors = np.maximum(0, tails(added)[:, 1:] + squared_norms(rest)[:, None])
+        sizes = records.term_bytes(*self.shape, self.dtype, widths).cumsum(axis=1)
+        table = self._table(found.which, sizes, errors)
+        table["entry"][..., :DENSE] = (widths[..., None] == WIDTHS).cumsum(axis=1)
+        table["entry"][..., EXPONENT] = self.exponents[found.which, None]
+        return table, stored
 
-    def _dense(self, width: int) -> tuple[Array, Array]:
+    def _dense(self, k: int, width: int) -> float:
+        """Returns the bound on its error."""
         if width == ORIGINAL:
-            record, error, exponent = records.encode_dense(self.raw, width, self.triangle), 0.0, 0
+            record, error, exponent = (
+                records.encode_dense(self.raw[k], width, self.triangle),
+                0.0,
+                0,
+            )
         else:
             # The largest value goes just under the top of half precision.
-            shift = frexp(_largest(self.values))[1] - 15
-            np.copyto(rest := self.spare, self.values)
+            shift = frexp(_largest(self.values[k]))[1] - 15
+            np.copyto(rest := self.spares[0][0], self.values[k])
             record = records.encode_dense(scale(rest, -shift), width, self.triangle)
             rest -= records.decode_dense(
-                record, width, self.triangle, rest.shape, self.dtype, rest.dtype
+                record, width, self.triangle, self.shape, self.dtype, rest.dtype
             )
-            error, exponent = ldexp(squared_norm(rest), 2 * shift), self.exponent + shift
-        table = self._table([len(record)], [error], exact=width == ORIGINAL)
-        table["entry"][:, DENSE], table["entry"][:, EXPONENT] = width, exponent
-        return record, table
+            error, exponent = (
+                ldexp(squared_norms(rest[None])[0], 2 * shift),
+                self.exponents[k] + shift,
+            )
+        table = self._table(np.array([k]), len(record), np.array([[error]]), width == ORIGINAL)
+        table["entry"][..., DENSE], table["entry"][..., EXPONENT] = width, exponent
+        self.ledger.add(table, [record.tobytes()])
+        return float(table["bound"].item()) / self.weight
 
-    def _table(self, sizes: Any, errors: Any, exact: bool = False) -> Array:
-        table = np.zeros(len(sizes), OFFER)
-        table["scale"], table["norm"], table["size"] = self.exponent, self.norm, sizes
-        table["error"] = table["bound"] = errors
-        if not exact:  # Two sums of the terms in double precision: ours, and the user's.
-            rounding = (3 + sqrt(len(sizes))) * EPSILON * sqrt(self.norm)
-            underflow = ldexp(sqrt(self.raw.size) * len(sizes), -1074 - self.exponent)
-            table["bound"] = np.square(np.sqrt(table["error"]) + (rounding + underflow))
+    def _table(self, which: Array, sizes: Any, errors: Array, exact: bool = False) -> Array:
+        table, bounds = np.zeros(errors.shape, OFFER), errors
+        norms, exponents = self.norms[which, None], self.exponents[which, None]
+        if not exact:  # The terms are summed twice in double precision: by us, and by the user.
+            terms = np.arange(1, errors.shape[1] + 1)
+            rounding = (3 + np.sqrt(terms)) * EPSILON * np.sqrt(norms)
+            underflow = np.ldexp(sqrt(prod(self.shape)) * terms, -1074 - exponents)
+            bounds = np.square(np.sqrt(errors) + rounding + underflow)
+        table["block"], table["scale"], table["size"] = self.numbers[which, None], exponents, sizes
+        for name, values in (("norm", norms), ("error", errors), ("bound", bounds)):
+            table[name] = self.weight * values
         return table
 
 
-def _counts(s: Array, allowance: float, fixed: int | None) -> tuple[int, ...]:
-    """How many terms take each width, if each narrower type may add about `allowance`."""
-    if fixed:
-        return tuple(len(s) * (width == fixed) for width in WIDTHS)
-    tails = 2 * np.square(s)[::-1].cumsum()
-    halves, singles = tails.searchsorted(
-        [allowance / _ROUNDING[2], allowance / _ROUNDING[4]], "right"
-    )
-    return len(s) - int(singles), int(singles - halves), int(halves)
+def _widths(s: Array, ranks: Array, allowances: Array, fixed: int | None) -> Array:
+    """Of each term, or 0 past the rank, if each narrower type may add about the allowance."""
+    kept = np.arange(s.shape[1]) < ranks[:, None]
+    exposed, widths = 2 * tails(np.square(s) * kept)[:, :-1], np.full(s.shape, fixed or 8)
+    for width in () if fixed else (4, 2):
+        widths[_ROUNDING[width] * exposed <= allowances[:, None]] = width
+    widths[~kept] = 0
+    return widths
+
+
+def _is_moderate(norms: Array) -> Array:
+    return (norms > 1e-100) & (norms < 1e100)
 
 
 def _largest(values: Array) -> float:
-    """NaN if there is any."""
-    return float(np.maximum(real_view(values).max(), -real_view(values).min()))
+    return float(max(real_view(values).max(), -real_view(values).min()))

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilerank.buffers import Array, Shape
-from tilerank.pipelines.compression.offers import OFFER
 
 Weights = Mapping[tuple[int, int], float]
 """For each sampled block, how many it stands for."""
@@ -59,8 +58,11 @@ def folded(weights: Weights) -> Weights:
     return found
 
 
-def weighted(summary: bytes, weight: float) -> Array:
-    table = np.frombuffer(summary, OFFER).copy()
+def weighted(offers: Array, weights: Weights, counts: Shape) -> Array:
+    """In the order of the grid, however tasks shared the blocks."""
+    table = offers[np.argsort(offers["block"], kind="stable")]
+    blocks, lengths = np.unique(table["block"], return_counts=True)
+    weight = np.repeat([weights[divmod(block, counts[1])] for block in blocks.tolist()], lengths)
     table["size"] = np.rint(table["size"] * weight)
     for field in ("norm", "error", "bound"):
         table[field] *= weight

@@ -13,7 +13,7 @@ from tilerank.cluster.budget import Resources
 from tilerank.cluster.selection import resources_of
 from tilerank.pipelines.compression.factoring import Factor, NotFiniteEntryError
 from tilerank.pipelines.compression.goal import Aim
-from tilerank.pipelines.compression.offers import OFFER
+from tilerank.pipelines.compression.ledger import OFFER
 from tilerank.pipelines.compression.ordering import reordered
 from tilerank.pipelines.compression.packing import Packed, plan_packing
 from tilerank.pipelines.compression.request import Request
@@ -82,7 +82,7 @@ class Setting:
 
     def free(self, grid: BlockGrid) -> Resources:
         """What tasks may use, while this process holds an offer for each block, and the orders."""
-        self.planner.held = 8 * MiB + 6 * OFFER.itemsize * grid.blocks
+        self.planner.held = 8 * MiB + 8 * OFFER.itemsize * grid.blocks
         self.planner.held += 48 * sum(grid.shape) * (self.request.orders is not None)
         if self.planner.free(on_driver=True).budget < 0:
             raise NoRoomError

@@ -13,6 +13,7 @@ from tilerank.pipelines.compression import sampling
 from tilerank.pipelines.compression.allocation import Outcome, Tables, allocate
 from tilerank.pipelines.compression.factoring import AsymmetricError
 from tilerank.pipelines.compression.goal import Aim, Goal
+from tilerank.pipelines.compression.ledger import OFFER
 from tilerank.pipelines.compression.sampling import Weights
 from tilerank.pipelines.compression.search import Search
 from tilerank.pipelines.compression.setting import Setting
@@ -104,9 +105,9 @@ class Survey:
         kernel = setting.kernel(setting.grids[size], aim, checked)
         stage = plan_sample(setting.window, kernel, list(weights), setting.free(kernel.grid))
         setting.planner.include(stage)
-        summaries = setting.work.runner.summarise(stage)
-        tables = [*map(sampling.weighted, summaries, weights.values())]
-        return lambda: tables
+        offers = np.frombuffer(b"".join(setting.work.runner.summarise(stage)), OFFER)
+        table = sampling.weighted(offers, weights, kernel.grid.counts)
+        return lambda: [table]
 
 
 def _gain(goal: Goal, before: Outcome, after: Outcome) -> float:

@@ -1,12 +1,17 @@
-"""Truncated singular value decompositions of one block, in double precision.
+"""Truncated singular value decompositions of a stack of blocks, in double precision.
 
-The randomized ones find an orthonormal Q with W = Q B + R, and decompose the small B. They form
-the residual R, so its norm is known and not estimated. Truncating Q B to any rank leaves a squared
-error within ‖R‖² of the best possible, which tells when power iterations can be left out.
+The randomized ones find an orthonormal Q with W = Q B + R, and decompose the small B. The norm of
+R is computed, not estimated. Truncating Q B to any rank leaves a squared error within ‖R‖² of the
+best possible, which tells when power iterations can be left out.
 
-Errors and norms here are squares of Frobenius norms.
+Blocks go through each step together, since threads that make many short calls spend their time
+waiting for the GIL. No block's result depends on the others. Errors and norms here are squares
+of Frobenius norms, with one value for each block.
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,119 +25,203 @@ EPSILON = float(np.finfo(np.float64).eps)
 MARGIN = 16
 """A block is resolved to this fraction of its share of the error, so that ranks can be traded."""
 
-_STEP = 16
+_STEP = 12
 _ALWAYS_EXACT = 32
 _MOST_ITERATIONS = 30
 
 
 class Decomposition(NamedTuple):
+    which: Array
+    """The blocks' positions in the stack."""
     terms: Terms
-    residual: float
+    residual: Array
 
     def errors(self) -> Array:
         """Of keeping 0, 1, ... or all of the terms."""
-        tails: Array = np.append(np.square(self.terms.s)[::-1].cumsum()[::-1], 0.0)
-        return tails + self.residual
+        errors: Array = tails(np.square(self.terms.s)) + self.residual[:, None]
+        return errors
+
+    def only(self, keep: Array) -> Decomposition:
+        terms = Terms(*(array[keep] for array in self.terms))
+        return Decomposition(self.which[keep], terms, self.residual[keep])
 
 
-def squared_norm(a: Array) -> float:
-    return float(np.vdot(a, a).real)
+class _Range(NamedTuple):
+    """What is known of some blocks so far: W = Q B + R."""
+
+    which: Array
+    q: Array
+    b: Array
+    residual: Array
+    before: Array
+    """The residual before the last step."""
+    slots: Array
+    """Where the last R that was formed lies in its buffer."""
+
+    def only(self, keep: Array) -> _Range:
+        return _Range(*(array[keep] for array in self))
+
+
+def tails(values: Array) -> Array:
+    """For each row, the sums from each position on, and then zero."""
+    sums = np.zeros((len(values), values.shape[1] + 1))
+    np.cumsum(values[:, ::-1], axis=1, out=sums[:, -2::-1])
+    return sums
+
+
+def squared_norms(stack: Array) -> Array:
+    rows = stack.reshape(len(stack), -1)
+    norms: Array = np.vecdot(rows, rows).real
+    return norms
+
+
+def remainder(stack: Array, which: Array, left: Array, right: Array, buffer: Array) -> Array:
+    """`stack[which] - left @ right`, in the buffer."""
+    out: Array = np.matmul(left, right, out=buffer[: len(which)])
+    if len(which) == len(stack):
+        np.subtract(stack, out, out=out)
+    else:
+        for block, position in zip(out, which, strict=True):
+            np.subtract(stack[position], block, out=block)
+    return out
 
 
 @dataclass
 class Decomposer:
-    block: Array
-    norm: float
-    spare: Array
-    """Of the block's shape, to be overwritten."""
-    rng: np.random.Generator
+    blocks: Array
+    norms: Array
+    spares: Sequence[Array]
+    """Two stacks like the blocks, to be overwritten."""
+    seeds: Sequence[Sequence[int]]
     device: Device[Any]
 
-    def exact(self) -> Decomposition:
-        u, s, v = self.device.svd(self.block)
-        return Decomposition(Terms(u.T, s, v), 0.0)
+    def __post_init__(self) -> None:
+        self.side = min(self.blocks.shape[1:])
+        self.floors = (8 * EPSILON) ** 2 * self.norms
+        self.streams = [np.random.PCG64(seed) for seed in self.seeds]
 
-    def to_accuracy(self, share: float, ceiling: float, most: int) -> Decomposition | None:
-        """Terms down to an error well under `share`.
+    def exact(self, which: Array) -> Decomposition:
+        u, s, v = self.device.svd(self.blocks[which])
+        return Decomposition(which, Terms(u.mT, s, v), np.zeros(len(which)))
 
-        None if no rank near `most`, past which a dense block is smaller, could reach `ceiling`.
+    def to_accuracy(
+        self, which: Array, shares: Array, ceilings: Array, most: Array
+    ) -> list[Decomposition]:
+        """Terms down to an error well under each block's share.
+
+        A block is left out if no rank near `most`, past which it is smaller dense, could bring it
+        under its ceiling.
         """
-        side = min(self.block.shape)
-        if side <= _ALWAYS_EXACT:
-            return self.exact()
-        goal, most = max(share / MARGIN, self._floor), min(most + _STEP // 2, side)
-        np.copyto(residual := self.spare, self.block)
-        q, b, left = self.block[:, :0], self.block[:0], self.norm
-        while True:
-            step, before = min(max(_STEP, len(b) // 2), most - len(b)), left
-            sketch = residual @ self._gaussian(step)
-            if len(b):
-                sketch -= q @ (q.conj().T @ sketch)
-            basis = self.device.orthonormal(sketch)
-            rows = basis.conj().T @ residual
-            self.device.gemm(-basis, rows, residual)
-            q, b = (np.hstack([q, basis]), np.vstack([b, rows])) if len(b) else (basis, rows)
-            left = squared_norm(residual)
-            if left <= goal:
-                return self._decomposed(q, b, left)
-            if left <= 0.7 * share and 8 * left > before and 3 * len(b) <= side:
-                # So slow a decay would take many more columns; sharpen these instead.
-                return self._iterated(self._decomposed(q, b, left), len(b))
-            if len(b) >= most:
-                hoped = left * min(1, left / before) ** ((min(side, 2 * most) - most) / step)
-                return self.exact() if hoped <= ceiling else None
-            if left <= ceiling and 2 * len(b) >= side:
-                return self.exact()
+        if self.side <= _ALWAYS_EXACT:
+            return [self.exact(which)]
+        goals = np.maximum(shares / MARGIN, self.floors)
+        most = np.minimum(most + _STEP // 2, self.side)
+        rest, spares, norms = self.blocks, list(self.spares), self.norms[which]
+        if len(which) < len(rest):
+            rest = np.take(rest, which, 0, spares[1][: len(which)], "clip")
+        known = _Range(which, rest[..., :0], rest[:, :0], norms, norms, np.arange(len(which)))
+        resolved, slow, hard = [], [], []
+        while len(known.which):
+            rank = known.b.shape[1]
+            step = min(max(_STEP, rank // 24 * 8), self.side - rank)
+            known, basis, rows = self._widened(known, rest, step)
+            done = known.residual <= goals[known.which]
+            resolved.append(known.only(done))
+            known, rank = known.only(~done), rank + step
+            if done.all():
+                break
+            rest = remainder(rest, known.slots, basis[~done], rows[~done], spares[0])
+            spares.reverse()
+            known = known._replace(residual=squared_norms(rest), slots=np.arange(len(rest)))
+            at, left = known.which, known.residual
+            done = left <= goals[at]
+            # So slow a decay would take many more columns; power iterations sharpen these instead.
+            flat = (left <= 0.7 * shares[at]) & (8 * left > known.before) & (3 * rank <= self.side)
+            further = np.maximum(0, np.minimum(self.side, 2 * most[at]) - rank) / step
+            hopeful = left * np.minimum(1, left / known.before) ** further <= ceilings[at]
+            large = (rank >= most[at]) | (hopeful & (2 * rank >= self.side))
+            resolved.append(known.only(done))
+            slow.append(known.only(flat & ~done))
+            hard.append(at[large & hopeful & ~flat & ~done])
+            known = known.only(~(done | flat | large))
+            if 0 < len(known.which) < len(rest):
+                for slot, position in enumerate(known.slots):
+                    rest[slot] = rest[position]
+                rest = rest[: len(known.which)]
+                known = known._replace(slots=np.arange(len(rest)))
+        found = [self._decomposed(*group[:4]) for group in resolved if len(group.which)]
+        for group in (group for group in slow if len(group.which)):
+            found += self._iterated(self._decomposed(*group[:4]), group.b.shape[1])
+        return found + [self.exact(which) for which in hard if len(which)]
 
-    def to_rank(self, rank: int) -> Decomposition:
+    def to_rank(self, rank: int) -> list[Decomposition]:
         """At least `rank` terms, of which the first `rank` are nearly the best."""
-        size = rank + max(10, rank // 4)
-        if 3 * size > min(self.block.shape):
-            return self.exact()
-        return self._iterated(self._projected(self._gaussian(size)), rank)
+        size, which = rank + max(10, rank // 4), np.arange(len(self.blocks))
+        if 3 * size > self.side:
+            return [self.exact(which)]
+        return list(self._iterated(self._projected(which, self._random(which, size)), rank))
 
     def symmetrised(self, found: Decomposition) -> Decomposition:
-        """For a block that equals its transpose, terms that each do, and are no worse."""
-        terms = found.terms
-        q = self.device.orthonormal(np.vstack([terms.u, terms.v]).T)
-        core = q.conj().T @ self.block @ q.conj()
+        """For blocks that equal their transposes, terms that each do, and are no worse."""
+        q = self.device.orthonormal(np.concatenate([found.terms.u, found.terms.v], axis=1).mT)
+        core, size = q.conj().mT @ self.blocks[found.which] @ q.conj(), q.shape[2]
         if core.dtype.kind == "c":  # Takagi's factorization, from a real eigenproblem.
-            real, imaginary, size = core.real, core.imag, len(core)
-            values, vectors = np.linalg.eigh(np.block([[real, imaginary], [imaginary, -real]]))
-            values, vectors = values[size:], vectors[:size, size:] + 1j * vectors[size:, size:]
+            values, vectors = np.linalg.eigh(
+                np.block([[core.real, core.imag], [core.imag, -core.real]])
+            )
+            values, vectors = (
+                values[:, size:],
+                vectors[:, :size, size:] + 1j * vectors[:, size:, size:],
+            )
         else:
             values, vectors = np.linalg.eigh(core)
-        order = np.argsort(-np.abs(values), kind="stable")
-        u, values = vectors[:, order].T @ q.T, values[order]
-        v = np.where(values[:, None] < 0, -u, u)
-        return Decomposition(Terms(u, np.abs(values), v), found.residual)
+        order = np.argsort(-np.abs(values), axis=1, kind="stable")
+        values = np.take_along_axis(values, order, 1)
+        u = np.take_along_axis(vectors.mT @ q.mT, order[..., None], 1)
+        return found._replace(
+            terms=Terms(u, np.abs(values), np.where(values[..., None] < 0, -u, u))
+        )
 
-    @property
-    def _floor(self) -> float:
-        return (8 * EPSILON) ** 2 * self.norm
+    def _random(self, which: Array, columns: int) -> Array:
+        """Uniform about zero, which sketches as well as Gaussian and is ten times as quick."""
+        size = self.blocks.shape[2] * columns
+        bits = np.stack([self.streams[k].random_raw(-(-size // 4)) for k in which])
+        values: Array = bits.view(np.int16)[:, :size].reshape(len(which), -1, columns) + 0.5
+        return values
 
-    def _gaussian(self, columns: int) -> Array:
-        return self.rng.standard_normal((self.block.shape[1], columns))
+    def _widened(self, known: _Range, rest: Array, step: int) -> tuple[_Range, Array, Array]:
+        """Add columns that span most of R. The new residual is an upper bound, by Pythagoras."""
+        sketch = rest @ self._random(known.which, step)
+        if known.b.shape[1]:
+            sketch -= known.q @ (known.q.conj().mT @ sketch)
+        basis = self.device.orthonormal(sketch)
+        rows, before = basis.conj().mT @ rest, known.residual
+        left = np.maximum(0, before - squared_norms(rows)) + 32 * EPSILON * before
+        q, b = np.concatenate([known.q, basis], axis=2), np.concatenate([known.b, rows], axis=1)
+        return known._replace(q=q, b=b, residual=left, before=before), basis, rows
 
-    def _decomposed(self, q: Array, b: Array, residual: float) -> Decomposition:
+    def _decomposed(self, which: Array, q: Array, b: Array, residual: Array) -> Decomposition:
         u, s, v = self.device.svd(b)
-        return Decomposition(Terms(u.T @ q.T, s, v), residual)
+        return Decomposition(which, Terms(u.mT @ q.mT, s, v), residual)
 
-    def _projected(self, directions: Array) -> Decomposition:
-        q = self.device.orthonormal(self.block @ directions)
-        b = q.conj().T @ self.block
-        np.copyto(self.spare, self.block)
-        self.device.gemm(-q, b, self.spare)
-        return self._decomposed(q, b, squared_norm(self.spare))
+    def _projected(self, which: Array, directions: Array) -> Decomposition:
+        blocks = np.take(self.blocks, which, 0, self.spares[1][: len(which)], "clip")
+        q = self.device.orthonormal(blocks @ np.ascontiguousarray(directions))
+        b = q.conj().mT @ blocks
+        rest = remainder(blocks, which, q, b, self.spares[0])
+        return self._decomposed(which, q, b, squared_norms(rest))
 
-    def _iterated(self, found: Decomposition, rank: int) -> Decomposition:
+    def _iterated(self, found: Decomposition, rank: int) -> Iterator[Decomposition]:
         """Power iterations, each from orthonormal vectors, until the error at `rank` settles."""
-        error = found.errors()[rank]
-        for _ in range(_MOST_ITERATIONS):
-            if error <= self._floor or 50 * found.residual <= error:
-                break
-            found, before = self._projected(found.terms.v.conj().T), error
-            error = found.errors()[rank]
-            if error > (0.997 if rank < len(found.terms.s) else 0.95) * before:
-                break
-        return found
+        enough = 0.997 if rank < found.terms.s.shape[1] else 0.95
+        before = np.full(len(found.which), np.inf)
+        for iteration in range(_MOST_ITERATIONS + 1):
+            error = found.errors()[:, rank]
+            done = (error <= self.floors[found.which]) | (50 * found.residual <= error)
+            done |= (error > enough * before) | (iteration == _MOST_ITERATIONS)
+            if done.any():
+                yield found.only(done)
+            if done.all():
+                return
+            found = self._projected(found.which[~done], found.terms.v[~done].conj().mT)
+            before = error[~done]

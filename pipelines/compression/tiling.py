@@ -1,23 +1,27 @@
 """Choose how many blocks a task of the factoring stage takes. Arithmetic only: no I/O."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, chain, pairwise, product
 from math import prod
 
 import numpy as np
 
 from tilerank.cluster.budget import Resources
 from tilerank.pipelines import costs
-from tilerank.pipelines.compression.factoring import Factor, work_dtype
-from tilerank.pipelines.compression.offers import OFFER
+from tilerank.pipelines.compression.factoring import Factor, stack_height, work_dtype
+from tilerank.pipelines.compression.ledger import OFFER
 from tilerank.pipelines.costs import Numbers
 from tilerank.pipelines.stage import Cost, PartStage, Schedule, Tile, Tiling
 from tilerank.storage.bllr.records import parts
+from tilerank.storage.grid import ceil_div
 from tilerank.storage.view import Window
 from tilerank.units import MiB, format_shape
 
 _ENTRY_SECONDS = 15e-9
-_BLOCK_SECONDS = 0.4e-3
-_PART_SECONDS = 4e-3
+_COPY_SECONDS = 2e-9
+_BLOCK_SECONDS = 0.1e-3
+_PART_SECONDS = 10e-3
 
 
 def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> PartStage:
@@ -33,6 +37,9 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Part
     along = np.ceil(grid.counts[0] / down)
     tasks = along * (along + 1) / 2 if triangle else along * np.ceil(grid.counts[1] / across)
     read, seconds = costs.read_cost(window, (rows, rows), (cols, cols))
+    piecemeal = costs.read_cost(window, (grid.block[0],) * 2, (grid.block[1],) * 2)
+    if piecemeal[1] <= np.min(seconds) + window.size * _COPY_SECONDS:
+        kernel, (read, seconds) = replace(kernel, by_block=True), piecemeal
     if triangle and not kernel.checked:
         read, seconds = (x * (along + 1) / (2 * along) for x in (read, seconds))
     work = (window.size * _ENTRY_SECONDS + grid.blocks * _BLOCK_SECONDS) / (1 + triangle)
@@ -44,7 +51,7 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Part
         memory = np.minimum(at_once, tasks) * held + costs.bookkeeping(tasks, tasks, resources)
         rounds = np.ceil(tasks / (at_once * resources.workers))
         # Blocks differ in rank, so a long last task keeps the other cores waiting.
-        price = costs.duration(each, each, read / resources.workers, held, rounds) + each / 2
+        price = costs.duration(each, each, read / resources.workers, 0, rounds) + each
         if best := costs.cheapest(price, memory <= resources.budget):
             at_once, size = min(at_once, int(tasks[best])), np.broadcast_to(read, tasks.shape)[best]
             cost = Cost(int(memory[best]), int(size), float(price[best]))
@@ -65,16 +72,20 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Part
 def plan_sample(
     window: Window, kernel: Factor, positions: Sequence[tuple[int, int]], resources: Resources
 ) -> PartStage:
-    tiles = tuple(Tile(range(i, i + 1), range(j, j + 1)) for i, j in positions)
-    area = prod(kernel.grid.block)
-    for at_once in costs.task_counts(resources):
-        at_once = min(at_once, len(tiles))
-        memory = at_once * _held(window, kernel, area, 1) + costs.bookkeeping(
-            len(tiles), 0, resources
-        )
+    """The positions are dealt out, so that each task gets a like share of the costly ones."""
+    area, slots = prod(kernel.grid.block), resources.cores * resources.workers
+    most = min(ceil_div(len(positions), slots), stack_height(kernel.grid, window.dtype))
+    for size, at_once in product((most, 1), costs.task_counts(resources)):
+        tasks = ceil_div(len(positions), size)
+        at_once, by_cost = min(at_once, tasks), sorted(positions, key=lambda p: abs(p[0] - p[1]))
+        hands = [by_cost[k::tasks] for k in range(tasks)]
+        kernel = replace(kernel, by_block=True, sample=tuple(chain(*hands)))
+        memory = at_once * _held(window, kernel, size * area, size)
+        memory += costs.bookkeeping(tasks, 0, resources)
         if memory <= resources.budget:
-            read = len(tiles) * area * window.dtype.itemsize
-            cost = Cost(int(memory), read, 0.0)
+            ends = accumulate(map(len, hands), initial=0)
+            tiles = tuple(Tile(range(*pair), range(1)) for pair in pairwise(ends))
+            cost = Cost(int(memory), len(positions) * area * window.dtype.itemsize, 0.0)
             return PartStage(
                 "sample", kernel, window, tiles, kernel.grid.block, Schedule(at_once), cost
             )
@@ -85,14 +96,17 @@ def _held(window: Window, kernel: Factor, area: Numbers, blocks: Numbers) -> Num
     """By one task, if every block has to be decomposed exactly and offered in every type."""
     (rows, cols), dtype = kernel.grid.block, window.dtype
     side, number = min(rows, cols), work_dtype(dtype).itemsize
-    # Two buffers, and then LAPACK's copy, its factors twice over, and its workspace.
-    decomposing = (6 * rows * cols + 7 * side**2) * number
-    if kernel.symmetric:
-        decomposing += (4 if dtype.kind == "f" else 8) * side**2 * number
+    # Four buffers, the factors in several states of rounding, and LAPACK's copies and workspace.
+    stacked = np.minimum(blocks, stack_height(kernel.grid, dtype))
+    decomposing = (
+        stacked * (9 * rows * cols + 6 * side**2) + 2 * rows * cols + 3 * side**2
+    ) * number
+    if kernel.symmetric and dtype.kind == "c":
+        decomposing += 4 * stacked * side**2 * number
     stored = max(dtype.itemsize, ((kernel.aim and kernel.aim.width) or 0) * parts(dtype))
     records = 3 * area * stored
     if kernel.aim and kernel.aim.rank:
         records = blocks * min(side, kernel.aim.rank) * (rows + cols + 1) * number
-    tile = area * dtype.itemsize * (1 + kernel.checked) + records
-    tables = 2 * blocks * ((side + 4) * OFFER.itemsize + 600)
+    tile = area * dtype.itemsize * (1 + kernel.checked) * (not kernel.by_block) + records
+    tables = 4 * blocks * ((side + 4) * OFFER.itemsize + 600)
     return decomposing + tile + tables + window.base.profile.memory + 6 * MiB

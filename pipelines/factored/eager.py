@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.cluster.local import LocalExecutor
+from tilerank.cluster.cpu import blas_threads
+from tilerank.cluster.local import LocalExecutor, local_cores
 from tilerank.pipelines.factored import scaling
 from tilerank.pipelines.factored.resident import Resident, column_memory, resident_memory
 from tilerank.pipelines.options import Options
@@ -15,8 +16,10 @@ from tilerank.storage.bllr.store import FactorStore
 from tilerank.storage.grid import as_slice, ceil_div, cut
 from tilerank.units import MiB
 
-_SLAB = 128
+_SLAB = 256
 """Columns at a time: enough for BLAS to run at its best, few enough to stay in the cache."""
+_THREAD_WORK = 2**22
+"""Multiply-adds that make one more thread worth waking."""
 _BLAS = 8 * MiB
 
 
@@ -49,8 +52,16 @@ class Holder:
         columns = x.shape[1]
         slab = ceil_div(columns, ceil_div(columns, max(1, min(_SLAB, room // column))) or 1)
         out = np.empty((store.grid.shape[transposed], columns), result)
-        with np.errstate(all="ignore"):
+        worthwhile = 1 + resident.numbers * (4 + slab) // _THREAD_WORK
+        segments, threads = min(store.grid.counts), min(local_cores(), worthwhile)
+        # With few blocks, each product is large enough for BLAS's own threads.
+        ours = threads if segments >= 2 * threads else 1
+        with blas_threads.limited(threads // ours), np.errstate(all="ignore"):
             for span in map(as_slice, cut(range(columns), slab or 1)):
-                y = resident.multiply(x[:, span], work, transposed)
-                out[:, span] = scaling.finished(y, x[:, span], resident.shift, result)
+                y = place = out[:, span]
+                if work != result:
+                    y = np.empty(place.shape, work)
+                resident.multiply(x[:, span], y, transposed, ours)
+                if (y := scaling.finished(y, x[:, span], resident.shift, result)) is not place:
+                    place[...] = y
         return out

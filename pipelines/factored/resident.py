@@ -6,12 +6,12 @@ expands. In a symmetric matrix, rows and columns share their bases.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
 from tilerank.buffers import Array, DType, allocate, carve
+from tilerank.cluster.sharing import share
 from tilerank.pipelines.factored import scaling
 from tilerank.pipelines.factored.streamed import sides
 from tilerank.storage.bllr.store import FactorStore
@@ -28,11 +28,12 @@ class _Side:
     partners: Array
     """For each coefficient, the position of the same term's on the other side."""
     order: Array | None
+    dense: list[list[tuple[int, Array]]]
+    """For each segment, its dense blocks, each with the other side's segment."""
 
-    @cached_property
-    def positions(self) -> Array:
-        assert self.order is not None
-        return np.argsort(self.order)
+    def places(self, i: int) -> Array | slice:
+        """The user's indices of a segment."""
+        return self.segments[i] if self.order is None else self.order[self.segments[i]]
 
     @staticmethod
     def of(edges: tuple[int, ...], counts: Array, order: Array | None, dtype: DType) -> "_Side":
@@ -42,7 +43,9 @@ class _Side:
             bases.append(carve(buffer, (count, length), dtype))
             buffer = buffer[bases[-1].nbytes :]
         segments, slots = ([slice(*pair) for pair in pairwise(cuts)] for cuts in (edges, ends))
-        return _Side(segments, bases, slots, np.empty(ends[-1], np.intp), order)
+        return _Side(
+            segments, bases, slots, np.empty(ends[-1], np.intp), order, [[] for _ in bases]
+        )
 
 
 def resident_memory(store: FactorStore, dtype: DType) -> int:
@@ -52,12 +55,12 @@ def resident_memory(store: FactorStore, dtype: DType) -> int:
 
 def column_memory(store: FactorStore, work: DType) -> int:
     """What a product holds for each column that it takes at once."""
-    return (2 * sum(store.grid.shape) + 4 * int(store.terms.sum())) * work.itemsize
+    return (3 * max(store.grid.shape) + 4 * int(store.terms.sum())) * work.itemsize
 
 
 class Resident:
     def __init__(self, store: FactorStore, dtype: DType) -> None:
-        self.dtype, self.symmetric, self.shift = dtype, store.symmetric, scaling.shift(store)
+        self.dtype, self.shift, self.numbers = dtype, scaling.shift(store), int(store.numbers.sum())
         grid, down, across = store.grid, store.terms.sum(axis=1), store.terms.sum(axis=0)
         if store.symmetric:
             rows = cols = _Side.of(grid.row_edges, down + across, store.orders[0], dtype)
@@ -67,48 +70,48 @@ class Resident:
             cols = _Side.of(grid.col_edges, across, store.orders[1], dtype)
             used = [[0] * len(down), [0] * len(across)]
         self.rows, self.cols = rows, cols
-        self.dense: list[tuple[int, int, Array]] = []
 
         def stack(axis: int, block: int, vectors: Array) -> Array:
             side, start = (rows, cols)[axis], used[axis][block]
             used[axis][block] = stop = start + len(vectors)
             side.bases[block][start:stop] = vectors
-            return np.arange(start, stop) + side.slots[block].start
+            offset = side.slots[block].start
+            return np.arange(offset + start, offset + stop)
 
         everything = store.needed(np.ones(grid.counts, bool))
         for block in store.blocks(everything, dtype):
             left, right = sides(block, self.shift)
             if right is None:
-                self.dense.append((block.i, block.j, left.T))
+                rows.dense[block.i].append((block.j, left.T))
+                if not (store.symmetric and block.i == block.j):
+                    cols.dense[block.j].append((block.i, left))
                 continue
             if store.symmetric and block.i == block.j:
                 left /= 2  # It is applied both as it is and transposed.
             ours, theirs = stack(0, block.i, left), stack(1, block.j, right)
             rows.partners[ours], cols.partners[theirs] = theirs, ours
 
-    def multiply(self, x: Array, work: DType, transposed: bool) -> Array:
-        """F x or Fᵀ x, less the shift."""
+    def multiply(self, x: Array, out: Array, transposed: bool, threads: int) -> None:
+        """Put F x or Fᵀ x, less the shift, in `out`. Threads share the segments.
+
+        `dot` releases the GIL, which `@` does not when its result is short.
+        """
         outputs, inputs = (self.cols, self.rows) if transposed else (self.rows, self.cols)
-        x = np.ascontiguousarray(x if inputs.order is None else x[inputs.order], work)
-        result: Array = np.empty((outputs.segments[-1].stop, x.shape[1]), work)
-        x, y = (scaling.as_factors_see_it(array, self.dtype) for array in (x, result))
-        found = np.empty((len(inputs.partners), x.shape[1]), self.dtype)
-        for segment, basis, slot in zip(inputs.segments, inputs.bases, inputs.slots, strict=True):
-            np.matmul(basis, x[segment], out=found[slot])
-        for segment, basis, slot in zip(
-            outputs.segments, outputs.bases, outputs.slots, strict=True
-        ):
-            np.matmul(basis.T, found[outputs.partners[slot]], out=y[segment])
-        for i, j, block in self.dense:
-            down, across, mirrored = (
-                self.rows.segments[i],
-                self.cols.segments[j],
-                self.symmetric and i != j,
-            )
-            if mirrored or not transposed:
-                y[down] += block @ x[across]
-            if mirrored or transposed:
-                y[across] += block.T @ x[down]
-        if outputs.order is not None:
-            result = result[outputs.positions]
-        return result
+        pieces: dict[int, Array] = {}
+        work = out.dtype
+        width = x.shape[1] * work.itemsize // self.dtype.itemsize
+        found = np.empty((len(inputs.partners), width), self.dtype)
+
+        def project(j: int) -> None:
+            piece = np.ascontiguousarray(x[inputs.places(j)], work)
+            pieces[j] = scaling.as_factors_see_it(piece, self.dtype)
+            inputs.bases[j].dot(pieces[j], out=found[inputs.slots[j]])
+
+        def expand(i: int) -> None:
+            y = outputs.bases[i].T.dot(found[outputs.partners[outputs.slots[i]]])
+            for j, block in outputs.dense[i]:
+                y += block.dot(pieces[j])
+            out[outputs.places(i)] = y.view(work)
+
+        share(project, range(len(inputs.bases)), threads)
+        share(expand, range(len(outputs.bases))[::-1], threads)  # The last are still in the cache.

@@ -1,8 +1,10 @@
 """What the streamed and the resident product share: their types, their scale and their checks."""
 
+from cmath import isfinite
+
 import numpy as np
 
-from tilerank.buffers import Array, DType, pieces, real_view, scale
+from tilerank.buffers import Array, DType, real_view, scale
 from tilerank.pipelines.casting import cast, does_not_fit
 from tilerank.storage.bllr.store import FactorStore
 
@@ -25,7 +27,7 @@ def shift(store: FactorStore) -> int:
 def finished(y: Array, x: Array, exponent: int, dtype: DType) -> Array:
     """Scale and round the product y of x. Finite columns must give finite ones."""
     scale(y, exponent)
-    if not all(np.isfinite(y[piece]).all() for piece in pieces(y.shape)):
+    if not isfinite(y.sum()):  # Which takes no temporary, and errs only towards a closer look.
         for column in range(y.shape[1]):
             if not np.isfinite(y[:, column]).all() and np.isfinite(x[:, column]).all():
                 raise does_not_fit("A value of the product", y.dtype)

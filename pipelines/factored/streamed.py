@@ -4,7 +4,6 @@ A block of rank r and shape m × n takes 2r(m + n) flops for each column of X.
 """
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from tilerank.buffers import Array, DType, empty, scale
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
+from tilerank.cluster.sharing import share
 from tilerank.pipelines.factored import scaling
 from tilerank.storage.bllr.records import Terms
 from tilerank.storage.bllr.source import FactorSource, Selection
@@ -51,26 +51,23 @@ class MultiplyFactors:
         needed = store.needed(wanted.T if factors.transposed else wanted)
         sizes = store.sizes[*needed.T]
 
-        def add_up(positions: Array) -> Array:
-            total = outputs.zeros(x.shape[1], self.work)
-            sums = outputs.split(scaling.as_factors_see_it(total, dtype))
-            with np.errstate(all="ignore"):
-                for block in store.blocks(positions, dtype):
-                    i, j, (left, right) = block.i, block.j, sides(block, shift)
-                    mirrored = store.symmetric and i != j
-                    if (mirrored or not factors.transposed) and i in sums and j in pieces:
-                        sums[i] += left.T @ (pieces[j] if right is None else right @ pieces[j])
-                    if (mirrored or factors.transposed) and j in sums and i in pieces:
-                        inner = left @ pieces[i]
-                        sums[j] += inner if right is None else right.T @ inner
-                    tick(1 / len(needed))
-            return total
+        totals = [outputs.zeros(x.shape[1], self.work) for _ in range(self.threads)]
+        cuts = sizes.cumsum().searchsorted(np.arange(1, self.threads) / self.threads * sizes.sum())
 
-        cuts = np.searchsorted(
-            sizes.cumsum(), np.arange(1, self.threads) / self.threads * sizes.sum()
-        )
-        with ThreadPoolExecutor(self.threads, thread_name_prefix="tilerank-factors") as pool:
-            total, *others = pool.map(add_up, np.split(needed, cuts))
+        def add_up(thread: int) -> None:
+            sums = outputs.split(scaling.as_factors_see_it(totals[thread], dtype))
+            for block in store.blocks(np.split(needed, cuts)[thread], dtype):
+                i, j, (left, right) = block.i, block.j, sides(block, shift)
+                mirrored = store.symmetric and i != j
+                if (mirrored or not factors.transposed) and i in sums and j in pieces:
+                    sums[i] += left.T.dot(pieces[j] if right is None else right.dot(pieces[j]))
+                if (mirrored or factors.transposed) and j in sums and i in pieces:
+                    inner = left.dot(pieces[i])
+                    sums[j] += inner if right is None else right.T.dot(inner)
+                tick(1 / len(needed))
+
+        share(add_up, range(self.threads), self.threads)
+        total, *others = totals
         for other in others:
             total += other
         y = np.take(total, outputs.places, 0, empty((len(rows), x.shape[1]), self.work), "clip")

@@ -6,6 +6,7 @@ record too.
 """
 
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ LARGEST_RANK = 2**15 - 1
 
 
 class Terms(NamedTuple):
-    """The block uᵀ diag(s) v."""
+    """The block uᵀ diag(s) v, or a stack of them."""
 
     u: Array
     s: Array
@@ -46,19 +47,23 @@ def dense_numbers(rows: Any, cols: Any, triangle: Any) -> Any:
     return np.where(triangle, rows * (rows + 1) // 2, rows * cols)
 
 
-def encode_terms(terms: Terms, counts: tuple[int, ...]) -> Array:
-    """`counts` says how many of the terms take each width."""
-    shape, dtype = (terms.u.shape[1], terms.v.shape[1]), terms.u.dtype
-    groups, start = [], 0
-    for width, count in zip(WIDTHS, counts, strict=True):
-        if count:
-            group, span = np.empty(count, _term(shape, dtype, width)), slice(start, start + count)
-            group["s"] = terms.s[span]
-            group["u"] = real_view(np.ascontiguousarray(terms.u[span]))
-            group["v"] = real_view(np.ascontiguousarray(terms.v[span]))
-            groups.append(as_bytes(group))
-            start += count
-    return np.concatenate(groups)
+def encode_terms(terms: Terms, widths: Array) -> tuple[list[bytes], Terms]:
+    """The records of a stack of blocks, and the terms as they hold them.
+
+    `widths` has that of each term, or 0 to leave it out.
+    """
+    (_, _, rows), cols, dtype = terms.u.shape, terms.v.shape[2], terms.u.dtype
+    u, v = (real_view(np.array(vectors, order="C")) for vectors in (terms.u, terms.v))
+    records = [b""] * len(widths)
+    for width in WIDTHS:
+        if (chosen := widths == width).any():
+            group = np.empty(np.count_nonzero(chosen), _term((rows, cols), dtype, width))
+            group["s"], group["u"], group["v"] = terms.s[chosen], u[chosen], v[chosen]
+            u[chosen], v[chosen] = group["u"], group["v"]
+            ends = [0, *chosen.sum(axis=1).cumsum().tolist()]
+            for k, (start, stop) in enumerate(pairwise(ends)):
+                records[k] += as_bytes(group[start:stop]).tobytes()
+    return records, Terms(u.view(dtype), terms.s * (widths > 0), v.view(dtype))
 
 
 def decode_terms(record: Array, counts: tuple[int, ...], shape: Shape, dtype: DType) -> Terms:

@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_info
 
 from support import assert_product, sample
 from tilerank.cluster import blas
-from tilerank.cluster.cpu import Cpu
+from tilerank.cluster.cpu import Cpu, blas_threads
 
 sides = st.sampled_from([1, 2, 7, 33])
 dtypes = st.sampled_from(["f4", "f8", "c8", "c16"])
@@ -57,14 +57,16 @@ def test_python_runs_while_blas_does():
     assert seen - {0, 2500}, "no partial sum was ever visible"
 
 
-def test_thread_counts_are_restored_by_the_last_task():
+def test_thread_counts_are_restored_by_the_last_task_on_any_thread():
     def counts():
         return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
-    before, first, second = counts(), Cpu().task(1), Cpu().task(1)
+    before, first, second = counts(), blas_threads.limited(1), blas_threads.limited(1)
     first.__enter__()
     second.__enter__()
     first.__exit__(None, None, None)
     assert counts() == {1}
-    second.__exit__(None, None, None)
+    last = threading.Thread(target=second.__exit__, args=(None, None, None))
+    last.start()
+    last.join()
     assert counts() == before
