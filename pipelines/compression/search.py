@@ -58,26 +58,30 @@ class Search:
         return outcome, aim
 
     def _size(self, budget: float, guess: float) -> tuple[Outcome, Aim]:
-        accuracy, magnitude = max(_FINEST, log2(guess or 2**_FINEST) - 0.75), self.magnitude
+        """Accuracies here are base-2 logarithms of relative errors.
+
+        Offers go a little past their aim, and every bit of aim widens some terms, so the least
+        error comes from aiming just above it. In a fixed type, aiming too low costs only time.
+        """
+        offset, least, most = (-0.75, 0.0, 8.0) if self.base.width else (0.25, -0.85, 1.0)
+        accuracy, magnitude = max(_FINEST, log2(guess or 2**_FINEST) + offset), self.magnitude
         low, high, best = _FINEST - 1, 0.0, None
         for _ in range(_MOST_PASSES):
-            aim = replace(self.aim(accuracy, magnitude), reach=inf)
+            aim = replace(self.aim(min(accuracy, 0), magnitude), reach=inf)
             outcome = allocate(self.run(aim), size=budget)
             if best is None or outcome.error < best[0].error:
                 best = outcome, aim
             if not outcome.error:
                 break
-            accuracy, magnitude = (
-                aim.level + log2(self.entries) / 2 - outcome.magnitude,
-                outcome.magnitude,
-            )
-            reached = log2(outcome.error)
-            if reached - accuracy > 2:
-                low, accuracy = accuracy, reached - 0.75
-            elif (reached < accuracy or outcome.exhausted) and accuracy > _FINEST:
-                # The error of such matrices falls about geometrically with the bytes.
-                hoped = min(reached, accuracy) * budget / max(1.0, outcome.size)
-                high, accuracy = accuracy, max(_FINEST, hoped - 0.75)
+            magnitude, reached = outcome.magnitude, log2(outcome.error)
+            accuracy = aim.level + log2(self.entries) / 2 - magnitude
+            unspent = outcome.exhausted and outcome.size < 0.99 * budget
+            if reached - accuracy > most:
+                low, accuracy = accuracy, accuracy + 0.7 * (reached + offset - accuracy)
+            elif (reached - accuracy < least or unspent) and accuracy > _FINEST:
+                # The error of most matrices falls about geometrically with the bytes.
+                hoped = min(reached, accuracy - 1) * budget / max(1.0, outcome.size)
+                high, accuracy = accuracy, max(_FINEST, hoped + offset)
             else:
                 break
             accuracy = accuracy if low < accuracy < high else (low + high) / 2
