@@ -7,7 +7,7 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import lgamma, log, sqrt
+from math import frexp, lgamma, log, sqrt
 from typing import Any
 
 import numpy as np
@@ -54,10 +54,13 @@ def kernel_matrix(
         )
     if _numbers(nugget, "nugget").ndim:
         raise ArgumentError("The nugget is one number for the whole diagonal. Give one.")
-    unit = float(scales.min())
-    source = KernelSource(
-        coordinates / (scales / unit), _Kernel.parse(kernel, nu), unit, float(nugget), stored
-    )
+    # A power of two is exact, and keeps squared distances in range whatever the units.
+    unit, exponent = frexp(float(scales.min()))
+    with np.errstate(over="ignore"):
+        scaled = np.ldexp(coordinates / (scales / scales.min()), -exponent)
+    if not np.isfinite(scaled).all():
+        raise ArgumentError("The points overflow in units of length_scale. Give a larger one.")
+    source = KernelSource(scaled, _Kernel.parse(kernel, nu), unit, float(nugget), stored)
     return Matrix(View.of(source), 2)
 
 
@@ -110,7 +113,7 @@ class _Kernel:
         if name is None:
             return _Kernel(None, kernel, _takes_points(kernel))
         nu = {"exponential": 0.5, "gaussian": np.inf}.get(name, 1.5 if nu is None else nu)
-        if nu != np.inf and not 0 < float(_numbers(nu, "nu")) <= _SMOOTHEST:
+        if not (isinstance(nu, int | float | np.number) and (0 < nu <= _SMOOTHEST or nu == np.inf)):
             raise ArgumentError(
                 f"nu={nu!r} cannot be used. Give a number above 0 and up to {_SMOOTHEST}; smoother "
                 "than that, use the Gaussian kernel."

@@ -127,7 +127,10 @@ class Runner:
     def summarise(self, stage: PartStage) -> list[bytes]:
         """The summaries of the stage's parts, tile by tile. Nothing is written."""
         found: dict[Tile, bytes] = {}
-        self._run(self._part_task(stage, None), list(stage.tiling), found.__setitem__)
+        # Such stages come many in a row, so only the long ones show.
+        quiet = replace(self, progress=Progress(None if self.progress.show else self.progress.show))
+        quiet._run(self._part_task(stage, None), list(stage.tiling), found.__setitem__)
+        self.tasks_run = quiet.tasks_run
         return [found[tile] for tile in stage.tiling]
 
     def _part_task(self, stage: PartStage, journal: PartJournal | None) -> PartTask:

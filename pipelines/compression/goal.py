@@ -48,6 +48,8 @@ class Aim:
     """The base-2 logarithm of the error that an entry may have, on average."""
     reach: float = float("inf")
     """No block is worth offering with more error than this many entries may have."""
+    narrower: bool = False
+    """Whether to offer the factors in narrower types as well, in case the level proves too low."""
     rank: int | None = None
     """If given, it decides in place of the level."""
     width: int | None = None

@@ -6,6 +6,7 @@ are taken later, the error of the whole is then known without another look at th
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import frexp, ldexp, prod, sqrt
 from typing import Any
 
@@ -95,7 +96,16 @@ class Stack:
         which = np.flatnonzero(self.norms > shares / MARGIN)
         if not len(which):
             return
-        # Past this rank, a block is smaller dense, in the narrowest type that its share allows.
+        smallest = self._offer_low_rank(decomposer, aim, which, shares, ceilings)
+        for k in which.tolist():
+            if smallest[k] > self._entries:  # Or no dense form could be smaller.
+                self._offer_dense(k, aim.width, shares[k], ceilings[k], smallest[k])
+
+    def _offer_low_rank(
+        self, decomposer: Decomposer, aim: Aim, which: Array, shares: Array, ceilings: Array
+    ) -> Array:
+        """Returns the size of each block's smallest offer that keeps its share."""
+        # Past the rank `most`, a block is smaller dense, in the narrowest type that serves.
         enough = np.full(len(shares), aim.width or self.own_width)
         for width in (w for w in (4, 2) if w < self.own_width and not aim.width):
             enough[_ROUNDING[width] * self.norms <= shares] = width
@@ -115,15 +125,23 @@ class Stack:
             self.ledger.add(table, stored, widths > 0)
             good = (table["bound"] <= self.weight * shares[at, None]) & (widths > 0)
             smallest[at] = np.where(good, table["size"], np.inf).min(axis=1)
-        narrowest = records.dense_bytes(self._entries, self.dtype, aim.width or 2) // 2
-        for k in which[smallest[which] > narrowest].tolist():
-            for width in self._dense_widths(k, aim.width, ceilings[k]):
-                if records.dense_bytes(self._entries, self.dtype, width) >= smallest[k]:
-                    break
-                if self._dense(k, width) <= shares[k] / MARGIN:
-                    break
+            for widest in (4, 2) if aim.narrower and not aim.width else ():
+                if (wider := widths[:, 0] > widest).any():
+                    capped = np.minimum(widths[wider], widest)
+                    self.ledger.add(*self._rounded(found.only(wider), capped), capped > 0)
+        return smallest
 
-    @property
+    def _offer_dense(
+        self, k: int, fixed: int | None, share: float, ceiling: float, smallest: float
+    ) -> None:
+        """In ever wider types, until one is good enough or a low-rank offer is smaller."""
+        for width in self._dense_widths(k, fixed, ceiling):
+            if records.dense_bytes(self._entries, self.dtype, width) >= smallest:
+                break
+            if self._dense(k, width) <= share / MARGIN:
+                break
+
+    @cached_property
     def _entries(self) -> int:
         return int(records.dense_numbers(*self.shape, self.triangle))
 

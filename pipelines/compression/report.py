@@ -40,10 +40,11 @@ class CompressionReport(Report):
             whole += int(np.triu(numbers, 1).sum())
             stored -= int((sides * (sides - 1) // 2)[store.dense.diagonal()].sum())
         before, after, notes = entries * itemsize, size_on_disk(report.path), list(report.notes)
-        if after >= before:
-            notes.append("The matrix did not compress: its blocks do not have low enough rank.")
-        elif whole > 0.98 * entries:
-            notes.append("The matrix did not compress by rank: its blocks do not have low rank.")
+        if whole > 0.98 * entries:
+            how = " by rank" * (after < before)
+            notes.append(f"The matrix did not compress{how}: its blocks do not have low rank.")
+        elif after >= before:
+            notes.append("The matrix did not compress: the metadata outweighs what was saved.")
         return CompressionReport(
             **{**vars(report), "notes": tuple(notes)},
             error=store.header.error,
@@ -74,7 +75,7 @@ class CompressionReport(Report):
             self._headline(""),
             f"  error   {self.error:.3g}",
             f"  size    {sizes}, {change}",
-            f"          {', '.join(shares)}",
+            f"          {', '.join(shares) if ranks.any() else 'every block is zero'}",
             f"  blocks  {format_shape(ranks.shape)} of {format_shape(self.block_shape)}, "
             f"{count(int((ranks == 0).sum()), 'zero block')}",
             f"  ranks   least {ranks.min():,}, median {np.median(ranks):,g}, most {ranks.max():,}",

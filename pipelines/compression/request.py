@@ -19,6 +19,7 @@ from tilerank.pipelines.kernel_matrix import KernelSource, as_points
 from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.bllr.grid import BlockGrid
 from tilerank.storage.bllr.records import LARGEST_RANK
+from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.writing import Orders, overhead
 from tilerank.storage.grid import as_slice, grid_shape
 from tilerank.storage.source import numeric_dtype
@@ -83,10 +84,12 @@ class Request:
         orders = [xxhash.xxh3_128_hexdigest(order.data) for order in self.orders or ()]
         return digest("compress", self.goal, self.grids, self.aim, self.symmetry, orders)
 
-    @property
-    def source(self) -> tuple[Expression, Orders]:
-        """The matrix, and the order that it still has to be put in."""
+    def ordered(self) -> tuple[Expression, Orders]:
+        """The matrix in its order if that takes no copy; otherwise as it is, and the order."""
         matrix, base = self.matrix, self.matrix.base
+        if self.orders and (stored := _stored_orders(matrix)) and stored[0] is self.orders[0]:
+            assert isinstance(base, FactorSource)
+            return matrix.over(FactorSource(base.store, base.paths, reordered=False)), None
         if self.orders is None or not isinstance(base, KernelSource):
             return matrix, self.orders
         spans = (np.arange(span.start, span.stop, span.step) for span in matrix.spans)
@@ -198,7 +201,16 @@ def _orders(matrix: Expression, points: Any, finest: BlockGrid) -> Orders:
     elif isinstance(matrix.base, KernelSource):
         down, across = (matrix.base.points[as_slice(span)] for span in matrix.spans)
     else:
-        return None
+        return _stored_orders(matrix)
     rows = cluster_order(down, finest.row_edges)
     alike = points is not None or (finest.is_square and np.array_equal(down, across))
     return rows, rows if alike else cluster_order(across, finest.col_edges)
+
+
+def _stored_orders(matrix: Expression) -> Orders:
+    """Of factors that are compressed again, whole."""
+    base = matrix.base
+    if not isinstance(base, FactorSource) or View.of(base) not in (matrix, matrix.T):
+        return None
+    rows, cols = base.store.orders[:: -1 if matrix.transposed else 1]
+    return None if rows is None or cols is None else (rows, cols)

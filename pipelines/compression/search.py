@@ -8,6 +8,7 @@ repeated, since the offers were too coarse, or in types wider than they need be.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf, log2
+from typing import NamedTuple
 
 from tilerank.pipelines.compression.allocation import Outcome, Tables, allocate
 from tilerank.pipelines.compression.goal import Aim, Goal, coarse
@@ -18,6 +19,19 @@ HEADROOM = 0.995
 """Of the tolerance. The rest absorbs the rounding of a product in the matrix's own precision."""
 _MOST_PASSES = 5
 _FINEST = -53.0
+
+
+class _Window(NamedTuple):
+    """How many bits above the error that it reaches a pass for a ratio should have aimed."""
+
+    finest: float
+    best: float
+    coarsest: float
+
+
+# Offers go about a bit past their aim, and a finer aim widens some terms. In a fixed type, it costs
+# only time.
+_FREE_TYPES, _FIXED_TYPE = _Window(-1, 0.25, 0.85), _Window(-inf, -0.75, 0)
 
 
 @dataclass(frozen=True)
@@ -58,32 +72,29 @@ class Search:
         return outcome, aim
 
     def _size(self, budget: float, guess: float) -> tuple[Outcome, Aim]:
-        """Accuracies here are base-2 logarithms of relative errors.
-
-        Offers go a little past their aim, and every bit of aim widens some terms, so the least
-        error comes from aiming just above it. In a fixed type, aiming too low costs only time.
-        """
-        offset, least, most = (-0.75, 0.0, 8.0) if self.base.width else (0.25, -0.85, 1.0)
-        accuracy, magnitude = max(_FINEST, log2(guess or 2**_FINEST) + offset), self.magnitude
-        low, high, best = _FINEST - 1, 0.0, None
-        for _ in range(_MOST_PASSES):
-            aim = replace(self.aim(min(accuracy, 0), magnitude), reach=inf)
+        """Accuracies here are base-2 logarithms of relative errors."""
+        window = _FIXED_TYPE if self.base.width else _FREE_TYPES
+        accuracy, magnitude = max(_FINEST, log2(guess or 2**_FINEST) + window.best), self.magnitude
+        too_fine, too_coarse = -inf, inf
+        passes: list[tuple[Outcome, Aim]] = []
+        while len(passes) < _MOST_PASSES:
+            aim = replace(self.aim(min(accuracy, 0), magnitude), reach=inf, narrower=True)
             outcome = allocate(self.run(aim), size=budget)
-            if best is None or outcome.error < best[0].error:
-                best = outcome, aim
+            passes.append((outcome, aim))
             if not outcome.error:
                 break
             magnitude, reached = outcome.magnitude, log2(outcome.error)
-            accuracy = aim.level + log2(self.entries) / 2 - magnitude
+            aimed = aim.level + log2(self.entries) / 2 - magnitude
             unspent = outcome.exhausted and outcome.size < 0.99 * budget
-            if reached - accuracy > most:
-                low, accuracy = accuracy, accuracy + 0.7 * (reached + offset - accuracy)
-            elif (reached - accuracy < least or unspent) and accuracy > _FINEST:
+            if aimed - reached < window.finest:
+                # Narrower types will lower the error, so stop short of it.
+                too_fine, accuracy = aimed, aimed + 0.7 * (reached + window.best - aimed)
+            elif (aimed - reached > window.coarsest or unspent) and aimed > _FINEST:
                 # The error of most matrices falls about geometrically with the bytes.
-                hoped = min(reached, accuracy - 1) * budget / max(1.0, outcome.size)
-                high, accuracy = accuracy, max(_FINEST, hoped + offset)
+                hoped = min(reached, aimed - 1) * budget / max(1.0, outcome.size)
+                too_coarse, accuracy = aimed, max(_FINEST, hoped + window.best)
             else:
                 break
-            accuracy = accuracy if low < accuracy < high else (low + high) / 2
-        assert best is not None
-        return best
+            if (quarter := (too_coarse - too_fine) / 4) < inf:
+                accuracy = min(max(accuracy, too_fine + quarter), too_coarse - quarter)
+        return min(passes, key=lambda found: found[0].error)

@@ -40,7 +40,7 @@ class Setting:
     @staticmethod
     def plan(request: Request, work: Work) -> Setting:
         """Reads nothing. Refuses a memory limit under which no grid would do."""
-        matrix, orders = request.source
+        matrix, orders = request.ordered()
 
         def attempt(planner: Planner) -> Setting:
             window = planner.readable(matrix)
@@ -91,8 +91,9 @@ class Setting:
     def _fitting(self) -> list[PartStage]:
         """For each grid on which every stage would fit, that of factoring."""
         request, stages = self.request, []
-        rank = request.goal.value if request.goal and request.goal.kind == "rank" else 0
-        aim = replace(request.aim, rank=int(rank) or None)
+        kind = request.goal and request.goal.kind
+        rank = request.goal.value if request.goal and kind == "rank" else 0
+        aim = replace(request.aim, rank=int(rank) or None, narrower=kind == "ratio")
         for grid in request.grids:
             worst = np.zeros(1, OFFER)
             worst["size"], worst["length"] = request.nbytes, 32 * prod(grid.block)

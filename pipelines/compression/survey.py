@@ -5,6 +5,7 @@ A sample is compressed exactly as the whole would be, each block weighted by wha
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -22,6 +23,11 @@ from tilerank.storage.bllr.records import DENSE
 
 _SMALL = 2**19
 """Entries of a matrix that is cheaper to try whole than to reason about."""
+_NOISE = 1.2
+"""A sample can show this gain where there is none."""
+_WORTH_A_STEP = 1.03
+_COARSE = 0.01
+"""Below this error, sizes rank for a ratio as for that tolerance, which is quicker to try."""
 
 
 @dataclass
@@ -53,27 +59,29 @@ class Survey:
         return search.meet(goal, setting.request.budget(grid), 1e-3)[0]
 
     def best_size(self, goal: Goal) -> int:
-        """Climb from the usual size while the sample shows a gain beyond its own noise."""
-        size, last = self.start, len(self.setting.grids) - 1
-        if not last:
-            return size
-        here = self.predict(size, goal)
-        if goal.kind == "ratio":  # Sizes rank alike for a fixed error, which is quicker to try.
-            goal = Goal("tol", float(np.clip(here.error, 1e-14, 0.9)))
-            here = self.predict(size, goal)
-        best, gain, total = size, 1.0, 1.0
-        for step in (1,) if goal.kind == "rank" else (1, -1):
-            for other in range(size + step, last + 1 if step > 0 else -1, step):
-                one, two = self._compare(other - step, other, goal, here)
-                total *= _gain(goal, one, two)
-                if total > gain * (1.01 if self.whole else 1.2):
-                    best, gain = other, total
-                # Larger blocks may show a low rank that none of the smaller ones has.
-                elif step < 0 or goal.kind == "rank" or not _is_dense(two):
-                    break
-            if best != size:
+        """Larger than the usual size, or else smaller, if the sample shows a gain beyond noise."""
+        if len(self.setting.grids) == 1:
+            return 0
+        here = self.predict(self.start, goal)
+        if goal.kind == "ratio" and here.error < _COARSE:
+            goal = Goal("tol", max(here.error, 1e-14))
+            here = self.predict(self.start, goal)
+        larger = self._climb(range(self.start, len(self.setting.grids)), goal, here)
+        if larger != self.start or goal.kind == "rank":
+            return larger
+        return self._climb(range(self.start, -1, -1), goal, here)
+
+    def _climb(self, sizes: range, goal: Goal, first: Outcome) -> int:
+        best, record, total = self.start, 1.01 if self.whole else _NOISE, 1.0
+        for one, two in pairwise(sizes):
+            before, after = self._compare(one, two, goal, first)
+            total *= (gain := _gain(goal, before, after))
+            if total > record:
+                best, record = two, 1.01 * total
+            # Larger blocks may show a low rank that none of the smaller ones has.
+            hidden = two > one and goal.kind == "tol" and _is_dense(after)
+            if gain < _WORTH_A_STEP and not (hidden or (self.whole and two > one)):
                 break
-            total = 1.0
         return best
 
     def _compare(self, one: int, two: int, goal: Goal, first: Outcome) -> tuple[Outcome, Outcome]:
@@ -111,7 +119,11 @@ class Survey:
 
 
 def _gain(goal: Goal, before: Outcome, after: Outcome) -> float:
-    """At a fixed rank, larger blocks are a gain only where they cost next to no accuracy."""
+    """In bytes, or for a ratio in correct digits, which grow about as the bytes do."""
+    if goal.kind == "ratio":
+        old, new = np.log(np.clip([before.error, after.error], 1e-15, 1 - 1e-9))
+        return float(new / old)
+    # At a fixed rank, larger blocks are a gain only where they cost next to no accuracy.
     if goal.kind == "rank" and after.error > 1.1 * before.error + 1e-6:
         return 0.0
     return (before.size + 1) / (after.size + 1)

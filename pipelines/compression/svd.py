@@ -55,8 +55,6 @@ class _Range(NamedTuple):
     residual: Array
     before: Array
     """The residual before the last step."""
-    slots: Array
-    """Where the last R that was formed lies in its buffer."""
 
     def only(self, keep: Array) -> _Range:
         return _Range(*(array[keep] for array in self))
@@ -84,6 +82,14 @@ def remainder(stack: Array, which: Array, left: Array, right: Array, buffer: Arr
         for block, position in zip(out, which, strict=True):
             np.subtract(stack[position], block, out=block)
     return out
+
+
+def _compacted(stack: Array, keep: Array) -> Array:
+    """`stack[keep]`, in place."""
+    for slot, position in enumerate(keep):
+        if slot != position:
+            stack[slot] = stack[position]
+    return stack[: len(keep)]
 
 
 @dataclass
@@ -119,40 +125,50 @@ class Decomposer:
         rest, spares, norms = self.blocks, list(self.spares), self.norms[which]
         if len(which) < len(rest):
             rest = np.take(rest, which, 0, spares[1][: len(which)], "clip")
-        known = _Range(which, rest[..., :0], rest[:, :0], norms, norms, np.arange(len(which)))
+        known = _Range(which, rest[..., :0], rest[:, :0], norms, norms)
         resolved, slow, hard = [], [], []
-        while len(known.which):
+        while len(known.which):  # `rest` holds the R of the blocks in `known`.
             rank = known.b.shape[1]
             step = min(max(_STEP, rank // 24 * 8), self.side - rank)
             known, basis, rows = self._widened(known, rest, step)
-            done = known.residual <= goals[known.which]
-            resolved.append(known.only(done))
-            known, rank = known.only(~done), rank + step
-            if done.all():
+            short = np.flatnonzero(known.residual > goals[known.which])
+            resolved.append(known.only(known.residual <= goals[known.which]))
+            if not len(short):
                 break
-            rest = remainder(rest, known.slots, basis[~done], rows[~done], spares[0])
+            # The others need their R, for an exact norm and for the next step.
+            rest = remainder(rest, short, basis[short], rows[short], spares[0])
             spares.reverse()
-            known = known._replace(residual=squared_norms(rest), slots=np.arange(len(rest)))
-            at, left = known.which, known.residual
-            done = left <= goals[at]
-            # So slow a decay would take many more columns; power iterations sharpen these instead.
-            flat = (left <= 0.7 * shares[at]) & (8 * left > known.before) & (3 * rank <= self.side)
-            further = np.maximum(0, np.minimum(self.side, 2 * most[at]) - rank) / step
-            hopeful = left * np.minimum(1, left / known.before) ** further <= ceilings[at]
-            large = (rank >= most[at]) | (hopeful & (2 * rank >= self.side))
+            known = known.only(short)._replace(residual=squared_norms(rest))
+            at = known.which
+            done = known.residual <= goals[at]
+            flat = ~done & self._is_flat(known, shares[at])
+            large, hopeful = self._prospects(known, step, most[at], ceilings[at])
             resolved.append(known.only(done))
-            slow.append(known.only(flat & ~done))
+            slow.append(known.only(flat))
             hard.append(at[large & hopeful & ~flat & ~done])
-            known = known.only(~(done | flat | large))
-            if 0 < len(known.which) < len(rest):
-                for slot, position in enumerate(known.slots):
-                    rest[slot] = rest[position]
-                rest = rest[: len(known.which)]
-                known = known._replace(slots=np.arange(len(rest)))
+            going = np.flatnonzero(~(done | flat | large))
+            known, rest = known.only(going), _compacted(rest, going)
         found = [self._decomposed(*group[:4]) for group in resolved if len(group.which)]
         for group in (group for group in slow if len(group.which)):
             found += self._iterated(self._decomposed(*group[:4]), group.b.shape[1])
         return found + [self.exact(which) for which in hard if len(which)]
+
+    def _is_flat(self, known: _Range, shares: Array) -> Array:
+        """Whether the share is kept, but the decay so slow that power iterations gain more than
+        further columns would."""
+        slow = (known.residual <= 0.7 * shares) & (8 * known.residual > known.before)
+        flat: Array = slow & (3 * known.b.shape[1] <= self.side)
+        return flat
+
+    def _prospects(
+        self, known: _Range, step: int, most: Array, ceilings: Array
+    ) -> tuple[Array, Array]:
+        """Whether more columns are not worth it, and whether the last step's decay would, if it
+        went on to twice `most`, reach the ceiling."""
+        rank, decay = known.b.shape[1], np.minimum(1, known.residual / known.before)
+        steps = np.maximum(0, np.minimum(self.side, 2 * most) - rank) / step
+        hopeful = known.residual * decay**steps <= ceilings
+        return (rank >= most) | (hopeful & (2 * rank >= self.side)), hopeful
 
     def to_rank(self, rank: int) -> list[Decomposition]:
         """At least `rank` terms, of which the first `rank` are nearly the best."""

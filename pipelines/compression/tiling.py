@@ -104,9 +104,13 @@ def _held(window: Window, kernel: Factor, area: Numbers, blocks: Numbers) -> Num
     if kernel.symmetric and dtype.kind == "c":
         decomposing += 4 * stacked * side**2 * number
     stored = max(dtype.itemsize, ((kernel.aim and kernel.aim.width) or 0) * parts(dtype))
-    records = 3 * area * stored
+    records = (4 + 3 * bool(kernel.aim and kernel.aim.narrower)) * area * stored
     if kernel.aim and kernel.aim.rank:
         records = blocks * min(side, kernel.aim.rank) * (rows + cols + 1) * number
     tile = area * dtype.itemsize * (1 + kernel.checked) * (not kernel.by_block) + records
-    tables = 4 * blocks * ((side + 4) * OFFER.itemsize + 600)
+    tables = (
+        (4 + 8 * bool(kernel.aim and kernel.aim.narrower))
+        * blocks
+        * ((side + 4) * OFFER.itemsize + 600)
+    )
     return decomposing + tile + tables + window.base.profile.memory + 6 * MiB

@@ -13,7 +13,6 @@ import numpy as np
 from tilerank.buffers import Array, DType, allocate, carve
 from tilerank.cluster.sharing import share
 from tilerank.pipelines.factored import scaling
-from tilerank.pipelines.factored.streamed import sides
 from tilerank.storage.bllr.store import FactorStore
 
 
@@ -80,7 +79,7 @@ class Resident:
 
         everything = store.needed(np.ones(grid.counts, bool))
         for block in store.blocks(everything, dtype):
-            left, right = sides(block, self.shift)
+            left, right = scaling.sides(block, self.shift)
             if right is None:
                 rows.dense[block.i].append((block.j, left.T))
                 if not (store.symmetric and block.i == block.j):
@@ -92,7 +91,7 @@ class Resident:
             rows.partners[ours], cols.partners[theirs] = theirs, ours
 
     def multiply(self, x: Array, out: Array, transposed: bool, threads: int) -> None:
-        """Put F x or Fᵀ x, less the shift, in `out`. Threads share the segments.
+        """Put F x or Fᵀ x, less what `scaling.finished` adds, in `out`. Threads share the segments.
 
         `dot` releases the GIL, which `@` does not when its result is short.
         """
@@ -104,6 +103,7 @@ class Resident:
 
         def project(j: int) -> None:
             piece = np.ascontiguousarray(x[inputs.places(j)], work)
+            piece = scaling.begun(piece.copy(), self.shift) if self.shift else piece
             pieces[j] = scaling.as_factors_see_it(piece, self.dtype)
             inputs.bases[j].dot(pieces[j], out=found[inputs.slots[j]])
 

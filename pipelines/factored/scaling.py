@@ -6,7 +6,8 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, real_view, scale
 from tilerank.pipelines.casting import cast, does_not_fit
-from tilerank.storage.bllr.store import FactorStore
+from tilerank.storage.bllr.records import Terms
+from tilerank.storage.bllr.store import Block, FactorStore
 
 
 def factor_dtype(store: FactorStore, work: DType) -> DType:
@@ -24,9 +25,23 @@ def shift(store: FactorStore) -> int:
     return magnitude if abs(magnitude) > 24 else 0
 
 
-def finished(y: Array, x: Array, exponent: int, dtype: DType) -> Array:
+def sides(block: Block, shift: int) -> tuple[Array, Array | None]:
+    """L and R of a block Lᵀ R, less the shift, in its memory. R is None for a dense block."""
+    values, exponent = block.values, block.exponent - shift
+    if not isinstance(values, Terms):
+        return scale(values, exponent).T, None
+    np.multiply(values.u, scale(values.s, exponent)[:, None], out=values.u)
+    return values.u, values.v
+
+
+def begun(x: Array, shift: int) -> Array:
+    """Half the shift goes to the operand, in place, which may lie at the other extreme."""
+    return scale(x, shift // 2)
+
+
+def finished(y: Array, x: Array, shift: int, dtype: DType) -> Array:
     """Scale and round the product y of x. Finite columns must give finite ones."""
-    scale(y, exponent)
+    scale(y, shift - shift // 2)
     if not isfinite(y.sum()):  # Which takes no temporary, and errs only towards a closer look.
         for column in range(y.shape[1]):
             if not np.isfinite(y[:, column]).all() and np.isfinite(x[:, column]).all():

@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, empty, scale
+from tilerank.buffers import Array, DType, empty
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
 from tilerank.cluster.sharing import share
 from tilerank.pipelines.factored import scaling
-from tilerank.storage.bllr.records import Terms
 from tilerank.storage.bllr.source import FactorSource, Selection
-from tilerank.storage.bllr.store import Block
 from tilerank.storage.view import Window, load
 
 
@@ -46,6 +44,7 @@ class MultiplyFactors:
         dtype, shift = scaling.factor_dtype(store, self.work), scaling.shift(store)
         spread = inputs.zeros(x.shape[1], self.work)
         spread[inputs.places] = x
+        scaling.begun(spread, shift)
         pieces = inputs.split(scaling.as_factors_see_it(spread, dtype))
         wanted = outputs.touched[:, None] & inputs.touched
         needed = store.needed(wanted.T if factors.transposed else wanted)
@@ -57,7 +56,7 @@ class MultiplyFactors:
         def add_up(thread: int) -> None:
             sums = outputs.split(scaling.as_factors_see_it(totals[thread], dtype))
             for block in store.blocks(np.split(needed, cuts)[thread], dtype):
-                i, j, (left, right) = block.i, block.j, sides(block, shift)
+                i, j, (left, right) = block.i, block.j, scaling.sides(block, shift)
                 mirrored = store.symmetric and i != j
                 if (mirrored or not factors.transposed) and i in sums and j in pieces:
                     sums[i] += left.T.dot(pieces[j] if right is None else right.dot(pieces[j]))
@@ -72,15 +71,6 @@ class MultiplyFactors:
             total += other
         y = np.take(total, outputs.places, 0, empty((len(rows), x.shape[1]), self.work), "clip")
         return scaling.finished(y, x, shift, self.result)
-
-
-def sides(block: Block, shift: int) -> tuple[Array, Array | None]:
-    """L and R of a block Lᵀ R, less the shift. R is None for a dense block."""
-    values, exponent = block.values, block.exponent - shift
-    if not isinstance(values, Terms):
-        return scale(values, exponent).T, None
-    np.multiply(values.u, scale(values.s, exponent)[:, None], out=values.u)
-    return values.u, values.v
 
 
 class _Segments:

@@ -37,12 +37,14 @@ class Selection:
 
 
 class FactorSource(Source):
-    def __init__(self, store: FactorStore, paths: tuple[Path, ...]) -> None:
+    def __init__(self, store: FactorStore, paths: tuple[Path, ...], reordered: bool = True) -> None:
+        """Unless `reordered`, rows and columns stay in the order of the store."""
         self.store, self.paths = store, paths
+        self.orders = store.orders if reordered else (None, None)
         self.shape, self.dtype, self.symmetric = store.grid.shape, store.dtype, store.symmetric
-        self.name, self.key = str(store.folder), (str(store.folder), store.header.digest)
+        self.name, self.key = str(store.folder), (str(store.folder), store.header.digest, reordered)
         # A window of a reordered matrix has entries in nearly every block.
-        (rows, cols), reordered = store.grid.block, store.orders[0] is not None
+        (rows, cols), reordered = store.grid.block, self.orders[0] is not None
         seconds = store.nbytes * 1e-9 + store.grid.blocks * 60e-6
         self.profile = ReadProfile(
             grain=(1, 1),
@@ -61,7 +63,7 @@ class FactorSource(Source):
 
     @cached_property
     def _positions(self) -> list[Array | None]:
-        return [None if order is None else np.argsort(order) for order in self.store.orders]
+        return [None if order is None else np.argsort(order) for order in self.orders]
 
     def select(self, axis: int, span: range) -> Selection:
         grid, positions = self.store.grid, self._positions[axis]

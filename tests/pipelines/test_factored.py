@@ -139,6 +139,9 @@ def test_bad_operands_and_overflow(stores):
     with pytest.raises(ShapeError, match="inner dimensions"):
         factors.apply(np.ones(171))
     assert factors.apply(np.ones((170, 0))).shape == (230, 0)
+    subnormal = sample(170) * 1e-320
+    assert_close(factors.apply(subnormal), w @ subnormal, "f8")
+    assert_close((factors @ subnormal).compute(), w @ subnormal, "f8")
     x = np.ones((170, 2))
     x[3, 0] = np.nan
     for multiply in (factors.apply, lambda x: (factors @ x).compute()):

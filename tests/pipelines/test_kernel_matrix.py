@@ -51,6 +51,12 @@ def test_scales_by_coordinate_other_dtypes_and_products():
     assert helmholtz[0, 1].compute() == pytest.approx(np.exp(5j * abs(POINTS[0, 0] - POINTS[1, 0])))
 
 
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_units_do_not_matter(unit):
+    matrix = tr.kernel_matrix(POINTS * unit, "gaussian", length_scale=0.3 * unit)
+    np.testing.assert_allclose(matrix.compute(), np.exp(-(R**2) / 2), rtol=1e-13)
+
+
 def test_a_very_smooth_matern_at_very_close_points():
     values = tr.kernel_matrix([0, 1e-12, 1e-5, 1e9], "matern", nu=50).compute()[0]
     np.testing.assert_allclose(values, [1, 1, 1 - 1e-10 * 50 / 98, 0], rtol=1e-12)

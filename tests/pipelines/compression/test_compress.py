@@ -86,9 +86,13 @@ def test_a_product_larger_than_its_operands_is_never_stored():
 
 def test_factors_can_be_compressed_again():
     fine = tr.compress(COVARIANCE, "fine", tol=1e-8, points=POINTS)
-    coarse = tr.compress(fine, "coarse", tol=1e-2, points=POINTS)
+    coarse = tr.compress(fine.T, "coarse", tol=1e-2)
     assert relative_error(rebuild("coarse"), rebuild("fine")) <= 1e-2
     assert coarse.nbytes < fine.nbytes / 4
+    cross = tr.compress(tr.kernel_matrix(POINTS)[:300, 200:], "cross", tol=1e-8)
+    for window, wanted in ((cross.T, rebuild("cross").T), (cross[5:], rebuild("cross")[5:])):
+        tr.compress(window, "again", tol=1e-3, overwrite=True)
+        assert relative_error(rebuild("again"), wanted) <= 1e-3
 
 
 @pytest.mark.parametrize("blocks", [1, 7, 64, (3, 260)])
@@ -101,6 +105,7 @@ def test_a_grid_has_exactly_the_blocks_asked_for(blocks):
 def test_the_block_size_follows_the_matrix():
     low_rank = tr.random((3000, 150), "f8", 1) @ tr.random((150, 3000), "f8", 2)
     assert min(tr.compress(low_rank, "f", tol=1e-10).block_shape) >= 1024
+    assert tr.compress(with_spectrum((20_000, 60), [1] * 5), "t", tol=1e-6).block_shape[0] >= 512
     diagonal = np.diag(np.arange(1.0, 2001))
     assert tr.compress(diagonal, "g", tol=1e-10).block_shape == (64, 64)
     assert min(tr.compress(with_spectrum((2000, 2000), [1] * 8), "h", rank=8).block_shape) >= 1024

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilerank as tr
@@ -214,3 +214,18 @@ def test_the_shares_of_the_report_multiply_to_the_ratio_of_the_factors():
     assert np.prod(shares) == pytest.approx(w.nbytes / factors.nbytes)
     assert (report.bytes_before, report.bytes_after) == (w.nbytes, bytes_on_disk("f"))
     assert np.array_equal(report.ranks, tr.open("f").ranks)
+
+
+@settings(max_examples=20)
+@given(st.sampled_from(sorted(SPECTRA)), st.floats(-13, -1), st.sampled_from([None, 64, 128]))
+def test_a_ratio_is_as_good_as_a_tolerance_that_gave_that_size(spectrum, digits, block):
+    w = with_spectrum((384, 384), SPECTRA[spectrum](np.arange(384)))
+    with tempfile.TemporaryDirectory() as folder:
+        first = tr.compress(w, Path(folder, "f"), tol=10**digits, block=block)
+        if (ratio := 0.97 * first.report.ratio) >= 1:
+            second = tr.compress(w, Path(folder, "g"), ratio=ratio, block=block)
+            assert second.error <= 1.5 * first.error + 1e-14
+
+
+def test_a_high_ratio_finds_the_large_blocks_that_it_needs():
+    assert tr.compress(sample((1000, 3)) @ sample((3, 1000), seed=1), "f", ratio=500).error < 1e-3
