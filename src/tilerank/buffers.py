@@ -61,15 +61,22 @@ def pieces(shape: tuple[int, ...], size: int = PIECE) -> Iterator[tuple[slice, s
             yield slice(top, top + height), slice(left, left + width)
 
 
-def copy_into(out: Array, source: Array) -> None:
-    """`out[...] = source`, in cache-sized strips where the two are laid out differently."""
-    if out.size <= PIECE or is_column_major(out) == is_column_major(source):
+def copy_into(out: Array, source: Array, side: int = 256) -> None:
+    """`out[...] = source`, by way of a small square where the two are laid out differently."""
+    thin = out.size <= PIECE or min(out.shape) <= 16
+    if thin or is_column_major(out) == is_column_major(source):
         out[...] = source
         return
     if is_column_major(out):
         out, source = out.T, source.T
-    for left in range(0, out.shape[1], 32):
-        out[:, left : left + 32] = source[:, left : left + 32]
+    # Padded, since with a stride that is a power of two its lines would evict each other.
+    square = np.empty((side, side + 8), source.dtype).T
+    for top in range(0, out.shape[0], side):
+        for left in range(0, out.shape[1], side):
+            place = slice(top, top + side), slice(left, left + side)
+            staged = square[: out[place].shape[0], : out[place].shape[1]]
+            staged[...] = source[place]
+            out[place] = staged
 
 
 def mirrored(square: Array, side: int = 256) -> Array:
