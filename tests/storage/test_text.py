@@ -85,7 +85,7 @@ def test_integers_stay_exact():
         (b"1.5 9007199254740993\n", "float64 would round"),
         (b"1 99999999999999999999999\n", "does not fit"),
         ("1 2\n".encode("utf-16"), "UTF-16"),
-        (gzip.compress(b"1 2\n"), "compressed"),
+        (gzip.compress(b"1 2\n", mtime=0), "compressed"),
         (bytes(range(256)), "binary"),
     ],
 )
