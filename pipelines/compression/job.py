@@ -38,10 +38,8 @@ class Compression:
         with setting.prepared():
             survey = Survey(setting)
             size = survey.best_size(goal)
-            grid, guess = (
-                setting.grids[size],
-                survey.predict(size, goal).error if goal.kind == "ratio" else 0,
-            )
+            grid = setting.grids[size]
+            guess = survey.predict(size, goal).error if goal.kind == "ratio" else 0
             search = Search(
                 partial(self._factor, grid), request.aim, request.matrix.size, survey.magnitude
             )

@@ -3,7 +3,7 @@
 A sample is compressed exactly as the whole would be, each block weighted by what it stands for.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from math import prod
@@ -36,6 +36,7 @@ class Survey:
 
     setting: Setting
     effort: int = 1
+    known: dict[tuple[int, Goal], Outcome] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         setting = self.setting
@@ -50,9 +51,14 @@ class Survey:
             norms = self._run(self.start, self._at(self.start), None)
         self.magnitude = allocate(norms).magnitude
 
-    def predict(self, size: int, goal: Goal, weights: Weights | None = None) -> Outcome:
+    def predict(self, size: int, goal: Goal) -> Outcome:
+        if (size, goal) not in self.known:
+            self.known[size, goal] = self._try(size, goal, self._at(size))
+        return self.known[size, goal]
+
+    def _try(self, size: int, goal: Goal, weights: Weights) -> Outcome:
         setting, grid = self.setting, self.setting.grids[size]
-        run = partial(self._run, size, weights or self._at(size))
+        run = partial(self._run, size, weights)
         search = Search(run, setting.request.aim, setting.window.size, self.magnitude)
         if goal.kind == "tol":
             return search.once(goal.value)
@@ -62,19 +68,17 @@ class Survey:
         """Larger than the usual size, or else smaller, if the sample shows a gain beyond noise."""
         if len(self.setting.grids) == 1:
             return 0
-        here = self.predict(self.start, goal)
-        if goal.kind == "ratio" and here.error < _COARSE:
-            goal = Goal("tol", max(here.error, 1e-14))
-            here = self.predict(self.start, goal)
-        larger = self._climb(range(self.start, len(self.setting.grids)), goal, here)
+        if goal.kind == "ratio" and (error := self.predict(self.start, goal).error) < _COARSE:
+            goal = Goal("tol", max(error, 1e-14))
+        larger = self._climb(range(self.start, len(self.setting.grids)), goal)
         if larger != self.start or goal.kind == "rank":
             return larger
-        return self._climb(range(self.start, -1, -1), goal, here)
+        return self._climb(range(self.start, -1, -1), goal)
 
-    def _climb(self, sizes: range, goal: Goal, first: Outcome) -> int:
+    def _climb(self, sizes: range, goal: Goal) -> int:
         best, record, total = self.start, 1.01 if self.whole else _NOISE, 1.0
         for one, two in pairwise(sizes):
-            before, after = self._compare(one, two, goal, first)
+            before, after = self._compare(one, two, goal)
             total *= (gain := _gain(goal, before, after))
             if total > record:
                 best, record = two, 1.01 * total
@@ -84,13 +88,13 @@ class Survey:
                 break
         return best
 
-    def _compare(self, one: int, two: int, goal: Goal, first: Outcome) -> tuple[Outcome, Outcome]:
+    def _compare(self, one: int, two: int, goal: Goal) -> tuple[Outcome, Outcome]:
         if one == self.start:
-            return first, self.predict(two, goal)
+            return self.predict(one, goal), self.predict(two, goal)
         finer = min(one, two)
         drawn, counts = self._draw(finer, 1), self.setting.grids[finer].counts
         a, b = (
-            self.predict(k, goal, sampling.coarsened(drawn, counts, k - finer)) for k in (one, two)
+            self._try(k, goal, sampling.coarsened(drawn, counts, k - finer)) for k in (one, two)
         )
         return a, b
 

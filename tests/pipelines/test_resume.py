@@ -234,6 +234,24 @@ def test_kill_9_before_every_change_to_the_file_system(dest, old, swaps, monkeyp
     assert swaps or seen.count("absent") == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_kill_9_before_every_change_that_a_compression_makes():
+    def job():
+        return tr.compress(A[:40, :40], "out/f", tol=1e-2, block=20, overwrite=True)
+
+    wanted, seen = job().compute(), set()
+    for step in count():
+        tr.convert(B, "out/f", overwrite=True)
+        if not killed_at(step, job):
+            break
+        found = tr.open("out/f").compute()
+        seen.add("old" if np.array_equal(found, B) else np.array_equal(found, wanted))
+        assert "error" in repr((factors := job()).report)
+        assert np.array_equal(factors.compute(), wanted)
+        assert names("out") == ["f"]
+    assert seen == {"old", True}
+
+
 def test_an_input_that_was_swapped_and_put_back_starts_again():
     np.save("a.npy", A)
     np.save("other.npy", A + 1)
