@@ -30,6 +30,8 @@ class Batch:
     needs: Sequence[Key] = ()
     """If given, the key in `graph` whose value each task takes as a third argument."""
     graph: Mapping[Key, Any] = field(default_factory=dict)
+    paths: Sequence[str] = ()
+    """Files and folders that every worker must see."""
 
     def as_graph(self, ticks: Callable[[int], Tick]) -> tuple[dict[Key, Any], dict[Key, int]]:
         """The Dask graph, and the position of the item behind each of its outputs."""

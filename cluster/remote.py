@@ -2,11 +2,14 @@
 
 import os
 import socket
+import time
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
+from importlib.metadata import version
 from typing import Any
 
 from distributed import Client, KilledWorker, as_completed
@@ -19,6 +22,8 @@ from tilerank.units import MiB
 _SHARE = 0.7
 """Workers spill at 70% of their limit, pause at 80% and are killed at 95%."""
 _PATIENCE = 60
+_LOOKS = (0, 0.5, 1, 2)
+"""Seconds before each look for a path. A network file system may show a new folder late."""
 
 
 class ClientExecutor:
@@ -43,6 +48,7 @@ class ClientExecutor:
     def _probe(self) -> dict[str, tuple[tuple[str, int], Resources]]:
         try:
             self.client.wait_for_workers(1, timeout=_PATIENCE)
+            self._check_versions()
             return dict(self.client.run(_describe_worker))
         except TimeoutError:
             problem = f"has had no workers for {_PATIENCE} seconds. Start some"
@@ -50,7 +56,31 @@ class ClientExecutor:
             problem = f"has a worker that cannot import {error.name}. Install tilerank on each"
         raise ClusterError(f"The Dask cluster {problem}, or close the client to run locally.")
 
+    def _check_versions(self) -> None:
+        """With a function of the standard library, which any release's worker can run."""
+        ours = version("tilerank")
+        for address, theirs in self.client.run(version, "tilerank").items():
+            if theirs != ours:
+                raise ClusterError(
+                    f"The Dask worker at {address} has tilerank {theirs}, and this process has "
+                    f"{ours}. Install the same version on each."
+                )
+
+    def _check_paths(self, paths: Sequence[str]) -> None:
+        """Or a chunk that a worker cannot see would pass for a lost one, or for the fill value."""
+        for pause in _LOOKS:
+            time.sleep(pause)
+            answers = self.client.run(_unseen, paths, on_error="ignore")  # A worker may be leaving.
+            if not any(answers.values()):
+                return
+        address, (path, *_) = next(item for item in answers.items() if item[1])
+        raise ClusterError(
+            f"The Dask worker at {address} cannot see {path}. Put the inputs, the output and "
+            "scratch= (--scratch) on a file system that every worker has at the same path."
+        )
+
     def run(self, batch: Batch, observer: Observer) -> None:
+        self._check_paths(batch.paths)
         graph, positions = batch.as_graph(lambda position: ignore_ticks)
         futures = self.client.get(graph, list(positions), sync=False)
         try:
@@ -65,6 +95,10 @@ class ClientExecutor:
         finally:
             with suppress(Exception):  # The scheduler may be what failed.
                 self.client.cancel(futures)
+
+
+def _unseen(paths: Sequence[str]) -> list[str]:
+    return [path for path in paths if not os.path.exists(path)]
 
 
 def _process() -> tuple[str, int]:

@@ -22,7 +22,7 @@ from tilerank.storage.manifest import Manifest
 from tilerank.storage.native import Block, NativeSource, Receipt
 from tilerank.storage.parts import PartJournal, Parts
 from tilerank.storage.source import Source
-from tilerank.storage.view import resolved
+from tilerank.storage.view import Window, resolved
 
 Place = Callable[[int, int, Array], None]
 """Takes a block of a result that is assembled in this process."""
@@ -35,6 +35,11 @@ class TileTask:
     stage: Stage
     device: Device[Any]
     writers: tuple[Callable[[Iterable[Block]], Any], ...]
+    folders: tuple[Folder, ...] = ()
+
+    @property
+    def paths(self) -> list[str]:
+        return _paths([operand.window for operand in self.stage.operands], self.folders)
 
     def __call__(self, tile: Tile, tick: Tick, *blocks: Any) -> Any:
         shape, declared = (len(tile.rows), len(tile.cols)), self.stage.operands[0].window.dtype
@@ -51,10 +56,25 @@ class PartTask:
     device: Device[Any]
     journal: PartJournal | None
 
+    @property
+    def paths(self) -> list[str]:
+        return _paths([self.stage.window], [self.journal.folder] if self.journal else [])
+
     def __call__(self, tile: Tile, tick: Tick) -> Any:
         with self.device.task(self.stage.schedule.threads):
             part = self.stage.kernel(self.stage.window, tile, self.device, tick)
         return self.journal.write(_corner(tile), part) if self.journal else part.summary
+
+
+def _paths(windows: Iterable[Window], folders: Iterable[Folder]) -> list[str]:
+    """Where a task reads and writes."""
+    places: list[object] = [*folders]
+    for base in (window.base for window in windows):
+        if isinstance(base, NativeSource):
+            places.append(base.folder)
+        elif not (base.in_memory or isinstance(base, DaskSource)):
+            places += base.paths
+    return list(map(str, places))
 
 
 def _corner(tile: Tile) -> tuple[int, int]:
@@ -95,7 +115,8 @@ class Runner:
         for part, journal in enumerate(journals):
             record(part, journal.recover())
         tiles = [tile for tile in stage.tiling if not is_finished(tile)]
-        task = TileTask(self._bound(stage), self.device, tuple(j.write for j in journals))
+        writers, folders = zip(*((j.write, j.folder) for j in journals), strict=True)
+        task = TileTask(self._bound(stage), self.device, writers, folders)
         self._run(task, tiles, lambda tile, receipt: record(tile.part, receipt))
         assert present.all()
         for output, journal, table in zip(stage.outputs, journals, checksums, strict=True):
@@ -176,7 +197,8 @@ class Runner:
 
 def _batch(task: TileTask | PartTask, tiles: list[Tile]) -> Batch:
     stage = task.stage
-    batch = Batch(f"tilerank-{stage.name.split()[0]}", task, tiles, stage.schedule.tasks)
+    name = f"tilerank-{stage.name.split()[0]}"
+    batch = Batch(name, task, tiles, stage.schedule.tasks, paths=task.paths)
     if isinstance(stage, PartStage):
         return batch
     window, (height, width) = stage.operands[0].window, stage.tiling.tile

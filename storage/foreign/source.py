@@ -1,13 +1,16 @@
 """What both readers share: the grids, the identity, and errors that name the chunk."""
 
 import json
+import os
+import socket
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tilerank.errors import DamagedError, FormatError, TilerankError
+from tilerank.buffers import Array
+from tilerank.errors import DamagedError, FormatError, StorageError, TilerankError
 from tilerank.storage.chunked import ChunkedSource
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.foreign.encoding import sharding
@@ -46,6 +49,15 @@ class ForeignSource(ChunkedSource):
         if not path.is_dir() or str(read_metadata(path)) != str(self.metadata):
             raise self.changed()
         return stamp(path)
+
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        super().read_into(rows, cols, out, workspace)
+        # Absent chunks have just read as the fill value, which is right only in a present store.
+        if self.paths and not os.path.isdir(self.paths[0]):
+            raise StorageError(
+                f"{self.name} is gone, or is not mounted on {socket.gethostname()}. Make it "
+                "visible at that path to every worker, and run the job again."
+            )
 
     @abstractmethod
     def chunk_key(self, i: int, j: int) -> str: ...

@@ -1,6 +1,9 @@
 """The same jobs on real worker processes."""
 
 import os
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError
+from types import SimpleNamespace
 from unittest import mock
 
 import dask.array as da
@@ -20,8 +23,15 @@ from support import (
     small_tiles,
     stages,
 )
+from tilerank.cluster import remote
 from tilerank.cluster.budget import peak_resident_memory
-from tilerank.errors import DamagedError, DoesNotFitError, MemoryLimitError, NotFiniteError
+from tilerank.errors import (
+    ClusterError,
+    DamagedError,
+    DoesNotFitError,
+    MemoryLimitError,
+    NotFiniteError,
+)
 from tilerank.units import MiB
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -102,6 +112,49 @@ def test_errors_arrive_as_themselves(client, here):
     with pytest.raises(MemoryLimitError, match="workers"):
         (a @ a).plan(memory="64MiB")
     assert names() == ["a.zarr"]
+
+
+@contextmanager
+def on_one_worker(client, target, replacement):
+    """Let one worker see the world differently."""
+
+    def start(dask_worker):
+        dask_worker.patch = mock.patch(target, replacement)
+        dask_worker.patch.start()
+
+    address = min(client.nthreads())
+    client.run(start, workers=[address])
+    yield address
+    client.run(lambda dask_worker: dask_worker.patch.stop(), workers=[address])
+
+
+@pytest.mark.parametrize("hidden", ["a.zarr", "c.zarr"])
+def test_a_worker_that_cannot_see_a_path_is_named_before_any_task(client, here, hidden):
+    zarr.create_array("a.zarr", data=sample((50, 50)))
+
+    def exists(path):
+        return hidden not in str(path) and os.access(path, os.F_OK)
+
+    with (
+        on_one_worker(client, "os.path.exists", exists) as address,
+        mock.patch.object(remote, "_LOOKS", (0, 0)),
+        pytest.raises(ClusterError, match=f"{address} cannot see .*{hidden}"),
+    ):
+        tr.matmul("a.zarr", "a.zarr").save("c.zarr")
+    assert names() == ["a.zarr"]
+
+
+def test_a_worker_with_another_version_or_none_is_refused(client):
+    def absent(name):
+        raise PackageNotFoundError(name)
+
+    a, target = tr.random((50, 50)), "importlib.metadata.distribution"
+    for replacement, message in (
+        (lambda name: SimpleNamespace(version="0.0.1"), "has tilerank 0.0.1"),
+        (absent, "Install tilerank on each"),
+    ):
+        with on_one_worker(client, target, replacement), pytest.raises(ClusterError, match=message):
+            (a @ a).compute()
 
 
 def test_workers_inside_this_process(tmp_path):

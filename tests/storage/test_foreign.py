@@ -105,3 +105,12 @@ def test_filters_decode_as_in_zarr(here, codec, order):
     style = {"chunks": (7, 5), "zarr_format": 2, "filters": [codec], "order": order}
     array = zarr.create_array("a", data=sample((20, 12), "f4"), **style)
     assert np.array_equal(tr.open("a").compute(), array[...])
+
+
+@pytest.mark.parametrize("options", [{}, {"zarr_format": 2, "compressors": numcodecs.Adler32()}])
+def test_a_store_that_a_task_cannot_see_is_not_read_as_its_fill_value(tmp_path, options):
+    zarr.create_array(tmp_path / "a.zarr", data=np.ones((20, 20)), **options)
+    lazy = tr.open(tmp_path / "a.zarr").to_dask()
+    (tmp_path / "a.zarr").rename(tmp_path / "elsewhere")
+    with pytest.raises(OSError, match="is gone, or is not mounted"):
+        lazy.compute()
