@@ -36,8 +36,7 @@ class Copy:
 def plan_copy(name: str, window: Window, target: Target, resources: Resources) -> Stage:
     widening = target.dtype.itemsize > window.dtype.itemsize
     entry = window.dtype.itemsize + widening * target.dtype.itemsize
-    square_chunks = not target.chunks or target.chunks[0] == target.chunks[1]
-    triangle = is_symmetric(window) and square_chunks and target.kind != "text"
+    triangle = is_symmetric(window) and target.can_mirror and target.kind != "text"
     return plan_elementwise(name, Copy(target.dtype), [window], entry, target, resources, triangle)
 
 

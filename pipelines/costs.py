@@ -11,7 +11,7 @@ import numpy as np
 
 from tilerank.buffers import Array, Shape
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines.stage import Target
+from tilerank.pipelines.stage import Schedule, Target
 from tilerank.storage.grid import ceil_div, chunk_edge, preferred_chunks, round_up
 from tilerank.storage.text.write import longest_value
 from tilerank.storage.view import Window
@@ -177,3 +177,14 @@ def task_counts(resources: Resources) -> list[int]:
     if resources.task_per_core:
         return [resources.cores]
     return sorted({max(1, resources.cores >> halvings) for halvings in range(12)}, reverse=True)
+
+
+def schedules(resources: Resources) -> list[Schedule]:
+    """A task for each core, or one task on all of them.
+
+    Nothing between would do: OpenBLAS runs one multi-threaded call at a time.
+    """
+    found = [Schedule(tasks) for tasks in task_counts(resources)]
+    if not resources.task_per_core and resources.cores > 1:
+        found.append(Schedule(1, resources.cores))
+    return found

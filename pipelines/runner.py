@@ -149,9 +149,8 @@ class Runner:
         """The summaries of the stage's parts, tile by tile. Nothing is written."""
         found: dict[Tile, bytes] = {}
         # Such stages come many in a row, so only the long ones show.
-        quiet = replace(self, progress=Progress(None if self.progress.show else self.progress.show))
-        quiet._run(self._part_task(stage, None), list(stage.tiling), found.__setitem__)
-        self.tasks_run = quiet.tasks_run
+        progress = Progress(None if self.progress.show else self.progress.show)
+        self._run(self._part_task(stage, None), list(stage.tiling), found.__setitem__, progress)
         return [found[tile] for tile in stage.tiling]
 
     def _part_task(self, stage: PartStage, journal: PartJournal | None) -> PartTask:
@@ -167,13 +166,18 @@ class Runner:
         return LocalExecutor() if stage.schedule.on_driver else self.executor
 
     def _run(
-        self, task: TileTask | PartTask, tiles: list[Tile], done: Callable[[Tile, Any], object]
+        self,
+        task: TileTask | PartTask,
+        tiles: list[Tile],
+        done: Callable[[Tile, Any], object],
+        progress: Progress | None = None,
     ) -> None:
+        progress = progress or self.progress
         stage, skipped = task.stage, len(task.stage.tiling) - len(tiles)
         self.tasks_run += len(tiles)
         self.tasks_resumed += skipped
         if skipped:
-            self.progress.say(
+            progress.say(
                 f"Resuming {stage.name}: {skipped:,} of {len(stage.tiling):,} tiles are done."
             )
         if not tiles:
@@ -186,7 +190,7 @@ class Runner:
         weights = [tile.work * scale for tile in tiles]
         self.flops += sum(weights) if stage.cost.flops else 0
         already = total - sum(weights) if skipped else 0
-        with self.progress.stage(stage.name, total, already, unit) as advance:
+        with progress.stage(stage.name, total, already, unit) as advance:
             watcher = _Watcher(tiles, weights, advance, done)
             if isinstance(stage, Stage) and stage.target.is_file:
                 for position, tile in enumerate(tiles):  # In the order of the file.

@@ -32,6 +32,11 @@ class Target:
     def is_file(self) -> bool:
         return self.kind in ("npy", "text")
 
+    @property
+    def can_mirror(self) -> bool:
+        """Whether the transpose of a tile is whole chunks too."""
+        return not self.chunks or self.chunks[0] == self.chunks[1]
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:

@@ -78,15 +78,19 @@ class Source(ABC):
         return stored.get(self, self)
 
     def changed(self) -> InputChangedError:
-        return InputChangedError(
-            f"{self.name} changed after it was opened. Open it again and repeat the call."
-        )
+        return changed(self.name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self.key == other.key
 
     def __hash__(self) -> int:
         return hash(self.key)
+
+
+def changed(name: object) -> InputChangedError:
+    return InputChangedError(
+        f"{name} changed after it was opened. Open it again and repeat the call."
+    )
 
 
 def matrix_shape(shape: tuple[int, ...], name: str) -> Shape:

@@ -40,7 +40,7 @@ class Outcome:
 
 
 def allocate(tables: Tables, tolerance: float | None = None, size: float | None = None) -> Outcome:
-    """With neither limit, each block's last offer. If no choice keeps the limit, the nearest."""
+    """With neither limit, the smallest offers. If no choice keeps the limit, the nearest."""
     market = _Market(tables, limit_bytes=size is not None)
     limit = size if size is not None else np.inf if tolerance is None else tolerance**2
     low, high = -_EXTREME, _EXTREME

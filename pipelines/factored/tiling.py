@@ -37,15 +37,13 @@ def plan_factored(left: Window, right: Window, target: Target, resources: Resour
     partial = Target(carried_dtype([left.dtype, right.dtype], target.dtype))
     for length in sorted({max(1, ceil_div(inner, 4**step)) for step in range(6)}, reverse=True):
         search = _Search(left, right, target if length >= inner else partial, resources, length)
-        shapes = [(tasks, 1) for tasks in costs.task_counts(resources)]
-        shapes += [] if resources.task_per_core else [(1, resources.cores)]
-        found += [stage for shape in shapes if (stage := search.best(*shape))]
+        found += [stage for s in costs.schedules(resources) if (stage := search.best(s))]
         if found:  # The inner dimension is split only to fit.
             return min(found, key=lambda stage: stage.cost.seconds)
     raise costs.NoRoomError
 
 
-def streaming_memory(
+def _streaming_memory(
     factors: Window, rows: Numbers, inner: Numbers, columns: Numbers, work: DType, threads: int
 ) -> Numbers:
     """What multiplying a part of the factors holds, besides its operand."""
@@ -80,7 +78,9 @@ class _Search:
     length: int
     """Of a part of the inner dimension."""
 
-    def best(self, tasks: int, threads: int) -> Stage | None:
+    def best(self, schedule: Schedule) -> Stage | None:
+        """The schedule's threads share a task's blocks, so BLAS itself gets one."""
+        tasks, threads = schedule.tasks, schedule.threads
         left, right, target, resources = self.left, self.right, self.target, self.resources
         shape, flipped = (left.shape[0], right.shape[1]), not is_factored(left)
         factors, other = (right.T, left.T) if flipped else (left, right)
@@ -91,7 +91,7 @@ class _Search:
         rows, columns = sides[::-1] if flipped else sides
         total = np.maximum(1, np.multiply(*tiles.grid(shape)) * len(inner))
 
-        held = streaming_memory(factors, rows, self.length, columns, work, threads)
+        held = _streaming_memory(factors, rows, self.length, columns, work, threads)
         held = held + self.length * columns * work.itemsize + other.base.profile.memory
         held = held + tiles.write_memory(target, resources)
         at_once = np.minimum(tasks, total)

@@ -32,8 +32,7 @@ _LONGEST_SIDE = 2**22
 
 def plan_product(left: Window, right: Window, target: Target, resources: Resources) -> Stage:
     """If the stage has several outputs, their sum is the product."""
-    square_chunks = not target.chunks or target.chunks[0] == target.chunks[1]
-    triangle = left == right.T and left.shape[0] > 1 and square_chunks
+    triangle = left == right.T and left.shape[0] > 1 and target.can_mirror
     found = []
     for length in _part_lengths(left, right, resources):
         split = length < left.shape[1]
@@ -42,21 +41,12 @@ def plan_product(left: Window, right: Window, target: Target, resources: Resourc
             search = _Search(left, right, partial if split else target, resources, length, triangle)
         except costs.NoRoomError:
             continue
-        found += [stage for schedule in _schedules(resources) if (stage := search.best(schedule))]
+        found += [
+            stage for schedule in costs.schedules(resources) if (stage := search.best(schedule))
+        ]
     if not found:
         raise costs.NoRoomError
     return min(found, key=lambda stage: stage.cost.seconds)
-
-
-def _schedules(resources: Resources) -> list[Schedule]:
-    """A task for each core, or one task on all of them.
-
-    Nothing between would do: OpenBLAS runs one multi-threaded call at a time.
-    """
-    schedules = [Schedule(tasks) for tasks in costs.task_counts(resources)]
-    if not resources.task_per_core and resources.cores > 1:
-        schedules.append(Schedule(1, resources.cores))
-    return schedules
 
 
 def _part_lengths(left: Window, right: Window, resources: Resources) -> list[int]:

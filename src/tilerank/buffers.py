@@ -86,7 +86,7 @@ def mirrored(square: Array, side: int = 256) -> Array:
         corner = square[band, band]
         np.copyto(corner, corner.T.copy(), where=np.tri(len(corner), k=-1, dtype=bool))
         for left in range(0, top, side):
-            copy_into(square[band, left : left + side], square[left : left + side, band].T.copy())
+            copy_into(square[band, left : left + side], square[left : left + side, band].T)
     return square
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilerank.buffers import Array, DType, allocate
-from tilerank.errors import DamagedError, InputChangedError
+from tilerank.errors import DamagedError
 from tilerank.storage.bllr import records
 from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS, Header
 from tilerank.storage.bllr.records import COLUMNS, DENSE, WIDTHS, Terms
@@ -17,6 +17,7 @@ from tilerank.storage.folder import Folder
 from tilerank.storage.grid import round_up
 from tilerank.storage.manifest import Manifest, damaged
 from tilerank.storage.native import NativeSource
+from tilerank.storage.source import changed
 from tilerank.storage.view import View, load
 
 
@@ -48,9 +49,7 @@ class FactorStore:
 
     def check_unchanged(self) -> None:
         if Header.read(self.folder).digest != self.header.digest:
-            raise InputChangedError(
-                f"{self.folder} changed after it was opened. Open it again and repeat the call."
-            )
+            raise changed(self.folder)
 
     @property
     def dtype(self) -> DType:
@@ -62,7 +61,7 @@ class FactorStore:
     def nbytes(self) -> int:
         return self.members[FACTORS].shape[0]
 
-    @property
+    @cached_property
     def terms(self) -> Array:
         counts: Array = self.index[..., :DENSE].sum(axis=-1)
         return counts
