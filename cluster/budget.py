@@ -17,6 +17,27 @@ _owned: ContextVar[bool] = ContextVar("tilerank_owns_the_process", default=False
 
 
 @dataclass(frozen=True)
+class Limits:
+    """What the caller allows. None leaves a size to what is available."""
+
+    memory: int | None = None
+    device: str = "cpu"
+    gpu_memory: int | None = None
+    tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    """A worker's GPU, as far as planning cares."""
+
+    name: str
+    limit: int
+    cores: int
+    """That may move data to and from it."""
+    tf32: bool = False
+
+
+@dataclass(frozen=True)
 class Resources:
     limit: int
     """Bytes for each worker process."""
@@ -33,6 +54,9 @@ class Resources:
     """Whether a scheduler runs one task on every core, whatever the plan would prefer."""
     remote: bool = False
     """Whether tasks run in other processes."""
+    gpu: Accelerator | None = None
+    note: str = ""
+    """Why no GPU is used, where one might have been."""
 
     @property
     def budget(self) -> int:
@@ -52,8 +76,9 @@ def whole_process() -> Iterator[None]:
         _owned.reset(token)
 
 
-def local_resources(limit: int | None, cores: int) -> Resources:
-    baseline = process_baseline(96 * MiB) if _owned.get() else 0
+def local_resources(limit: int | None, cores: int, runtime: int = 0) -> Resources:
+    """`runtime` is what a GPU's libraries hold already."""
+    baseline = process_baseline(96 * MiB + runtime) if _owned.get() else 0
     return Resources(limit or default_limit(), cores, baseline=baseline)
 
 

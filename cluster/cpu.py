@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -11,23 +11,29 @@ import numpy as np
 import scipy.linalg
 from threadpoolctl import ThreadpoolController
 
-from tilerank.buffers import Array, DType, Shape, allocate, empty
+from tilerank.buffers import Array, DType, Shape, allocate, empty, pieces
 from tilerank.cluster import blas
+from tilerank.cluster.device import Device
 
 
 class Cpu:
-    name = "cpu"
+    """Both the processor and its device: host memory is its own, so nothing is ever copied."""
+
+    name, memory, xp = "cpu", 0, np
+
+    def __reduce__(self) -> str:
+        return "CPU"
 
     @contextmanager
-    def task(self, threads: int) -> Iterator[None]:
+    def task(self, threads: int) -> Iterator[Device]:
         # Kernels look for overflow themselves, and NaN is a value like any other.
         with blas_threads.limited(threads), np.errstate(all="ignore"):
             try:
-                yield
+                yield self
             finally:
                 _return_freed_memory()
 
-    def panel_buffer(self, nbytes: int) -> Array:
+    def allocate(self, nbytes: int) -> Array:
         return allocate(nbytes)
 
     def zeros(self, shape: Shape, dtype: DType) -> Array:
@@ -35,14 +41,21 @@ class Cpu:
         matrix.fill(0)
         return matrix
 
-    def window(self, matrix: Array, rows: slice, cols: slice) -> Array:
-        return matrix[rows, cols]
+    def upload(self, array: Array) -> Array:
+        return array
 
-    def upload(self, panel: Array) -> Array:
-        return panel
+    spare = download = upload
 
-    def download(self, matrix: Array) -> Array:
-        return matrix
+    def filling(self, window: Array) -> AbstractContextManager[Array]:
+        return nullcontext(window)
+
+    reading = filling
+
+    def fence(self) -> None:
+        pass
+
+    def turn(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def gemm(self, a: Array, b: Array, c: Array) -> None:
         blas.gemm(a, b, c)
@@ -50,17 +63,25 @@ class Cpu:
     def syrk(self, b: Array, c: Array) -> None:
         blas.syrk(b, c)
 
-    def orthonormal(self, a: Array) -> Array:
-        return np.linalg.qr(a)[0]
+    def surely_finite(self, matrix: Array) -> bool:
+        return all(np.isfinite(matrix[piece]).all() for piece in pieces(matrix.shape))
 
-    def svd(self, a: Array) -> tuple[Array, Array, Array]:
-        if a.shape[1] < a.shape[2]:  # LAPACK is faster on tall matrices.
-            v, s, u = self.svd(a.mT)
+    def squared_norms(self, stack: Array) -> Array:
+        rows = stack.reshape(len(stack), -1)
+        norms: Array = np.vecdot(rows, rows).real
+        return norms
+
+    def orthonormal(self, stack: Array) -> Array:
+        return np.linalg.qr(stack)[0]
+
+    def svd(self, stack: Array) -> tuple[Array, Array, Array]:
+        if stack.shape[1] < stack.shape[2]:  # LAPACK is faster on tall matrices.
+            v, s, u = self.svd(stack.mT)
             return u.mT, s, v.mT
         try:
-            u, s, v = np.linalg.svd(a, full_matrices=False)
+            u, s, v = np.linalg.svd(stack, full_matrices=False)
         except np.linalg.LinAlgError:  # Divide and conquer fails on a few matrices.
-            each = [scipy.linalg.svd(one, False, lapack_driver="gesvd") for one in a]
+            each = [scipy.linalg.svd(one, False, lapack_driver="gesvd") for one in stack]
             u, s, v = map(np.stack, zip(*each, strict=True))
         return u, s, v
 
@@ -89,6 +110,7 @@ class _BlasThreads:
                     _set_threads(self._original)
 
 
+CPU = Cpu()
 blas_threads = _BlasThreads()
 _libc = ctypes.CDLL(None)
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
-from tilerank.cluster.budget import Resources
+from tilerank.cluster.budget import Limits, Resources
 
 Tick = Callable[[float], None]
 """A task calls this with each further fraction of its work. It raises if the job has stopped."""
@@ -55,7 +55,7 @@ class Observer(Protocol):
 
 
 class Executor(Protocol):
-    def resources(self, limit: int | None) -> Resources: ...
+    def resources(self, limits: Limits) -> Resources: ...
 
     def run(self, batch: Batch, observer: Observer) -> None:
         """Run every task, or stop the others and raise the first failure."""

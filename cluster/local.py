@@ -9,8 +9,9 @@ import dask.threaded
 from dask.system import CPU_COUNT
 from dask.typing import Key
 
-from tilerank.cluster.budget import Resources, local_resources
+from tilerank.cluster.budget import Limits, Resources, local_resources
 from tilerank.cluster.executor import Batch, Observer, Tick
+from tilerank.cluster.gpu.choice import runtime_memory, with_gpu
 
 
 def local_cores() -> int:
@@ -18,8 +19,9 @@ def local_cores() -> int:
 
 
 class LocalExecutor:
-    def resources(self, limit: int | None) -> Resources:
-        return local_resources(limit, local_cores())
+    def resources(self, limits: Limits) -> Resources:
+        resources = local_resources(limits.memory, local_cores(), runtime_memory())
+        return with_gpu(resources, limits, resources.cores)
 
     def run(self, batch: Batch, observer: Observer) -> None:
         stopped = threading.Event()

@@ -30,7 +30,8 @@ class ClientExecutor:
     def __init__(self, client: Client) -> None:
         self.client = client
 
-    def resources(self, limit: int | None) -> Resources:
+    def resources(self, limits) -> Resources:
+        limit = limits.memory
         """Every task may land on any worker, so the one with least memory per thread counts."""
         processes = defaultdict(list)
         for process, worker in self._probe().values():

@@ -1,15 +1,11 @@
-"""Which executor and device a call runs on."""
+"""Which executor a call runs on."""
 
 import sys
 from contextlib import suppress
-from typing import Any
 
-from tilerank.cluster.budget import Resources
-from tilerank.cluster.cpu import Cpu
-from tilerank.cluster.device import Device
+from tilerank.cluster.budget import Limits, Resources
 from tilerank.cluster.executor import Executor
 from tilerank.cluster.local import LocalExecutor
-from tilerank.errors import ArgumentError, DeviceError
 
 
 def active_executor() -> Executor:
@@ -29,15 +25,7 @@ def active_executor() -> Executor:
         return LocalExecutor()
 
 
-def resources_of(executor: Executor, limit: int | None) -> tuple[Resources, Resources]:
+def resources_of(executor: Executor, limits: Limits) -> tuple[Resources, Resources]:
     """Of each worker, and of the calling process."""
-    workers = executor.resources(limit)
-    return workers, LocalExecutor().resources(workers.limit) if workers.remote else workers
-
-
-def select_device(name: str) -> Device[Any]:
-    if name == "gpu":
-        raise DeviceError("This release cannot compute on a GPU. Use device='cpu' or 'auto'.")
-    if name not in ("auto", "cpu"):
-        raise ArgumentError(f"device={name!r} is unknown. Use 'auto', 'cpu' or 'gpu'.")
-    return Cpu()
+    workers = executor.resources(limits)
+    return workers, LocalExecutor().resources(Limits(workers.limit)) if workers.remote else workers

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ class Copy:
     dtype: DType
 
     def __call__(
-        self, operands: Sequence[Window], diagonal: bool, device: Device[Any], tick: Tick
+        self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
     ) -> Array:
         window = operands[0]
         # A source that computes its values then rounds them only once, to the wider type.

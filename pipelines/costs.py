@@ -11,6 +11,7 @@ import numpy as np
 
 from tilerank.buffers import Array, Shape
 from tilerank.cluster.budget import Resources
+from tilerank.cluster.gpu.processor import Gpu
 from tilerank.pipelines.stage import Schedule, Target
 from tilerank.storage.grid import ceil_div, chunk_edge, preferred_chunks, round_up
 from tilerank.storage.text.write import longest_value
@@ -132,8 +133,8 @@ def duration(work: Numbers, longest: Numbers, read: Numbers, held: Numbers, roun
     return busy + _STRAGGLING * longest + read * _SHARED_STORAGE_SECONDS
 
 
-def cheapest(seconds: Numbers, fits: Numbers) -> tuple[int, ...] | None:
-    price = np.where(fits, seconds, np.inf)
+def cheapest(seconds: Numbers, allowed: Numbers) -> tuple[int, ...] | None:
+    price = np.where(allowed, seconds, np.inf)
     best = np.unravel_index(np.argmin(price), price.shape)
     return tuple(map(int, best)) if np.isfinite(price[best]) else None
 
@@ -188,3 +189,15 @@ def schedules(resources: Resources) -> list[Schedule]:
     if not resources.task_per_core and resources.cores > 1:
         found.append(Schedule(1, resources.cores))
     return found
+
+
+def fits(resources: Resources, memory: Numbers, on_card: Numbers) -> Numbers:
+    """Whether a worker has room for this much in host memory, and on its GPU if it has one."""
+    return (memory <= resources.budget) & (resources.gpu is None or on_card <= resources.gpu.limit)
+
+
+def schedule(resources: Resources, tasks: int, on_card: Numbers) -> Schedule:
+    """Single-threaded tasks that compute on the worker's GPU, if it has one."""
+    if resources.gpu is None:
+        return Schedule(tasks)
+    return Schedule(tasks, processor=Gpu(int(on_card), resources.gpu.limit, tasks))

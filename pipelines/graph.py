@@ -11,7 +11,6 @@ import dask.array as da
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.cluster.device import Device
 from tilerank.cluster.executor import ignore_ticks
 from tilerank.cluster.selection import active_executor
 from tilerank.pipelines.dask_operand import READERS, DaskSource, sliced
@@ -28,17 +27,19 @@ def as_dask_array(expression: Expression, options: Options) -> Any:
     if not expression.size:
         return da.empty(expression.shape, dtype=expression.dtype, chunks=-1)
     # The caller's scheduler runs a task on every core, and moves the blocks itself.
-    resources = replace(active_executor().resources(options.memory), task_per_core=True)
+    resources = replace(
+        active_executor().resources(options.limits_for(expression)), task_per_core=True
+    )
     plan = make_plan(expression, Target(expression.dtype, "memory"), resources, None)
     arrays: dict[Source, Any] = {}
     for stage in plan._stages:
         assert isinstance(stage, Stage)
         for part, output in enumerate(stage.outputs):
-            arrays[output] = _blocks(stage, part, arrays, options.device)
+            arrays[output] = _blocks(stage, part, arrays)
     return arrays[output]
 
 
-def _blocks(stage: Stage, part: int, arrays: dict[Source, Any], device: Device[Any]) -> Any:
+def _blocks(stage: Stage, part: int, arrays: dict[Source, Any]) -> Any:
     tiling, dtype = stage.tiling, stage.target.dtype
     if not len(tiling):
         return da.empty(tiling.shape, dtype=dtype, chunks=-1)
@@ -59,7 +60,7 @@ def _blocks(stage: Stage, part: int, arrays: dict[Source, Any], device: Device[A
         "meta": np.empty((0, 0), dtype),
     }
     name = f"tilerank-{stage.name.split()[0]}-{uuid.uuid4().hex}"
-    task = _Block(stage, part, device, tuple(needs), name)
+    task = _Block(stage, part, tuple(needs), name)
     READERS[name] = task
     # `map_blocks` takes its grid from its arguments, and one operand spans only one axis of it.
     grid = [da.empty(tiling.shape, chunks=style["chunks"], dtype=bool)] if needs else []
@@ -73,7 +74,6 @@ def _blocks(stage: Stage, part: int, arrays: dict[Source, Any], device: Device[A
 class _Block:
     stage: Stage
     part: int
-    device: Device[Any]
     positions: tuple[int, ...]
     """Of the operands whose windows arrive as arguments."""
     name: str
@@ -96,7 +96,7 @@ class _Block:
         tile = Tile(rows, cols, self.part, "diagonal" if tiling.triangle and i == j else "none")
         windows = dict(zip(self.positions, map(array_window, blocks), strict=False))
         given = map(windows.get, range(len(self.stage.operands)))
-        return self.stage.compute(tile, self.device, ignore_ticks, *given)
+        return self.stage.compute(tile, ignore_ticks, *given)
 
 
 def _mirror(upper: Array, lower: Array, block_id: tuple[int, int] = (0, 0)) -> Array:

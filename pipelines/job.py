@@ -41,7 +41,7 @@ class Job:
 
     @cached_property
     def plan(self) -> Plan:
-        resources = resources_of(self.executor, self.options.memory)
+        resources = resources_of(self.executor, self.options.limits_for(self.expression))
         return make_plan(self.expression, self.target, *resources)
 
     @property

@@ -25,6 +25,16 @@ class Plan:
         return self._resources.limit
 
     @property
+    def device(self) -> str:
+        """Where the arithmetic is done: "cpu" or "gpu", as a string."""
+        return "gpu" if self.peak_gpu_memory else "cpu"
+
+    @property
+    def peak_gpu_memory(self) -> int:
+        schedules = (stage.schedule for stage in self._stages)
+        return max((each.tasks * each.processor.memory for each in schedules), default=0)
+
+    @property
     def tasks(self) -> int:
         return sum(len(stage.tiling) for stage in self._stages)
 
@@ -44,6 +54,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         totals = ("memory_limit", "peak_memory", "tasks", "flops", "bytes_read", "bytes_written")
+        on_card = {"device": self.device, "peak_gpu_memory": self.peak_gpu_memory}
         stages = [
             {
                 "name": stage.name,
@@ -56,11 +67,13 @@ class Plan:
             }
             for stage in self._stages
         ]
-        return {**{name: getattr(self, name) for name in totals}, "stages": stages}
+        return {**{name: getattr(self, name) for name in totals}, **on_card, "stages": stages}
 
     def __repr__(self) -> str:
         resources = self._resources
-        where = count(resources.cores, "core")
+        where, gpu = count(resources.cores, "core"), self.peak_gpu_memory and resources.gpu
+        if gpu:
+            where += f" and a GPU ({gpu.name})"
         if resources.remote:
             where = f"{count(resources.workers, 'worker')} of {where}"
         lines = [f"Plan for {self._subject}, on {where}"]
@@ -70,15 +83,19 @@ class Plan:
                 f"{format_shape(stage.tile)}, {stage.schedule.tasks} at once"
             )
             lines += [f"       {note}" for note in stage.notes]
-        return "\n".join(
-            [
-                *lines,
-                f"  peak memory  {format_size(self.peak_memory)} of {format_size(resources.limit)}",
-                f"  read         {format_size(self.bytes_read)}",
-                f"  written      {format_size(self.bytes_written)}",
-                f"  flops        {format_flops(self.flops)}",
-            ]
+        lines.append(
+            f"  peak memory  {format_size(self.peak_memory)} of {format_size(resources.limit)}"
         )
+        if gpu:
+            lines.append(
+                f"  on the GPU   {format_size(self.peak_gpu_memory)} of {format_size(gpu.limit)}"
+            )
+        lines += [
+            f"  read         {format_size(self.bytes_read)}",
+            f"  written      {format_size(self.bytes_written)}",
+            f"  flops        {format_flops(self.flops)}",
+        ]
+        return "\n".join(filter(None, [*lines, resources.note]))
 
 
 def bytes_written(stage: Stage | PartStage) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product as combinations
 from pathlib import PurePath
 from typing import TypeVar
@@ -19,6 +20,8 @@ from tilerank.pipelines.factored.tiling import is_factored, plan_factored
 from tilerank.pipelines.plan import Plan
 from tilerank.pipelines.product import chain as chains
 from tilerank.pipelines.product.arithmetic import carried_dtype
+from tilerank.pipelines.product.cpu_tiling import CpuSearch
+from tilerank.pipelines.product.gpu_tiling import GpuSearch
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.product.summing import plan_sum
 from tilerank.pipelines.product.tiling import plan_product
@@ -30,6 +33,7 @@ from tilerank.units import KiB, MiB, format_shape, format_size
 Planned = TypeVar("Planned")
 
 _TRAVELS_IN_TASKS = 256 * KiB
+_BOUNDLESS = 2**70
 
 
 def make_plan(
@@ -55,24 +59,38 @@ def fit(
 ) -> Planned:
     """What `attempt` plans under the limit, or a refusal with the smallest limit that would do."""
 
-    def under(limit: int) -> Planned | None:
-        here = driver and replace(driver, limit=limit)
+    def under(limit: int, on_card: int) -> Planned | None:
+        gpu = resources.gpu and replace(resources.gpu, limit=on_card)
+        here = driver and replace(driver, limit=limit, gpu=driver.gpu and gpu)
         try:
-            return attempt(Planner(replace(resources, limit=limit), here))
+            return attempt(Planner(replace(resources, limit=limit, gpu=gpu), here))
         except costs.NoRoomError:
             return None
 
-    if planned := under(resources.limit):
+    on_card = resources.gpu.limit if resources.gpu else 0
+    if planned := under(resources.limit, on_card):
         return planned
-    low = resources.limit // MiB
+    if on_card and under(resources.limit, _BOUNDLESS):
+        least = _least_mebibytes(partial(under, resources.limit), on_card)
+        raise MemoryLimitError(
+            f"This job does not fit {format_size(on_card)} of GPU memory. The smallest limit that "
+            f"would do is {least}MiB: pass gpu_memory='{least}MiB' (--gpu-memory {least}MiB), if "
+            f"the card has that much free.{advice}"
+        )
+    least = _least_mebibytes(lambda limit: under(limit, _BOUNDLESS), resources.limit)
+    raise MemoryLimitError(_refusal(expression, resources, least) + advice)
+
+
+def _least_mebibytes(admits: Callable[[int], object], refused: int) -> int:
+    low = refused // MiB
     high = max(64, 2 * low)
-    while not under(high * MiB):
-        assert high < 2**50, "no amount of memory admits a plan"
+    while not admits(high * MiB):
+        assert high * MiB < _BOUNDLESS, "no amount of memory admits a plan"
         low, high = high, 2 * high
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if under(middle * MiB) else (middle, high)
-    raise MemoryLimitError(_refusal(expression, resources, high) + advice)
+        low, high = (low, middle) if admits(middle * MiB) else (middle, high)
+    return high
 
 
 def _refusal(expression: Expression, resources: Resources, mebibytes: int) -> str:
@@ -205,7 +223,9 @@ class Planner:
             return View.of(copies[window].outputs[0]) if window in copies else window
 
         resources = self.free(False, *copies.values())
-        plan = plan_factored if is_factored(left) or is_factored(right) else plan_product
+        plan = partial(plan_product, GpuSearch if resources.gpu else CpuSearch)
+        if is_factored(left) or is_factored(right):
+            plan = partial(plan_factored)
         try:
             product = plan(staged(left), staged(right), target, resources)
         except costs.NoRoomError:

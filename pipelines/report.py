@@ -32,7 +32,7 @@ class Report:
             rate = f" at {format_flops(self.flops / self.seconds)}/s"
         elif not self.tasks_resumed and self.path.suffix.lower() not in DELIMITERS:
             rate = f" at {format_size(self.plan.bytes_written / self.seconds)}/s"
-        return self._headline(rate)
+        return "\n".join(filter(None, [self._headline(rate), self.plan._resources.note]))
 
     def _headline(self, rate: str) -> str:
         resumed = f", {self.tasks_resumed:,} more resumed" if self.tasks_resumed else ""

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Batch, Executor, Tick
 from tilerank.cluster.local import LocalExecutor
 from tilerank.cluster.progress import Progress
 from tilerank.pipelines.dask_operand import DaskSource, block_window, sliced
 from tilerank.pipelines.stage import PartStage, Stage, Tile
+from tilerank.sharing import share
 from tilerank.storage.folder import Folder
 from tilerank.storage.journal import Journal
 from tilerank.storage.manifest import Manifest
@@ -30,11 +30,13 @@ Place = Callable[[int, int, Array], None]
 
 @dataclass(frozen=True)
 class TileTask:
-    """What Dask runs: compute one tile, and hand its blocks to the part's writer."""
+    """What Dask runs: compute one tile, and hand streams of its blocks to the part's writer.
+
+    Without writers it returns the tile.
+    """
 
     stage: Stage
-    device: Device[Any]
-    writers: tuple[Callable[[Iterable[Block]], Any], ...]
+    writers: tuple[Callable[..., Any], ...]
     folders: tuple[Folder, ...] = ()
 
     @property
@@ -44,8 +46,11 @@ class TileTask:
     def __call__(self, tile: Tile, tick: Tick, *blocks: Any) -> Any:
         shape, declared = (len(tile.rows), len(tile.cols)), self.stage.operands[0].window.dtype
         given = [block_window(block, shape, declared) for block in blocks]
-        values = self.stage.compute(tile, self.device, tick, *given)
-        return self.writers[tile.part](tile.blocks(values))
+        if not self.writers:
+            return self.stage.compute(tile, tick, *given)
+        with self.stage.computed(tile, tick, *given) as values:
+            streams = values if isinstance(values, list) else [tile.blocks(values)]
+            return self.writers[tile.part](*streams)
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,6 @@ class PartTask:
     """The same for a part. Without a journal, only its summary is wanted."""
 
     stage: PartStage
-    device: Device[Any]
     journal: PartJournal | None
 
     @property
@@ -61,8 +65,9 @@ class PartTask:
         return _paths([self.stage.window], [self.journal.folder] if self.journal else [])
 
     def __call__(self, tile: Tile, tick: Tick) -> Any:
-        with self.device.task(self.stage.schedule.threads):
-            part = self.stage.kernel(self.stage.window, tile, self.device, tick)
+        schedule = self.stage.schedule
+        with schedule.processor.task(schedule.threads) as device:
+            part = self.stage.kernel(self.stage.window, tile, device, tick)
         return self.journal.write(_corner(tile), part) if self.journal else part.summary
 
 
@@ -84,7 +89,6 @@ def _corner(tile: Tile) -> tuple[int, int]:
 @dataclass
 class Runner:
     executor: Executor
-    device: Device[Any]
     progress: Progress
     folders: dict[Source | PartStage, Folder] = field(default_factory=dict)
     """Where each stored output of a stage goes."""
@@ -116,7 +120,7 @@ class Runner:
             record(part, journal.recover())
         tiles = [tile for tile in stage.tiling if not is_finished(tile)]
         writers, folders = zip(*((j.write, j.folder) for j in journals), strict=True)
-        task = TileTask(self._bound(stage), self.device, writers, folders)
+        task = TileTask(self._bound(stage), writers, folders)
         self._run(task, tiles, lambda tile, receipt: record(tile.part, receipt))
         assert present.all()
         for output, journal, table in zip(stage.outputs, journals, checksums, strict=True):
@@ -126,15 +130,19 @@ class Runner:
     def assemble(self, stage: Stage, place: Place) -> None:
         """Bring the stage's tiles into this process: into an array, or a file."""
 
-        def place_all(blocks: Iterable[Block]) -> tuple[()]:
+        def place_all(blocks: Iterable[Block]) -> None:
             for block in blocks:
                 place(*block)
-            return ()
+
+        def write(*streams: Iterable[Block]) -> None:
+            share(place_all, streams, len(streams))
+
+        def receive(tile: Tile, values: Array | None) -> None:
+            place_all(() if values is None else tile.blocks(values))
 
         # Local tasks place their own tiles. Returned ones would all be held until the end.
-        writer = place_all if isinstance(self._executor(stage), LocalExecutor) else list
-        task = TileTask(self._bound(stage), self.device, (writer,))
-        self._run(task, list(stage.tiling), lambda tile, blocks: place_all(blocks))
+        writers = (write,) if isinstance(self._executor(stage), LocalExecutor) else ()
+        self._run(TileTask(self._bound(stage), writers), list(stage.tiling), receive)
 
     def keep(self, stage: PartStage) -> Parts:
         """Write the stage's parts, keeping what an earlier run left."""
@@ -155,7 +163,7 @@ class Runner:
 
     def _part_task(self, stage: PartStage, journal: PartJournal | None) -> PartTask:
         bound = replace(stage, window=resolved(stage.window, self.finished))
-        return PartTask(bound, self.device, journal)
+        return PartTask(bound, journal)
 
     def _bound(self, stage: Stage) -> Stage:
         """The stage, reading stored matrices in place of pending ones."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
-from tilerank.buffers import Array, DType, Shape
-from tilerank.cluster.device import Device
+from tilerank.buffers import Array, DType, Shape, copy_into, empty
+from tilerank.cluster.cpu import CPU
+from tilerank.cluster.device import Device, Processor
 from tilerank.cluster.executor import Tick
+from tilerank.sharing import share
 from tilerank.storage.grid import as_slice, cut, grid_shape
 from tilerank.storage.manifest import Layout
 from tilerank.storage.native import Block, native_profile
@@ -96,10 +99,14 @@ class Operand:
         return self.window[as_slice(rows), as_slice(cols)]
 
 
+Lender = Callable[[Tile], AbstractContextManager[Array]]
+"""A tile that stays on its device. Any thread may borrow a piece, counted from its corner."""
+
+
 class Kernel(Protocol):
     def __call__(
-        self, operands: Sequence[Window], diagonal: bool, device: Device[Any], tick: Tick
-    ) -> Array:
+        self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
+    ) -> Array | Lender:
         """One tile, from the windows of the operands that it depends on.
 
         `diagonal` says that the tile is its own transpose.
@@ -114,6 +121,10 @@ class Schedule:
     """Of BLAS, in each task."""
     on_driver: bool = False
     """Whether the stage runs in the calling process even when there is a cluster."""
+    processor: Processor = CPU
+    movers: int = 1
+    """Threads that fetch the pieces of a lent tile."""
+    piece: Shape = (1, 1)
 
 
 @dataclass(frozen=True)
@@ -152,18 +163,58 @@ class Stage:
     def outputs(self) -> list[Pending]:
         return [Pending(self, part) for part in range(len(self.tiling.inner))]
 
-    def compute(self, tile: Tile, device: Device[Any], tick: Tick, *given: Window | None) -> Array:
-        """`given` replaces the windows of the operands that Dask has computed."""
-        inner = self.tiling.inner[tile.part]
+    @contextmanager
+    def computed(
+        self, tile: Tile, tick: Tick, *given: Window | None
+    ) -> Iterator[Array | list[Iterable[Block]]]:
+        """The tile's values, or streams of its blocks that threads may consume side by side.
+
+        `given` replaces the windows of the operands that Dask has computed.
+        """
+        inner, schedule = self.tiling.inner[tile.part], self.schedule
         windows = [operand.for_tile(tile, inner) for operand in self.operands]
         for position, window in enumerate(given):
             windows[position] = window or windows[position]
-        with device.task(self.schedule.threads):
-            return self.kernel(windows, tile.symmetry == "diagonal", device, tick)
+        diagonal = tile.symmetry == "diagonal"
+        with schedule.processor.task(schedule.threads) as device, ExitStack() as stack:
+            values = self.kernel(windows, diagonal, device, tick)
+            if callable(values):
+                shape = len(tile.rows), len(tile.cols)
+                pieces = iter(
+                    list(Tiling(shape, schedule.piece, schedule.piece, triangle=diagonal))
+                )
+                streams = (_borrowed(values, tile, pieces) for _ in range(schedule.movers))
+                yield [stack.enter_context(closing(stream)) for stream in streams]
+                return
+        yield values
+
+    def compute(self, tile: Tile, tick: Tick, *given: Window | None) -> Array:
+        """The tile as one array."""
+        with self.computed(tile, tick, *given) as values:
+            if not isinstance(values, list):
+                return values
+            whole = empty((len(tile.rows), len(tile.cols)), self.target.dtype)
+
+            def place(blocks: Iterable[Block]) -> None:
+                for top, left, block in blocks:
+                    if top in tile.rows and left in tile.cols:  # Not its mirror image.
+                        corner = whole[top - tile.rows.start :, left - tile.cols.start :]
+                        copy_into(corner[: block.shape[0], : block.shape[1]], block)
+
+            share(place, values, len(values))
+            return whole
+
+
+def _borrowed(lend: Lender, tile: Tile, pieces: Iterator[Tile]) -> Generator[Block, None, None]:
+    for piece in pieces:
+        rows, cols = tile.rows[as_slice(piece.rows)], tile.cols[as_slice(piece.cols)]
+        symmetry = piece.symmetry if tile.symmetry == "diagonal" else tile.symmetry
+        with lend(piece) as values:
+            yield from Tile(rows, cols, symmetry=symmetry).blocks(values)
 
 
 class PartKernel(Protocol):
-    def __call__(self, window: Window, tile: Tile, device: Device[Any], tick: Tick) -> Part: ...
+    def __call__(self, window: Window, tile: Tile, device: Device, tick: Tick) -> Part: ...
 
 
 @dataclass(frozen=True, eq=False)

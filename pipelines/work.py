@@ -45,7 +45,7 @@ class Work:
     started: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
-        self.runner = Runner(self.executor, self.options.device, Progress(self.options.progress))
+        self.runner = Runner(self.executor, Progress(self.options.progress))
 
     @contextmanager
     def temporary(self) -> Iterator[None]:
@@ -84,6 +84,7 @@ class Work:
                 destination.check_replaceable(overwrite)
             identities = {source: source.identity() for source in sources(self.expression)}
             self.names, value = dict(identities), fingerprint(self.expression, identities)
+            value = value and (digest(value, "tf32") if self.options.limits.tf32 else value)
             scratch = str(self.options.scratch) if self.options.scratch else None
             record = replace(asked, fingerprint=value and digest(value, asked), scratch=scratch)
             if workspace.is_published():
@@ -120,8 +121,8 @@ class Work:
     def report(self, path: Path, plan: Plan, ran: bool) -> Report:
         runner, seconds = self.runner, time.perf_counter() - self.started
         tasks = runner.tasks_run, runner.tasks_resumed if ran else plan.tasks
-        device = self.options.device.name
-        return Report(path, plan, device, seconds, round(runner.flops), *tasks, tuple(self.notes))
+        notes = tuple(filter(None, [plan._resources.note, *self.notes]))
+        return Report(path, plan, plan.device, seconds, round(runner.flops), *tasks, notes)
 
     def _name(self, stage: Stage | PartStage) -> list[tuple[Source | PartStage, str, int]]:
         """Name each output after all that decides its content, so that no two plans' work mixes.

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tilerank.buffers import allocate
+from tilerank.sharing import share
 from tilerank.storage.folder import Folder
 from tilerank.storage.manifest import Layout
 from tilerank.storage.native import Block, Receipt, read_chunk, write_chunks
@@ -24,9 +25,15 @@ class Journal:
     def chunks(self) -> Folder:
         return self.folder / CHUNKS / self.member if self.member else self.folder / CHUNKS
 
-    def write(self, blocks: Iterable[Block]) -> Receipt:
-        """Store a tile, and only once it is durable, its receipt."""
-        return leave_receipt(self.folder, write_chunks(self.chunks, self.layout, blocks))
+    def write(self, *streams: Iterable[Block]) -> Receipt:
+        """Store a tile, a thread for each stream, and only once it is durable, its receipt."""
+        receipt: Receipt = []
+
+        def store(blocks: Iterable[Block]) -> None:
+            receipt.extend(write_chunks(self.chunks, self.layout, blocks))
+
+        share(store, streams, len(streams))
+        return leave_receipt(self.folder, sorted(receipt))
 
     def recover(self) -> Receipt:
         """The chunks that an earlier run finished. Each is read back: a receipt is no proof."""

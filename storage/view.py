@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from tilerank.buffers import Array, DType, Shape, allocate, carve
@@ -79,17 +80,49 @@ def resolved(window: Window, stored: Mapping[Source, Source]) -> Window:
     return window.over(window.base.resolved(stored))
 
 
-def read(window: Window, dtype: DType, buffer: Array, workspace: Array) -> Array:
-    """The window as an array over `buffer`, in the source's own order: nothing is transposed."""
+def read_into(window: Window, out: Array, workspace: Array) -> None:
+    """Fill `out` with a window that is not transposed."""
     rows, cols = window.rows, window.cols
-    array = out = carve(buffer, (len(rows), len(cols)), dtype)
     if rows.step < 0:
         rows, out = rows[::-1], out[::-1]
     if cols.step < 0:
         cols, out = cols[::-1], out[:, ::-1]
     if out.size:
         window.base.read_into(rows, cols, out, workspace)
+
+
+def read(window: Window, dtype: DType, buffer: Array, workspace: Array) -> Array:
+    """The window as an array over `buffer`, in the source's own order: nothing is transposed."""
+    array = carve(buffer, (len(window.rows), len(window.cols)), dtype)
+    read_into(window, array, workspace)
     return array.T if window.transposed else array
+
+
+def cover(window: Window, size: int) -> list[tuple[slice, slice]]:
+    """Pieces of at most `size` entries that divide as few of the source's cells as they can."""
+    if window.transposed:
+        return [(rows, cols) for cols, rows in cover(window.T, size)]
+    if window.size <= size:
+        return [(slice(None), slice(None))] if window.size else []
+    down, across = (
+        max(1, side // abs(span.step))
+        for side, span in zip(window.base.profile.grain, window.spans, strict=True)
+    )
+    height, width = window.shape
+    # A large cell is a piece of its own, since that is read straight into place.
+    room = size if 4 * down * across < size else min(size, down * across)
+    cols = _fitted(room // min(down, height), across, width) or min(across, width, size)
+    rows = _fitted(room // cols, down, height) or max(1, room // cols)
+    return list(product(_cuts(window.rows, rows, down), _cuts(window.cols, cols, across)))
+
+
+def _fitted(most: int, cell: int, length: int) -> int:
+    return length if length <= most else most // cell * cell
+
+
+def _cuts(span: range, size: int, cell: int) -> list[slice]:
+    first = -(span.start % cell) if span.step == 1 and cell <= size < len(span) else 0
+    return [slice(max(0, start), start + size) for start in range(first, len(span), size)]
 
 
 def load(window: Window, dtype: DType | None = None) -> Array:

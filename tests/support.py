@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,13 @@ FLOATS = ["float16", "float32", "float64", "complex64", "complex128"]
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 DTYPES = [*FLOATS, *INTEGERS, "bool"]
 COMMAND = [sys.executable, "-m", "tilerank"]
+DOUBLES = Path(__file__).with_name("doubles")
+
+
+@cache
+def has_real_gpu():
+    script = "import cupy; assert cupy.cuda.runtime.getDeviceCount()"
+    return not subprocess.run([sys.executable, "-c", script], capture_output=True).returncode
 
 
 def sample(shape, dtype="float64", seed=0):

@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import product
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -66,7 +65,7 @@ class Factor:
     sample: tuple[Shape, ...] = ()
     """If given, a tile's rows count along these blocks, and not along the grid."""
 
-    def __call__(self, window: Window, tile: Tile, device: Device[Any], tick: Tick) -> Part:
+    def __call__(self, window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
         ledger = Ledger((tile.rows.start, tile.cols.start))
         span = None if self.by_block else self.grid.span(tile.rows, tile.cols)
         reader, mirror = _Reader(window, span), _Reader(window.T, span) if self.checked else None

@@ -1,7 +1,8 @@
 """Round the factors of a stack of blocks, and offer every truncation and the dense forms.
 
-Errors are measured on the values that would be stored, against the block itself. Whatever offers
-are taken later, the error of the whole is then known without another look at the matrix.
+Errors are measured in host memory, whichever device found the factors: on the values that would
+be stored, against the block itself. Whatever offers are taken later, the error of the whole is then
+known without another look at the matrix.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array, DType, Shape, mirrored, real_view, scale
+from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device
 from tilerank.pipelines.compression.goal import Aim
 from tilerank.pipelines.compression.ledger import OFFER, Ledger
@@ -22,7 +24,6 @@ from tilerank.pipelines.compression.svd import (
     Decomposer,
     Decomposition,
     remainder,
-    squared_norms,
     tails,
 )
 from tilerank.storage.bllr import records
@@ -54,7 +55,7 @@ class Stack:
         self.exponents = np.zeros(len(self.raw), int)
         self.values, *self.spares = self.buffers
         if self.dtype == self.values.dtype and not self.triangle:
-            self.norms = squared_norms(self.raw)
+            self.norms = CPU.squared_norms(self.raw)
             if _is_moderate(self.norms).all():
                 self.values = self.raw
                 return
@@ -62,12 +63,12 @@ class Stack:
         for block in self.values if self.triangle and np.isfinite(self.values).all() else ():
             mirrored(block)
         # A power of two keeps squares from overflowing and underflowing.
-        for k in np.flatnonzero(~_is_moderate(squared_norms(self.values))):
+        for k in np.flatnonzero(~_is_moderate(CPU.squared_norms(self.values))):
             self.exponents[k] = frexp(_largest(self.values[k]))[1]
             scale(self.values[k], -self.exponents.item(k))
-        self.norms = squared_norms(self.values)
+        self.norms = CPU.squared_norms(self.values)
 
-    def offer(self, aim: Aim | None, device: Device[Any]) -> None:
+    def offer(self, aim: Aim | None, device: Device) -> None:
         """Without an aim, only to store nothing, which tells the norm."""
         if aim is None or aim.rank is None:
             nothing = self._table(np.arange(len(self.raw)), 0, self.norms[:, None], exact=True)
@@ -75,7 +76,8 @@ class Stack:
         if aim is None:
             return
         seeds = [(aim.seed, number) for number in self.numbers.tolist()]
-        decomposer = Decomposer(self.values, self.norms, self.spares, seeds, device)
+        spares = [device.spare(spare) for spare in self.spares]
+        decomposer = Decomposer(device.upload(self.values), self.norms, spares, seeds, device)
         if aim.rank is None:
             self._for_level(decomposer, aim)
             return
@@ -170,7 +172,7 @@ class Stack:
         crossed = np.vecdot(v, u.conj() @ rest).real
         products = ((u.conj() @ u.mT) * (v.conj() @ v.mT)).real
         added = 2 * (np.triu(products).sum(axis=2) + crossed) - products.diagonal(0, 1, 2)
-        errors = np.maximum(0, tails(added)[:, 1:] + squared_norms(rest)[:, None])
+        errors = np.maximum(0, tails(added)[:, 1:] + CPU.squared_norms(rest)[:, None])
         sizes = records.term_bytes(*self.shape, self.dtype, widths).cumsum(axis=1)
         table = self._table(found.which, sizes, errors)
         table["entry"][..., :DENSE] = (widths[..., None] == WIDTHS).cumsum(axis=1)
@@ -194,7 +196,7 @@ class Stack:
                 record, width, self.triangle, self.shape, self.dtype, rest.dtype
             )
             error, exponent = (
-                ldexp(squared_norms(rest[None])[0], 2 * shift),
+                ldexp(CPU.squared_norms(rest[None])[0], 2 * shift),
                 self.exponents[k] + shift,
             )
         table = self._table(np.array([k]), len(record), np.array([[error]]), width == ORIGINAL)

@@ -59,7 +59,7 @@ class Setting:
             return setting
 
         advice = " Blocks of another size may need less." * (len(request.grids) == 1)
-        return fit(attempt, matrix, *resources_of(work.executor, work.options.memory), advice)
+        return fit(attempt, matrix, *resources_of(work.executor, work.options.limits), advice)
 
     @property
     def checked(self) -> bool:

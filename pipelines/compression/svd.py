@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.cluster.device import Device
+from tilerank.cluster.device import Device, Resident
 from tilerank.storage.bllr.records import Terms
 
 EPSILON = float(np.finfo(np.float64).eps)
@@ -50,8 +50,8 @@ class _Range(NamedTuple):
     """What is known of some blocks so far: W = Q B + R."""
 
     which: Array
-    q: Array
-    b: Array
+    q: Resident
+    b: Resident
     residual: Array
     before: Array
     """The residual before the last step."""
@@ -67,39 +67,37 @@ def tails(values: Array) -> Array:
     return sums
 
 
-def squared_norms(stack: Array) -> Array:
-    rows = stack.reshape(len(stack), -1)
-    norms: Array = np.vecdot(rows, rows).real
-    return norms
-
-
-def remainder(stack: Array, which: Array, left: Array, right: Array, buffer: Array) -> Array:
+def remainder(
+    stack: Resident, which: Array, left: Resident, right: Resident, buffer: Resident, xp: Any = np
+) -> Resident:
     """`stack[which] - left @ right`, in the buffer."""
-    out: Array = np.matmul(left, right, out=buffer[: len(which)])
+    out = xp.matmul(left, right, out=buffer[: len(which)])
     if len(which) == len(stack):
-        np.subtract(stack, out, out=out)
+        xp.subtract(stack, out, out=out)
     else:
-        for block, position in zip(out, which, strict=True):
-            np.subtract(stack[position], block, out=block)
+        for slot, position in enumerate(which.tolist()):
+            xp.subtract(stack[position], out[slot], out=out[slot])
     return out
 
 
-def _compacted(stack: Array, keep: Array) -> Array:
-    """`stack[keep]`, in place."""
-    for slot, position in enumerate(keep):
-        if slot != position:
-            stack[slot] = stack[position]
-    return stack[: len(keep)]
+def _gathered(stack: Resident, keep: Array, buffer: Resident) -> Resident:
+    """`stack[keep]` in the buffer, which may be the stack itself if `keep` ascends."""
+    for slot, position in enumerate(keep.tolist()):
+        if slot != position or buffer is not stack:
+            buffer[slot] = stack[position]
+    return buffer[: len(keep)]
 
 
 @dataclass
 class Decomposer:
-    blocks: Array
+    """The blocks and all that is their size stay on the device. Terms and norms come back."""
+
+    blocks: Resident
     norms: Array
-    spares: Sequence[Array]
+    spares: Sequence[Resident]
     """Two stacks like the blocks, to be overwritten."""
     seeds: Sequence[Sequence[int]]
-    device: Device[Any]
+    device: Device
 
     def __post_init__(self) -> None:
         self.side = min(self.blocks.shape[1:])
@@ -107,7 +105,7 @@ class Decomposer:
         self.streams = [np.random.PCG64(seed) for seed in self.seeds]
 
     def exact(self, which: Array) -> Decomposition:
-        u, s, v = self.device.svd(self.blocks[which])
+        u, s, v = map(self.device.download, self.device.svd(self.blocks[which]))
         return Decomposition(which, Terms(u.mT, s, v), np.zeros(len(which)))
 
     def to_accuracy(
@@ -124,7 +122,7 @@ class Decomposer:
         most = np.minimum(most + _STEP // 2, self.side)
         rest, spares, norms = self.blocks, list(self.spares), self.norms[which]
         if len(which) < len(rest):
-            rest = np.take(rest, which, 0, spares[1][: len(which)], "clip")
+            rest = _gathered(rest, which, spares[1])
         known = _Range(which, rest[..., :0], rest[:, :0], norms, norms)
         resolved, slow, hard = [], [], []
         while len(known.which):  # `rest` holds the R of the blocks in `known`.
@@ -136,9 +134,9 @@ class Decomposer:
             if not len(short):
                 break
             # The others need their R, for an exact norm and for the next step.
-            rest = remainder(rest, short, basis[short], rows[short], spares[0])
+            rest = remainder(rest, short, basis[short], rows[short], spares[0], self.device.xp)
             spares.reverse()
-            known = known.only(short)._replace(residual=squared_norms(rest))
+            known = known.only(short)._replace(residual=self.device.squared_norms(rest))
             at = known.which
             done = known.residual <= goals[at]
             flat = ~done & self._is_flat(known, shares[at])
@@ -147,7 +145,7 @@ class Decomposer:
             slow.append(known.only(flat))
             hard.append(at[large & hopeful & ~flat & ~done])
             going = np.flatnonzero(~(done | flat | large))
-            known, rest = known.only(going), _compacted(rest, going)
+            known, rest = known.only(going), _gathered(rest, going, rest)
         found = [self._decomposed(*group[:4]) for group in resolved if len(group.which)]
         for group in (group for group in slow if len(group.which)):
             found += self._iterated(self._decomposed(*group[:4]), group.b.shape[1])
@@ -179,8 +177,10 @@ class Decomposer:
 
     def symmetrised(self, found: Decomposition) -> Decomposition:
         """For blocks that equal their transposes, terms that each do, and are no worse."""
-        q = self.device.orthonormal(np.concatenate([found.terms.u, found.terms.v], axis=1).mT)
-        core, size = q.conj().mT @ self.blocks[found.which] @ q.conj(), q.shape[2]
+        device, vectors = self.device, np.concatenate([found.terms.u, found.terms.v], axis=1)
+        q = device.orthonormal(device.upload(vectors).mT)
+        core, size = device.download(q.conj().mT @ self.blocks[found.which] @ q.conj()), q.shape[2]
+        q = device.download(q)
         if core.dtype.kind == "c":  # Takagi's factorization, from a real eigenproblem.
             values, vectors = np.linalg.eigh(
                 np.block([[core.real, core.imag], [core.imag, -core.real]])
@@ -205,27 +205,32 @@ class Decomposer:
         values: Array = bits.view(np.int16)[:, :size].reshape(len(which), -1, columns) + 0.5
         return values
 
-    def _widened(self, known: _Range, rest: Array, step: int) -> tuple[_Range, Array, Array]:
+    def _widened(
+        self, known: _Range, rest: Resident, step: int
+    ) -> tuple[_Range, Resident, Resident]:
         """Add columns that span most of R. The new residual is an upper bound, by Pythagoras."""
-        sketch = rest @ self._random(known.which, step)
+        sketch = rest @ self.device.upload(self._random(known.which, step))
         if known.b.shape[1]:
             sketch -= known.q @ (known.q.conj().mT @ sketch)
         basis = self.device.orthonormal(sketch)
         rows, before = basis.conj().mT @ rest, known.residual
-        left = np.maximum(0, before - squared_norms(rows)) + 32 * EPSILON * before
-        q, b = np.concatenate([known.q, basis], axis=2), np.concatenate([known.b, rows], axis=1)
+        left = np.maximum(0, before - self.device.squared_norms(rows)) + 32 * EPSILON * before
+        join = self.device.xp.concatenate
+        q, b = join([known.q, basis], axis=2), join([known.b, rows], axis=1)
         return known._replace(q=q, b=b, residual=left, before=before), basis, rows
 
-    def _decomposed(self, which: Array, q: Array, b: Array, residual: Array) -> Decomposition:
+    def _decomposed(self, which: Array, q: Resident, b: Resident, residual: Array) -> Decomposition:
         u, s, v = self.device.svd(b)
-        return Decomposition(which, Terms(u.mT @ q.mT, s, v), residual)
+        return Decomposition(
+            which, Terms(*map(self.device.download, (u.mT @ q.mT, s, v))), residual
+        )
 
     def _projected(self, which: Array, directions: Array) -> Decomposition:
-        blocks = np.take(self.blocks, which, 0, self.spares[1][: len(which)], "clip")
-        q = self.device.orthonormal(blocks @ np.ascontiguousarray(directions))
+        blocks = _gathered(self.blocks, which, self.spares[1])
+        q = self.device.orthonormal(blocks @ self.device.upload(np.ascontiguousarray(directions)))
         b = q.conj().mT @ blocks
-        rest = remainder(blocks, which, q, b, self.spares[0])
-        return self._decomposed(which, q, b, squared_norms(rest))
+        rest = remainder(blocks, which, q, b, self.spares[0], self.device.xp)
+        return self._decomposed(which, q, b, self.device.squared_norms(rest))
 
     def _iterated(self, found: Decomposition, rank: int) -> Iterator[Decomposition]:
         """Power iterations, each from orthonormal vectors, until the error at `rank` settles."""

@@ -12,7 +12,7 @@ from tilerank.pipelines import costs
 from tilerank.pipelines.compression.factoring import Factor, stack_height, work_dtype
 from tilerank.pipelines.compression.ledger import OFFER
 from tilerank.pipelines.costs import Numbers
-from tilerank.pipelines.stage import Cost, PartStage, Schedule, Tile, Tiling
+from tilerank.pipelines.stage import Cost, PartStage, Tile, Tiling
 from tilerank.storage.bllr.records import parts
 from tilerank.storage.grid import ceil_div
 from tilerank.storage.view import Window
@@ -22,6 +22,7 @@ _ENTRY_SECONDS = 15e-9
 _COPY_SECONDS = 2e-9
 _BLOCK_SECONDS = 0.1e-3
 _PART_SECONDS = 10e-3
+_SOLVER_NUMBERS = 2**22
 
 
 def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> PartStage:
@@ -52,7 +53,8 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Part
         rounds = np.ceil(tasks / (at_once * resources.workers))
         # Blocks differ in rank, so a long last task keeps the other cores waiting.
         price = costs.duration(each, each, read / resources.workers, 0, rounds) + each
-        if best := costs.cheapest(price, memory <= resources.budget):
+        on_card = np.minimum(at_once, tasks) * _on_card(window, kernel, down * across)
+        if best := costs.cheapest(price, costs.fits(resources, memory, on_card)):
             at_once, size = min(at_once, int(tasks[best])), np.broadcast_to(read, tasks.shape)[best]
             cost = Cost(int(memory[best]), int(size), float(price[best]))
             found.append((cost, at_once, best[0]))
@@ -64,9 +66,8 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Part
         notes.append("one triangle" + ", checked against the other" * kernel.checked)
     tiling = Tiling(grid.counts, pairs[index], pairs[index], triangle=triangle)
     tile = int(rows[index]), int(cols[index])
-    return PartStage(
-        "factor", kernel, window, tiling, tile, Schedule(at_once), cost, tuple(notes), kernel
-    )
+    schedule = costs.schedule(resources, at_once, _on_card(window, kernel, prod(pairs[index])))
+    return PartStage("factor", kernel, window, tiling, tile, schedule, cost, tuple(notes), kernel)
 
 
 def plan_sample(
@@ -82,14 +83,21 @@ def plan_sample(
         kernel = replace(kernel, by_block=True, sample=tuple(chain(*hands)))
         memory = at_once * _held(window, kernel, size * area, size)
         memory += costs.bookkeeping(tasks, 0, resources)
-        if memory <= resources.budget:
+        on_card = _on_card(window, kernel, size)
+        if costs.fits(resources, memory, at_once * on_card):
             ends = accumulate(map(len, hands), initial=0)
             tiles = tuple(Tile(range(*pair), range(1)) for pair in pairwise(ends))
             cost = Cost(int(memory), len(positions) * area * window.dtype.itemsize, 0.0)
-            return PartStage(
-                "sample", kernel, window, tiles, kernel.grid.block, Schedule(at_once), cost
-            )
+            schedule = costs.schedule(resources, at_once, on_card)
+            return PartStage("sample", kernel, window, tiles, kernel.grid.block, schedule, cost)
     raise costs.NoRoomError
+
+
+def _on_card(window: Window, kernel: Factor, blocks: Numbers) -> Numbers:
+    """What a task holds on a GPU: three stacks, factors and copies, and cuSOLVER's workspace."""
+    stacked = np.minimum(blocks, stack_height(kernel.grid, window.dtype))
+    number = work_dtype(window.dtype).itemsize
+    return ((14 * stacked + 6) * prod(kernel.grid.block) + _SOLVER_NUMBERS) * number
 
 
 def _held(window: Window, kernel: Factor, area: Numbers, blocks: Numbers) -> Numbers:

@@ -1,26 +1,40 @@
 """The fast path of `BLLR.apply`: factors that are held in memory from one call to the next."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tilerank.buffers import Array
-from tilerank.cluster.cpu import blas_threads
+from tilerank.buffers import Array, DType
+from tilerank.cluster.budget import Accelerator, Limits
+from tilerank.cluster.cpu import CPU, blas_threads
+from tilerank.cluster.device import Device
+from tilerank.cluster.gpu.processor import Gpu
 from tilerank.cluster.local import LocalExecutor, local_cores
 from tilerank.pipelines.factored import scaling
-from tilerank.pipelines.factored.resident import Resident, column_memory, resident_memory
-from tilerank.pipelines.options import Options
+from tilerank.pipelines.factored.resident import Stacked, column_memory, resident_memory
 from tilerank.pipelines.product.arithmetic import carried_dtype
 from tilerank.storage.bllr.store import FactorStore
 from tilerank.storage.grid import as_slice, ceil_div, cut
-from tilerank.units import MiB
+from tilerank.units import KiB, MiB
 
 _SLAB = 256
 """Columns at a time: enough for BLAS to run at its best, few enough to stay in the cache."""
 _THREAD_WORK = 2**22
 """Multiply-adds that make one more thread worth waking."""
 _BLAS = 8 * MiB
+_SLACK = 16 * KiB
+
+
+@dataclass
+class _Held:
+    stacked: Stacked
+    limits: Limits
+    gpu: Accelerator | None
+    """With what the factors leave of its limit."""
 
 
 class Holder:
@@ -28,40 +42,76 @@ class Holder:
 
     def __init__(self, store: FactorStore) -> None:
         self._store, self._lock = store, threading.Lock()
-        self._resident: Resident | None = None
+        self._held: _Held | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Holder, (self._store,)
 
-    def multiply(self, x: Array, transposed: bool, options: Options) -> Array | None:
+    def multiply(self, x: Array, transposed: bool, limits: Limits) -> Array | None:
         """F x or Fᵀ x, or None if the factors do not fit the memory limit."""
         store, result = self._store, np.result_type(self._store.dtype, x.dtype)
         work = carried_dtype([store.dtype, x.dtype], result)
         dtype, column = scaling.factor_dtype(store, work), column_memory(store, work)
         with self._lock:
-            resident = self._resident
-            room = column
-            if resident is None or resident.dtype != dtype or x.shape[1] > 1:
-                room = LocalExecutor().resources(options.memory).budget - _BLAS
-            if resident is None or resident.dtype != dtype:
-                room -= resident_memory(store, dtype) + store.reader_memory
-                if room < column:
-                    return None
-                self._resident = resident = None  # Or both would be held for a moment.
-                self._resident = resident = Resident(store, dtype)
-        columns = x.shape[1]
+            held, room = self._held, column
+            if not (held and held.stacked.dtype == dtype and held.limits == limits):
+                held = None  # Or both would be held for a moment.
+                held, room = self._load(dtype, limits, column)
+            elif x.shape[1] > 1:
+                room = LocalExecutor().resources(Limits(limits.memory)).budget - _BLAS
+        if held is None:
+            return None
+        room, columns = min(room, held.gpu.limit // 2) if held.gpu else room, x.shape[1]
         slab = ceil_div(columns, ceil_div(columns, max(1, min(_SLAB, room // column))) or 1)
         out = np.empty((store.grid.shape[transposed], columns), result)
-        worthwhile = 1 + resident.numbers * (4 + slab) // _THREAD_WORK
+        worthwhile = 1 + held.stacked.numbers * (4 + slab) // _THREAD_WORK
         segments, threads = min(store.grid.counts), min(local_cores(), worthwhile)
         # With few blocks, each product is large enough for BLAS's own threads.
-        ours = threads if segments >= 2 * threads else 1
-        with blas_threads.limited(threads // ours), np.errstate(all="ignore"):
+        ours = threads if segments >= 2 * threads and not held.gpu else 1
+        with _computing(held.gpu, slab * column, threads // ours) as device:
             for span in map(as_slice, cut(range(columns), slab or 1)):
                 y = place = out[:, span]
                 if work != result:
                     y = np.empty(place.shape, work)
-                resident.multiply(x[:, span], y, transposed, ours)
-                if (y := scaling.finished(y, x[:, span], resident.shift, result)) is not place:
+                held.stacked.multiply(x[:, span], y, transposed, device, ours)
+                if (y := scaling.finished(y, x[:, span], held.stacked.shift, result)) is not place:
                     place[...] = y
         return out
+
+    def _load(self, dtype: DType, limits: Limits, column: int) -> tuple[_Held | None, int]:
+        """The factors on the device, if they fit, and the host memory that is left."""
+        store, held = self._store, self._held
+        if held and held.stacked.dtype == dtype and not held.gpu:
+            resources = LocalExecutor().resources(limits)
+            if not resources.gpu:
+                held.limits = limits
+                return held, resources.budget - _BLAS
+        self._held = held = None
+        resources, size = LocalExecutor().resources(limits), resident_memory(store, dtype)
+        room, gpu, left = resources.budget - _BLAS - store.reader_memory, resources.gpu, None
+        if gpu:
+            size += 4 * int(store.numbers.max()) * dtype.itemsize + _SLACK
+            left = replace(gpu, limit=gpu.limit - size)
+            room -= 16 * int(store.terms.sum())
+        else:
+            room -= size
+        if room < column or (left and left.limit < 2 * (column + _slack(store))):
+            return None, 0
+        with _computing(gpu, size, 1) as device:
+            self._held = _Held(Stacked(store, dtype, device), limits, left)
+        return self._held, room
+
+
+def _slack(store: FactorStore) -> int:
+    """A pool rounds each segment's array up to 512 bytes."""
+    return 512 * sum(store.grid.counts) + _SLACK
+
+
+@contextmanager
+def _computing(gpu: Accelerator | None, memory: int, threads: int) -> Iterator[Device]:
+    if gpu:
+        with Gpu(min(memory, gpu.limit), gpu.limit).task(threads) as device:
+            yield device
+    else:  # Unlike a task, this leaves `malloc` its memory for the next call.
+        with blas_threads.limited(threads), np.errstate(all="ignore"):
+            yield CPU

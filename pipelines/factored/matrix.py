@@ -99,7 +99,7 @@ class BLLR(Matrix):
         if type(x) is np.ndarray and x.ndim in (1, 2) and len(x) == self.shape[1]:
             numeric_dtype(x.dtype, "The dtype of the array")
             columns, parsed = x if x.ndim == 2 else x[:, None], Options.parse(**options)
-            y = self._holder.multiply(columns, self._window.transposed, parsed)
+            y = self._holder.multiply(columns, self._window.transposed, parsed.limits)
             if y is not None:
                 return y if x.ndim == 2 else y[:, 0]
         return matmul(self, x).compute(**options)

@@ -10,24 +10,25 @@ from itertools import pairwise
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, allocate, carve
-from tilerank.cluster.sharing import share
+from tilerank.buffers import Array, DType, carve
+from tilerank.cluster.device import Device, Resident
 from tilerank.pipelines.factored import scaling
+from tilerank.sharing import share
 from tilerank.storage.bllr.store import FactorStore
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Side:
     """The rows of the matrix, or its columns."""
 
     segments: list[slice]
-    bases: list[Array]
+    bases: list[Resident]
     slots: list[slice]
     """Where each basis's coefficients lie among those of the side."""
-    partners: Array
+    partners: Resident
     """For each coefficient, the position of the same term's on the other side."""
     order: Array | None
-    dense: list[list[tuple[int, Array]]]
+    dense: list[list[tuple[int, Resident]]]
     """For each segment, its dense blocks, each with the other side's segment."""
 
     def places(self, i: int) -> Array | slice:
@@ -35,9 +36,11 @@ class _Side:
         return self.segments[i] if self.order is None else self.order[self.segments[i]]
 
     @staticmethod
-    def of(edges: tuple[int, ...], counts: Array, order: Array | None, dtype: DType) -> "_Side":
+    def of(
+        edges: tuple[int, ...], counts: Array, order: Array | None, dtype: DType, device: Device
+    ) -> "_Side":
         ends, lengths = [0, *counts.cumsum().tolist()], np.diff(edges)
-        buffer, bases = allocate(int(counts @ lengths) * dtype.itemsize), []
+        buffer, bases = device.allocate(int(counts @ lengths) * dtype.itemsize), []
         for count, length in zip(counts.tolist(), lengths.tolist(), strict=True):
             bases.append(carve(buffer, (count, length), dtype))
             buffer = buffer[bases[-1].nbytes :]
@@ -48,7 +51,7 @@ class _Side:
 
 
 def resident_memory(store: FactorStore, dtype: DType) -> int:
-    objects = 400 * (int(store.dense.sum()) + sum(store.grid.counts))
+    objects = 512 * (int(store.dense.sum()) + sum(store.grid.counts))
     return int(store.numbers.sum()) * dtype.itemsize + 16 * int(store.terms.sum()) + objects
 
 
@@ -57,20 +60,20 @@ def column_memory(store: FactorStore, work: DType) -> int:
     return (3 * max(store.grid.shape) + 4 * int(store.terms.sum())) * work.itemsize
 
 
-class Resident:
-    def __init__(self, store: FactorStore, dtype: DType) -> None:
+class Stacked:
+    def __init__(self, store: FactorStore, dtype: DType, device: Device) -> None:
         self.dtype, self.shift, self.numbers = dtype, scaling.shift(store), int(store.numbers.sum())
         grid, down, across = store.grid, store.terms.sum(axis=1), store.terms.sum(axis=0)
         if store.symmetric:
-            rows = cols = _Side.of(grid.row_edges, down + across, store.orders[0], dtype)
+            rows = cols = _Side.of(grid.row_edges, down + across, store.orders[0], dtype, device)
             used = [[0] * len(down)] * 2
         else:
-            rows = _Side.of(grid.row_edges, down, store.orders[0], dtype)
-            cols = _Side.of(grid.col_edges, across, store.orders[1], dtype)
+            rows = _Side.of(grid.row_edges, down, store.orders[0], dtype, device)
+            cols = _Side.of(grid.col_edges, across, store.orders[1], dtype, device)
             used = [[0] * len(down), [0] * len(across)]
         self.rows, self.cols = rows, cols
 
-        def stack(axis: int, block: int, vectors: Array) -> Array:
+        def stack(axis: int, block: int, vectors: Resident) -> Array:
             side, start = (rows, cols)[axis], used[axis][block]
             used[axis][block] = stop = start + len(vectors)
             side.bases[block][start:stop] = vectors
@@ -79,7 +82,7 @@ class Resident:
 
         everything = store.needed(np.ones(grid.counts, bool))
         for block in store.blocks(everything, dtype):
-            left, right = scaling.sides(block, self.shift)
+            left, right = scaling.sides(block, self.shift, device)
             if right is None:
                 rows.dense[block.i].append((block.j, left.T))
                 if not (store.symmetric and block.i == block.j):
@@ -89,29 +92,33 @@ class Resident:
                 left /= 2  # It is applied both as it is and transposed.
             ours, theirs = stack(0, block.i, left), stack(1, block.j, right)
             rows.partners[ours], cols.partners[theirs] = theirs, ours
+        for side in (rows,) if store.symmetric else (rows, cols):
+            side.partners = device.upload(side.partners)
 
-    def multiply(self, x: Array, out: Array, transposed: bool, threads: int) -> None:
+    def multiply(
+        self, x: Array, out: Array, transposed: bool, device: Device, threads: int
+    ) -> None:
         """Put F x or Fᵀ x, less what `scaling.finished` adds, in `out`. Threads share the segments.
 
         `dot` releases the GIL, which `@` does not when its result is short.
         """
         outputs, inputs = (self.cols, self.rows) if transposed else (self.rows, self.cols)
-        pieces: dict[int, Array] = {}
+        pieces: dict[int, Resident] = {}
         work = out.dtype
         width = x.shape[1] * work.itemsize // self.dtype.itemsize
-        found = np.empty((len(inputs.partners), width), self.dtype)
+        found = device.xp.empty((len(inputs.partners), width), self.dtype)
 
         def project(j: int) -> None:
             piece = np.ascontiguousarray(x[inputs.places(j)], work)
             piece = scaling.begun(piece.copy(), self.shift) if self.shift else piece
-            pieces[j] = scaling.as_factors_see_it(piece, self.dtype)
+            pieces[j] = device.upload(scaling.as_factors_see_it(piece, self.dtype))
             inputs.bases[j].dot(pieces[j], out=found[inputs.slots[j]])
 
         def expand(i: int) -> None:
             y = outputs.bases[i].T.dot(found[outputs.partners[outputs.slots[i]]])
             for j, block in outputs.dense[i]:
                 y += block.dot(pieces[j])
-            out[outputs.places(i)] = y.view(work)
+            out[outputs.places(i)] = device.download(y).view(work)
 
         share(project, range(len(inputs.bases)), threads)
         share(expand, range(len(outputs.bases))[::-1], threads)  # The last are still in the cache.

@@ -5,6 +5,7 @@ from cmath import isfinite
 import numpy as np
 
 from tilerank.buffers import Array, DType, real_view, scale
+from tilerank.cluster.device import Device, Resident
 from tilerank.pipelines.casting import cast, does_not_fit
 from tilerank.storage.bllr.records import Terms
 from tilerank.storage.bllr.store import Block, FactorStore
@@ -25,13 +26,13 @@ def shift(store: FactorStore) -> int:
     return magnitude if abs(magnitude) > 24 else 0
 
 
-def sides(block: Block, shift: int) -> tuple[Array, Array | None]:
-    """L and R of a block Lᵀ R, less the shift, in its memory. R is None for a dense block."""
+def sides(block: Block, shift: int, device: Device) -> tuple[Resident, Resident | None]:
+    """L and R of a block Lᵀ R, less the shift, on the device. R is None for a dense block."""
     values, exponent = block.values, block.exponent - shift
     if not isinstance(values, Terms):
-        return scale(values, exponent).T, None
+        return device.upload(scale(values, exponent)).T, None
     np.multiply(values.u, scale(values.s, exponent)[:, None], out=values.u)
-    return values.u, values.v
+    return device.upload(values.u), device.upload(values.v)
 
 
 def begun(x: Array, shift: int) -> Array:

@@ -5,15 +5,15 @@ A block of rank r and shape m × n takes 2r(m + n) flops for each column of X.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from tilerank.buffers import Array, DType, empty
-from tilerank.cluster.device import Device
+from tilerank.cluster.cpu import CPU
+from tilerank.cluster.device import Device, Resident
 from tilerank.cluster.executor import Tick
-from tilerank.cluster.sharing import share
 from tilerank.pipelines.factored import scaling
+from tilerank.sharing import share
 from tilerank.storage.bllr.source import FactorSource, Selection
 from tilerank.storage.view import Window, load
 
@@ -28,35 +28,36 @@ class MultiplyFactors:
     """That share the blocks, each with a sum of its own."""
 
     def __call__(
-        self, operands: Sequence[Window], diagonal: bool, device: Device[Any], tick: Tick
+        self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
     ) -> Array:
         left, right = operands
         factors, other = (right.T, left.T) if self.on_the_right else (left, right)
-        y = self.multiply(factors, load(other, self.work), tick)
+        y = self.multiply(factors, load(other, self.work), device, tick)
         return y.T if self.on_the_right else y
 
-    def multiply(self, factors: Window, x: Array, tick: Tick) -> Array:
+    def multiply(self, factors: Window, x: Array, device: Device, tick: Tick) -> Array:
         source, (out_axis, in_axis) = factors.base, factors.orient((0, 1))
         assert isinstance(source, FactorSource)
         store, (rows, cols) = source.store, factors.spans
         outputs = _Segments(source, out_axis, source.select(out_axis, rows))
         inputs = _Segments(source, in_axis, source.select(in_axis, cols))
         dtype, shift = scaling.factor_dtype(store, self.work), scaling.shift(store)
-        spread = inputs.zeros(x.shape[1], self.work)
+        spread = CPU.zeros((inputs.length, x.shape[1]), self.work)
         spread[inputs.places] = x
         scaling.begun(spread, shift)
-        pieces = inputs.split(scaling.as_factors_see_it(spread, dtype))
+        pieces = inputs.split(device.upload(scaling.as_factors_see_it(spread, dtype)))
         wanted = outputs.touched[:, None] & inputs.touched
         needed = store.needed(wanted.T if factors.transposed else wanted)
         sizes = store.sizes[*needed.T]
 
-        totals = [outputs.zeros(x.shape[1], self.work) for _ in range(self.threads)]
+        shape = outputs.length, x.shape[1] * self.work.itemsize // dtype.itemsize
+        totals = [device.zeros(shape, dtype) for _ in range(self.threads)]
         cuts = sizes.cumsum().searchsorted(np.arange(1, self.threads) / self.threads * sizes.sum())
 
         def add_up(thread: int) -> None:
-            sums = outputs.split(scaling.as_factors_see_it(totals[thread], dtype))
+            sums = outputs.split(totals[thread])
             for block in store.blocks(np.split(needed, cuts)[thread], dtype):
-                i, j, (left, right) = block.i, block.j, scaling.sides(block, shift)
+                i, j, (left, right) = block.i, block.j, scaling.sides(block, shift, device)
                 mirrored = store.symmetric and i != j
                 if (mirrored or not factors.transposed) and i in sums and j in pieces:
                     sums[i] += left.T.dot(pieces[j] if right is None else right.dot(pieces[j]))
@@ -69,6 +70,7 @@ class MultiplyFactors:
         total, *others = totals
         for other in others:
             total += other
+        total = device.download(total).view(self.work)
         y = np.take(total, outputs.places, 0, empty((len(rows), x.shape[1]), self.work), "clip")
         return scaling.finished(y, x, shift, self.result)
 
@@ -81,12 +83,8 @@ class _Segments:
         self.lengths = source.store.grid.sides[axis].ravel() * self.touched
         self.starts = self.lengths.cumsum() - self.lengths
         self.places = self.starts[selection.blocks] + selection.offsets
+        self.length = int(self.lengths.sum())
 
-    def zeros(self, columns: int, dtype: DType) -> Array:
-        array = empty((int(self.lengths.sum()), columns), dtype)
-        array.fill(0)
-        return array
-
-    def split(self, array: Array) -> dict[int, Array]:
-        blocks = np.flatnonzero(self.touched).tolist()
-        return {b: array[self.starts[b] : self.starts[b] + self.lengths[b]] for b in blocks}
+    def split(self, array: Resident) -> dict[int, Resident]:
+        starts, stops = self.starts.tolist(), (self.starts + self.lengths).tolist()
+        return {b: array[starts[b] : stops[b]] for b in np.flatnonzero(self.touched).tolist()}

@@ -20,7 +20,7 @@ from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
 from tilerank.storage.grid import ceil_div, cut
 from tilerank.storage.view import Window
-from tilerank.units import MiB, count
+from tilerank.units import KiB, MiB, count
 
 _DECODE_SECONDS = 0.7e-9
 _BLOCK_SECONDS = 50e-6
@@ -33,11 +33,13 @@ def is_factored(window: Window) -> bool:
 
 def plan_factored(left: Window, right: Window, target: Target, resources: Resources) -> Stage:
     """If the stage has several outputs, their sum is the product."""
-    inner, found = left.shape[1], []
+    inner = left.shape[1]
+    found: list[Stage] = []
     partial = Target(carried_dtype([left.dtype, right.dtype], target.dtype))
     for length in sorted({max(1, ceil_div(inner, 4**step)) for step in range(6)}, reverse=True):
         search = _Search(left, right, target if length >= inner else partial, resources, length)
-        found += [stage for s in costs.schedules(resources) if (stage := search.best(s))]
+        alone = (s for s in costs.schedules(resources) if s.threads == 1 or not resources.gpu)
+        found += filter(None, map(search.best, alone))
         if found:  # The inner dimension is split only to fit.
             return min(found, key=lambda stage: stage.cost.seconds)
     raise costs.NoRoomError
@@ -54,6 +56,15 @@ def _streaming_memory(
     routing = 48 * (rows + inner) + 8 * sum(factors.base.shape) * (store.orders[0] is not None)
     each = store.reader_memory + 4 * MiB
     return lengths * columns * float(work.itemsize) + routing + threads * each
+
+
+def _card_memory(
+    factors: Window, rows: Numbers, inner: Numbers, columns: Numbers, work: DType
+) -> Numbers:
+    """On a GPU: the operand, the sum, and a few blocks with their temporaries."""
+    store = _store(factors)
+    lengths = _touched(factors, 0, rows) + _touched(factors, 1, inner) + 6 * max(store.grid.block)
+    return (lengths * columns + 6 * int(store.numbers.max())) * work.itemsize + 16 * KiB
 
 
 def _store(factors: Window) -> FactorStore:
@@ -92,6 +103,7 @@ class _Search:
         total = np.maximum(1, np.multiply(*tiles.grid(shape)) * len(inner))
 
         held = _streaming_memory(factors, rows, self.length, columns, work, threads)
+        on_card = _card_memory(factors, rows, self.length, columns, work)
         held = held + self.length * columns * work.itemsize + other.base.profile.memory
         held = held + tiles.write_memory(target, resources)
         at_once = np.minimum(tasks, total)
@@ -115,7 +127,7 @@ class _Search:
         read = total * stored * store.nbytes + size * passes
         rounds = np.ceil(total / (tasks * resources.workers))
         price = costs.duration(each, each, read / resources.workers, held, rounds) * tiles.handicap
-        best = costs.cheapest(price, memory <= resources.budget)
+        best = costs.cheapest(price, costs.fits(resources, memory, at_once * on_card))
         if best is None:
             return None
         work_done = int(flops[best] / columns[best] * other.shape[1] * passes[best] * len(inner))
@@ -126,7 +138,7 @@ class _Search:
             (Operand(left, (True, False)), Operand(right, (False, True))),
             target,
             Tiling(shape, *tiles.choice(best[0]), inner),
-            Schedule(int(at_once[best])),
+            costs.schedule(resources, int(at_once[best]), on_card[best]),
             Cost(int(memory[best]), int(read[best]), float(price[best]), work_done, retained),
             (f"by the factors of {store.folder}, in {work}, {count(threads, 'thread')} a task",),
         )

@@ -39,19 +39,32 @@ def carried_dtype(operands: Sequence[DType], result: DType) -> DType:
 @dataclass(frozen=True)
 class Arithmetic:
     work: DType
-    """Of the panels and the accumulator."""
+    """Of the accumulator."""
     result: DType
     guarded: bool = False
     """Integers whose dtypes alone do not prove the floating-point sums exact."""
+    halves: bool = False
+    """Whether panels stay in half precision, for a GPU's tensor cores."""
 
     @staticmethod
-    def of(left: DType, right: DType, result: DType, inner: int) -> "Arithmetic":
+    def of(left: DType, right: DType, result: DType, inner: int, gpu: bool = False) -> "Arithmetic":
         if result.kind in "fc":
-            return Arithmetic(carried_dtype([left, right], result), result)
+            work = carried_dtype([left, right], result)
+            halves = gpu and left == right == np.float16 and work == np.float32
+            return Arithmetic(work, result, halves=halves)
         if result.kind == "b":  # However it is rounded, a sum with a one in it is not zero.
             return Arithmetic(np.dtype("f4"), result)
         bound = _largest(left) * _largest(right) * inner
         return Arithmetic(np.dtype("f4" if bound <= 2**24 else "f8"), result, bound > 2**53)
+
+    @property
+    def panel(self) -> DType:
+        return np.dtype(np.float16) if self.halves else self.work
+
+    @property
+    def may_round(self) -> bool:
+        """Whether TF32 can stand in: never for integers, which must be exact."""
+        return self.result.kind in "fc" and np.finfo(self.work).bits == 32 and not self.halves
 
     @property
     def entry_bytes(self) -> int:

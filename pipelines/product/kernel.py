@@ -1,20 +1,23 @@
 """One tile of a product: C (m × n) = A (m × k) B (k × n), accumulated in place."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
-from tilerank.buffers import Array, mirrored, pieces
-from tilerank.cluster.device import Device
+from tilerank.buffers import Array, allocate, mirrored, pieces
+from tilerank.cluster.device import Device, Resident
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.casting import cast, does_not_fit
 from tilerank.pipelines.product import integers
 from tilerank.pipelines.product.arithmetic import Arithmetic
-from tilerank.pipelines.product.panels import Panels, Step, steps
-from tilerank.storage.view import Window
+from tilerank.pipelines.product.panels import Panels, Watch, steps
+from tilerank.pipelines.stage import Lender, Tile
+from tilerank.storage.grid import as_slice
+from tilerank.storage.view import Window, cover, read
 
 
 @dataclass(frozen=True)
@@ -23,91 +26,114 @@ class Multiply:
     panels: Panels
 
     def __call__(
-        self, operands: Sequence[Window], diagonal: bool, device: Device[Any], tick: Tick
-    ) -> Array:
-        (left, right), result = operands, self.arithmetic.result
-        task = _Task(self, device, tick)
+        self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
+    ) -> Array | Lender:
+        left, right = operands
+        task = _Task(self, left, right, device, tick)
         if self.arithmetic.guarded:
-            return task.exactly(left, right, diagonal)
+            return task.exactly(diagonal)
         total = task.accumulate(left, right, diagonal)
-        if result.kind == "b":
-            np.minimum(total, 1, out=total)
-        elif result.kind in "fc":
-            task.check_overflow(total, left, right)
-        return cast(total, result)
+        suspect = self.arithmetic.result.kind in "fc" and not device.surely_finite(total)
+        lend = partial(task.finished, total, suspect)
+        if self.panels.piece:
+            return lend
+        rows, cols = map(range, total.shape)
+        with lend(Tile(rows, cols, symmetry="diagonal" if diagonal else "none")) as values:
+            return values
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Task:
     kernel: Multiply
-    device: Device[Any]
+    left: Window
+    right: Window
+    device: Device
     tick: Tick
 
-    def stream(self, left: Window | None, right: Window) -> closing[Generator[Step, None, None]]:
-        work = self.kernel.arithmetic.work
-        return closing(steps(left, right, self.kernel.panels, work, self.device))
+    def __post_init__(self) -> None:
+        self.lock = threading.Lock()
 
     def accumulate(
-        self,
-        left: Window,
-        right: Window,
-        diagonal: bool = False,
-        inspect: Callable[[Step], None] | None = None,
-    ) -> Array:
-        device = self.device
-        total = device.zeros((left.shape[0], right.shape[1]), self.kernel.arithmetic.work)
-        with self.stream(None if diagonal else left, right) as stream:
+        self, left: Window, right: Window, diagonal: bool = False, watch: Watch | None = None
+    ) -> Resident:
+        device, arithmetic = self.device, self.kernel.arithmetic
+        total = device.zeros((left.shape[0], right.shape[1]), arithmetic.work)
+        first = None if diagonal else left
+        stream = steps(first, right, self.kernel.panels, arithmetic.panel, device, watch)
+        with device.turn(), closing(stream):
             for step in stream:
-                if inspect:
-                    inspect(step)
                 if diagonal:
-                    device.syrk(device.upload(step.b), total)
+                    device.syrk(step.b, total)
                 else:
-                    part = device.window(total, step.rows, step.cols)
-                    device.gemm(device.upload(step.a), device.upload(step.b), part)
+                    device.gemm(step.a, step.b, total[step.rows, step.cols])
                 self.tick(step.share)
-        values = device.download(total)
-        return mirrored(values) if diagonal else values
+        return total
 
-    def check_overflow(self, total: Array, left: Window, right: Window) -> None:
+    @contextmanager
+    def finished(self, total: Resident, suspect: bool, part: Tile) -> Iterator[Array]:
+        """A part of the accumulator in host memory, checked and rounded."""
+        rows, cols, result = as_slice(part.rows), as_slice(part.cols), self.kernel.arithmetic.result
+        self.tick(0)
+        with self.device.reading(total[rows, cols]) as values:
+            if part.symmetry == "diagonal":
+                mirrored(values)
+            if result.kind == "b":
+                np.minimum(values, 1, out=values)
+            if suspect:
+                self._check_overflow(values, rows, cols)
+            yield cast(values, result)
+
+    def _check_overflow(self, values: Array, rows: slice, cols: slice) -> None:
         """NaN and infinity may come from the operands, but never from finite ones."""
-        if all(np.isfinite(total[piece]).all() for piece in pieces(total.shape)):
-            return
-        rows, cols = np.ones(total.shape[0], bool), np.ones(total.shape[1], bool)
-        with self.stream(left, right) as stream:
-            for step in stream:
-                _clear_where_not_finite(rows[step.rows], step.a)
-                _clear_where_not_finite(cols[step.cols], step.b.T)
-                self.tick(0)
-        for down, across in pieces(total.shape):
-            if (~np.isfinite(total[down, across]) & rows[down, None] & cols[across]).any():
-                raise does_not_fit("A value of the product", total.dtype)
+        with self.lock:
+            clean_rows, clean_cols = self._finite_lines[0][rows], self._finite_lines[1][cols]
+        for down, across in pieces(values.shape):
+            clean = clean_rows[down, None] & clean_cols[across]
+            if (clean & ~np.isfinite(values[down, across])).any():
+                raise does_not_fit("A value of the product", values.dtype)
 
-    def exactly(self, left: Window, right: Window, diagonal: bool) -> Array:
-        """Integers in one float64 pass if every panel proves that exact, otherwise in limbs."""
-        inner, result = left.shape[1], self.kernel.arithmetic.result
+    @cached_property
+    def _finite_lines(self) -> list[Array]:
+        """For each row of A, and for each column of B, whether it is finite."""
+        found = []
+        for window in (self.left, self.right.T):
+            found.append(flags := np.ones(window.shape[0], bool))
+            for rows, values in self._scan(window):
+                for down, across in pieces(values.shape):
+                    flags[rows][down] &= np.isfinite(values[down, across]).all(axis=1)
+        return found
 
-        def prove(step: Step) -> None:
-            if integers.magnitude(step.a) * integers.magnitude(step.b) * inner >= 2**53:
-                raise integers.InexactError
+    def _scan(self, window: Window) -> Iterator[tuple[slice, Array]]:
+        """The window in host memory, in pieces no larger than the panels were."""
+        panels, dtype = self.kernel.panels, self.kernel.arithmetic.panel
+        size = min(window.size, panels.piece or max(panels.rows, panels.cols) * panels.depth)
+        buffers = allocate(size * dtype.itemsize), allocate(window.base.profile.workspace)
+        for piece in cover(window, size):
+            yield piece[0], read(window[piece], dtype, *buffers)
+            self.tick(0)
+
+    def exactly(self, diagonal: bool) -> Array:
+        """Integers in one float64 pass if their values prove that exact, otherwise in limbs."""
+        left, right, result = self.left, self.right, self.kernel.arithmetic.result
+        seen = [0, 0]
+
+        def prove(is_right: bool, values: Array) -> None:
+            found = integers.magnitude(values)
+            with self.lock:
+                seen[is_right] = max(seen[is_right], found)
+                if seen[diagonal] * seen[1] * left.shape[1] >= 2**53:
+                    raise integers.InexactError
 
         try:
-            return cast(self.accumulate(left, right, diagonal, prove), result)
+            total = self._on_host(left, right, diagonal, prove)
+            return cast(mirrored(total) if diagonal else total, result)
         except integers.InexactError:
             pass  # The traceback holds the accumulator until this block is left.
-        largest = self._magnitudes(left, right)
-        quiet = _Task(self.kernel, self.device, lambda _: self.tick(0))
-        return integers.multiply_in_limbs(left, right, largest, result, quiet.accumulate, self.tick)
+        a, b = (max(integers.magnitude(v) for _, v in self._scan(w)) for w in (left, right))
+        quiet = replace(self, tick=lambda _: self.tick(0))
+        return integers.multiply_in_limbs(left, right, (a, b), result, quiet._on_host, self.tick)
 
-    def _magnitudes(self, left: Window, right: Window) -> tuple[int, int]:
-        a = b = 0
-        with self.stream(left, right) as stream:
-            for step in stream:
-                a, b = max(a, integers.magnitude(step.a)), max(b, integers.magnitude(step.b))
-                self.tick(0)
-        return a, b
-
-
-def _clear_where_not_finite(flags: Array, panel: Array) -> None:
-    for down, across in pieces(panel.shape):
-        flags[down] &= np.isfinite(panel[down, across]).all(axis=1)
+    def _on_host(
+        self, left: Window, right: Window, diagonal: bool = False, watch: Watch | None = None
+    ) -> Array:
+        return self.device.download(self.accumulate(left, right, diagonal, watch))

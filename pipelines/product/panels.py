@@ -1,20 +1,28 @@
-"""The order in which a task reads its operands, one step ahead of BLAS.
+"""The order in which a task reads its operands, one step ahead of the arithmetic.
 
 For each slab of the inner dimension, the panel of one operand is held while the other streams
 past it in strips. Only the held panel spans the tile, so nearly all memory goes to the
 accumulator, and a larger accumulator is what saves reads.
+
+Panels lie in the device's memory. For a GPU, several threads fill them in small pieces.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
-from typing import Any, NamedTuple
+from queue import SimpleQueue
+from typing import NamedTuple
 
-from tilerank.buffers import Array, DType, allocate
-from tilerank.cluster.device import Device
+from tilerank.buffers import Array, DType, allocate, carve
+from tilerank.cluster.device import Device, Resident
+from tilerank.sharing import share
 from tilerank.storage.grid import as_slice, cut
-from tilerank.storage.view import Window, read
+from tilerank.storage.view import Window, cover, read_into
+
+Watch = Callable[[bool, Array], None]
+"""Sees every piece that is read, and whether it is of the right operand."""
 
 
 @dataclass(frozen=True)
@@ -25,72 +33,120 @@ class Panels:
     depth: int
     cols: int
     read_ahead: bool
+    piece: int = 0
+    """The most entries that are read at once, or 0 for a whole panel."""
+    movers: int = 1
+    """Threads that read pieces."""
 
 
 class Step(NamedTuple):
     rows: slice
     cols: slice
-    a: Array
-    b: Array
+    a: Resident
+    b: Resident
     share: float
     """Of the tile's work."""
 
 
 def steps(
-    left: Window | None, right: Window, panels: Panels, dtype: DType, device: Device[Any]
+    left: Window | None,
+    right: Window,
+    panels: Panels,
+    dtype: DType,
+    device: Device,
+    watch: Watch | None = None,
 ) -> Generator[Step, None, None]:
     """The steps of `left @ right`, or without `left` of `right.T @ right`.
 
-    A step's panels are valid until the next step is asked for.
+    A step's panels are valid for the arithmetic that is asked for before the next step.
     """
-    in_order = _read_steps(left, right, panels, dtype, device)
+    in_order = _Walk(left, right, panels, dtype, device, watch).steps()
     if not panels.read_ahead:
-        yield from in_order
+        for ready in in_order:
+            device.fence()
+            yield ready
+            device.fence()
         return
     with ThreadPoolExecutor(1, thread_name_prefix="tilerank-read") as reader:
         step = next(in_order, None)
         while step is not None:
+            device.fence()  # This step's copies, and the last one's arithmetic.
             following = reader.submit(next, in_order, None)
             yield step
             step = following.result()
 
 
-def _read_steps(
-    left: Window | None, right: Window, panels: Panels, dtype: DType, device: Device[Any]
-) -> Iterator[Step]:
-    (inner, width), windows = right.shape, [right, left or right]
-    workspace = allocate(max(window.base.profile.workspace for window in windows))
-
-    def reader(across: int) -> _Reader:
-        size = across * min(panels.depth, inner) * dtype.itemsize
-        buffers = [device.panel_buffer(size) for _ in range(1 + panels.read_ahead)]
-        return _Reader(buffers, dtype, workspace)
-
-    slabs, everything = map(as_slice, cut(range(inner), panels.depth)), slice(None)
-    read_right = reader(min(panels.cols, width))
-    if left is None:
-        for slab in slabs:
-            b = read_right(right[slab, :])
-            yield Step(everything, everything, b.T, b, len(b) / inner)
-        return
-    height = left.shape[0]
-    read_left = reader(min(panels.rows, height))
-    for slab in slabs:
-        for rows in map(as_slice, cut(range(height), panels.rows)):
-            a = read_left(left[rows, slab])
-            for cols in map(as_slice, cut(range(width), panels.cols)):
-                b = read_right(right[slab, cols])
-                yield Step(rows, cols, a, b, a.size * b.shape[1] / (height * inner * width))
+@dataclass
+class _Side:
+    buffers: Iterator[Resident]
+    is_right: bool
+    window: Window | None = None
+    panel: Resident = None
 
 
-class _Reader:
-    """Fills its buffers in turn, unless it already holds the panel that is asked for."""
+class _Walk:
+    def __init__(
+        self,
+        left: Window | None,
+        right: Window,
+        panels: Panels,
+        dtype: DType,
+        device: Device,
+        watch: Watch | None,
+    ) -> None:
+        self.left, self.right, self.panels, self.dtype = left, right, panels, dtype
+        self.device, self.watch = device, watch
+        self.b = self._side(min(panels.cols, right.shape[1]), True)
+        self.a = self._side(min(panels.rows, left.shape[0]) if left else 0, False)
+        self.moves: list[Callable[[], None]] = []
+        self.workspaces: SimpleQueue[Array] = SimpleQueue()
+        for _ in range(panels.movers):
+            needs = (window.base.profile.workspace for window in (right, left or right))
+            self.workspaces.put(allocate(max(needs)))
+        device.fence()  # Earlier arithmetic may still be using the memory of the buffers.
 
-    def __init__(self, buffers: list[Array], dtype: DType, workspace: Array) -> None:
-        self.buffers, self.dtype, self.workspace = cycle(buffers), dtype, workspace
-        self.held: tuple[Window, Array] | None = None
+    def _side(self, across: int, is_right: bool) -> _Side:
+        size = across * min(self.panels.depth, self.right.shape[0]) * self.dtype.itemsize
+        buffers = [self.device.allocate(size) for _ in range(1 + self.panels.read_ahead)]
+        return _Side(cycle(buffers), is_right)
 
-    def __call__(self, window: Window) -> Array:
-        if self.held is None or self.held[0] != window:
-            self.held = window, read(window, self.dtype, next(self.buffers), self.workspace)
-        return self.held[1]
+    def steps(self) -> Iterator[Step]:
+        for step in self._unread_steps():
+            share(lambda move: move(), self.moves, self.panels.movers)
+            self.moves.clear()
+            yield step
+
+    def _unread_steps(self) -> Iterator[Step]:
+        left, right, panels, everything = self.left, self.right, self.panels, slice(None)
+        inner, width = right.shape
+        for slab in map(as_slice, cut(range(inner), panels.depth)):
+            if left is None:
+                b = self._panel(self.b, right[slab, :])
+                yield Step(everything, everything, b.T, b, len(b) / inner)
+                continue
+            height = left.shape[0]
+            for rows in map(as_slice, cut(range(height), panels.rows)):
+                a = self._panel(self.a, left[rows, slab])
+                for cols in map(as_slice, cut(range(width), panels.cols)):
+                    b = self._panel(self.b, right[slab, cols])
+                    yield Step(rows, cols, a, b, a.size * b.shape[1] / (height * inner * width))
+
+    def _panel(self, side: _Side, window: Window) -> Resident:
+        """In the side's next buffer, unless it already holds this window."""
+        if side.window != window:
+            stored = window.T if window.transposed else window
+            panel = carve(next(side.buffers), stored.shape, self.dtype)
+            side.window, side.panel = window, panel.T if window.transposed else panel
+            for piece in cover(stored, self.panels.piece or stored.size):
+                self.moves.append(partial(self._move, stored[piece], panel[piece], side.is_right))
+        return side.panel
+
+    def _move(self, source: Window, place: Resident, is_right: bool) -> None:
+        workspace = self.workspaces.get()
+        try:
+            with self.device.filling(place) as host:
+                read_into(source, host, workspace)
+                if self.watch:
+                    self.watch(is_right, host)
+        finally:
+            self.workspaces.put(workspace)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tilerank.buffers import Array, DType, copy_into
-from tilerank.cluster.cpu import Cpu
+from tilerank.cluster.cpu import CPU
 from tilerank.cluster.executor import ignore_ticks
 from tilerank.pipelines.product.arithmetic import Arithmetic
 from tilerank.pipelines.product.kernel import Multiply
@@ -43,7 +43,9 @@ class ProductSource(Source):
         for down in map(as_slice, cut(range(len(rows)), _SIDE)):
             for across in map(as_slice, cut(range(len(cols)), _SIDE)):
                 operands = self.left[as_slice(rows[down]), :], self.right[:, as_slice(cols[across])]
-                copy_into(out[down, across], self.kernel(operands, False, Cpu(), ignore_ticks))
+                values = self.kernel(operands, False, CPU, ignore_ticks)
+                assert not callable(values)
+                copy_into(out[down, across], values)
 
     def identity(self) -> str:
         return "product"  # It is made inside a job, whose own identity covers the operands.

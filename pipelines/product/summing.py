@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ class Sum:
     dtype: DType
 
     def __call__(
-        self, operands: Sequence[Window], diagonal: bool, device: Device[Any], tick: Tick
+        self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
     ) -> Array:
         total = _added(operands, _wide(self.dtype), tick)
         if self.dtype.kind not in "iu":

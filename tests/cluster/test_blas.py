@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_info
 
 from support import assert_product, sample
 from tilerank.cluster import blas
-from tilerank.cluster.cpu import Cpu, blas_threads
+from tilerank.cluster.cpu import CPU, blas_threads
 
 sides = st.sampled_from([1, 2, 7, 33])
 dtypes = st.sampled_from(["f4", "f8", "c8", "c16"])
@@ -50,7 +50,7 @@ def test_strides_that_blas_cannot_address_are_rejected():
 def test_python_runs_while_blas_does():
     a, c = np.ones((2500, 2500)), np.zeros((2500, 2500))
     thread, seen = threading.Thread(target=blas.gemm, args=(a, a, c)), set()
-    with Cpu().task(1):
+    with CPU.task(1):
         thread.start()
         while thread.is_alive():
             seen.add(c[0, 0])

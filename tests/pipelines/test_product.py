@@ -26,10 +26,11 @@ def schedules(draw):
     side, most, panel, part = (draw(st.integers(1, top)) for top in (8, 3, 30, 90))
     return (
         small_tiles(8 + side, most),
-        mock.patch.multiple(
-            tiling,
-            _lengths=lambda longest, *_: np.array([min(longest, panel + 4)]),
-            _part_lengths=lambda left, *_: [max(1, min(left.shape[1], part + 15))],
+        mock.patch.object(
+            tiling.Search, "_sides", lambda _, longest, *__: np.array([min(longest, panel + 4)])
+        ),
+        mock.patch.object(
+            tiling, "_part_lengths", lambda left, *_: [max(1, min(left.shape[1], part + 15))]
         ),
         dask.config.set(num_workers=draw(st.integers(1, 3))),
     )
@@ -56,8 +57,8 @@ def test_any_shape_chunking_dtype_and_schedule(data, m, k, n, how):
             flip = data.draw(st.booleans())
             stored = tr.convert(values.T if flip else values, Path(folder, name), chunks=chunks)
             operands.append(stored.T if flip else stored)
-        first, second, third = data.draw(schedules())
-        with first, second, third:
+        first, second, third, fourth = data.draw(schedules())
+        with first, second, third, fourth:
             found = finish(tr.matmul(*operands, dtype), how, folder)
     assert_product(found, a, b, dtype=dtype)
 
@@ -65,8 +66,8 @@ def test_any_shape_chunking_dtype_and_schedule(data, m, k, n, how):
 @given(st.data(), lengths, lengths, st.sampled_from([*FLOATS, "int64", "bool"]), endings)
 def test_gram_matrices_are_exactly_symmetric(data, n, k, dtype, how):
     a = sample((n, k), dtype).copy(data.draw(st.sampled_from("CF")))
-    first, second, third = data.draw(schedules())
-    with first, second, third, tempfile.TemporaryDirectory() as folder:
+    first, second, third, fourth = data.draw(schedules())
+    with first, second, third, fourth, tempfile.TemporaryDirectory() as folder:
         found = finish(tr.matmul(a, a.T), how, folder)
     assert_product(found, a, a.T)
     assert np.array_equal(found, found.T)

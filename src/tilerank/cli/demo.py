@@ -16,7 +16,7 @@ _SHAPE = (8192, 8192)
 
 def run_demo(options: Any, as_json: bool) -> None:
     parsed = Options.parse(**options)
-    limit = options["memory"] = parsed.memory or 256 * MiB
+    limit = options["memory"] = parsed.limits.memory or 256 * MiB
 
     def say(text: object) -> None:
         if not as_json:

@@ -41,6 +41,7 @@ _RUN_OPTIONS = [
     ),
     click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), default="auto"),
     click.option("--gpu-memory", metavar="SIZE", help="Limit on a GPU; no effect on the CPU."),
+    click.option("--tf32", is_flag=True, help="Let a GPU round float32 operands to 11 bits."),
     click.option("--scratch", metavar="FOLDER", help="Where intermediates go."),
     click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
     json_option,
@@ -55,7 +56,7 @@ def runs_work(command: Command) -> Command:
         _import_the_library()
         from tilerank.cluster.budget import whole_process
 
-        options = {name: arguments.pop(name) for name in ("memory", "device", "gpu_memory")}
+        options = {name: arguments.pop(name) for name in ("memory", "device", "gpu_memory", "tf32")}
         options |= {"scratch": arguments.pop("scratch"), "progress": not quiet}
         with whole_process():
             command(options=options, **arguments)

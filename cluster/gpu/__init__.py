@@ -1,0 +1,1 @@
+"""The CuPy device. Only `card` and `processor` may be imported where CuPy is not installed."""

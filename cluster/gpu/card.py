@@ -1,0 +1,84 @@
+"""Finding this process's GPU: the first that `CUDA_VISIBLE_DEVICES` lets it see."""
+
+import threading
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from tilerank.cluster.checks import failures
+from tilerank.cluster.gpu.processor import Gpu
+from tilerank.errors import DeviceError
+from tilerank.units import GiB, KiB, MiB
+
+RUNTIME = GiB
+"""Host memory that CuPy, the driver, cuBLAS and cuSOLVER hold once they have run."""
+CHECKING = Gpu(memory=64 * MiB, limit=256 * MiB, piece=64 * KiB, buffers=2)
+
+_lock = threading.Lock()
+_verdict: list[str] = []
+"""Once CUDA has started: why the GPU is refused, or an empty string."""
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    bus: str
+    """Tells the cards of one host apart."""
+    total: int
+    free: int
+
+
+@cache
+def has_cupy() -> bool:
+    return find_spec("cupy") is not None
+
+
+def is_started() -> bool:
+    return bool(_verdict)
+
+
+def count_cards() -> int:
+    """At least one, or an error that says why there is none."""
+    if not has_cupy():
+        raise DeviceError("CuPy is not installed. Install cupy-cuda12x or cupy-cuda13x")
+    try:
+        if count := int(import_module("cupy").cuda.runtime.getDeviceCount()):
+            return count
+        problem = "no device is visible"
+    except Exception as error:  # A missing driver or library fails in many ways.
+        problem = str(error).strip()
+    raise DeviceError(f"CuPy finds no GPU ({problem}). Check nvidia-smi and CUDA_VISIBLE_DEVICES")
+
+
+def working_card() -> Card:
+    """The first call starts CUDA, and checks every kernel against NumPy."""
+    with _lock:
+        if not _verdict:
+            count_cards()
+            _verdict.append(_examine())
+    if _verdict[0]:
+        raise DeviceError(_verdict[0])
+    return describe_card()
+
+
+def describe_card() -> Card:
+    name, bus = _identity()
+    cuda: Any = import_module("cupy").cuda
+    with cuda.Device(0):
+        free, total = cuda.runtime.memGetInfo()
+    return Card(name, bus, total, free)
+
+
+@cache
+def _identity() -> tuple[str, str]:
+    cuda: Any = import_module("cupy").cuda
+    return cuda.runtime.getDeviceProperties(0)["name"].decode(), cuda.Device(0).pci_bus_id
+
+
+def _examine() -> str:
+    if failed := failures(CHECKING):
+        name, problem = next(iter(failed.items()))
+        return f"the GPU fails the check of {name}: {problem}. Run `tilerank doctor`"
+    return ""

@@ -1,0 +1,66 @@
+"""Whether a process computes on its GPU, and under which limit."""
+
+import logging
+import sys
+from dataclasses import replace
+from functools import cache
+
+from tilerank.cluster.budget import Accelerator, Limits, Resources
+from tilerank.cluster.gpu import card
+from tilerank.errors import DeviceError, MemoryLimitError
+from tilerank.units import MiB, format_size
+
+_LEAST_BUDGET = 128 * MiB
+_IMPORT = 256 * MiB
+_DEFAULT_SHARE = 0.8
+"""Of the free memory. The rest is for CUDA's own handles, which no pool counts, and for others."""
+_MOST_SHARE = 0.97
+
+
+def runtime_memory() -> int:
+    return card.RUNTIME if card.is_started() else 0
+
+
+def with_gpu(resources: Resources, limits: Limits, cores: int, sharers: int = 1) -> Resources:
+    """The resources with this process's GPU, if one is wanted and works.
+
+    `resources` already count `runtime_memory`. `sharers` is how many processes use the card.
+    """
+    if limits.device == "cpu" or (limits.device == "auto" and not card.has_cupy()):
+        return resources
+    starting = card.RUNTIME - runtime_memory()
+    lacking = starting + _LEAST_BUDGET - resources.budget if starting and card.has_cupy() else 0
+    if lacking > 0:
+        least = -(-int(resources.limit + (lacking + 64 * MiB) / resources.share) // MiB)
+        problem = (
+            f"CUDA's libraries take {format_size(card.RUNTIME)} of host memory, which does not fit "
+            f"a limit of {format_size(resources.limit)}. Allow {least}MiB or more (--memory)"
+        )
+        if limits.device == "gpu":
+            raise MemoryLimitError(f"Cannot compute on a GPU: {problem}, or use device='cpu'.")
+        return replace(resources, note=f"No GPU was used: {problem}.")
+    importing = _IMPORT * (card.has_cupy() and "cupy" not in sys.modules)
+    try:
+        found = card.working_card()
+    except DeviceError as error:
+        if limits.device == "gpu":
+            raise DeviceError(
+                f"Cannot compute on a GPU: {error}, or use device='cpu' (--device cpu)."
+            ) from None
+        note = f"No GPU was used: {error}."
+        if card.is_started():  # It is there, and faulty.
+            _warn_once(note)
+        return replace(_holding(resources, starting if card.is_started() else importing), note=note)
+    free = found.free // sharers
+    limit = min(limits.gpu_memory or int(_DEFAULT_SHARE * free), int(_MOST_SHARE * free))
+    gpu = Accelerator(found.name, max(1, limit), cores, limits.tf32)
+    return replace(_holding(resources, starting), gpu=gpu)
+
+
+def _holding(resources: Resources, size: int) -> Resources:
+    return replace(resources, baseline=resources.baseline + size)
+
+
+@cache
+def _warn_once(note: str) -> None:
+    logging.getLogger("tilerank").warning(note)

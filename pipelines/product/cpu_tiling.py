@@ -1,0 +1,111 @@
+"""Price the tiles, panels and threads of a product on the CPU. Arithmetic only: no I/O."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from tilerank.pipelines import costs
+from tilerank.pipelines.costs import Candidates, Numbers
+from tilerank.pipelines.product.panels import Panels
+from tilerank.pipelines.product.tiling import Search
+from tilerank.pipelines.stage import Cost, Schedule, Stage
+from tilerank.units import MiB, count
+
+_CORE_FLOPS = 100e9
+"""In single precision."""
+_STEP_SECONDS = 60e-6
+_STRIPS = (8, 64, 256, 1024, 2048, 4096, 2**15, 2**18)
+
+
+@dataclass
+class CpuSearch(Search):
+    depths = (32, 128, 256, 512, 1024, 2048, 8192, 2**15, 2**17, 2**19)
+
+    def schedules(self) -> list[Schedule]:
+        return costs.schedules(self.resources)
+
+    def _room(self, tiles: Candidates) -> Numbers:
+        return self._area(tiles) * self.arithmetic.entry_bytes < self.resources.budget
+
+    def _choose_panels(self) -> None:
+        """The longer side of the tile streams in strips; the panel of the shorter one is held."""
+        left, right, height, width = self.left, self.right, self.height, self.width
+        across = left.orient(left.base.profile.grain)[0], right.orient(right.base.profile.grain)[1]
+        strip = self._sides(max(*self.shape, 1), _STRIPS, across)
+        self.rows = np.where(height >= width, np.minimum(strip, height), height)
+        self.cols = np.where(height >= width, width, np.minimum(strip, width))
+
+    @cached_property
+    def _computing(self) -> tuple[Numbers, Numbers]:
+        """Seconds of one core in BLAS, and seconds on everything but that and reading."""
+        precision = np.finfo(self.arithmetic.work).bits / 32
+        # Each call packs both panels and passes over the accumulator, except for a vector.
+        # Past a certain size BLAS cuts the call up itself, and nothing more is gained.
+        packing = 32 / np.minimum(self.rows, 4096) + 48 / np.minimum(self.cols, 4096)
+        packing = np.where(np.minimum(self.rows, self.cols) > 1, packing, 4)
+        passes = 24 / np.minimum(self.depth, 1024)
+        blas = self.flops * precision / _CORE_FLOPS * (1 + packing + passes)
+        volume = self.rows * self.cols.astype(float) * self.depth
+        other = self.flops / self.arithmetic.flops / volume * _STEP_SECONDS
+        # Partial products are written, read and added.
+        writing = self.tiles.write_seconds(self.shape, self.target)
+        return blas, other + writing * (1 if self.parts == 1 else 2 * self.parts + 1)
+
+    def best(self, schedule: Schedule) -> Stage | None:
+        tiles, resources, itemsize = self.tiles, self.resources, self.arithmetic.work.itemsize
+        # Next to a vector there is no arithmetic to hide reads behind, and data is best used
+        # while it is still in the cache of the core that read it.
+        read_ahead = min(self.shape) > 8 or schedule.threads > 1
+        accumulator = self._area(tiles) * self.arithmetic.entry_bytes
+        depth = self.depth * float(itemsize)
+        panels = (1 + read_ahead) * depth * (self.rows + self.cols)
+        packed = self._blas_buffers(schedule.threads)
+        profiles = self.left.base.profile, self.right.base.profile
+        reading = max(p.workspace for p in profiles) + max(p.overhead for p in profiles)
+        held = accumulator + panels + reading + tiles.write_memory(self.target, resources)
+        tasks = np.maximum(1, self.full + self.diagonal)
+        at_once = np.minimum(schedule.tasks, tasks)
+        files = tiles.files(self.shape) * self.parts
+        memory = at_once * (held + packed) + costs.bookkeeping(tasks, files, resources)
+
+        slots = schedule.tasks * resources.workers
+        speed = 1 + 0.9 * (schedule.threads - 1)
+        uncached = 1 + 0.3 * (panels > 6 * MiB)
+        blas_seconds, other_seconds = self._computing
+        work = blas_seconds / speed + self.read_seconds * uncached + other_seconds
+        # Tiles on the diagonal are half the work, and fill the gaps that the others leave.
+        halves = np.maximum(1, 2 * self.full + self.diagonal)
+        rounds = np.maximum(np.ceil(self.full / slots), np.ceil(halves / slots) / 2)
+        largest = self.height * self.width.astype(float) / max(1, prod(self.shape) * self.parts)
+        longest = work * largest * np.where(self.triangle & (self.full > 0), 2, 1)
+        read = self.read / resources.workers
+        price = costs.duration(2 * work / halves, longest, read, held, rounds) * tiles.handicap
+        price = price + self.stage_seconds
+        index = costs.cheapest(price, memory <= resources.budget)
+        if index is None:
+            return None
+
+        def chosen(values: Numbers) -> float:
+            return float(np.broadcast_to(values, price.shape)[index])
+
+        cost = Cost(
+            int(chosen(memory)),
+            int(chosen(self.read)),
+            chosen(price),
+            self.flops,
+            retained=int(chosen(at_once * (packed + max(p.retained for p in profiles)))),
+        )
+        rows, slab, cols = (int(chosen(side)) for side in (self.rows, self.depth, self.cols))
+        schedule = replace(schedule, tasks=int(chosen(at_once)))
+        how = f"{count(schedule.threads, 'BLAS thread')} a task" + ", reading ahead" * read_ahead
+        return self._stage(index[0], Panels(rows, slab, cols, read_ahead), schedule, cost, how)
+
+    def _blas_buffers(self, threads: int) -> Numbers:
+        """OpenBLAS packs up to 448 of depth: all rows once, and a block of columns per thread."""
+        depth = np.minimum(self.depth, 448) * float(self.arithmetic.work.itemsize)
+        rows = self.cols if self.triangle else self.rows
+        return np.minimum(depth * rows, threads * 32 * MiB) + threads * (
+            np.minimum(depth * self.cols, 2 * MiB) + MiB / 4
+        )

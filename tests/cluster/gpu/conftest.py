@@ -1,0 +1,93 @@
+"""Every test of a device runs on NumPy, on the double, and on CuPy if there is a GPU."""
+
+import gc
+import sys
+from contextlib import contextmanager
+from importlib import import_module
+from unittest import mock
+
+import pytest
+
+from support import DOUBLES, has_real_gpu
+from tilerank.cluster.gpu import card
+
+_BOUND = ("cupy", *(f"tilerank.cluster.gpu.{n}" for n in ("blas", "lane", "pinned", "station")))
+
+
+@contextmanager
+def _the_double():
+    def taken():
+        return {n: sys.modules.pop(n) for n in list(sys.modules) if n.startswith(_BOUND)}
+
+    def forget():
+        card.has_cupy.cache_clear()
+        card._identity.cache_clear()
+        vars(sys.modules["tilerank.cluster.gpu"]).pop("blas", None)
+
+    before = taken()
+    forget()
+    with (
+        mock.patch.object(sys, "path", [str(DOUBLES), *sys.path]),
+        mock.patch.object(card, "_verdict", []),
+        mock.patch.object(card, "RUNTIME", 0),
+    ):
+        try:
+            yield import_module("cupy")
+        finally:
+            taken()
+            sys.modules.update(before)
+            forget()
+
+
+@pytest.fixture
+def untried_double():
+    with _the_double() as cupy:
+        yield cupy
+
+
+@pytest.fixture
+def double(untried_double):
+    card.working_card()
+    counts = untried_double.cuda.counts
+    counts.peak = counts.pinned_peak = 0
+    counts.calls.clear()
+    yield untried_double
+    gc.collect()
+    assert not untried_double.cuda.pinned
+
+
+@pytest.fixture(params=["double", "cupy"])
+def gpu(request):
+    """The CuPy that `device="gpu"` uses."""
+    if request.param == "double":
+        return request.getfixturevalue("double")
+    if not has_real_gpu():
+        pytest.skip("no GPU")
+    card.working_card()
+    return import_module("cupy")
+
+
+@pytest.fixture(params=["numpy", "double", "cupy"])
+def device(request):
+    if request.param == "double":
+        request.getfixturevalue("double")
+    elif request.param == "cupy" and not has_real_gpu():
+        pytest.skip("no GPU")
+    return "cpu" if request.param == "numpy" else "gpu"
+
+
+@pytest.fixture
+def pool_peak(gpu):
+    """A function that gives the most that the pools have held."""
+    if gpu.__version__.endswith("double"):
+        yield lambda: gpu.cuda.counts.peak
+        return
+    station, peaks = import_module("tilerank.cluster.gpu.station").Station, [0]
+    close = station.close
+
+    def closing(self):
+        peaks.append(self.pool.total_bytes())
+        close(self)
+
+    with mock.patch.object(station, "close", closing):
+        yield lambda: max(peaks)
