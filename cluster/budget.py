@@ -24,6 +24,8 @@ class Limits:
     device: str = "cpu"
     gpu_memory: int | None = None
     tf32: bool = False
+    networked: bool = False
+    """Whether the job reads or writes an object store."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Accelerator:
     cores: int
     """That may move data to and from it."""
     tf32: bool = False
+    bus: str = ""
+    free: int = 0
+    """These two serve to divide a card that several workers see."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,9 @@ class Resources:
     """Whether a scheduler runs one task on every core, whatever the plan would prefer."""
     remote: bool = False
     """Whether tasks run in other processes."""
+    present: int = 0
+    """Workers that have joined. `workers` counts those that may, and large ones as several."""
+    networked: bool = False
     gpu: Accelerator | None = None
     note: str = ""
     """Why no GPU is used, where one might have been."""

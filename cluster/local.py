@@ -1,12 +1,15 @@
 """Tasks on Dask's threaded scheduler, in this process."""
 
 import threading
+import uuid
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import dask.config
 import dask.threaded
 from dask.system import CPU_COUNT
+from dask.task_spec import Task
 from dask.typing import Key
 
 from tilerank.cluster.budget import Limits, Resources, local_resources
@@ -19,9 +22,11 @@ def local_cores() -> int:
 
 
 class LocalExecutor:
-    def resources(self, limits: Limits) -> Resources:
+    dashboard = None
+
+    def resources(self, limits: Limits, waiting: object = None) -> Resources:
         resources = local_resources(limits.memory, local_cores(), runtime_memory())
-        return with_gpu(resources, limits, resources.cores)
+        return with_gpu(replace(resources, networked=limits.networked), limits, resources.cores)
 
     def run(self, batch: Batch, observer: Observer) -> None:
         stopped = threading.Event()
@@ -38,7 +43,11 @@ class LocalExecutor:
             if key in positions:
                 observer.finished(positions[key], result)
 
-        graph, positions = batch.as_graph(ticks)
+        keys, graph = batch.keys(f"{batch.name}-{uuid.uuid4().hex}"), dict(batch.graph)
+        positions = {key: position for position, key in enumerate(keys)}
+        for key, position in positions.items():
+            item, needs = batch.items[position], batch.arguments(position)
+            graph[key] = Task(key, batch.function, item, ticks(position), *needs)
         # Leaving the pool waits for its threads, so no task outlives the output's lock.
         with ThreadPoolExecutor(batch.concurrency, thread_name_prefix="tilerank") as pool:
             try:

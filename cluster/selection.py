@@ -1,31 +1,53 @@
 """Which executor a call runs on."""
 
-import sys
-from contextlib import suppress
+from __future__ import annotations
 
-from tilerank.cluster.budget import Limits, Resources
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from typing import TYPE_CHECKING
+
 from tilerank.cluster.executor import Executor
 from tilerank.cluster.local import LocalExecutor
 
+if TYPE_CHECKING:
+    from distributed import Client
 
-def active_executor() -> Executor:
-    """The active `distributed.Client`, whoever made it, or else local threads."""
+_deferred: ContextVar[Callable[[], Client] | None] = ContextVar("tilerank_cluster", default=None)
+
+
+@contextmanager
+def on_demand(start: Callable[[], Client]) -> Iterator[None]:
+    """Within this context, the first job that is not refused starts the client that all use."""
+    with ExitStack() as stack:
+        token = _deferred.set(cache(lambda: stack.enter_context(start())))
+        stack.callback(_deferred.reset, token)
+        yield
+
+
+def active_client() -> Client | None:
+    """The active `distributed.Client`, whoever made it."""
+    if start := _deferred.get():
+        return start()
     if "distributed" not in sys.modules:  # Then there is no client, and no need to import it.
-        return LocalExecutor()
+        return None
     from distributed import default_client, get_worker
-
-    from tilerank.cluster.remote import ClientExecutor
 
     with suppress(ValueError):
         get_worker()  # Inside a task, waiting for other tasks could wait for ever.
-        return LocalExecutor()
+        return None
     try:
-        return ClientExecutor(default_client())
+        client: Client = default_client()
     except ValueError:
+        return None
+    return None if client.status == "closed" else client
+
+
+def active_executor() -> Executor:
+    if (client := active_client()) is None:
         return LocalExecutor()
+    from tilerank.cluster.remote.executor import ClientExecutor
 
-
-def resources_of(executor: Executor, limits: Limits) -> tuple[Resources, Resources]:
-    """Of each worker, and of the calling process."""
-    workers = executor.resources(limits)
-    return workers, LocalExecutor().resources(Limits(workers.limit)) if workers.remote else workers
+    return ClientExecutor(client)

@@ -9,10 +9,11 @@ from numpy.typing import DTypeLike
 
 from tilerank.buffers import Shape
 from tilerank.errors import ArgumentError, DTypeError
-from tilerank.pipelines.matrix import Location, Matrix, open
+from tilerank.pipelines.matrix import Matrix, open
 from tilerank.pipelines.options import RunOptions
 from tilerank.storage.destination import Destination
 from tilerank.storage.grid import grid_shape
+from tilerank.storage.paths import Location
 from tilerank.storage.source import numeric_dtype
 
 _MOST_CHUNKS = 10_000_000
@@ -32,7 +33,11 @@ def convert(
 
     With `dtype`, floats may be rounded to narrower floats; any other change of value is an error.
     """
-    destination, matrix = Destination.at(dest), open(source, key=key)
+    access = options.get("storage_options")
+    destination, matrix = (
+        Destination.at(dest, access),
+        open(source, key=key, storage_options=access),
+    )
     stored = matrix.dtype if dtype is None else numeric_dtype(dtype)
     if matrix.dtype.kind == "c" and stored.kind != "c":
         raise DTypeError(f"{stored} would lose the imaginary parts. Use a complex dtype.")

@@ -13,7 +13,7 @@ from tilerank.buffers import Array, Shape
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.gpu.processor import Gpu
 from tilerank.pipelines.stage import Schedule, Target
-from tilerank.storage.grid import ceil_div, chunk_edge, preferred_chunks, round_up
+from tilerank.storage.grid import CHUNK_BYTES, ceil_div, chunk_edge, preferred_chunks, round_up
 from tilerank.storage.text.write import longest_value
 from tilerank.storage.view import Window
 from tilerank.units import KiB, MiB
@@ -27,6 +27,8 @@ _WRITE_SECONDS = 1e-9
 _ALLOCATE_SECONDS = 0.1e-9
 _SHARED_STORAGE_SECONDS = 0.15e-9
 """For each byte read, however many cores share the reading."""
+NETWORK_SECONDS = 10e-9
+"""For each byte, on one connection to an object store."""
 _STRAGGLING = 0.02
 """The share of a task that idle cores wait for at the end, or that a kill loses."""
 _SMALL_CHUNKS = 1.3
@@ -101,7 +103,7 @@ class Candidates:
             held = 5 * self.cols * longest_value(target.dtype) + 12 * MiB
         elif resources.remote:  # One tile being sent, and one that waits for it.
             held = 2 * self.rows * self.cols * target.dtype.itemsize
-        return held + 2 * MiB
+        return held + 2 * MiB + request_memory(resources)
 
 
 def _multiples(length: int, chunk: int) -> set[int]:
@@ -119,6 +121,11 @@ def _parts(chunk: int, base: int, smallest: int) -> set[int]:
         chunk = round_up(half, base if half > base else 8 if half > 8 else 1)
         sides.add(chunk)
     return sides
+
+
+def request_memory(resources: Resources) -> int:
+    """What an object store's client holds for one request: a few copies of a chunk."""
+    return 4 * CHUNK_BYTES * resources.networked
 
 
 def bookkeeping(tasks: Numbers, files: Numbers, resources: Resources) -> Numbers:

@@ -17,6 +17,7 @@ from tilerank.pipelines.stage import Cost, Operand, Schedule, Stage, Target, Til
 from tilerank.storage.arrays import array_window
 from tilerank.storage.formats import zarr_path
 from tilerank.storage.grid import as_slice, preferred_chunks, round_up
+from tilerank.storage.paths import Place
 from tilerank.storage.source import ReadProfile, Source, matrix_shape, numeric_dtype
 from tilerank.storage.view import Window
 from tilerank.units import MiB
@@ -51,9 +52,9 @@ class DaskSource(Source):
         return None
 
 
-def _paths_read_by(array: Any) -> tuple[Path, ...]:
+def _paths_read_by(array: Any) -> tuple[Place, ...]:
     """What `da.from_zarr`, `da.from_array` and `to_dask` put in the graph. Tasks can hide more."""
-    paths: list[Path | None] = []
+    paths: list[Place | None] = []
     for name, layer in getattr(array.__dask_graph__(), "layers", {}).items():
         paths += READERS[name].paths if name in READERS else []
         inlined = [value for value, _ in getattr(layer, "indices", ())]

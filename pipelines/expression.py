@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeAlias
 
 from tilerank.buffers import DType, Shape
+from tilerank.storage.paths import Place
 from tilerank.storage.source import Source
 from tilerank.storage.view import View
 
@@ -52,7 +52,7 @@ def sources(expression: Expression) -> list[Source]:
     return [base for base in bases(expression) if isinstance(base, Source)]
 
 
-def paths(expression: Expression) -> list[Path]:
+def paths(expression: Expression) -> list[Place]:
     return [path for source in sources(expression) for path in source.paths]
 
 

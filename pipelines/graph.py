@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import uuid
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import dask.array as da
@@ -12,14 +11,15 @@ import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.cluster.executor import ignore_ticks
-from tilerank.cluster.selection import active_executor
 from tilerank.pipelines.dask_operand import READERS, DaskSource, sliced
-from tilerank.pipelines.expression import Expression
+from tilerank.pipelines.expression import Expression, Product
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.planner import make_plan
 from tilerank.pipelines.stage import Stage, Target, Tile
+from tilerank.pipelines.work import Work
 from tilerank.storage.arrays import array_window
 from tilerank.storage.grid import as_slice, cut
+from tilerank.storage.paths import Place
 from tilerank.storage.source import Source
 
 
@@ -27,9 +27,8 @@ def as_dask_array(expression: Expression, options: Options) -> Any:
     if not expression.size:
         return da.empty(expression.shape, dtype=expression.dtype, chunks=-1)
     # The caller's scheduler runs a task on every core, and moves the blocks itself.
-    resources = replace(
-        active_executor().resources(options.limits_for(expression)), task_per_core=True
-    )
+    workers, _ = Work(options, expression).resources(None, isinstance(expression.base, Product))
+    resources = replace(workers, task_per_core=True)
     plan = make_plan(expression, Target(expression.dtype, "memory"), resources, None)
     arrays: dict[Source, Any] = {}
     for stage in plan._stages:
@@ -79,7 +78,7 @@ class _Block:
     name: str
 
     @property
-    def paths(self) -> list[Path]:
+    def paths(self) -> list[Place]:
         return [path for operand in self.stage.operands for path in operand.window.base.paths]
 
     def __dask_tokenize__(self) -> str:

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from tilerank.errors import IncompleteError
-from tilerank.pipelines.matrix import Location
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
 from tilerank.storage.formats import checksummed, open_path
-from tilerank.storage.paths import local_path
-from tilerank.storage.posix import size_on_disk
+from tilerank.storage.paths import Location, StorageOptions, locate, stored_size
 from tilerank.storage.workspace import Workspace
 from tilerank.units import count, format_shape, format_size
 
@@ -52,9 +50,9 @@ class Info:
         return "\n".join(f"{name:<10} {value}" for name, value in rows.items() if value)
 
 
-def info(path: Location, *, key: str | None = None) -> Info:
+def info(path: Location, *, key: str | None = None, storage_options: StorageOptions = None) -> Info:
     """Describe a stored matrix, or one that a job has not finished writing."""
-    place = local_path(path)
+    place = locate(path, storage_options)
     try:
         opened = open_path(place, key)
     except IncompleteError:
@@ -80,7 +78,7 @@ def info(path: Location, *, key: str | None = None) -> Info:
         window.dtype.name,
         opened.chunks,
         window.size * window.dtype.itemsize,
-        size_on_disk(source.paths[0]),
+        stored_size(source.paths[0]),
         complete,
         status,
         _factors(source.store) if isinstance(source, FactorSource) else None,
@@ -127,7 +125,7 @@ def _unfinished(workspace: Workspace) -> Info:
         record.dtype,
         None,
         prod(record.shape) * np.dtype(record.dtype).itemsize,
-        size_on_disk(workspace.root.path),
+        stored_size(workspace.root.path),
         False,
         f"incomplete: {done:,} of {count(total, 'chunk')} written; if its job has stopped, run "
         "the same command to resume",

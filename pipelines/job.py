@@ -10,20 +10,20 @@ from pathlib import Path
 import numpy as np
 
 from tilerank.buffers import Array, copy_into
-from tilerank.cluster.executor import Executor
-from tilerank.cluster.selection import active_executor, resources_of
 from tilerank.errors import ArgumentError, MemoryLimitError, storage_errors
-from tilerank.pipelines.expression import Expression, digest, paths
+from tilerank.pipelines.expression import Expression, Product, digest, paths
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.plan import Plan
 from tilerank.pipelines.planner import make_plan
 from tilerank.pipelines.report import Report
-from tilerank.pipelines.runner import Place
+from tilerank.pipelines.runner import Receiver
 from tilerank.pipelines.stage import Stage, Target
-from tilerank.pipelines.work import Work
+from tilerank.pipelines.work import Work, temporary_folder
 from tilerank.storage.destination import Destination
+from tilerank.storage.folder import LocalFolder
 from tilerank.storage.journal import CHUNKS
 from tilerank.storage.npy import NpyWriter
+from tilerank.storage.paths import Place
 from tilerank.storage.text.write import TextWriter, check_writable
 from tilerank.storage.workspace import Record
 from tilerank.units import format_size
@@ -34,14 +34,16 @@ class Job:
     expression: Expression
     target: Target
     options: Options
+    destination: Destination | None = None
 
     @cached_property
-    def executor(self) -> Executor:
-        return active_executor()
+    def work(self) -> Work:
+        return Work(self.options, self.expression)
 
     @cached_property
     def plan(self) -> Plan:
-        resources = resources_of(self.executor, self.options.limits_for(self.expression))
+        place = self.destination.path if self.destination else None
+        resources = self.work.resources(place, isinstance(self.expression.base, Product))
         return make_plan(self.expression, self.target, *resources)
 
     @property
@@ -64,10 +66,10 @@ class Job:
         self.stream(place)
         return result
 
-    def stream(self, place: Place) -> None:
+    def stream(self, place: Receiver) -> None:
         """Hand over the result block by block, in any order and from any thread."""
         *earlier, last = self.stages
-        work = Work(self.executor, self.options, self.expression)
+        work = self.work
         with work.temporary():
             work.add(earlier)
             for stage in earlier:
@@ -85,33 +87,47 @@ class Job:
         if self.target.kind == "text":
             check_writable(self.expression.shape, self.target.dtype)
 
-    def save(self, destination: Destination, overwrite: bool) -> Report:
-        work, target = Work(self.executor, self.options, self.expression), self.target
+    def save(self, overwrite: bool) -> Report:
+        destination, target = self.destination, self.target
+        assert destination is not None
         with storage_errors(f"write {destination.path}"):
             destination.check_capacity(self.expression.size * target.dtype.itemsize)
-        plan, options = self.plan, digest(target.chunks, target.kind, destination.delimiter)
+        options = digest(target.chunks, target.kind, destination.delimiter)
         asked = Record(options, list(self.expression.shape[: target.ndim]), target.dtype.name)
-        ran = work.commit(destination, overwrite, asked, partial(self._produce, work, destination))
-        return work.report(destination.path, plan, ran)
+        ran = self.work.commit(
+            destination, overwrite, asked, lambda: partial(self._produce, self.stages, destination)
+        )
+        return self.work.report(destination.path, self.plan, ran)
 
-    def _produce(self, work: Work, destination: Destination) -> Path:
+    def _produce(self, stages: list[Stage], destination: Destination) -> Place:
         """Run every stage. Returns the finished file or folder, still inside the workspace."""
-        (*earlier, last), runner = self.stages, work.runner
-        folder = work.add(self.stages, final=True)[-1]
-        # A copy is made in order to be read next. A product's cores have better to do.
-        runner.folders[last.outputs[0]] = replace(folder, cached=not self.plan.flops)
+        (*earlier, last), runner = stages, self.work.runner
+        folder = self.work.add(stages, final=True)[-1]
+        if isinstance(folder, LocalFolder):
+            # A copy is made in order to be read next. A product's cores have better to do.
+            runner.folders[last.outputs[0]] = replace(folder, cached=not self.plan.flops)
         for stage in earlier:
             runner.store(stage)
         if not self.target.is_file:
             runner.store(last).write(folder / CHUNKS)
             (folder / CHUNKS).create()  # Sweeps up after tasks whose worker died.
             return folder.path / CHUNKS
-        shape = self.expression.shape[: self.target.ndim]
-        with (folder.path / "export").open("wb") as file:
+        if isinstance(folder, LocalFolder):
+            self._export(last, folder.path / "export", destination.delimiter)
+        else:  # Files are written by offset, which an object store does not offer.
+            scratch = self.options.scratch
+            with temporary_folder(scratch if isinstance(scratch, Path) else None) as local:
+                assert isinstance(local, Path)
+                self._export(last, local / "export", destination.delimiter)
+                (folder / "export").upload(local / "export")
+        return folder.path / "export"
+
+    def _export(self, stage: Stage, path: Path, delimiter: str) -> None:
+        shape, runner = self.expression.shape[: self.target.ndim], self.work.runner
+        with path.open("wb") as file:
             if self.target.kind == "npy":
-                runner.assemble(last, NpyWriter(file, shape, self.target.dtype).write)
+                runner.assemble(stage, NpyWriter(file, shape, self.target.dtype).write)
             else:
-                runner.assemble(last, TextWriter(file, destination.delimiter).write)
+                runner.assemble(stage, TextWriter(file, delimiter).write)
             file.flush()
             os.fsync(file.fileno())
-        return folder.path / "export"

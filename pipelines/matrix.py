@@ -24,11 +24,11 @@ from tilerank.pipelines.stage import Target
 from tilerank.storage.arrays import array_window
 from tilerank.storage.destination import Destination
 from tilerank.storage.formats import open_path, open_zarr
+from tilerank.storage.paths import Location, StorageOptions, locate
+from tilerank.storage.remote.url import Url
 from tilerank.storage.source import numeric_dtype
 from tilerank.storage.view import View
 from tilerank.units import format_shape, format_size
-
-Location = str | os.PathLike[str]
 
 _DEEPEST = 100
 
@@ -37,7 +37,7 @@ class Matrix:
     """A matrix or vector that is read or computed only when a result is asked for.
 
     Get one from `tilerank.open`, `tilerank.random` or `@`. The methods that run work take the
-    options `memory`, `device`, `gpu_memory`, `progress` and `scratch`.
+    options `memory`, `device`, `gpu_memory`, `tf32`, `progress`, `scratch` and `storage_options`.
     """
 
     __array_ufunc__ = None  # Makes `ndarray @ matrix` ours, and lazy.
@@ -95,7 +95,9 @@ class Matrix:
 
     def plan(self, dest: Location | None = None, **options: Unpack[RunOptions]) -> Plan:
         """What `save(dest)` would do. Without `dest`, for a Zarr store. Reads no data."""
-        return self._job(None if dest is None else Destination.at(dest), options).plan
+        return self._job(
+            None if dest is None else Destination.at(dest, options.get("storage_options")), options
+        ).plan
 
     def compute(self, **options: Unpack[RunOptions]) -> Array:
         """The values as an ndarray, which is itself outside the memory limit."""
@@ -111,7 +113,7 @@ class Matrix:
         The suffix of `dest` chooses .npy or text (.txt, .csv, .tsv, .dat); any other means Zarr.
         If the job is interrupted, the same call resumes it.
         """
-        return self._save(Destination.at(dest), overwrite, options)
+        return self._save(Destination.at(dest, options.get("storage_options")), overwrite, options)
 
     def to_dask(self, **options: Unpack[RunOptions]) -> Any:
         """A lazy `dask.array.Array` with one block for each tile.
@@ -143,7 +145,7 @@ class Matrix:
     ) -> Job:
         kind = destination.format if destination else "zarr"
         target = Target(self.dtype if dtype is None else dtype, kind, max(1, self.ndim), chunks)
-        job = Job(self._expression, target, Options.parse(**options))
+        job = Job(self._expression, target, Options.parse(**options), destination)
         if destination:
             job.check(destination)
         return job
@@ -156,19 +158,20 @@ class Matrix:
         dtype: DType | None = None,
         chunks: Shape | None = None,
     ) -> Matrix:
-        report = self._job(destination, options, dtype, chunks).save(destination, overwrite)
+        report = self._job(destination, options, dtype, chunks).save(overwrite)
         stored = open_path(destination.path)
         return Matrix(stored.window, min(stored.ndim, max(1, self.ndim)), report)
 
 
-def open(source: Any, *, key: str | None = None) -> Matrix:
-    """A lazy matrix over a path, an ndarray, a memmap, a Zarr array or a dask array.
+def open(source: Any, *, key: str | None = None, storage_options: StorageOptions = None) -> Matrix:
+    """A lazy matrix over a path or URL, an ndarray, a memmap, a Zarr array or a dask array.
 
     A path is a Zarr v2 or v3 array, a .npy file or text. `key` names an array in a Zarr group.
-    Only metadata is read, except that text is scanned once for its shape.
+    `storage_options` are fsspec's. Only metadata is read, except that text is scanned once for
+    its shape.
     """
-    if isinstance(source, str | os.PathLike):
-        opened = open_path(source, key)
+    if isinstance(source, str | os.PathLike | Url):
+        opened = open_path(locate(source, storage_options), key)
         if is_factored(opened.window):
             from tilerank.pipelines.factored.matrix import BLLR
 

@@ -1,14 +1,11 @@
 """The options of every call that runs work."""
 
-import os
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Self, TypedDict, Unpack
 
 from tilerank.cluster.budget import Limits
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.expression import Expression, Product
-from tilerank.storage.paths import local_path
+from tilerank.storage.paths import Location, Place, StorageOptions, locate
 from tilerank.units import parse_size
 
 
@@ -23,15 +20,18 @@ class RunOptions(TypedDict, total=False):
     """Whether a GPU may round single-precision operands to 11 bits, for speed."""
     progress: bool | None
     """Whether to show progress on standard error. By default, stages show after two seconds."""
-    scratch: str | os.PathLike[str] | None
+    scratch: Location | None
     """A folder for intermediates. By default beside the output, or the temporary folder."""
+    storage_options: StorageOptions
+    """fsspec's options for the URLs among the call's own arguments."""
 
 
 @dataclass(frozen=True)
 class Options:
     limits: Limits
     progress: bool | None
-    scratch: Path | None
+    scratch: Place | None
+    storage_options: StorageOptions = field(repr=False)
 
     @classmethod
     def parse(cls, **given: Unpack[RunOptions]) -> Self:
@@ -51,10 +51,6 @@ class Options:
         return cls(
             limits,
             None if progress is None else bool(progress),
-            None if scratch is None else local_path(scratch),
+            None if scratch is None else locate(scratch, given.get("storage_options")),
+            given.get("storage_options"),
         )
-
-    def limits_for(self, expression: Expression) -> Limits:
-        """A copy has no use for a GPU, so none is started unless it was asked for."""
-        idle = self.limits.device == "auto" and not isinstance(expression.base, Product)
-        return replace(self.limits, device="cpu") if idle else self.limits

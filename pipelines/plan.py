@@ -75,7 +75,7 @@ class Plan:
         if gpu:
             where += f" and a GPU ({gpu.name})"
         if resources.remote:
-            where = f"{count(resources.workers, 'worker')} of {where}"
+            where = f"{count(resources.present or resources.workers, 'worker')} of {where}"
         lines = [f"Plan for {self._subject}, on {where}"]
         for number, stage in enumerate(self._stages, 1):
             lines.append(

@@ -14,12 +14,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import sqrt
-from pathlib import Path
 
 import numpy as np
 
 from tilerank.buffers import Array, DType
-from tilerank.errors import WrongProductError
+from tilerank.errors import DoesNotFitError, WrongProductError
 from tilerank.pipelines.expression import Product
 from tilerank.pipelines.mapped import mapped
 from tilerank.pipelines.matrix import Matrix, matmul
@@ -28,6 +27,7 @@ from tilerank.pipelines.product.arithmetic import carried_dtype
 from tilerank.pipelines.random import random
 from tilerank.pipelines.work import temporary_folder
 from tilerank.storage.grid import as_slice, cut
+from tilerank.storage.paths import Place
 from tilerank.storage.source import Source
 
 _PROBES = 8
@@ -35,6 +35,8 @@ _ROWS_AT_ONCE = 2**14
 _WINDOW = 256
 _SAMPLED_WINDOWS = 16
 _MARGIN = 2
+_DEVIATIONS = 2.4
+"""With the margin, six standard deviations of a probe, as a multiple of its row's norm."""
 
 
 def check_product(c: Matrix, a: Matrix, b: Matrix, options: RunOptions) -> float:
@@ -78,7 +80,7 @@ def _made_as(c: Matrix, promoted: DType, options: RunOptions) -> DType:
     return c.dtype
 
 
-def _readable(matrix: Matrix, place: Path, options: RunOptions) -> Matrix:
+def _readable(matrix: Matrix, place: Place, options: RunOptions) -> Matrix:
     """The operand as a plain source, no more rounded than it was inside the product."""
     view, base = matrix._expression, matrix._expression.base
     if isinstance(base, Source) and not base.read_once:
@@ -119,6 +121,10 @@ def _signs(values: Array) -> Array:
     return signed
 
 
+def _squared(values: Array) -> Array:
+    return np.square(np.abs(values))
+
+
 def _apply(function: Callable[[Array], Array], matrix: Matrix, dtype: DType) -> Matrix:
     base = matrix._expression.base
     assert isinstance(base, Source)
@@ -146,7 +152,7 @@ class _Test:
     def work(self) -> DType:
         return np.result_type(self.a.dtype, self.b.dtype, self.c.dtype, np.float64)
 
-    def probe_exactly(self, spans: list[range], place: Path) -> None:
+    def probe_exactly(self, spans: list[range], place: Place) -> None:
         """The same test modulo a random prime, where the least error in an integer shows."""
         primes = [n for n in range(4099, 8192, 2) if all(n % d for d in range(3, 91, 2))]
         prime, x = secrets.choice(primes), random((self.c.shape[1], _PROBES), "i8", _seed())
@@ -162,15 +168,32 @@ class _Test:
         found = self._product(self.c[as_slice(rows)], x)
         wanted = self._product(a, bx)
         scale = self._product(_apply(np.abs, a, self.work), _apply(np.abs, bx, self.work))
-        with np.errstate(all="ignore"):
-            bound = self.bounds.gamma * _size(scale) + self.bounds.unit * _size(found)
-            bound += self.bounds.underflow * sqrt(self.c.shape[1])
-            errors = _share(_size(found - wanted), _MARGIN * bound)
+
+        def shares(sizes: Array) -> Array:
+            with np.errstate(all="ignore"):
+                bound = self.bounds.gamma * _size(scale) + self.bounds.unit * sizes
+                bound += self.bounds.underflow * sqrt(self.c.shape[1])
+                return _share(_size(found - wanted), _MARGIN * bound)
+
+        errors = shares(_size(found))
+        if self.bounds.unit and (errors > 1).any():
+            # In a few rows of every 100,000 all the probes come out small, and so does the bound.
+            errors = shares(np.maximum(_size(found), _DEVIATIONS * self._norms(rows)))
         # NaN or infinity in an operand spreads over the probe and hides everything else.
         blind = ~np.isfinite(wanted).all(axis=1)
         errors[blind] = 0
         worst = self._judge(errors, rows)
         return max(worst, self.recompute([rows[i] for i in np.flatnonzero(blind)]))
+
+    def _norms(self, rows: range) -> Array:
+        """Of these rows of C, or 0 where that is not finite."""
+        squares = _apply(_squared, self.c[as_slice(rows)], self.work)
+        ones = _apply(np.ones_like, random((self.c.shape[1], 1), "float64"), self.work)
+        try:
+            sums = self._product(squares, ones)[:, 0].real
+        except DoesNotFitError:
+            return np.zeros(len(rows))
+        return np.sqrt(np.where(np.isfinite(sums), sums, 0))
 
     def recompute(self, rows: range | list[int]) -> float:
         """Compare windows around some of these rows entry by entry."""

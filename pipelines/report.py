@@ -11,7 +11,8 @@ from tilerank.units import count, format_flops, format_size
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    path: Path
+    path: Path | str
+    """A URL is a string."""
     plan: Plan
     device: str
     seconds: float
@@ -30,7 +31,7 @@ class Report:
         rate = ""
         if self.flops:
             rate = f" at {format_flops(self.flops / self.seconds)}/s"
-        elif not self.tasks_resumed and self.path.suffix.lower() not in DELIMITERS:
+        elif not self.tasks_resumed and Path(self.path).suffix.lower() not in DELIMITERS:
             rate = f" at {format_size(self.plan.bytes_written / self.seconds)}/s"
         return "\n".join(filter(None, [self._headline(rate), self.plan._resources.note]))
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,82 +15,29 @@ from tilerank.buffers import Array
 from tilerank.cluster.executor import Batch, Executor, Tick
 from tilerank.cluster.local import LocalExecutor
 from tilerank.cluster.progress import Progress
-from tilerank.pipelines.dask_operand import DaskSource, block_window, sliced
+from tilerank.cluster.selection import active_executor
 from tilerank.pipelines.stage import PartStage, Stage, Tile
+from tilerank.pipelines.tasks import PartTask, TileTask, batch_of, corner, tile_batch
 from tilerank.sharing import share
 from tilerank.storage.folder import Folder
-from tilerank.storage.journal import Journal
+from tilerank.storage.journal import Journal, recorded_chunks
 from tilerank.storage.manifest import Manifest
 from tilerank.storage.native import Block, NativeSource, Receipt
 from tilerank.storage.parts import PartJournal, Parts
+from tilerank.storage.paths import Place
 from tilerank.storage.source import Source
-from tilerank.storage.view import Window, resolved
+from tilerank.storage.view import resolved
 
-Place = Callable[[int, int, Array], None]
+Found = TypeVar("Found")
+Receiver = Callable[[int, int, Array], None]
 """Takes a block of a result that is assembled in this process."""
 
-
-@dataclass(frozen=True)
-class TileTask:
-    """What Dask runs: compute one tile, and hand streams of its blocks to the part's writer.
-
-    Without writers it returns the tile.
-    """
-
-    stage: Stage
-    writers: tuple[Callable[..., Any], ...]
-    folders: tuple[Folder, ...] = ()
-
-    @property
-    def paths(self) -> list[str]:
-        return _paths([operand.window for operand in self.stage.operands], self.folders)
-
-    def __call__(self, tile: Tile, tick: Tick, *blocks: Any) -> Any:
-        shape, declared = (len(tile.rows), len(tile.cols)), self.stage.operands[0].window.dtype
-        given = [block_window(block, shape, declared) for block in blocks]
-        if not self.writers:
-            return self.stage.compute(tile, tick, *given)
-        with self.stage.computed(tile, tick, *given) as values:
-            streams = values if isinstance(values, list) else [tile.blocks(values)]
-            return self.writers[tile.part](*streams)
-
-
-@dataclass(frozen=True)
-class PartTask:
-    """The same for a part. Without a journal, only its summary is wanted."""
-
-    stage: PartStage
-    journal: PartJournal | None
-
-    @property
-    def paths(self) -> list[str]:
-        return _paths([self.stage.window], [self.journal.folder] if self.journal else [])
-
-    def __call__(self, tile: Tile, tick: Tick) -> Any:
-        schedule = self.stage.schedule
-        with schedule.processor.task(schedule.threads) as device:
-            part = self.stage.kernel(self.stage.window, tile, device, tick)
-        return self.journal.write(_corner(tile), part) if self.journal else part.summary
-
-
-def _paths(windows: Iterable[Window], folders: Iterable[Folder]) -> list[str]:
-    """Where a task reads and writes."""
-    places: list[object] = [*folders]
-    for base in (window.base for window in windows):
-        if isinstance(base, NativeSource):
-            places.append(base.folder)
-        elif not (base.in_memory or isinstance(base, DaskSource)):
-            places += base.paths
-    return list(map(str, places))
-
-
-def _corner(tile: Tile) -> tuple[int, int]:
-    return tile.rows.start, tile.cols.start
+_INSPECTED = 32
+"""Chunks that one task reads back."""
 
 
 @dataclass
 class Runner:
-    executor: Executor
     progress: Progress
     folders: dict[Source | PartStage, Folder] = field(default_factory=dict)
     """Where each stored output of a stage goes."""
@@ -96,6 +45,36 @@ class Runner:
     tasks_run: int = 0
     tasks_resumed: int = 0
     flops: float = 0
+    stop: Exception | None = None
+    """Any thread may set this. It is raised at the job's next step."""
+    dashboard: str | None = None
+    doing: str = "planning"
+    awaited: str = ""
+    watcher: _Watcher | None = None
+
+    @cached_property
+    def executor(self) -> Executor:
+        executor = active_executor()
+        self.dashboard = executor.dashboard
+        return executor
+
+    def check(self) -> None:
+        if self.stop:
+            raise self.stop
+
+    def waiting(self, what: str) -> None:
+        """Called often while nothing can run, and with nothing once something can."""
+        self.check()
+        if what and what != self.awaited:
+            self.progress.say(f"{what[0].upper()}{what[1:]}.")
+        self.awaited = what
+
+    def position(self) -> tuple[str, float | None, float | None]:
+        """What the job is doing, how much of that is done, and the seconds left."""
+        watcher = self.watcher
+        if self.awaited or not watcher:
+            return self.awaited or self.doing, None, None
+        return self.doing, *watcher.position()
 
     def store(self, stage: Stage, member: str = "") -> Manifest:
         """Write the stage's outputs as chunks, keeping what an earlier run left."""
@@ -117,17 +96,18 @@ class Runner:
             return bool(mirror and present[tile.part, down, across].all())
 
         for part, journal in enumerate(journals):
-            record(part, journal.recover())
+            record(part, self._recover(stage, journal))
         tiles = [tile for tile in stage.tiling if not is_finished(tile)]
         writers, folders = zip(*((j.write, j.folder) for j in journals), strict=True)
         task = TileTask(self._bound(stage), writers, folders)
         self._run(task, tiles, lambda tile, receipt: record(tile.part, receipt))
         assert present.all()
         for output, journal, table in zip(stage.outputs, journals, checksums, strict=True):
-            self.finished[output] = NativeSource(journal.chunks, Manifest(layout, table))
+            manifest = Manifest(layout, table)
+            self.finished[output] = NativeSource(journal.chunks, manifest, published=False)
         return self.finished[stage.outputs[0]].manifest
 
-    def assemble(self, stage: Stage, place: Place) -> None:
+    def assemble(self, stage: Stage, place: Receiver) -> None:
         """Bring the stage's tiles into this process: into an array, or a file."""
 
         def place_all(blocks: Iterable[Block]) -> None:
@@ -147,23 +127,50 @@ class Runner:
     def keep(self, stage: PartStage) -> Parts:
         """Write the stage's parts, keeping what an earlier run left."""
         journal = PartJournal(self.folders[stage])
-        found = journal.recover()
-        tiles = [tile for tile in stage.tiling if _corner(tile) not in found]
+        found = {(i, j): checksum for i, j, checksum in self._recover(stage, journal)}
+        tiles = [tile for tile in stage.tiling if corner(tile) not in found]
         task = self._part_task(stage, journal)
-        self._run(task, tiles, lambda tile, checksum: found.update({_corner(tile): checksum}))
-        return Parts(journal, {corner: found[corner] for corner in sorted(found)})
+        self._run(task, tiles, lambda tile, checksum: found.update({corner(tile): checksum}))
+        return Parts(journal, {place: found[place] for place in sorted(found)})
 
     def summarise(self, stage: PartStage) -> list[bytes]:
         """The summaries of the stage's parts, tile by tile. Nothing is written."""
         found: dict[Tile, bytes] = {}
-        # Such stages come many in a row, so only the long ones show.
-        progress = Progress(None if self.progress.show else self.progress.show)
-        self._run(self._part_task(stage, None), list(stage.tiling), found.__setitem__, progress)
+        self._run(self._part_task(stage, None), list(stage.tiling), found.__setitem__, self._brief)
         return [found[tile] for tile in stage.tiling]
 
+    def inspect(
+        self,
+        name: str,
+        stage: Stage | PartStage,
+        function: Callable[[Receipt], list[Found]],
+        chunks: Receipt,
+        places: list[Place],
+        progress: Progress | None = None,
+    ) -> list[Found]:
+        """What `function` finds in stored chunks of a stage. Workers read them, a few to a task."""
+        groups = [chunks[start : start + _INSPECTED] for start in range(0, len(chunks), _INSPECTED)]
+        size = stage.layout.chunk_bytes if isinstance(stage, Stage) else 1
+        batch, found = batch_of(name, stage, partial(_inspect, function), groups, places), []
+        weights = [float(len(group) * size) for group in groups]
+        with (progress or self.progress).stage(name, sum(weights), 0, "B") as advance:
+            watcher = _Watcher(
+                self, groups, weights, 0, advance, lambda _, some: found.extend(some)
+            )
+            self._watch(name, stage, batch, watcher)
+        return found
+
+    def _recover(self, stage: Stage | PartStage, journal: Journal | PartJournal) -> Receipt:
+        recorded, places = recorded_chunks(journal.folder), [journal.folder.path]
+        return sorted(self.inspect("recover", stage, journal.intact, recorded, places, self._brief))
+
+    @property
+    def _brief(self) -> Progress:
+        """For steps that are many or mostly short, so that only the long ones show."""
+        return Progress(None if self.progress.show else self.progress.show)
+
     def _part_task(self, stage: PartStage, journal: PartJournal | None) -> PartTask:
-        bound = replace(stage, window=resolved(stage.window, self.finished))
-        return PartTask(bound, journal)
+        return PartTask(replace(stage, window=resolved(stage.window, self.finished)), journal)
 
     def _bound(self, stage: Stage) -> Stage:
         """The stage, reading stored matrices in place of pending ones."""
@@ -199,44 +206,60 @@ class Runner:
         self.flops += sum(weights) if stage.cost.flops else 0
         already = total - sum(weights) if skipped else 0
         with progress.stage(stage.name, total, already, unit) as advance:
-            watcher = _Watcher(tiles, weights, advance, done)
-            if isinstance(stage, Stage) and stage.target.is_file:
-                for position, tile in enumerate(tiles):  # In the order of the file.
-                    watcher.finished(position, task(tile, lambda fraction: None))
-            else:
-                self._executor(stage).run(_batch(task, tiles), watcher)
+            watcher = _Watcher(self, tiles, weights, already, advance, done)
+            in_order = isinstance(stage, Stage) and stage.target.is_file
+            self._watch(stage.name, stage, tile_batch(task, tiles), watcher, in_order)
+
+    def _watch(
+        self,
+        name: str,
+        stage: Stage | PartStage,
+        batch: Batch,
+        watcher: _Watcher,
+        in_order: bool = False,
+    ) -> None:
+        self.check()
+        self.doing, self.watcher = name, watcher
+        if in_order:  # That of a file, which a second attempt could not take back.
+            for position, tile in enumerate(batch.items):
+                watcher.finished(position, batch.function(tile, lambda fraction: None))
+        elif batch.items:
+            self._executor(stage).run(batch, watcher)
 
 
-def _batch(task: TileTask | PartTask, tiles: list[Tile]) -> Batch:
-    stage = task.stage
-    name = f"tilerank-{stage.name.split()[0]}"
-    batch = Batch(name, task, tiles, stage.schedule.tasks, paths=task.paths)
-    if isinstance(stage, PartStage):
-        return batch
-    window, (height, width) = stage.operands[0].window, stage.tiling.tile
-    if not isinstance(window.base, DaskSource):
-        return batch
-    blocks = sliced(window.base.array, window).rechunk((height, width)).to_delayed()
-    needs = [blocks[tile.rows.start // height, tile.cols.start // width].key for tile in tiles]
-    return replace(batch, needs=needs, graph=blocks[0, 0].__dask_graph__())
+def _inspect(
+    function: Callable[[Receipt], list[Found]], chunks: Receipt, tick: Tick
+) -> list[Found]:
+    return function(chunks)
 
 
 class _Watcher:
     def __init__(
         self,
-        tiles: list[Tile],
+        runner: Runner,
+        items: list[Any],
         weights: list[float],
+        already: float,
         advance: Callable[[float], None],
-        done: Callable[[Tile, Any], object],
+        done: Callable[[Any, Any], object],
     ) -> None:
-        self.tiles, self.weights, self.advance, self.done = tiles, weights, advance, done
-        self.left = [1.0] * len(tiles)
+        self.items, self.weights, self.advance, self.done = items, weights, advance, done
+        self.check, self.waiting, self.already = runner.check, runner.waiting, already
+        self.left, self.start = [1.0] * len(items), time.monotonic()
 
     def advanced(self, position: int, fraction: float) -> None:
+        self.check()
         fraction = min(fraction, self.left[position])
         self.left[position] -= fraction
         self.advance(fraction * self.weights[position])
 
     def finished(self, position: int, result: Any) -> None:
+        self.done(self.items[position], result)
         self.advanced(position, 1.0)
-        self.done(self.tiles[position], result)
+
+    def position(self) -> tuple[float, float | None]:
+        ours, left = sum(self.weights), float(np.sum(np.multiply(self.left, self.weights)))
+        if left >= ours:
+            return self.already / (self.already + ours or 1), None
+        seconds = (time.monotonic() - self.start) * left / (ours - left)
+        return 1 - left / (self.already + ours), seconds

@@ -185,6 +185,7 @@ class Stage:
                 )
                 streams = (_borrowed(values, tile, pieces) for _ in range(schedule.movers))
                 yield [stack.enter_context(closing(stream)) for stream in streams]
+                del values  # The next task needs its memory on the device.
                 return
         yield values
 

@@ -1,22 +1,26 @@
 """Check a stored matrix: every chunk, and optionally that it is the product it should be."""
 
 from dataclasses import asdict, dataclass
+from functools import partial
 from math import prod
 from typing import Any, Unpack
 
 import numpy as np
 
 from tilerank.buffers import allocate
-from tilerank.cluster.progress import Progress
 from tilerank.errors import ArgumentError
+from tilerank.pipelines.expression import Expression, paths
 from tilerank.pipelines.job import Job
-from tilerank.pipelines.matrix import Location, Matrix, open
+from tilerank.pipelines.matrix import Matrix, open
 from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.planner import make_plan
 from tilerank.pipelines.probe import check_product
-from tilerank.pipelines.stage import Target
+from tilerank.pipelines.stage import Stage, Target
+from tilerank.pipelines.work import Work
 from tilerank.storage.formats import checksummed
 from tilerank.storage.manifest import damaged
-from tilerank.storage.native import NativeSource
+from tilerank.storage.native import NativeSource, Receipt
+from tilerank.storage.paths import Location
 from tilerank.storage.source import Source
 from tilerank.storage.view import View
 from tilerank.units import count
@@ -56,29 +60,38 @@ def verify(
     """
     if (a is None) != (b is None):
         raise ArgumentError("Checking a product takes both operands. Give a and b, or neither.")
-    stored, parsed = open(path), Options.parse(**options)
+    parsed = Options.parse(**options)
+    opened = partial(open, storage_options=parsed.storage_options)
+    stored = opened(path)
     source, checksums = stored._expression.base, None
     if isinstance(source, Source) and (arrays := checksummed(source)):
-        for array in arrays:  # Refuses a limit that is too small for a chunk.
-            _ = Job(View.of(array), Target(array.dtype, "memory"), parsed).plan
-        checksums = sum(_check_chunks(array, Progress(parsed.progress)) for array in arrays)
+        checksums = sum(_check_chunks(array, stored._expression, parsed) for array in arrays)
     else:
         job = Job(stored._expression, Target(stored.dtype, "memory"), parsed)
         job.stream(lambda top, left, block: None)
-    error = None if a is None else check_product(stored, open(a), open(b), options)
+    error = None if a is None else check_product(stored, opened(a), opened(b), options)
     return Verification(getattr(source, "name", "The product"), checksums, error)
 
 
-def _check_chunks(source: NativeSource, progress: Progress) -> int:
+def _check_chunks(source: NativeSource, stored: Expression, options: Options) -> int:
     """Unlike a job, this goes on after a damaged chunk, so that all of them are counted."""
-    layout, problems = source.manifest.layout, []
-    buffer = allocate(layout.chunk_bytes)
-    with progress.stage("verify", prod(layout.grid) * layout.chunk_bytes, 0, "B") as advance:
-        for i, j in np.ndindex(layout.grid):
-            if problem := source.problem(i, j, buffer):
-                problems.append(problem)
-            advance(layout.chunk_bytes)
+    layout, work = source.manifest.layout, Work(options, stored)
+    resources = work.resources(None, computes=False)
+    # Reading a chunk at a time is planned as a copy would be, and refused alike.
+    (stage,) = make_plan(
+        View.of(source), Target(source.dtype, chunks=layout.chunks), *resources
+    )._stages
+    assert isinstance(stage, Stage)
+    chunks = [(i, j, 0) for i, j in np.ndindex(layout.grid)]
+    places = list(source.paths or paths(stored))
+    found = sorted(work.runner.inspect("verify", stage, partial(_problems, source), chunks, places))
+    problems = [problem for *_, problem in found]
     if problems:
         more = [f"and {len(problems) - _LISTED:,} more"] if len(problems) > _LISTED else []
         raise damaged(source.name, ", ".join(problems[:_LISTED] + more))
     return prod(layout.grid)
+
+
+def _problems(source: NativeSource, chunks: Receipt) -> list[tuple[int, int, str]]:
+    buffer = allocate(source.manifest.layout.chunk_bytes)
+    return [(i, j, found) for i, j, _ in chunks if (found := source.problem(i, j, buffer))]

@@ -5,24 +5,35 @@ from __future__ import annotations
 import logging
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
 from pathlib import Path
 
-from tilerank.cluster.executor import Executor
+from tilerank.cluster.budget import Limits, Resources
+from tilerank.cluster.local import LocalExecutor
 from tilerank.cluster.progress import Progress
-from tilerank.errors import DoesNotFitError, InputChangedError, RefusedError, storage_errors
-from tilerank.pipelines.expression import Expression, describe, digest, fingerprint, sources
+from tilerank.errors import (
+    DoesNotFitError,
+    InputChangedError,
+    RefusedError,
+    StorageError,
+    storage_errors,
+)
+from tilerank.pipelines.expression import Expression, describe, digest, fingerprint, paths, sources
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.plan import Plan, bytes_written
 from tilerank.pipelines.report import Report
 from tilerank.pipelines.runner import Runner
 from tilerank.pipelines.stage import PartStage, Stage, Tiling
+from tilerank.pipelines.supervision import supervised
 from tilerank.storage.destination import Destination
 from tilerank.storage.folder import LocalFolder
+from tilerank.storage.paths import Place
+from tilerank.storage.remote.url import Url
 from tilerank.storage.source import Source
 from tilerank.storage.view import Window
 from tilerank.storage.workspace import Record, Workspace, check_space, prepare_journal
@@ -35,7 +46,6 @@ _REPLANNED = "Starting again where the plan or scratch folder differs from the l
 class Work:
     """A job adds its stages all at once, or as the results of earlier ones decide them."""
 
-    executor: Executor
     options: Options
     expression: Expression
     names: dict[Source, str | None] = field(default_factory=dict)
@@ -45,7 +55,20 @@ class Work:
     started: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
-        self.runner = Runner(self.executor, Progress(self.options.progress))
+        self.runner = Runner(Progress(self.options.progress))
+
+    def resources(self, destination: Place | None, computes: bool) -> tuple[Resources, Resources]:
+        """Of each worker, and of this process. A copy starts no GPU unless one was asked for."""
+        limits, places = self.options.limits, [destination, self.options.scratch]
+        if limits.device == "auto" and not computes:
+            limits = replace(limits, device="cpu")
+        networked = any(isinstance(place, Url) for place in (*places, *paths(self.expression)))
+        workers = self.runner.executor.resources(
+            replace(limits, networked=networked), self.runner.waiting
+        )
+        self.runner.waiting("")
+        here = Limits(workers.limit, networked=networked)
+        return workers, LocalExecutor().resources(here) if workers.remote else workers
 
     @contextmanager
     def temporary(self) -> Iterator[None]:
@@ -56,8 +79,8 @@ class Work:
         with ExitStack() as stack:
             root = cache(lambda: stack.enter_context(temporary_folder(self.options.scratch)))
 
-            def place(names: Sequence[str], result: str | None) -> list[LocalFolder]:
-                folders = [LocalFolder(root() / name, durable=False) for name in names]
+            def place(names: Sequence[str], result: str | None) -> list[LocalFolder | Url]:
+                folders = [_fleeting(root() / name) for name in names]
                 for folder in folders:
                     prepare_journal(folder)
                 return folders
@@ -71,41 +94,63 @@ class Work:
         destination: Destination,
         overwrite: bool,
         asked: Record,
-        produce: Callable[[], Path],
+        prepare: Callable[[], Callable[[], Place]],
     ) -> bool:
-        """Put what `produce` makes at the destination, whole or not at all.
+        """Put a result at the destination, whole or not at all.
 
-        The fingerprint of `asked` covers the options that affect the result. Returns False if an
+        `prepare` plans the job, which may wait for workers, and returns what makes the result. The
+        fingerprint of `asked` covers the options that affect the result. Returns False if an
         earlier run of the same job had only its tidying up left to do.
         """
-        workspace = Workspace(destination.path)
+        workspace = Workspace(destination.path, self.options.storage_options)
         with storage_errors(f"write {destination.path}"), workspace.locked():
             if not workspace.is_published():
+                if workspace.record and workspace.record.ready:
+                    destination.clear_half_published()
                 destination.check_replaceable(overwrite)
-            identities = {source: source.identity() for source in sources(self.expression)}
-            self.names, value = dict(identities), fingerprint(self.expression, identities)
-            value = value and (digest(value, "tf32") if self.options.limits.tf32 else value)
-            scratch = str(self.options.scratch) if self.options.scratch else None
-            record = replace(asked, fingerprint=value and digest(value, asked), scratch=scratch)
-            if workspace.is_published():
-                same = workspace.holds(record)
-                workspace.discard()
-                if same:
-                    return False
-                destination.check_replaceable(overwrite)
-            self._begin(workspace, record)
-            try:
-                result = produce()
-                _check_unchanged(identities)
-            except BaseException as error:
+            with supervised(workspace, self.runner):
+                ran = self._commit(workspace, destination, overwrite, asked, prepare())
+            workspace.discard()  # Until now, `status` tells from the record that the job is done.
+        return ran
+
+    def _commit(
+        self,
+        workspace: Workspace,
+        destination: Destination,
+        overwrite: bool,
+        asked: Record,
+        produce: Callable[[], Place],
+    ) -> bool:
+        identities = {source: source.identity() for source in sources(self.expression)}
+        self.names, value = dict(identities), fingerprint(self.expression, identities)
+        rounding = ["tf32"] * self.options.limits.tf32
+        scratch = str(self.options.scratch) if self.options.scratch else None
+        record = replace(
+            asked, fingerprint=value and digest(value, asked, *rounding), scratch=scratch
+        )
+        if workspace.is_published():
+            if workspace.holds(record):
+                return False
+            workspace.discard()
+            destination.check_replaceable(overwrite)
+        self._begin(workspace, record)
+        try:
+            result = produce()
+            _check_unchanged(identities)
+        except BaseException as error:
+            with suppress(StorageError):  # Which would hide the first failure.
                 if _hopeless(error) or record.fingerprint is None or not workspace.progress()[0]:
                     workspace.discard()
-                raise
-            destination.check_replaceable(overwrite)
-            workspace.commit(result, destination)
+            raise
+        self.runner.doing, self.runner.watcher = "publishing", None
+        self.runner.check()
+        destination.check_replaceable(overwrite)
+        workspace.commit(result, self.runner.check)
         return True
 
-    def add(self, stages: Sequence[Stage | PartStage], final: bool = False) -> list[LocalFolder]:
+    def add(
+        self, stages: Sequence[Stage | PartStage], final: bool = False
+    ) -> list[LocalFolder | Url]:
         """Give each output a folder. If `final`, the last is the one to be published."""
         outputs: list[tuple[Source | PartStage, str, int]] = []
         for stage in stages:
@@ -118,11 +163,19 @@ class Work:
         self.runner.folders.update(zip(keys, folders, strict=True))
         return folders
 
-    def report(self, path: Path, plan: Plan, ran: bool) -> Report:
+    def report(self, path: Place, plan: Plan, ran: bool) -> Report:
         runner, seconds = self.runner, time.perf_counter() - self.started
         tasks = runner.tasks_run, runner.tasks_resumed if ran else plan.tasks
         notes = tuple(filter(None, [plan._resources.note, *self.notes]))
-        return Report(path, plan, plan.device, seconds, round(runner.flops), *tasks, notes)
+        return Report(
+            path if isinstance(path, Path) else str(path),
+            plan,
+            plan.device,
+            seconds,
+            round(runner.flops),
+            *tasks,
+            notes,
+        )
 
     def _name(self, stage: Stage | PartStage) -> list[tuple[Source | PartStage, str, int]]:
         """Name each output after all that decides its content, so that no two plans' work mixes.
@@ -153,8 +206,9 @@ class Work:
         old = workspace.record
         if record.fingerprint is None:
             note = (
-                "Starting afresh: a dask array, an in-memory Zarr array or a kernel function has "
-                "no identity, so this job cannot resume. Save that operand first if it should."
+                "Starting afresh: a dask array, an in-memory Zarr array, a kernel function or a "
+                "store that cannot be listed has no identity, so this job cannot resume. Save that "
+                "operand first if it should."
             )
             self.notes.append(note)
             (_log.warning if old else Progress(bool(self.options.progress)).say)(note)
@@ -164,7 +218,7 @@ class Work:
             self._warn(_REPLANNED)
         workspace.begin(record)
 
-        def place(names: Sequence[str], result: str | None) -> list[LocalFolder]:
+        def place(names: Sequence[str], result: str | None) -> list[LocalFolder | Url]:
             if workspace.declare(self.counts, result):
                 self._warn(_REPLANNED)
             return [workspace.folder(name) for name in names]
@@ -177,13 +231,23 @@ class Work:
 
 
 @contextmanager
-def temporary_folder(parent: Path | None) -> Iterator[Path]:
+def temporary_folder(parent: Place | None) -> Iterator[Place]:
+    if isinstance(parent, Url):
+        try:
+            yield (url := parent / f"tilerank-{uuid.uuid4().hex}")
+        finally:
+            url.remove()
+        return
     with storage_errors(f"create a scratch folder in {parent or tempfile.gettempdir()}"):
         if parent:
             parent.mkdir(parents=True, exist_ok=True)
         folder = tempfile.TemporaryDirectory("", "tilerank-", parent, ignore_cleanup_errors=True)
     with folder as name:
         yield Path(name).resolve()
+
+
+def _fleeting(place: Place) -> LocalFolder | Url:
+    return place if isinstance(place, Url) else LocalFolder(place, durable=False)
 
 
 def _hopeless(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""An output path: what may be written there, and the one step that puts a result in place."""
+"""An output path: what may be written there."""
 
 from __future__ import annotations
 
@@ -7,17 +7,15 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import filterfalse
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from tilerank.errors import ArgumentError, DiskSpaceError, OutputExistsError, storage_errors
+from tilerank.errors import ArgumentError, DiskSpaceError, OutputExistsError
 from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS, holds_factors
-from tilerank.storage.folder import LocalFolder
 from tilerank.storage.manifest import CHECKSUMS, METADATA
-from tilerank.storage.paths import local_path
-from tilerank.storage.posix import exchange, sync_directory
+from tilerank.storage.paths import Location, Place, StorageOptions, folder_at, is_inside, locate
+from tilerank.storage.remote.url import Url
 from tilerank.units import format_size
 
 Format = Literal["zarr", "npy", "text"]
@@ -28,21 +26,26 @@ _OTHER_FORMATS = re.compile(
 )
 _PART_OF_AN_ARRAY = re.compile(
     rf"{re.escape(METADATA)}|{re.escape(CHECKSUMS)}|\.z(array|attrs|metadata)|\.DS_Store"
-    r"|(c|\d+)(\.\d+)*(\.\w+\.partial)?"
+    r"|(c|\d+)(\.\d+)*(\.\w+\.partial|-[0-9a-f]{16})?"
 )
 _MEMBERS = {FACTORS, INDEX, *ORDERS}
 
 
 @dataclass(frozen=True)
 class Destination:
-    path: Path
+    path: Place
     format: Format
     delimiter: str = " "
 
     @staticmethod
-    def at(location: str | os.PathLike[str]) -> Destination:
+    def at(location: Location, options: StorageOptions = None) -> Destination:
         """The suffix decides the format; any that names no other format means Zarr."""
-        path, suffix = local_path(location), Path(location).suffix.lower()
+        path = locate(location, options)
+        suffix = (path if isinstance(path, Url) else Path(str(location))).suffix.lower()
+        if isinstance(path, Url) and (not path.parents or path.protocol.startswith("http")):
+            raise ArgumentError(
+                f"Cannot write {path}. Give a name inside a bucket, such as s3://bucket/C.zarr."
+            )
         if _OTHER_FORMATS.fullmatch(suffix):
             raise ArgumentError(
                 f"Cannot write {path}: {suffix} output is not supported. "
@@ -52,22 +55,21 @@ class Destination:
             return Destination(path, "text", DELIMITERS[suffix])
         return Destination(path, "npy" if suffix == ".npy" else "zarr")
 
-    def check_apart_from(self, inputs: Sequence[Path], scratch: Path | None) -> None:
+    def check_apart_from(self, inputs: Sequence[Place], scratch: Place | None) -> None:
         for path in (self.path, workspace_path(self.path), *inputs):
-            if scratch and scratch.is_relative_to(path):
+            if scratch and is_inside(scratch, path):
                 raise ArgumentError(
                     f"The scratch folder {scratch} lies inside {path}. Choose one apart from the "
                     "inputs and the output."
                 )
         for path in inputs:
-            nested = path.is_relative_to(self.path) or self.path.is_relative_to(path)
-            if nested or (self.path.exists() and path.exists() and self.path.samefile(path)):
+            if is_inside(path, self.path) or is_inside(self.path, path) or _linked(path, self.path):
                 raise ArgumentError(
                     f"The output {self.path} is or overlaps the input {path}. Inputs are never "
                     "overwritten: choose another output path."
                 )
         for parent in self.path.parents:
-            if parent.is_file() or _is_array(parent):
+            if (isinstance(parent, Path) and parent.is_file()) or _is_array(parent):
                 raise ArgumentError(
                     f"The output {self.path} lies inside {parent}, which is a file or a Zarr "
                     "array. Choose another output path."
@@ -75,6 +77,8 @@ class Destination:
 
     def check_capacity(self, size: int) -> None:
         """Refuse what even an empty disk could not hold. Free space is checked with the plan."""
+        if isinstance(self.path, Url):
+            return
         place = next((parent for parent in self.path.parents if parent.exists()), self.path)
         if 0 < (capacity := shutil.disk_usage(place).total) < size:
             raise DiskSpaceError(
@@ -90,7 +94,7 @@ class Destination:
                 f"{self.path} {problem}, so it is never overwritten. Choose another output path, "
                 "or remove it yourself."
             )
-        if not overwrite and not (self.path.is_dir() and not os.listdir(self.path)):
+        if not overwrite and (self.path.is_file() or folder_at(self.path).names()):
             raise OutputExistsError(
                 f"{self.path} already exists. Pass overwrite=True (--overwrite) to replace it, "
                 "or choose another output path."
@@ -99,52 +103,55 @@ class Destination:
     def _obstacle(self) -> str | None:
         if self.format != "zarr":
             return None if self.path.is_file() else "is not a regular file"
-        if not self.path.is_dir():
+        path = self.path
+        if path.is_file() if isinstance(path, Url) else not path.is_dir():
             return "is a file, not a Zarr array"
-        if os.path.ismount(self.path) or self.path == Path.cwd():
+        if isinstance(path, Path) and (os.path.ismount(path) or path == Path.cwd()):
             return "is a mount point or the current folder"
-        if os.listdir(self.path) and not _is_array(self.path):
+        if folder_at(path).names() and not _is_array(path):
             return "is a folder that is not a Zarr array"
-        members = _MEMBERS if holds_factors(LocalFolder(self.path)) else set()
-        for directory, folders, files in os.walk(self.path):
-            for name in filterfalse(_PART_OF_AN_ARRAY.fullmatch, {*folders, *files} - members):
-                stranger = Path(directory, name).relative_to(self.path)
-                return f"holds {stranger}, which is no part of a Zarr array"
+        stranger = self._stranger(holds_factors(folder_at(path)))
+        return stranger and f"holds {stranger}, which is no part of a Zarr array"
+
+    def _stranger(self, factors: bool) -> str | None:
+        if isinstance(self.path, Url):
+            keys = list(self.path.entries())
+        else:
+            keys = [str(inner.relative_to(self.path)) for inner in self.path.rglob("*")]
+        for key in keys:
+            parts = set(key.split("/")) - (_MEMBERS if factors else set())
+            if not all(map(_PART_OF_AN_ARRAY.fullmatch, parts)):
+                return key
         return None
 
-    def publish(self, result: Path, trash: Path) -> None:
-        """Put a finished file or folder in place. The old content ends up at `trash`.
-
-        Readers see the old content or the new. Only on file systems that cannot swap two
-        folders is there an instant with neither, and after a kill then, a rerun publishes.
-        """
-        with storage_errors(f"write {self.path}"):
-            if not self.path.is_dir():
-                result.replace(self.path)
-            elif exchange(result, self.path):
-                result.rename(trash)
-            else:
-                self.path.rename(trash)
-                try:
-                    result.rename(self.path)
-                except BaseException:
-                    if not self.path.exists():
-                        trash.rename(self.path)
-                    raise
-            sync_directory(self.path.parent)
+    def clear_half_published(self) -> None:
+        """After a run was stopped between removing the old metadata and writing the new."""
+        path = self.path
+        if isinstance(path, Url) and self.format == "zarr" and not path.is_file():
+            described = any((path / name).is_file() for name in (METADATA, ".zarray"))
+            if not described and not self._stranger(factors=True):
+                path.remove()
 
 
-def workspace_path(destination: Path) -> Path:
+def workspace_path(destination: Place) -> Place:
+    if isinstance(destination, Url):
+        return replace(destination, location=f"{destination.location}.tilerank-partial")
     return Path(f"{destination}.tilerank-partial")
 
 
-def _is_array(path: Path) -> bool:
+def _linked(one: Place, other: Place) -> bool:
+    if not (isinstance(one, Path) and isinstance(other, Path)):
+        return False
+    return one.exists() and other.exists() and one.samefile(other)
+
+
+def _is_array(path: Place) -> bool:
     """A store of factors counts as one."""
-    if os.path.isfile(path / ".zarray") or os.path.isfile(path / CHECKSUMS):
-        return True
     try:
-        if holds_factors(LocalFolder(path)):
+        if (path / ".zarray").is_file() or (path / CHECKSUMS).is_file():
             return True
-        return bool(json.loads(LocalFolder(path).get(METADATA) or b"")["node_type"] == "array")
+        if holds_factors(folder_at(path)):
+            return True
+        return bool(json.loads(folder_at(path).get(METADATA) or b"")["node_type"] == "array")
     except (ValueError, KeyError, TypeError, OSError):
         return False

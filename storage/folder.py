@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from tilerank.buffers import Array
 from tilerank.errors import storage_errors
@@ -29,6 +29,10 @@ _UNFINISHED = ".unfinished"
 
 class Folder(Protocol):
     """Objects under a common prefix. Keys are separated by slashes."""
+
+    @property
+    def path(self) -> Any:
+        """A `Path`, or for an object store the folder itself."""
 
     def __truediv__(self, name: str) -> Folder: ...
 
@@ -141,6 +145,11 @@ class LocalFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             for leftover in self.path.glob(f"*{_UNFINISHED}"):
                 leftover.unlink(missing_ok=True)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        with storage_errors(f"remove from {self.path}"):
+            for key in keys:
+                (self.path / key).unlink(missing_ok=True)
 
     def remove(self) -> None:
         with storage_errors(f"remove {self.path}"), suppress(FileNotFoundError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from tilerank.errors import (
     ArgumentError,
+    DamagedError,
     FormatError,
     IncompleteError,
     NotFoundError,
@@ -20,15 +20,15 @@ from tilerank.storage import npy
 from tilerank.storage.bllr.header import holds_factors
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
-from tilerank.storage.folder import LocalFolder
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest
 from tilerank.storage.native import NativeSource
-from tilerank.storage.paths import local_path
+from tilerank.storage.paths import Place, folder_at, locate
 from tilerank.storage.source import Source
 from tilerank.storage.text.source import TextSource
 from tilerank.storage.view import View, Window
 from tilerank.storage.workspace import Workspace
 
+_OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "az")
 _UNSUPPORTED = {
     (b"\xff\xfe", b"\xfe\xff"): "is UTF-16 or UTF-32 text. Save it as UTF-8",
     (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "is compressed. Decompress it first",
@@ -44,25 +44,34 @@ class Opened:
     chunks: tuple[int, ...] | None = None
 
 
-def open_path(location: str | os.PathLike[str], key: str | None = None) -> Opened:
-    path = local_path(location)
+def open_path(path: Place, key: str | None = None) -> Opened:
+    try:
+        return _open(path, key)
+    except (DamagedError, FormatError, NotFoundError):
+        record = Workspace(path).record
+        # In an object store, a result that is being published has chunks and no metadata.
+        described = (path / name for name in ("", METADATA, ".zarray", ".zgroup"))
+        if record is None or any(place.is_file() for place in described):
+            raise
+    raise IncompleteError(
+        f"{path} is incomplete: the job that writes it has not finished. Wait for it, or run the "
+        "same command again to resume."
+    )
+
+
+def _open(path: Place, key: str | None) -> Opened:
     with storage_errors(f"read {path}"):
-        if path.is_dir() and key is None and holds_factors(LocalFolder(path)):
-            source = FactorSource(FactorStore(LocalFolder(path)), (path,))
+        if key is None and holds_factors(folder_at(path)):
+            source = FactorSource(FactorStore(folder_at(path)), (path,))
             return Opened(View.of(source), 2, "block low-rank factors, by tilerank")
-        if path.is_dir() and _is_group(path):
+        if _is_group(path):
             return _open_array(_member(path, key))
         if key is not None and path.exists():
             raise ArgumentError(f"{path} is not a Zarr group, so it has no key {key!r}. Omit it.")
-        if path.is_file():
-            return _open_file(path)
         if _is_array(path):
             return _open_array(path)
-        if Workspace(path).record is not None:
-            raise IncompleteError(
-                f"{path} is incomplete: the job that writes it has not finished. Wait for it, or "
-                "run the same command again to resume."
-            )
+        if path.is_file():
+            return _open_file(path)
         if path.exists():
             raise FormatError(
                 f"{path} is neither a regular file nor a Zarr array (it has no zarr.json or "
@@ -72,7 +81,7 @@ def open_path(location: str | os.PathLike[str], key: str | None = None) -> Opene
 
 
 def open_zarr(array: Any) -> Opened:
-    """An open `zarr.Array`. A local one is opened by path, which brings its checksums."""
+    """An open `zarr.Array`. One with a path or URL is opened by it, for its checksums."""
     from tilerank.storage.foreign.opening import wrap_foreign
 
     if (path := zarr_path(array)) is not None:
@@ -87,17 +96,21 @@ def checksummed(source: Source) -> list[NativeSource]:
     return [source] if isinstance(source, NativeSource) else []
 
 
-def zarr_path(array: Any) -> Path | None:
-    """Where an open array lies, if Zarr or fsspec reads it from a local folder."""
+def zarr_path(array: Any) -> Place | None:
+    """Where an open array lies, if other processes could read it there."""
     store = array.store
-    protocol = getattr(getattr(store, "fs", None), "protocol", ())
-    if protocol == "file" or (isinstance(protocol, tuple) and "file" in protocol):
-        return local_path(Path(store.path, array.path))
+    protocols = getattr(getattr(store, "fs", None), "protocol", ())
+    protocols = (protocols,) if isinstance(protocols, str) else protocols
+    if "file" in protocols:
+        return locate(Path(store.path, array.path))
+    if protocols and protocols[0] in _OBJECT_STORES:
+        options = {k: v for k, v in store.fs.storage_options.items() if k != "asynchronous"}
+        return locate(f"{protocols[0]}://{store.path}/{array.path}", options)
     root = getattr(store, "root", None)
-    return local_path(root / array.path) if isinstance(root, Path) else None
+    return locate(root / array.path) if isinstance(root, Path) else None
 
 
-def _open_file(path: Path) -> Opened:
+def _open_file(path: Place) -> Opened:
     with path.open("rb") as file:
         start = file.read(4096)
     if start.startswith(npy.MAGIC):
@@ -111,8 +124,8 @@ def _open_file(path: Path) -> Opened:
     return Opened(View.of(TextSource(path)), 2, "text")
 
 
-def _open_array(path: Path) -> Opened:
-    folder = LocalFolder(path)
+def _open_array(path: Place) -> Opened:
+    folder = folder_at(path)
     if manifest := Manifest.read(folder):
         layout, window = manifest.layout, View.of(NativeSource(folder, manifest, (path,)))
         return Opened(window, layout.ndim, "Zarr v3, by tilerank", layout.chunks[: layout.ndim])
@@ -127,19 +140,19 @@ def _oriented(source: Source, column_major: bool) -> Window:
     return View.of(source).T if column_major else View.of(source)
 
 
-def _is_group(path: Path) -> bool:
+def _is_group(path: Place) -> bool:
     try:
-        return bool(json.loads(LocalFolder(path).get(METADATA) or b"")["node_type"] == "group")
+        return bool(json.loads(folder_at(path).get(METADATA) or b"")["node_type"] == "group")
     except (ValueError, KeyError, TypeError, RecursionError):
         return (path / ".zgroup").is_file()
 
 
-def _is_array(path: Path) -> bool:
+def _is_array(path: Place) -> bool:
     return any((path / name).is_file() for name in (METADATA, ".zarray", CHECKSUMS))
 
 
-def _member(group: Path, key: str | None) -> Path:
-    keys = sorted(str(path.relative_to(group)) for path in _arrays(group))
+def _member(group: Place, key: str | None) -> Place:
+    keys = sorted(_arrays(group))
     if key is None and len(keys) == 1:
         key = keys[0]
     if key is None or key.strip("/") not in keys:
@@ -148,12 +161,13 @@ def _member(group: Path, key: str | None) -> Path:
             f"{group} is a Zarr group{f' without the array {key!r}' if key else ''}. Its arrays: "
             f"{listed}. Add one of these names to the path, or give it as key= (--key)."
         )
-    return local_path(group / key.strip("/"))
+    member = group / key.strip("/")
+    return locate(member) if isinstance(member, Path) else member
 
 
-def _arrays(group: Path) -> Iterator[Path]:
-    for child in group.iterdir():
-        if _is_group(child):
-            yield from _arrays(child)
-        elif _is_array(child):
-            yield child
+def _arrays(group: Place) -> Iterator[str]:
+    for name in folder_at(group).names():
+        if _is_group(group / name):
+            yield from (f"{name}/{inner}" for inner in _arrays(group / name))
+        elif _is_array(group / name):
+            yield name

@@ -1,8 +1,8 @@
 """A matrix that is being written: its chunks, and a receipt for each finished tile."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tilerank.buffers import allocate
@@ -10,6 +10,7 @@ from tilerank.sharing import share
 from tilerank.storage.folder import Folder
 from tilerank.storage.manifest import Layout
 from tilerank.storage.native import Block, Receipt, read_chunk, write_chunks
+from tilerank.storage.remote.url import REQUESTS, Url
 
 CHUNKS, RECEIPTS = "chunks", "receipts"
 
@@ -35,14 +36,13 @@ class Journal:
         share(store, streams, len(streams))
         return leave_receipt(self.folder, sorted(receipt))
 
-    def recover(self) -> Receipt:
-        """The chunks that an earlier run finished. Each is read back: a receipt is no proof."""
+    def intact(self, recorded: Receipt) -> Receipt:
+        """Those of an earlier run's chunks that read back right: a receipt is no proof."""
         buffer = allocate(self.layout.chunk_bytes)
         return [
-            (i, j, found)
-            for (i, j), recorded in recorded_chunks(self.folder).items()
-            if isinstance(found := read_chunk(self.chunks, self.layout, i, j, buffer), int)
-            and found in recorded
+            (i, j, checksum)
+            for i, j, checksum in recorded
+            if read_chunk(self.chunks, self.layout, i, j, buffer, checksum) == checksum
         ]
 
 
@@ -52,14 +52,15 @@ def leave_receipt(folder: Folder, receipt: Receipt) -> Receipt:
     return receipt
 
 
-def recorded_chunks(folder: Folder) -> dict[tuple[int, int], list[int]]:
-    """The checksums on the receipts. Runs that tiled differently may have left several."""
-    recorded = defaultdict(list)
+def recorded_chunks(folder: Folder) -> Receipt:
+    """All that is on the receipts. Runs that tiled differently may have left a chunk twice."""
+    recorded: set[tuple[int, int, int]] = set()
     receipts = folder / RECEIPTS
-    for name in receipts.names():
-        try:
-            for i, j, checksum in json.loads(receipts.get(name) or b""):
-                recorded[int(i), int(j)].append(int(checksum))
-        except (ValueError, TypeError):
-            continue  # A damaged receipt costs its tile.
-    return recorded
+
+    def read(name: str) -> None:
+        with suppress(ValueError, TypeError):  # A damaged receipt costs its tile.
+            entries = json.loads(receipts.get(name) or b"")
+            recorded.update([(int(i), int(j), int(checksum)) for i, j, checksum in entries])
+
+    share(read, receipts.names(), REQUESTS if isinstance(folder, Url) else 1)
+    return sorted(recorded)

@@ -126,6 +126,12 @@ class Manifest:
         raise damaged(folder, f"{METADATA} and {CHECKSUMS} do not agree")
 
 
+def tagged(key: str, checksum: int) -> str:
+    """An object's name until it is published. A task that runs twice may round differently, and
+    under such a name its late writes replace nothing."""
+    return f"{key}-{checksum:016x}"
+
+
 def _layout(metadata: dict[str, Any]) -> Layout:
     chunks = metadata["chunk_grid"]["configuration"]["chunk_shape"]
     layout = Layout(

@@ -1,7 +1,6 @@
 """Chunks of the stores that tilerank writes: encoding them, and reading them verified."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import google_crc32c
 import numpy as np
@@ -11,7 +10,9 @@ from tilerank.buffers import Array, allocate, as_bytes, carve, copy_into
 from tilerank.storage.chunked import ChunkedSource
 from tilerank.storage.folder import Content, Folder
 from tilerank.storage.grid import as_slice, overlaps
-from tilerank.storage.manifest import CRC_BYTES, Layout, Manifest, damaged
+from tilerank.storage.manifest import CRC_BYTES, Layout, Manifest, damaged, tagged
+from tilerank.storage.paths import Place
+from tilerank.storage.remote.url import Url
 from tilerank.storage.source import ReadProfile
 
 Block = tuple[int, int, Array]
@@ -37,17 +38,24 @@ def write_chunks(folder: Folder, layout: Layout, blocks: Iterable[Block]) -> Rec
                         chunk.fill(0)
                     copy_into(chunk[as_slice(rows), as_slice(cols)], block[down, across])
                     crc = google_crc32c.value(buffer).to_bytes(CRC_BYTES, "little")
-                    receipt.append((i, j, _checksum(buffer.data, crc)))
-                    yield layout.key(i, j), [buffer.data, crc]
+                    receipt.append((i, j, checksum := _checksum(buffer.data, crc)))
+                    yield tagged(layout.key(i, j), checksum), [buffer.data, crc]
 
     folder.put(encoded())
     return receipt
 
 
-def read_chunk(folder: Folder, layout: Layout, i: int, j: int, buffer: Array) -> int | str:
-    """Read a chunk's values into a byte buffer. Returns its checksum, or why it has none."""
-    crc = np.empty(CRC_BYTES, np.uint8)
-    size = folder.get_into(layout.key(i, j), [buffer, crc])
+def read_chunk(
+    folder: Folder, layout: Layout, i: int, j: int, buffer: Array, tag: int | None = None
+) -> int | str:
+    """Read a chunk's values into a byte buffer. Returns its checksum, or why it has none.
+
+    `tag` is the checksum of one that may not have been published yet.
+    """
+    key, crc = layout.key(i, j), np.empty(CRC_BYTES, np.uint8)
+    size = None if tag is None else folder.get_into(tagged(key, tag), [buffer, crc])
+    if size is None:
+        size = folder.get_into(key, [buffer, crc])
     if size is None:
         return "is missing"
     if size != layout.chunk_bytes + CRC_BYTES:
@@ -71,8 +79,15 @@ def native_profile(layout: Layout, name: str) -> ReadProfile:
 
 
 class NativeSource(ChunkedSource):
-    def __init__(self, folder: Folder, manifest: Manifest, paths: tuple[Path, ...] = ()) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        manifest: Manifest,
+        paths: tuple[Place, ...] = (),
+        published: bool = True,
+    ) -> None:
         self.folder, self.manifest, self.paths = folder, manifest, paths
+        self.published = published
         layout = manifest.layout
         self.shape, self.dtype, self.chunks = layout.shape, layout.dtype, layout.chunks
         self.name, self.key = str(folder), (str(folder), manifest.digest)
@@ -89,13 +104,15 @@ class NativeSource(ChunkedSource):
         layout = self.manifest.layout
         keys = (layout.key(i, j) for i, j in np.ndindex(layout.grid))
         size = layout.chunk_bytes + CRC_BYTES
+        if isinstance(self.folder, Url) and (listed := self.folder.entries()):
+            return [key for key in keys if key not in listed or listed[key].size != size]
         return [key for key in keys if self.folder.get_into(key, []) != size]
 
     def problem(self, i: int, j: int, buffer: Array) -> str | None:
         """Read a chunk into a byte buffer, and say what is wrong with it."""
-        layout = self.manifest.layout
-        found = read_chunk(self.folder, layout, i, j, buffer)
-        if found == int(self.manifest.checksums[i, j]):
+        layout, wanted = self.manifest.layout, int(self.manifest.checksums[i, j])
+        found = read_chunk(self.folder, layout, i, j, buffer, None if self.published else wanted)
+        if found == wanted:
             return None
         reason = found if isinstance(found, str) else "does not match its checksum"
         return f"chunk {layout.key(i, j)} {reason}"

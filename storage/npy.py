@@ -1,6 +1,5 @@
 """NumPy's .npy files, read in place and written by offset."""
 
-from pathlib import Path
 from tokenize import TokenError
 from typing import BinaryIO
 
@@ -9,7 +8,9 @@ from numpy.lib import format as npy
 
 from tilerank.buffers import Array, DType, pieces
 from tilerank.errors import FormatError
+from tilerank.storage.paths import Place, file_size
 from tilerank.storage.raw import RawLayout
+from tilerank.storage.remote.url import Url
 from tilerank.storage.source import Source, matrix_shape, numeric_dtype
 from tilerank.storage.stamp import stamp
 
@@ -17,7 +18,7 @@ MAGIC = b"\x93NUMPY"
 
 
 class NpySource(Source):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         self.name, self.key, self.paths = str(path), path, (path,)
         self.raw, self.ndim, self.column_major = self._header = _read_header(path)
         self.shape, self.profile = self.raw.shape, self.raw.profile
@@ -26,13 +27,13 @@ class NpySource(Source):
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
         self.raw.read_into(self.paths[0], rows, cols, out, workspace)
 
-    def identity(self) -> str:
+    def identity(self) -> str | None:
         if not self.paths[0].is_file() or _read_header(self.paths[0]) != self._header:
             raise self.changed()
         return stamp(self.paths[0])
 
 
-def _read_header(path: Path) -> tuple[RawLayout, int, bool]:
+def _read_header(path: Place) -> tuple[RawLayout, int, bool]:
     with path.open("rb") as file:
         try:
             version = npy.read_magic(file)
@@ -47,12 +48,14 @@ def _read_header(path: Path) -> tuple[RawLayout, int, bool]:
             raise FormatError(
                 f"{path} has an invalid .npy header ({error}). Write it again with np.save."
             ) from None
-        offset = file.tell()
+        offset, size = file.tell(), file_size(file)
     numeric_dtype(dtype, f"The dtype of {path}")
     rows, cols = matrix_shape(shape, str(path))
     column_major = fortran_order and len(shape) == 2
-    raw = RawLayout((cols, rows) if column_major else (rows, cols), dtype, offset)
-    if (size := path.stat().st_size) < raw.end:
+    raw = RawLayout(
+        (cols, rows) if column_major else (rows, cols), dtype, offset, isinstance(path, Url)
+    )
+    if size < raw.end:
         raise raw.truncated(path, size)
     return raw, len(shape), column_major
 

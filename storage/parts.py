@@ -9,7 +9,9 @@ import xxhash
 from tilerank.buffers import Array, allocate
 from tilerank.errors import DamagedError
 from tilerank.storage.folder import Content, Folder
-from tilerank.storage.journal import CHUNKS, leave_receipt, recorded_chunks
+from tilerank.storage.journal import CHUNKS, leave_receipt
+from tilerank.storage.manifest import tagged
+from tilerank.storage.native import Receipt
 from tilerank.units import MiB
 
 Corner = tuple[int, int]
@@ -36,54 +38,51 @@ class PartJournal:
             hasher.update(piece)
         sizes = sum(map(len, part.payload)), len(part.summary)
         head = np.array([*sizes, hasher.intdigest()], "<u8").tobytes()
-        (self.folder / CHUNKS).put([(_key(corner), [head, *part.payload, part.summary])])
         checksum = xxhash.xxh3_64_intdigest(head + part.summary)
+        (self.folder / CHUNKS).put([(_key(corner, checksum), [head, *part.payload, part.summary])])
         leave_receipt(self.folder, [(*corner, checksum)])
         return checksum
 
-    def recover(self) -> dict[Corner, int]:
-        """The parts that an earlier run finished. Each is read back: a receipt is no proof."""
-        buffer, found = allocate(MiB), {}
-        for corner, (checksum, *_) in recorded_chunks(self.folder).items():
+    def intact(self, recorded: Receipt) -> Receipt:
+        """Those of an earlier run's parts that read back right: a receipt is no proof."""
+        buffer, found = allocate(MiB), []
+        for i, j, checksum in recorded:
+            key, hasher = _key((i, j), checksum), xxhash.xxh3_64()
             try:
-                size, wanted, _ = self._summary(corner, checksum)
+                size, wanted, _ = self.summary(key, checksum)
             except DamagedError:
                 continue
-            hasher = xxhash.xxh3_64()
             for start in range(0, size, len(buffer)):
-                hasher.update(self._read(corner, _HEAD + start, buffer[: size - start]).data)
+                hasher.update(self._read(key, _HEAD + start, buffer[: size - start]).data)
             if hasher.intdigest() == wanted:
-                found[corner] = checksum
+                found.append((i, j, checksum))
         return found
 
-    def summary(self, corner: Corner, checksum: int) -> bytes:
-        return self._summary(corner, checksum)[2]
+    def read_into(self, key: str, start: int, buffer: Array, checksum: int) -> None:
+        if xxhash.xxh3_64_intdigest(self._read(key, _HEAD + start, buffer).data) != checksum:
+            raise self._damaged(key)
 
-    def read_into(self, corner: Corner, start: int, buffer: Array, checksum: int) -> None:
-        """A stretch of the payload, whose checksum the caller took from the summary."""
-        if xxhash.xxh3_64_intdigest(self._read(corner, _HEAD + start, buffer).data) != checksum:
-            raise self._damaged(corner)
-
-    def _summary(self, corner: Corner, checksum: int) -> tuple[int, int, bytes]:
+    def summary(self, key: str, checksum: int) -> tuple[int, int, bytes]:
+        """The payload's size and checksum, and the summary."""
         head = np.zeros(_HEAD, np.uint8)
-        total = (self.folder / CHUNKS).get_into(_key(corner), [head])
+        total = (self.folder / CHUNKS).get_into(key, [head])
         size, length, payload_checksum = head.view("<u8").tolist()
         if total == _HEAD + size + length:
-            summary = self._read(corner, _HEAD + size, np.empty(length, np.uint8)).tobytes()
+            summary = self._read(key, _HEAD + size, np.empty(length, np.uint8)).tobytes()
             if xxhash.xxh3_64_intdigest(head.tobytes() + summary) == checksum:
                 return size, payload_checksum, summary
-        raise self._damaged(corner)
+        raise self._damaged(key)
 
-    def _read(self, corner: Corner, start: int, buffer: Array) -> Array:
-        total = (self.folder / CHUNKS).get_into(_key(corner), [buffer], start)
+    def _read(self, key: str, start: int, buffer: Array) -> Array:
+        total = (self.folder / CHUNKS).get_into(key, [buffer], start)
         if (total or 0) < start + len(buffer):
-            raise self._damaged(corner)
+            raise self._damaged(key)
         return buffer
 
-    def _damaged(self, corner: Corner) -> DamagedError:
+    def _damaged(self, key: str) -> DamagedError:
         return DamagedError(
-            f"The scratch file {self.folder / CHUNKS}/{_key(corner)} is missing or is not what "
-            "was written. Run the same command again: it resumes, and makes that file anew."
+            f"The scratch file {self.folder / CHUNKS}/{key} is missing or is not what was written. "
+            "Run the same command again: it resumes, and makes that file anew."
         )
 
 
@@ -95,8 +94,13 @@ class Parts:
     checksums: Mapping[Corner, int]
 
     def __iter__(self) -> Iterator[bytes]:
-        return (self.journal.summary(*part) for part in self.checksums.items())
+        parts = self.checksums.items()
+        return (self.journal.summary(_key(*part), part[1])[2] for part in parts)
+
+    def read_into(self, corner: Corner, start: int, buffer: Array, checksum: int) -> None:
+        """A stretch of a payload, whose checksum the caller took from the summary."""
+        self.journal.read_into(_key(corner, self.checksums[corner]), start, buffer, checksum)
 
 
-def _key(corner: Corner) -> str:
-    return f"{corner[0]}-{corner[1]}"
+def _key(corner: Corner, checksum: int) -> str:
+    return tagged(f"{corner[0]}-{corner[1]}", checksum)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tilerank.buffers import Array, DType, Shape
 from tilerank.errors import DTypeError, InputChangedError, ShapeError
+from tilerank.storage.paths import Place
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Source(ABC):
     """What messages call it."""
     key: Hashable
     """Equal for two sources that are the same matrix, which reveals `A @ A.T`."""
-    paths: tuple[Path, ...] = ()
+    paths: tuple[Place, ...] = ()
     """The files and folders it reads, which no output may overlap."""
     in_memory: bool = False
     """Whether it lives in this process, where other processes cannot read it."""

@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 
 from tilerank.errors import (
     DiskSpaceError,
     FormatError,
     OutputBusyError,
     OutputExistsError,
-    storage_errors,
+    SupersededError,
 )
 from tilerank.storage import posix
-from tilerank.storage.destination import Destination, workspace_path
+from tilerank.storage.activity import CANCEL, STATUS
+from tilerank.storage.destination import workspace_path
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.journal import CHUNKS, RECEIPTS, recorded_chunks
+from tilerank.storage.locking import FileLock, Lease
+from tilerank.storage.paths import Place, StorageOptions, folder_at, locate
+from tilerank.storage.publishing import publisher
+from tilerank.storage.remote.url import Url
 from tilerank.units import MiB, format_size
 
 _VERSION = 1
@@ -47,14 +50,15 @@ class Record:
     result: str | None = None
     """The output that will be published, once its stage is planned."""
     ready: list[int] | None = None
-    """The inode and modification time of the finished result, once it is being published."""
+    """The signature of the finished result, once it is being published."""
     format: int = _VERSION
 
 
 class Workspace:
-    def __init__(self, destination: Path) -> None:
-        self.destination = destination
-        self.root = LocalFolder(workspace_path(destination))
+    def __init__(self, destination: Place, options: StorageOptions = None) -> None:
+        """`options` serve for a scratch folder that is a URL."""
+        self.destination, self.options = destination, options
+        self.root = folder_at(workspace_path(destination))
         self.record = self._read_record()
 
     def _read_record(self) -> Record | None:
@@ -76,30 +80,37 @@ class Workspace:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Be the only writer. On leaving, a workspace with nothing to resume is removed."""
-        names = self.root.names()
-        if not all(name in (_RECORD, _LOCK, ".DS_Store") or _RUN.fullmatch(name) for name in names):
+        ours = (_RECORD, _LOCK, STATUS, CANCEL, ".DS_Store")
+        if not all(name in ours or _RUN.fullmatch(name) for name in self.root.names()):
             raise OutputExistsError(
                 f"{self.root} holds files that tilerank did not write, and the job needs that "
                 "name. Move it, or choose another output path."
             )
-        with storage_errors(f"create {self.root}"):
-            descriptor = posix.lock(self.root.path / _LOCK)
-        if descriptor is None:
+        place = self.root.path / _LOCK
+        self._lock = Lease(place) if isinstance(place, Url) else FileLock(place)
+        if not self._lock.acquire():
             raise OutputBusyError(
-                f"Another job is writing {self.destination}. Wait for it, stop it, or choose "
-                "another output path."
+                f"Another job is writing {self.destination}. Wait for it, stop it with "
+                "`tilerank cancel`, or choose another output path."
             )
         try:
             self.record = self._read_record()
             self.root.create()
             yield
         finally:
-            with suppress(OSError):
+            with suppress(OSError, SupersededError):
                 if self.record is None:
                     self.discard()
-                    (self.root.path / _LOCK).unlink()
-                    self.root.path.rmdir()
-            os.close(descriptor)
+            self._lock.release(tidy=self.record is None)
+
+    def renew(self) -> None:
+        """Keep the lock, or raise if it is lost. Every change to the workspace begins with this."""
+        if not self._lock.renew():
+            raise SupersededError(
+                f"This job has lost its hold on {self.destination}: it was silent for so long that "
+                "another took over, or its work was removed. See `tilerank status`, and run the "
+                "same command again if nothing is writing it."
+            )
 
     def holds(self, record: Record) -> bool:
         """Whether the work here belongs to the same job."""
@@ -134,7 +145,7 @@ class Workspace:
             prepare_journal(self.folder(name))
         return parted
 
-    def folder(self, name: str) -> LocalFolder:
+    def folder(self, name: str) -> LocalFolder | Url:
         """Where one of the job's outputs is written. Only the result must be beside the output."""
         assert self.record is not None
         is_result = name == self.record.result
@@ -143,51 +154,66 @@ class Workspace:
     def progress(self) -> tuple[int, int]:
         """Chunks recorded as finished, and chunks in all."""
         assert self.record is not None
-        done = sum(len(recorded_chunks(self.folder(name))) for name in self.record.chunks)
+        done = sum(
+            len({entry[:2] for entry in recorded_chunks(self.folder(name))})
+            for name in self.record.chunks
+        )
         return done, sum(self.record.chunks.values())
 
-    def commit(self, result: Path, destination: Destination) -> None:
+    def commit(self, result: Place, check: Callable[[], None]) -> None:
+        """Publish, leaving only the record to discard. `check` raises if the job should stop."""
         assert self.record is not None
-        self._save(replace(self.record, ready=_signature(result)))
-        destination.publish(result, self._run(self.record).path / "replaced")
-        self.discard()
+        mover = publisher(self.destination)
+        self._save(replace(self.record, ready=mover.signature(result)))
+        mover.publish(result, self._run(self.record).path / "replaced", check)
+        self._clear()
 
     def is_published(self) -> bool:
         """Whether the last run put its result in place and was killed before it had tidied up."""
-        ready = self.record and self.record.ready
-        return ready is not None and ready == _signature(self.destination)
+        ready = self.record.ready if self.record else None
+        return ready is not None and publisher(self.destination).is_done(ready)
 
     def discard(self) -> None:
         """Remove all work. The record goes last, as it alone leads to the scratch folder."""
+        self._clear()
+        self.root.delete([_RECORD])
+        self.record = None
+
+    def _clear(self) -> None:
+        self.renew()
         if self.record is not None:
             self._scratch(self.record).remove()
         for name in filter(_RUN.fullmatch, self.root.names()):
             (self.root / name).remove()
-        (self.root.path / _RECORD).unlink(missing_ok=True)
-        self.record = None
 
     def _save(self, record: Record) -> None:
+        self.renew()
         self.root.put([(_RECORD, [json.dumps(asdict(record), indent=2).encode()])])
         self.record = record
 
-    def _run(self, record: Record) -> LocalFolder:
+    def _run(self, record: Record) -> LocalFolder | Url:
         return self.root / record.run
 
-    def _scratch(self, record: Record) -> LocalFolder:
-        return (
-            LocalFolder(Path(record.scratch, record.run)) if record.scratch else self._run(record)
-        )
+    def _scratch(self, record: Record) -> LocalFolder | Url:
+        if not record.scratch:
+            return self._run(record)
+        inherited = self.root.access.options if isinstance(self.root, Url) else None
+        return folder_at(locate(record.scratch, self.options or inherited) / record.run)
 
 
-def prepare_journal(folder: LocalFolder) -> None:
+def prepare_journal(folder: LocalFolder | Url) -> None:
     (folder / CHUNKS).create()
     (folder / RECEIPTS).create()
+    if isinstance(folder, Url):  # So that a worker can tell whether it sees the place.
+        folder.put([("begun", [b""])])
 
 
-def check_space(sizes: Mapping[Path, int]) -> None:
+def check_space(sizes: Mapping[Place, int]) -> None:
     """Refuse if the folders, when grown to these sizes, would not fit their file systems."""
     needed: Counter[int] = Counter()
     for path, size in sizes.items():
+        if isinstance(path, Url):
+            continue
         device = path.stat().st_dev
         needed[device] += max(0, size - posix.size_on_disk(path))
         total, free = needed[device] + MiB, shutil.disk_usage(path).free
@@ -198,11 +224,3 @@ def check_space(sizes: Mapping[Path, int]) -> None:
                 f"{format_size(free)} free. Free some space, or put the output or scratch= "
                 "(--scratch) on another disk."
             )
-
-
-def _signature(path: Path) -> list[int] | None:
-    """What a rename leaves unchanged."""
-    with suppress(FileNotFoundError):
-        status = path.stat()
-        return [status.st_ino, status.st_mtime_ns]
-    return None

@@ -1,9 +1,12 @@
 import os
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from servers import CREDENTIALS, s3_server
 
 settings.register_profile(
     "seeded",
@@ -40,3 +43,21 @@ def shared_matrices():
     if not (root := os.environ.get("TILERANK_TEST_DATA")):
         pytest.skip("TILERANK_TEST_DATA does not name a folder of files from other programs")
     return Path(root, "matrices")
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    with s3_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch):
+    """The URL of an empty bucket. The environment leads to it, in child processes too."""
+    import s3fs
+
+    for name, value in {**CREDENTIALS, "AWS_ENDPOINT_URL": s3_endpoint}.items():
+        monkeypatch.setenv(name, value)
+    name = f"bucket-{uuid.uuid4().hex[:8]}"
+    s3fs.S3FileSystem(endpoint_url=s3_endpoint).mkdir(name)
+    return f"s3://{name}"

@@ -1,5 +1,6 @@
 """Finding this process's GPU: the first that `CUDA_VISIBLE_DEVICES` lets it see."""
 
+import os
 import threading
 from dataclasses import dataclass
 from functools import cache
@@ -33,6 +34,11 @@ class Card:
 @cache
 def has_cupy() -> bool:
     return find_spec("cupy") is not None
+
+
+def may_exist() -> bool:
+    """Without importing anything."""
+    return has_cupy() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
 
 def is_started() -> bool:

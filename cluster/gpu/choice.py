@@ -12,7 +12,7 @@ from tilerank.units import MiB, format_size
 
 _LEAST_BUDGET = 128 * MiB
 _IMPORT = 256 * MiB
-_DEFAULT_SHARE = 0.8
+DEFAULT_SHARE = 0.8
 """Of the free memory. The rest is for CUDA's own handles, which no pool counts, and for others."""
 _MOST_SHARE = 0.97
 
@@ -21,12 +21,12 @@ def runtime_memory() -> int:
     return card.RUNTIME if card.is_started() else 0
 
 
-def with_gpu(resources: Resources, limits: Limits, cores: int, sharers: int = 1) -> Resources:
+def with_gpu(resources: Resources, limits: Limits, cores: int) -> Resources:
     """The resources with this process's GPU, if one is wanted and works.
 
-    `resources` already count `runtime_memory`. `sharers` is how many processes use the card.
+    `resources` already count `runtime_memory`.
     """
-    if limits.device == "cpu" or (limits.device == "auto" and not card.has_cupy()):
+    if limits.device == "cpu" or (limits.device == "auto" and not card.may_exist()):
         return resources
     starting = card.RUNTIME - runtime_memory()
     lacking = starting + _LEAST_BUDGET - resources.budget if starting and card.has_cupy() else 0
@@ -51,9 +51,9 @@ def with_gpu(resources: Resources, limits: Limits, cores: int, sharers: int = 1)
         if card.is_started():  # It is there, and faulty.
             _warn_once(note)
         return replace(_holding(resources, starting if card.is_started() else importing), note=note)
-    free = found.free // sharers
-    limit = min(limits.gpu_memory or int(_DEFAULT_SHARE * free), int(_MOST_SHARE * free))
-    gpu = Accelerator(found.name, max(1, limit), cores, limits.tf32)
+    free = found.free
+    limit = min(limits.gpu_memory or int(DEFAULT_SHARE * free), int(_MOST_SHARE * free))
+    gpu = Accelerator(found.name, max(1, limit), cores, limits.tf32, found.bus, free)
     return replace(_holding(resources, starting), gpu=gpu)
 
 

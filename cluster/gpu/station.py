@@ -4,10 +4,12 @@ It is set up by the first task and given back by the last, so an idle process ho
 """
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from queue import LifoQueue
+from typing import Any
 
 import cupy
 import cupyx
@@ -35,18 +37,26 @@ class Station:
         try:
             with (
                 lane.arithmetic,
-                cupy.cuda.using_allocator(self.pool.malloc),
+                cupy.cuda.using_allocator(self._malloc),
                 cupyx.errstate(linalg="raise"),
             ):
                 # The pool keeps this block for the stream, and cuts the task's arrays from it.
                 # Blocks of the sizes that earlier tasks needed would add up instead.
-                self.pool.malloc(memory)
+                self._malloc(memory)
                 try:
                     yield lane
                 finally:
                     lane.finish()
         finally:
             self.lanes.put(lane)
+
+    def _malloc(self, size: int) -> Any:
+        """A worker's profiler may hold a finished frame, and so its arrays, for a moment."""
+        for pause in (0.01, 0.1, 0.5):
+            with suppress(cupy.cuda.memory.OutOfMemoryError):
+                return self.pool.malloc(size)
+            time.sleep(pause)
+        return self.pool.malloc(size)
 
     def close(self) -> None:
         self.ring.close()

@@ -1,25 +1,24 @@
 """`tilerank.compress`."""
 
-import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Unpack
 
 from numpy.typing import DTypeLike
 
-from tilerank.cluster.selection import active_executor
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.compression.goal import Goal
 from tilerank.pipelines.compression.job import Compression
 from tilerank.pipelines.compression.report import CompressionReport
-from tilerank.pipelines.compression.request import Request
+from tilerank.pipelines.compression.request import Request, opened_points
 from tilerank.pipelines.compression.setting import Setting
 from tilerank.pipelines.expression import paths
 from tilerank.pipelines.factored.matrix import BLLR
-from tilerank.pipelines.matrix import Location, open
+from tilerank.pipelines.matrix import Matrix, open
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.work import Work
 from tilerank.storage.destination import Destination
-from tilerank.storage.paths import local_path
+from tilerank.storage.paths import Location
 from tilerank.storage.workspace import Record
 from tilerank.units import format_shape
 
@@ -52,26 +51,32 @@ def compress(
     goal = Goal.parse(tol, rank, ratio)
     if goal is None:
         raise ArgumentError("Give a goal: tol, rank or ratio (--tol, --rank, --ratio).")
-    destination, parsed = Destination.at(dest), Options.parse(**options)
+    parsed = Options.parse(**options)
+    destination = Destination.at(dest, parsed.storage_options)
     if destination.format != "zarr":
         raise ArgumentError(
             f"Factors are stored as a Zarr group, so not in {destination.path}. Use a suffix such "
             "as .bllr."
         )
-    matrix = open(source)
-    work = Work(active_executor(), parsed, matrix._expression)
+    matrix, points = (
+        open(source, storage_options=parsed.storage_options),
+        opened_points(points, options),
+    )
+    work = Work(parsed, matrix._expression)
     request = Request.parse(matrix, goal, block, blocks, dtype, points, symmetry, seed)
     inputs = paths(request.matrix) + (
-        [local_path(points)] if isinstance(points, str | os.PathLike) else []
+        paths(points._expression) if isinstance(points, Matrix) else []
     )
     destination.check_apart_from(inputs, parsed.scratch)
-    setting = Setting.plan(request, work)
+    setting = cache(lambda: Setting.plan(request, work, destination.path))
     asked = Record(request.fingerprint, list(matrix.shape), matrix.dtype.name)
-    ran = work.commit(destination, overwrite, asked, Compression(setting, goal).produce)
+    ran = work.commit(destination, overwrite, asked, lambda: Compression(setting(), goal).produce)
     factors = open(destination.path)
     assert isinstance(factors, BLLR)
-    plan = setting.planner.plan(
+    plan = setting().planner.plan(
         f"the factors of a {format_shape(matrix.shape)} {matrix.dtype} matrix"
     )
-    factors.report = CompressionReport.of(work.report(destination.path, plan, ran), factors._store)
+    factors.report = CompressionReport.of(
+        work.report(destination.path, plan, ran), factors._store, destination.path
+    )
     return factors

@@ -7,9 +7,8 @@ from typing import Any, Unpack
 from numpy.typing import DTypeLike
 
 from tilerank.buffers import Shape
-from tilerank.cluster.selection import active_executor
 from tilerank.pipelines.compression.goal import Goal
-from tilerank.pipelines.compression.request import Request
+from tilerank.pipelines.compression.request import Request, opened_points
 from tilerank.pipelines.compression.setting import Setting
 from tilerank.pipelines.compression.survey import Survey
 from tilerank.pipelines.matrix import open
@@ -75,9 +74,14 @@ def estimate_compression(
 
     The arguments are those of `compress`.
     """
-    goal, matrix = Goal.parse(tol, rank, ratio), open(source)
-    request = Request.parse(matrix, goal, block, blocks, dtype, points, symmetry, seed)
-    work = Work(active_executor(), Options.parse(**options), request.matrix)
+    goal, matrix = (
+        Goal.parse(tol, rank, ratio),
+        open(source, storage_options=options.get("storage_options")),
+    )
+    request = Request.parse(
+        matrix, goal, block, blocks, dtype, opened_points(points, options), symmetry, seed
+    )
+    work = Work(Options.parse(**options), request.matrix)
     setting, predictions = Setting.plan(request, work), []
     goals = dict.fromkeys(filter(None, [goal, *(Goal("tol", value) for value in _TOLERANCES)]))
     with work.temporary(), setting.prepared():

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from functools import partial
 from math import isfinite
-from pathlib import Path
 
 import numpy as np
 
@@ -23,6 +22,7 @@ from tilerank.storage.bllr.records import COLUMNS
 from tilerank.storage.bllr.writing import finish
 from tilerank.storage.journal import CHUNKS
 from tilerank.storage.parts import Parts
+from tilerank.storage.paths import Place
 from tilerank.units import format_shape, format_size
 
 
@@ -32,7 +32,7 @@ class Compression:
     goal: Goal
     passes: dict[Aim, Parts] = field(default_factory=dict)
 
-    def produce(self) -> Path:
+    def produce(self) -> Place:
         """Returns the finished store, still inside the workspace."""
         setting, request, goal = self.setting, self.setting.request, self.goal
         with setting.prepared():
@@ -79,10 +79,10 @@ class Compression:
                 "for a lower ratio."
             )
 
-    def _pack(self, outcome: Outcome, grid: BlockGrid, parts: Parts) -> Path:
+    def _pack(self, outcome: Outcome, grid: BlockGrid, parts: Parts) -> Place:
         setting, request = self.setting, self.setting.request
         taken = outcome.taken
-        stage = plan_packing(Packed(taken, parts.journal), setting.free(grid))
+        stage = plan_packing(Packed(taken, parts), setting.free(grid))
         setting.planner.include(stage)
         folder = setting.work.add([stage], final=True)[-1] / CHUNKS
         (folder / FACTORS).create()

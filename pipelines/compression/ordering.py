@@ -40,6 +40,7 @@ class Gathered(Source):
         self.window, self.order, base = window, order, window.base
         self.shape, self.dtype, self.name = window.shape, window.dtype, base.name
         self.key, self.in_memory = (window, self.identity()), base.in_memory
+        self.paths = base.paths
         grain, width = window.orient(base.profile.grain), self.shape[1]
         height = min(grain[0], 2048, self.shape[0])
         across = min(width, round_up(max(1, _PIECE // height), min(grain[1], 2048)))

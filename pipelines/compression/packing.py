@@ -8,15 +8,15 @@ from tilerank.cluster.budget import Resources
 from tilerank.pipelines.copying import plan_copy
 from tilerank.pipelines.stage import Stage, Target
 from tilerank.storage.bllr.writing import member_layout
-from tilerank.storage.parts import PartJournal
+from tilerank.storage.parts import Parts
 from tilerank.storage.source import ReadProfile, Source
 from tilerank.storage.view import View
 
 
 class Packed(Source):
-    def __init__(self, taken: Array, journal: PartJournal | None) -> None:
-        """`taken` is in the order of the grid. Without a journal it serves only for planning."""
-        self.offers, self.journal = taken[taken["size"] > 0], journal
+    def __init__(self, taken: Array, parts: Parts | None) -> None:
+        """`taken` is in the order of the grid. Without parts it serves only for planning."""
+        self.offers, self.parts = taken[taken["size"] > 0], parts
         self.ends = self.offers["size"].cumsum()
         self.shape, self.dtype = (int(taken["size"].sum()), 1), np.dtype("u1")
         self.name, self.key = "the factors", self.identity()
@@ -24,7 +24,7 @@ class Packed(Source):
         self.profile = ReadProfile((1, 1), (longest, 1), workspace=longest, byte_seconds=1e-9)
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        assert self.journal is not None
+        assert self.parts is not None
         assert rows.step == 1
         first, last = self.ends.searchsorted([rows[0], rows[-1]], "right")
         fields = (
@@ -33,7 +33,7 @@ class Packed(Source):
         )
         ends = self.ends[first : last + 1].tolist()
         for part, start, length, checksum, size, end in zip(*fields, ends, strict=True):
-            self.journal.read_into(tuple(part), start, workspace[:length], checksum)
+            self.parts.read_into(tuple(part), start, workspace[:length], checksum)
             low, high = max(rows.start, end - size), min(rows.stop, end)
             out[low - rows.start : high - rows.start, 0] = workspace[
                 low - end + size : high - end + size

@@ -9,7 +9,7 @@ import numpy as np
 from tilerank.buffers import Array, Shape
 from tilerank.pipelines.report import Report
 from tilerank.storage.bllr.store import FactorStore
-from tilerank.storage.posix import size_on_disk
+from tilerank.storage.paths import Place, stored_size
 from tilerank.units import count, format_shape, format_size
 
 _SHOWN = 16
@@ -31,7 +31,7 @@ class CompressionReport(Report):
     ranks: Array
 
     @staticmethod
-    def of(report: Report, store: FactorStore) -> "CompressionReport":
+    def of(report: Report, store: FactorStore, place: Place) -> "CompressionReport":
         itemsize, entries = store.header.dtype.itemsize, prod(store.grid.shape)
         numbers = store.numbers + store.terms
         whole = stored = int(numbers.sum())
@@ -39,7 +39,7 @@ class CompressionReport(Report):
             sides = store.grid.sides[0].ravel()
             whole += int(np.triu(numbers, 1).sum())
             stored -= int((sides * (sides - 1) // 2)[store.dense.diagonal()].sum())
-        before, after, notes = entries * itemsize, size_on_disk(report.path), list(report.notes)
+        before, after, notes = entries * itemsize, stored_size(place), list(report.notes)
         if whole > 0.98 * entries:
             how = " by rank" * (after < before)
             notes.append(f"The matrix did not compress{how}: its blocks do not have low rank.")

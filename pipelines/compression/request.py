@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from math import log2, prod
 from typing import Any
@@ -16,7 +17,8 @@ from tilerank.pipelines.compression.goal import Aim, Goal, whole_number
 from tilerank.pipelines.compression.ordering import cluster_order
 from tilerank.pipelines.expression import Expression, Product, digest
 from tilerank.pipelines.kernel_matrix import KernelSource, as_points
-from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.matrix import Matrix, open
+from tilerank.pipelines.options import RunOptions
 from tilerank.storage.bllr.grid import BlockGrid
 from tilerank.storage.bllr.records import LARGEST_RANK
 from tilerank.storage.bllr.source import FactorSource
@@ -130,6 +132,11 @@ class Request:
         if not grids:
             raise UnreachableError(f"{goal} cannot be reached: {problem}.")
         return replace(self, grids=grids)
+
+
+def opened_points(points: Any, options: RunOptions) -> Any:
+    is_path = isinstance(points, str | os.PathLike)
+    return open(points, storage_options=options.get("storage_options")) if is_path else points
 
 
 def _grids(shape: Shape, block: Any, blocks: Any) -> tuple[BlockGrid, ...]:

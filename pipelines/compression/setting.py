@@ -10,7 +10,6 @@ from math import prod
 import numpy as np
 
 from tilerank.cluster.budget import Resources
-from tilerank.cluster.selection import resources_of
 from tilerank.pipelines.compression.factoring import Factor, NotFiniteEntryError
 from tilerank.pipelines.compression.goal import Aim
 from tilerank.pipelines.compression.ledger import OFFER
@@ -23,6 +22,7 @@ from tilerank.pipelines.planner import Planner, fit
 from tilerank.pipelines.stage import PartStage, Stage
 from tilerank.pipelines.work import Work
 from tilerank.storage.bllr.grid import BlockGrid
+from tilerank.storage.paths import Place
 from tilerank.storage.view import Window
 from tilerank.units import MiB
 
@@ -38,7 +38,7 @@ class Setting:
     grids: tuple[BlockGrid, ...] = ()
 
     @staticmethod
-    def plan(request: Request, work: Work) -> Setting:
+    def plan(request: Request, work: Work, destination: Place | None = None) -> Setting:
         """Reads nothing. Refuses a memory limit under which no grid would do."""
         matrix, orders = request.ordered()
 
@@ -59,7 +59,7 @@ class Setting:
             return setting
 
         advice = " Blocks of another size may need less." * (len(request.grids) == 1)
-        return fit(attempt, matrix, *resources_of(work.executor, work.options.limits), advice)
+        return fit(attempt, matrix, *work.resources(destination, computes=True), advice)
 
     @property
     def checked(self) -> bool:

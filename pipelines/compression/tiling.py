@@ -49,7 +49,8 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Part
 
     found = []
     for at_once in costs.task_counts(resources):
-        memory = np.minimum(at_once, tasks) * held + costs.bookkeeping(tasks, tasks, resources)
+        memory = np.minimum(at_once, tasks) * (held + costs.request_memory(resources))
+        memory = memory + costs.bookkeeping(tasks, tasks, resources)
         rounds = np.ceil(tasks / (at_once * resources.workers))
         # Blocks differ in rank, so a long last task keeps the other cores waiting.
         price = costs.duration(each, each, read / resources.workers, 0, rounds) + each
@@ -81,7 +82,9 @@ def plan_sample(
         at_once, by_cost = min(at_once, tasks), sorted(positions, key=lambda p: abs(p[0] - p[1]))
         hands = [by_cost[k::tasks] for k in range(tasks)]
         kernel = replace(kernel, by_block=True, sample=tuple(chain(*hands)))
-        memory = at_once * _held(window, kernel, size * area, size)
+        memory = at_once * (
+            _held(window, kernel, size * area, size) + costs.request_memory(resources)
+        )
         memory += costs.bookkeeping(tasks, 0, resources)
         on_card = _on_card(window, kernel, size)
         if costs.fits(resources, memory, at_once * on_card):

@@ -11,6 +11,7 @@ from tilerank.pipelines.costs import Candidates, Numbers
 from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.product.tiling import Search
 from tilerank.pipelines.stage import Cost, Schedule, Stage
+from tilerank.storage.grid import CHUNK_BYTES
 from tilerank.units import MiB, count
 
 _CORE_FLOPS = 100e9
@@ -24,7 +25,9 @@ class CpuSearch(Search):
     depths = (32, 128, 256, 512, 1024, 2048, 8192, 2**15, 2**17, 2**19)
 
     def schedules(self) -> list[Schedule]:
-        return costs.schedules(self.resources)
+        """One connection to an object store is too slow to feed a core, so a task opens several."""
+        movers = (4, 2, 1) if self.resources.networked else (1,)
+        return [replace(s, movers=m) for s in costs.schedules(self.resources) for m in movers]
 
     def _room(self, tiles: Candidates) -> Numbers:
         return self._area(tiles) * self.arithmetic.entry_bytes < self.resources.budget
@@ -64,7 +67,9 @@ class CpuSearch(Search):
         packed = self._blas_buffers(schedule.threads)
         profiles = self.left.base.profile, self.right.base.profile
         reading = max(p.workspace for p in profiles) + max(p.overhead for p in profiles)
-        held = accumulator + panels + reading + tiles.write_memory(self.target, resources)
+        moving = schedule.movers * (reading + tiles.write_memory(self.target, resources))
+        returned = schedule.movers > 1 and self.target.kind == "memory"  # Assembled from pieces.
+        held = accumulator * (1 + returned) + panels + moving
         tasks = np.maximum(1, self.full + self.diagonal)
         at_once = np.minimum(schedule.tasks, tasks)
         files = tiles.files(self.shape) * self.parts
@@ -75,6 +80,7 @@ class CpuSearch(Search):
         uncached = 1 + 0.3 * (panels > 6 * MiB)
         blas_seconds, other_seconds = self._computing
         work = blas_seconds / speed + self.read_seconds * uncached + other_seconds
+        work = work + resources.networked * self.read * costs.NETWORK_SECONDS / schedule.movers
         # Tiles on the diagonal are half the work, and fill the gaps that the others leave.
         halves = np.maximum(1, 2 * self.full + self.diagonal)
         rounds = np.maximum(np.ceil(self.full / slots), np.ceil(halves / slots) / 2)
@@ -100,7 +106,13 @@ class CpuSearch(Search):
         rows, slab, cols = (int(chosen(side)) for side in (self.rows, self.depth, self.cols))
         schedule = replace(schedule, tasks=int(chosen(at_once)))
         how = f"{count(schedule.threads, 'BLAS thread')} a task" + ", reading ahead" * read_ahead
-        return self._stage(index[0], Panels(rows, slab, cols, read_ahead), schedule, cost, how)
+        sides = Panels(rows, slab, cols, read_ahead)
+        if schedule.movers > 1:
+            how += f", {schedule.movers} requests at once"
+            piece = max(CHUNK_BYTES // 2 // itemsize, *(prod(p.grain) for p in profiles))
+            sides = replace(sides, piece=piece, movers=schedule.movers)
+            schedule = replace(schedule, piece=tiles.choice(index[0])[1])
+        return self._stage(index[0], sides, schedule, cost, how)
 
     def _blas_buffers(self, threads: int) -> Numbers:
         """OpenBLAS packs up to 448 of depth: all rows once, and a block of columns per thread."""

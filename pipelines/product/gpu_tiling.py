@@ -77,6 +77,7 @@ class GpuSearch(Search):
         rate = _TENSOR_CORE_FLOPS if tf32 or arithmetic.halves else _FLOPS
         computing = self.flops / rate * (1 + 50 / self.depth)
         moving = np.maximum(self.read_seconds / movers, self.read * _LINK_SECONDS)
+        moving = moving + resources.networked * self.read * costs.NETWORK_SECONDS / movers
         slabs = np.ceil(self.length / self.depth)
         # They overlap less than fully where they are nearly equal, and not for the first slab.
         each = ((computing**4 + moving**4) ** 0.25 + moving / slabs) / tasks + slabs * _STEP_SECONDS

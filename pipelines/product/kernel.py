@@ -106,7 +106,9 @@ class _Task:
     def _scan(self, window: Window) -> Iterator[tuple[slice, Array]]:
         """The window in host memory, in pieces no larger than the panels were."""
         panels, dtype = self.kernel.panels, self.kernel.arithmetic.panel
-        size = min(window.size, panels.piece or max(panels.rows, panels.cols) * panels.depth)
+        size = min(
+            window.size, max(panels.rows, panels.cols) * panels.depth, panels.piece or window.size
+        )
         buffers = allocate(size * dtype.itemsize), allocate(window.base.profile.workspace)
         for piece in cover(window, size):
             yield piece[0], read(window[piece], dtype, *buffers)

@@ -21,6 +21,7 @@ class ProductSource(Source):
         self.left, self.right, self.dtype = left, right, dtype
         self.shape, inner = (left.shape[0], right.shape[1]), left.shape[1]
         self.name, self.key = "the product", (left, right, dtype)
+        self.paths = (*left.base.paths, *right.base.paths)
         self.symmetric = left == right.T
         arithmetic = Arithmetic.of(left.dtype, right.dtype, dtype, inner)
         depth = max(1, min(inner, _SIDE))

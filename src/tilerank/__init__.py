@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 from tilerank.errors import TilerankError
 
 if TYPE_CHECKING:
+    from tilerank.cluster.doctor import doctor
+    from tilerank.cluster.remote.launch import local_cluster
     from tilerank.pipelines.compression.compress import compress
     from tilerank.pipelines.compression.estimate import estimate_compression
     from tilerank.pipelines.convert import convert
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from tilerank.pipelines.plan import Plan
     from tilerank.pipelines.random import random
     from tilerank.pipelines.report import Report
+    from tilerank.pipelines.status import cancel, status
     from tilerank.pipelines.verify import verify
 
     __version__: str
@@ -33,25 +36,32 @@ __all__ = [
     "Plan",
     "Report",
     "TilerankError",
+    "cancel",
     "compress",
     "convert",
+    "doctor",
     "estimate_compression",
     "info",
     "kernel_matrix",
+    "local_cluster",
     "matmul",
     "open",
     "random",
+    "status",
     "verify",
 ]
 
 # NumPy, SciPy and Dask load on first use, so that `tilerank --help` answers at once.
 _HOMES = {
-    "BLLR": "factored.matrix",
-    "Matrix": "matrix",
-    "compress": "compression.compress",
-    "estimate_compression": "compression.estimate",
-    "matmul": "matrix",
-    "open": "matrix",
+    "BLLR": "pipelines.factored.matrix",
+    "Matrix": "pipelines.matrix",
+    "cancel": "pipelines.status",
+    "compress": "pipelines.compression.compress",
+    "doctor": "cluster.doctor",
+    "estimate_compression": "pipelines.compression.estimate",
+    "local_cluster": "cluster.remote.launch",
+    "matmul": "pipelines.matrix",
+    "open": "pipelines.matrix",
 }
 
 if not TYPE_CHECKING:
@@ -61,7 +71,8 @@ if not TYPE_CHECKING:
             return import_module("importlib.metadata").version("tilerank")
         if name not in __all__:
             raise AttributeError(f"module 'tilerank' has no attribute {name!r}")
-        return getattr(import_module(f"tilerank.pipelines.{_HOMES.get(name, name.lower())}"), name)
+        home = _HOMES.get(name, f"pipelines.{name.lower()}")
+        return getattr(import_module(f"tilerank.{home}"), name)
 
     def __dir__():
         return [*__all__, "errors"]

@@ -60,6 +60,9 @@ class OutputBusyError(RefusedError, BlockingIOError):
 class MemoryLimitError(RefusedError, MemoryError):
     """The job cannot run under the memory limit."""
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), self.args  # Dask's own way of pickling fails for a `MemoryError`.
+
 
 class DiskSpaceError(RefusedError, OSError):
     """The job needs more disk space than is free."""
@@ -71,6 +74,14 @@ class DeviceError(RefusedError, RuntimeError):
 
 class ClusterError(TilerankError, RuntimeError):
     """The Dask cluster cannot run the job."""
+
+
+class JobCancelledError(TilerankError, RuntimeError):
+    """`cancel` has stopped the job. The command line exits with status 130."""
+
+
+class SupersededError(TilerankError, RuntimeError):
+    """The job has lost its hold on the output, and another may be writing it."""
 
 
 class StorageError(TilerankError, OSError):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from tilerank.buffers import Array, scale
 from tilerank.errors import DoesNotFitError
 from tilerank.storage.bllr.records import Terms, parts
 from tilerank.storage.bllr.store import Block, FactorStore
+from tilerank.storage.paths import Place
 from tilerank.storage.source import ReadProfile, Source
 
 Index = Array | slice
@@ -37,7 +37,9 @@ class Selection:
 
 
 class FactorSource(Source):
-    def __init__(self, store: FactorStore, paths: tuple[Path, ...], reordered: bool = True) -> None:
+    def __init__(
+        self, store: FactorStore, paths: tuple[Place, ...], reordered: bool = True
+    ) -> None:
         """Unless `reordered`, rows and columns stay in the order of the store."""
         self.store, self.paths = store, paths
         self.orders = store.orders if reordered else (None, None)

@@ -13,6 +13,7 @@ from tilerank.storage.folder import LocalFolder
 from tilerank.storage.grid import ceil_div
 from tilerank.storage.manifest import CRC_BYTES, METADATA, Layout, Manifest
 from tilerank.storage.native import write_chunks
+from tilerank.storage.remote.url import Url
 from tilerank.units import MiB
 
 Orders = tuple[Array, Array] | None
@@ -27,7 +28,7 @@ def member_layout(rows: int, cols: int, dtype: DType) -> Layout:
 
 
 def finish(
-    folder: LocalFolder, header: Header, factors: Manifest, index: Array, orders: Orders
+    folder: LocalFolder | Url, header: Header, factors: Manifest, index: Array, orders: Orders
 ) -> None:
     """Add the small arrays and the metadata. Zarr sees no group until the last put."""
     manifests = {FACTORS: factors}

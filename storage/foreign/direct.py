@@ -1,9 +1,8 @@
-"""Local arrays with known codecs, sharded or not, read without Zarr."""
+"""Arrays with known codecs, sharded or not, read without Zarr."""
 
-import os
+from dataclasses import replace
 from math import prod
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import google_crc32c
 import numcodecs
@@ -15,8 +14,9 @@ from tilerank.errors import storage_errors
 from tilerank.storage.foreign.encoding import BYTE_CODECS, Encoding
 from tilerank.storage.foreign.source import ForeignSource, kept_by_malloc
 from tilerank.storage.grid import CHUNK_BYTES, as_slice, grid_shape, overlaps, round_up
-from tilerank.storage.posix import read_at
+from tilerank.storage.paths import Place, file_size, read_at
 from tilerank.storage.raw import RawLayout
+from tilerank.storage.remote.url import Url
 from tilerank.storage.source import ReadProfile
 from tilerank.units import KiB, MiB
 
@@ -26,7 +26,7 @@ _FAST = {"blosc", "lz4", "zstd"}
 
 
 class DirectSource(ForeignSource):
-    def __init__(self, metadata: dict[str, Any], path: Path, encoding: Encoding) -> None:
+    def __init__(self, metadata: dict[str, Any], path: Place, encoding: Encoding) -> None:
         super().__init__(metadata, encoding.dtype, path)
         self.encoding, self.column_major = encoding, encoding.column_major and self.ndim == 2
         if self.column_major:
@@ -43,7 +43,7 @@ class DirectSource(ForeignSource):
         )  # Compression can add a little.
         self.raw = None
         if not encoding.codecs and self.size > CHUNK_BYTES:
-            self.raw = RawLayout(self.grain, encoding.dtype)
+            self.raw = RawLayout(self.grain, encoding.dtype, remote=isinstance(path, Url))
         self.profile = self.raw.profile if self.raw else self._profile(names, widest)
 
     def _profile(self, names: list[str], widest: int) -> ReadProfile:
@@ -70,40 +70,41 @@ class DirectSource(ForeignSource):
             try:
                 file = path.open("rb", buffering=0)
             except FileNotFoundError:
+                self.check_present()
                 out[...] = self.encoding.fill_value
                 return
             with file:
-                index = self._index(file.fileno())
+                index = self._index(file)
                 for p, inner_rows, down in overlaps(rows, self.grain[0]):
                     for q, inner_cols, across in overlaps(cols, self.grain[1]):
                         (offset, size), part = index[p, q].tolist(), out[down, across]
                         if offset == size == _ABSENT:
                             part[...] = self.encoding.fill_value
                         elif self.raw and size == self.size:
-                            raw = RawLayout(self.grain, self.raw.dtype, offset)
+                            raw = replace(self.raw, offset=offset)
                             raw.read_into(path, inner_rows, inner_cols, part, workspace)
                         else:
-                            chunk = self._decode(file.fileno(), offset, size, workspace)
+                            chunk = self._decode(file, offset, size, workspace)
                             copy_into(part, chunk[as_slice(inner_rows), as_slice(inner_cols)])
 
-    def _index(self, descriptor: int) -> Array:
+    def _index(self, file: BinaryIO) -> Array:
         """The offset and size of each chunk in a file. Without sharding there is one."""
-        size, layout = os.fstat(descriptor).st_size, self.encoding.index
+        size, layout = file_size(file), self.encoding.index
         if layout is None:
             return np.array([[[0, size]]])
         grid = grid_shape(self.chunks, self.grain)
         data = np.empty(16 * prod(grid) + 4 * layout.checked, np.uint8)
         if size < len(data):
             raise ValueError("it is shorter than its index")
-        read_at(descriptor, data, size - len(data) if layout.at_end else 0)
+        read_at(file, data, size - len(data) if layout.at_end else 0)
         table = (_checked(data) if layout.checked else data).view("<u8")
         if self.column_major:
             return table.reshape(*grid[::-1], 2).transpose(1, 0, 2)
         return table.reshape(*grid, 2)
 
-    def _decode(self, descriptor: int, offset: int, size: int, workspace: Array) -> Array:
+    def _decode(self, file: BinaryIO, offset: int, size: int, workspace: Array) -> Array:
         data = workspace[: min(size, self.encoded)]
-        if self.raw or read_at(descriptor, data, offset) != size:
+        if self.raw or read_at(file, data, offset) != size:
             raise ValueError(f"{size:,} bytes at offset {offset:,} cannot be right")
         for codec in reversed(self.encoding.codecs):
             if codec["id"] == "crc32c":

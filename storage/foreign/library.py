@@ -1,14 +1,14 @@
-"""Rare codecs, and stores that are not local folders, read by Zarr a few chunks at a time."""
+"""Rare codecs, and stores that have no path, read by Zarr a few chunks at a time."""
 
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from tilerank.buffers import Array, copy_into, pieces
-from tilerank.storage.folder import LocalFolder
 from tilerank.storage.foreign.encoding import BYTE_CODECS, codec_names
 from tilerank.storage.foreign.source import ForeignSource, kept_by_malloc
 from tilerank.storage.grid import overlaps
+from tilerank.storage.paths import Place, folder_at
+from tilerank.storage.remote.url import Url
 from tilerank.storage.source import ReadProfile
 from tilerank.units import MiB
 
@@ -16,7 +16,7 @@ _BATCH_BYTES = 2 * MiB
 
 
 class LibrarySource(ForeignSource):
-    def __init__(self, array: Any, metadata: dict[str, Any], path: Path | None) -> None:
+    def __init__(self, array: Any, metadata: dict[str, Any], path: Place | None) -> None:
         super().__init__(metadata, array.dtype, path)
         self.array, self.key = array, path or id(array)
         # A filter may work in double precision, whatever the array's type.
@@ -42,8 +42,10 @@ class LibrarySource(ForeignSource):
 
     def fill(self, i: int, j: int, rows: range, cols: range, out: Array, workspace: Array) -> None:
         with self.decoding(i, j):
-            # Some Zarr releases take an empty shard for an absent one.
-            if self.paths and LocalFolder(self.paths[0]).get_into(self.chunk_key(i, j), []) == 0:
+            size = folder_at(self.paths[0]).get_into(self.chunk_key(i, j), []) if self.paths else 1
+            if size is None:
+                self.check_present()
+            elif not size:  # Some Zarr releases take an empty shard for an absent one.
                 raise ValueError("its file is empty")
             for p, batch_rows, down in overlaps(rows, self.batch[0]):
                 for q, batch_cols, across in overlaps(cols, self.batch[1]):
@@ -52,7 +54,12 @@ class LibrarySource(ForeignSource):
                         _shifted(batch_cols, j * self.chunks[1] + q * self.batch[1]),
                     )
                     target = out[down, across]
-                    copy_into(target, self.array[window[: self.ndim]].reshape(target.shape))
+                    copy_into(target, self._values(window[: self.ndim]).reshape(target.shape))
+
+    def _values(self, window: tuple[slice, ...]) -> Any:
+        if self.paths and isinstance(url := self.paths[0], Url):
+            return url.request("read", lambda system, path: self.array[window])
+        return self.array[window]
 
 
 def _shifted(span: range, offset: int) -> slice:

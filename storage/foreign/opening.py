@@ -1,6 +1,6 @@
 """Choose the reader for a foreign array."""
 
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from tilerank.errors import FormatError, TilerankError
@@ -8,9 +8,11 @@ from tilerank.storage.foreign.direct import DirectSource
 from tilerank.storage.foreign.encoding import Encoding
 from tilerank.storage.foreign.library import LibrarySource
 from tilerank.storage.foreign.source import ForeignSource, read_metadata
+from tilerank.storage.paths import Place
+from tilerank.storage.remote.url import Url
 
 
-def open_foreign(path: Path) -> ForeignSource:
+def open_foreign(path: Place) -> ForeignSource:
     metadata = read_metadata(path)
     _refuse_pickles(metadata, str(path))
     try:
@@ -18,7 +20,13 @@ def open_foreign(path: Path) -> ForeignSource:
             return DirectSource(metadata, path, encoding)
         import zarr
 
-        array = zarr.open_array(path, mode="r", zarr_format=metadata["zarr_format"])
+        opened = partial(zarr.open_array, mode="r", zarr_format=metadata["zarr_format"])
+        if isinstance(path, Url):
+            options = dict(path.access.options) or None
+            whole = path.access.url(path.location)
+            array = path.request("open", lambda *_: opened(whole, storage_options=options))
+        else:
+            array = opened(path)
         return LibrarySource(array, metadata, path)
     except TilerankError:
         raise
@@ -30,7 +38,7 @@ def open_foreign(path: Path) -> ForeignSource:
 
 
 def wrap_foreign(array: Any) -> ForeignSource:
-    """An open `zarr.Array` on a store that is not a local folder."""
+    """An open `zarr.Array` on a store that has no path."""
     metadata = array.metadata.to_dict()
     _refuse_pickles(metadata, "The Zarr array")
     return LibrarySource(array, metadata, None)

@@ -1,19 +1,16 @@
 """What both readers share: the grids, the identity, and errors that name the chunk."""
 
 import json
-import os
 import socket
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from tilerank.buffers import Array
 from tilerank.errors import DamagedError, FormatError, StorageError, TilerankError
 from tilerank.storage.chunked import ChunkedSource
-from tilerank.storage.folder import LocalFolder
 from tilerank.storage.foreign.encoding import sharding
+from tilerank.storage.paths import Place, folder_at
 from tilerank.storage.source import matrix_shape, numeric_dtype
 from tilerank.storage.stamp import stamp
 from tilerank.units import MiB, format_shape
@@ -25,7 +22,7 @@ class ForeignSource(ChunkedSource):
 
     column_major = False
 
-    def __init__(self, metadata: dict[str, Any], dtype: Any, path: Path | None) -> None:
+    def __init__(self, metadata: dict[str, Any], dtype: Any, path: Place | None) -> None:
         self.name = str(path) if path else "the Zarr array"
         self.key, self.paths, self.in_memory = path, (path,) if path else (), path is None
         self.metadata, self.ndim = metadata, len(metadata["shape"])
@@ -46,14 +43,17 @@ class ForeignSource(ChunkedSource):
             return None
         path = self.paths[0]
         # NaN fill values differ from themselves, but not as text.
-        if not path.is_dir() or str(read_metadata(path)) != str(self.metadata):
+        if not self._is_present() or str(read_metadata(path)) != str(self.metadata):
             raise self.changed()
         return stamp(path)
 
-    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        super().read_into(rows, cols, out, workspace)
-        # Absent chunks have just read as the fill value, which is right only in a present store.
-        if self.paths and not os.path.isdir(self.paths[0]):
+    def _is_present(self) -> bool:
+        name = "zarr.json" if self.metadata["zarr_format"] == 3 else ".zarray"
+        return (self.paths[0] / name).is_file()
+
+    def check_present(self) -> None:
+        """An absent chunk is the fill value only in a store that is there."""
+        if not self._is_present():
             raise StorageError(
                 f"{self.name} is gone, or is not mounted on {socket.gethostname()}. Make it "
                 "visible at that path to every worker, and run the job again."
@@ -75,8 +75,8 @@ class ForeignSource(ChunkedSource):
             ) from error
 
 
-def read_metadata(path: Path) -> dict[str, Any]:
-    folder = LocalFolder(path)
+def read_metadata(path: Place) -> dict[str, Any]:
+    folder = folder_at(path)
     try:
         metadata = dict(json.loads(folder.get("zarr.json") or folder.get(".zarray") or b""))
     except (ValueError, TypeError, RecursionError) as error:

@@ -2,12 +2,12 @@
 
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.errors import FormatError
+from tilerank.storage.paths import Place
 from tilerank.storage.text.scan import Segment, Survey, without_comment
 from tilerank.units import count
 
@@ -16,7 +16,7 @@ _SUSPECT = re.compile(rb"(?<![.\d])\d{16,}(?![.\deE])|[eE]\+?0*[1-9]\d{2}|\d{200
 """Numbers that float64 might round although they are integers, or might not hold at all."""
 
 
-def parse(data: bytes, segment: Segment, survey: Survey, path: Path) -> Array:
+def parse(data: bytes, segment: Segment, survey: Survey, path: Place) -> Array:
     lines = [without_comment(line) for line in data.splitlines()]
     try:
         values = _numbers([line for line in lines if line], survey)

@@ -4,12 +4,12 @@ import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from tilerank.buffers import DType
 from tilerank.errors import FormatError
+from tilerank.storage.paths import Place
 from tilerank.units import KiB, MiB, format_size
 
 LONGEST_LINE = 64 * MiB
@@ -42,7 +42,7 @@ class Survey:
     dtype: DType
 
 
-def survey(path: Path) -> Survey:
+def survey(path: Place) -> Survey:
     segments: list[Segment] = []
     delimiter, columns, line, row = None, 0, 1, 0
     integers, unsigned, complex_ = True, False, False
@@ -87,7 +87,7 @@ def _count_fields(row: bytes, delimiter: bytes | None) -> int:
     return sum(1 for _ in re.finditer(rb"\S+", row))
 
 
-def _whole_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+def _whole_lines(path: Place) -> Iterator[tuple[int, bytes]]:
     with path.open("rb") as file:
         offset = len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0
         file.seek(offset)

@@ -1,11 +1,11 @@
 """A text file as a source: after one scan, any rows can be parsed alone."""
 
 from bisect import bisect_left, bisect_right
-from pathlib import Path
 
 from tilerank.buffers import Array
 from tilerank.errors import storage_errors
 from tilerank.storage.grid import as_slice
+from tilerank.storage.paths import Place
 from tilerank.storage.source import ReadProfile, Source
 from tilerank.storage.stamp import stamp
 from tilerank.storage.text.parse import parse
@@ -16,9 +16,10 @@ from tilerank.units import MiB
 class TextSource(Source):
     read_once = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         self.name, self.paths = str(path), (path,)
-        self.key = self._stamp = stamp(path)
+        self._stamp = stamp(path)
+        self.key = self._stamp or path
         self.survey = survey(path)
         segments, columns = self.survey.segments, self.survey.columns
         self.shape = segments[-1].first_row + segments[-1].rows, columns
@@ -32,7 +33,7 @@ class TextSource(Source):
         if segments[0].size <= MiB // 2:  # A longer one must wait for the memory plan.
             self._values(segments[0])  # What is not a matrix at all is refused before any work.
 
-    def identity(self) -> str:
+    def identity(self) -> str | None:
         if stamp(self.paths[0]) != self._stamp:
             raise self.changed()
         return self._stamp

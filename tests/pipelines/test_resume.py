@@ -17,7 +17,7 @@ import zarr
 import tilerank as tr
 from support import assert_product, interrupted_after, names, sample, small_tiles
 from tilerank.errors import IncompleteError, InputChangedError, StorageError
-from tilerank.storage import destination
+from tilerank.storage import publishing
 from tilerank.storage.journal import Journal
 
 A, B = sample((96, 40), seed=1), sample((40, 96), seed=2)
@@ -66,7 +66,7 @@ def test_every_stage_resumes_from_its_scratch(tiles):
 def test_damage_to_unfinished_work_is_redone(here):
     with interrupted_after(4), dask.config.set(num_workers=1):
         tr.matmul(A, B).save("c.zarr")
-    next(here.rglob("chunks/c/0/0")).write_bytes(next(here.rglob("chunks/c/0/1")).read_bytes())
+    next(here.rglob("chunks/c/0/0-*")).write_bytes(next(here.rglob("chunks/c/0/1-*")).read_bytes())
     next(here.rglob("receipts/0-2")).write_text("[[0, 2")
     stored = tr.matmul(A, B).save("c.zarr")
     assert stored.report.tasks_resumed == 2
@@ -149,12 +149,14 @@ def test_data_is_synced_before_it_gets_its_name_and_its_receipt():
         fsync(descriptor)
 
     def renaming(source, target):
+        if Path(target).name == "status.json":  # It is no part of the result.
+            return replace(source, target)
         status = os.stat(source)
         assert stat.S_ISDIR(status.st_mode) or (status.st_ino, status.st_size) in synced
         if "chunks/c/" not in str(target):
             assert not unsynced_folders
         replace(source, target)
-        unsynced_folders.add(Path(target).parent.stat().st_ino)
+        return unsynced_folders.add(Path(target).parent.stat().st_ino)
 
     with mock.patch.multiple(os, fsync=syncing, replace=renaming), dask.config.set(num_workers=1):
         tr.matmul(A, B).save("c.zarr")
@@ -177,7 +179,7 @@ def killed_at(step, call):
 
         for name in ("mkdir", "replace", "rename", "unlink", "rmdir"):
             setattr(os, name, fatal(getattr(os, name)))
-        destination.exchange = fatal(destination.exchange)
+        publishing.exchange = fatal(publishing.exchange)
         try:
             call()
             os._exit(0)
@@ -201,7 +203,7 @@ def killed_at(step, call):
 def test_kill_9_before_every_change_to_the_file_system(dest, old, swaps, monkeypatch):
     a, b = A[:40].round(), B[:, :16].round()
     if not swaps:
-        monkeypatch.setattr(destination, "exchange", lambda *_: False)
+        monkeypatch.setattr(publishing, "exchange", lambda *_: False)
 
     def job():
         return tr.matmul(a, b).save(f"out/{dest}", overwrite=old)

@@ -27,6 +27,11 @@ def test_sums_whose_rounding_errors_all_lean_one_way(here, inner, side, value):
     assert tr.verify(tr.matmul(a, b).save("c.zarr"), a, b).ok
 
 
+def test_no_row_of_many_is_wrongly_blamed(here):
+    a, b = sample((60_000, 10), "f2", 1), sample((10, 90), "f2", 2)
+    assert tr.verify(tr.matmul(a, b).save("c.zarr"), a, b).ok
+
+
 def test_every_kind_of_operand_and_result(here):
     a, x = sample((30, 20), "f4"), sample(20, "f4")
     np.savetxt("a.txt", a)

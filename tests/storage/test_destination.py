@@ -57,7 +57,7 @@ def assert_refused(call, error, message):
         ("noted.zarr", FileExistsError, "notes.md"),
         ("taken", FileExistsError, "did not write"),
         ("c.h5", ValueError, "not supported"),
-        ("s3://key:secret@bucket/c.zarr", ValueError, "^s3:// URLs are not supported[^@]*$"),
+        ("s3://key:secret@bucket/c.zarr", ValueError, "^s3:// URLs cannot hold credentials[^@]*$"),
         ("", ValueError, "not a path"),
     ],
 )

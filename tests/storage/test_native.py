@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import dask.array as da
@@ -15,10 +14,6 @@ import zarr
 import tilerank as tr
 from support import DTYPES, sample
 from tilerank.errors import DamagedError, FormatError, InputChangedError
-from tilerank.storage.journal import Journal
-from tilerank.storage.manifest import Layout, Manifest
-from tilerank.storage.native import NativeSource
-from tilerank.storage.view import View, load
 
 VALUES = sample((20, 30))
 
@@ -135,43 +130,3 @@ def test_a_replaced_store_is_not_read_through_an_old_handle(store):
     for read in (old.compute, old.to_dask().compute):
         with pytest.raises(InputChangedError, match="Open it again"):
             read()
-
-
-@dataclass
-class Bucket:
-    """An object store: whole objects under keys, with no folders and no rename."""
-
-    objects: dict = field(default_factory=dict)
-    prefix: str = ""
-
-    def __truediv__(self, name):
-        return Bucket(self.objects, f"{self.prefix}{name}/")
-
-    def get(self, key):
-        return self.objects.get(self.prefix + key)
-
-    def get_into(self, key, buffers, start=0):
-        data, offset = self.get(key), start
-        for buffer in buffers if data else ():
-            buffer[:] = np.frombuffer(data, np.uint8, len(buffer), offset)
-            offset += len(buffer)
-        return data and len(data)
-
-    def put(self, objects):
-        self.objects.update({self.prefix + key: b"".join(parts) for key, parts in objects})
-
-    def names(self):
-        return [
-            key.removeprefix(self.prefix) for key in self.objects if key.startswith(self.prefix)
-        ]
-
-
-def test_the_write_path_needs_only_whole_objects_and_writes_zarr_json_last():
-    journal = Journal(Bucket(), Layout(VALUES.shape, VALUES.dtype, (8, 16)))
-    journal.write([(0, 0, VALUES[:16])])
-    journal.write([(16, 0, VALUES[16:])])
-    checksums = np.array([checksum for *_, checksum in sorted(journal.recover())], np.uint64)
-    Manifest(journal.layout, checksums.reshape(3, 2)).write(journal.chunks)
-    assert list(journal.folder.objects)[-1] == "chunks/zarr.json"
-    source = NativeSource(journal.chunks, Manifest.read(journal.chunks))
-    assert np.array_equal(load(View.of(source)), VALUES)

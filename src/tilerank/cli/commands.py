@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 import tilerank as tr
+from tilerank.cli import placement
 from tilerank.cli.shared import (
     Sides,
     json_option,
@@ -14,7 +15,7 @@ from tilerank.cli.shared import (
     show,
     show_saved,
 )
-from tilerank.errors import DamagedError
+from tilerank.errors import DamagedError, TilerankError
 
 _transpose_a = click.option("--transpose-a", is_flag=True, help="Use the transpose of A.")
 _transpose_b = click.option("--transpose-b", is_flag=True, help="Use the transpose of B.")
@@ -25,8 +26,8 @@ _transpose_b = click.option("--transpose-b", is_flag=True, help="Use the transpo
 def tilerank() -> None:
     """Multiply and compress matrices larger than memory, under a hard memory limit.
 
-    A matrix is a Zarr array, a store of factors, a .npy file or a text file. An output is whole or
-    absent, and the same command resumes an interrupted job.
+    A matrix is a Zarr array, a store of factors, a .npy file or a text file, at a path or a URL
+    such as s3://. An output is whole or absent, and the same command resumes an interrupted job.
 
     Exit status: 0 done, 1 failed, 2 refused input or usage, 130 interrupted.
     """
@@ -184,6 +185,37 @@ def demo(as_json: bool, options: Any) -> None:
     from tilerank.cli.demo import run_demo
 
     run_demo(options, as_json)
+
+
+@tilerank.command()
+@click.argument("dest")
+@json_option
+def status(dest: str, as_json: bool) -> None:
+    """Show the progress, completion or failure of the job that writes DEST."""
+    found = tr.status(dest)
+    show(found, as_json)
+    if found.state in ("failed", "stopped"):
+        raise TilerankError(f"The job has {found.state}. {found.cause}")
+
+
+@tilerank.command()
+@click.argument("dest")
+@json_option
+def cancel(dest: str, as_json: bool) -> None:
+    """Stop the job that writes DEST. The same command resumes it."""
+    show(tr.cancel(dest), as_json)
+
+
+@tilerank.command()
+@placement.flags
+@json_option
+def doctor(as_json: bool, **flags: Any) -> None:
+    """Report BLAS, cores, memory, GPUs and versions, here or on each worker, and check them."""
+    with placement.placed(flags, {}, quiet=as_json):
+        found = tr.doctor()
+    show(found, as_json)
+    if not found.ok:
+        raise TilerankError("Some checks failed: see the lines marked PROBLEM.")
 
 
 def _operand(path: str, transpose: bool) -> "tr.Matrix":

@@ -7,12 +7,13 @@ from typing import NoReturn
 import click
 
 from tilerank.cli.commands import tilerank
-from tilerank.errors import RefusedError, TilerankError
+from tilerank.errors import JobCancelledError, RefusedError, TilerankError
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
-        tilerank.main(arguments, prog_name="tilerank", standalone_mode=False)
+        given = list(sys.argv[1:] if arguments is None else arguments)
+        tilerank.main(given, prog_name="tilerank", standalone_mode=False, obj=given)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
@@ -21,5 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(130)
     except TilerankError as error:
         click.echo(f"tilerank: {error}", err=True)
+        if isinstance(error, JobCancelledError):
+            sys.exit(130)
         sys.exit(2 if isinstance(error, RefusedError) else 1)
     sys.exit(0)

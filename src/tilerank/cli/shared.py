@@ -3,13 +3,17 @@
 import gc
 import json
 import re
+import shlex
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from importlib import import_module
 from typing import Any, Protocol
 
 import click
 
+from tilerank.cli import detach as detaching
+from tilerank.cli import placement
 from tilerank.units import format_size
 
 Command = Callable[..., None]
@@ -32,17 +36,19 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 key_option = click.option("--key", metavar="NAME", help="The array to take from a Zarr group.")
 
-_RUN_OPTIONS = [
+_RUN_OPTIONS: list[Callable[[Command], Command]] = [
     click.option(
         "--memory",
         metavar="SIZE",
-        help="Limit on the process's resident memory, such as 512MiB.  [default: at most a "
+        help="Limit on each process's resident memory, such as 512MiB.  [default: at most a "
         "quarter of what is available]",
     ),
     click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), default="auto"),
     click.option("--gpu-memory", metavar="SIZE", help="Limit on a GPU; no effect on the CPU."),
     click.option("--tf32", is_flag=True, help="Let a GPU round float32 operands to 11 bits."),
     click.option("--scratch", metavar="FOLDER", help="Where intermediates go."),
+    placement.flags,
+    click.option("--detach", is_flag=True, help="Run in the background; see status and cancel."),
     click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
     json_option,
 ]
@@ -52,19 +58,41 @@ def runs_work(command: Command) -> Command:
     """Add the shared flags. The command receives them as `options`, for the Python call."""
 
     @wraps(command)
-    def wrapper(*, quiet: bool, **arguments: Any) -> None:
+    def wrapper(*, quiet: bool, detach: bool, **arguments: Any) -> None:
+        if detach and not detaching.is_driver():
+            _submit(arguments)
+            return
         _import_the_library()
         from tilerank.cluster.budget import whole_process
 
-        options = {name: arguments.pop(name) for name in ("memory", "device", "gpu_memory", "tf32")}
-        options |= {"scratch": arguments.pop("scratch"), "progress": not quiet}
-        with whole_process():
+        names = ("memory", "device", "gpu_memory", "tf32", "scratch")
+        options = {name: arguments.pop(name) for name in names} | {"progress": not quiet}
+        driving = detaching.as_driver() if detach else nullcontext()
+        with driving, whole_process(), placement.placed(arguments, options, quiet):
             command(options=options, **arguments)
 
     decorated: Command = wrapper
     for option in reversed(_RUN_OPTIONS):
         decorated = option(decorated)
     return decorated
+
+
+def _submit(arguments: dict[str, Any]) -> None:
+    output = arguments.get("output") or arguments.get("dest")
+    if not output or arguments.get("dry_run"):
+        raise click.UsageError("--detach is for commands that write an output.")
+    pid, log = detaching.start_driver(click.get_current_context().obj)
+    output = re.sub(r"(?<=://)[^/]*@|\?.*", "", output) if "://" in output else output
+    if arguments["as_json"]:
+        click.echo(
+            json.dumps({"path": output, "state": "running", "pid": pid, "log": log}, indent=2)
+        )
+    else:
+        name = shlex.quote(output)
+        click.echo(
+            f"Running as process {pid}, with its log in {log}\n"
+            f"  tilerank status {name}\n  tilerank cancel {name}"
+        )
 
 
 def _import_the_library() -> None:

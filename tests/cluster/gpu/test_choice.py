@@ -37,7 +37,7 @@ def test_a_copy_or_device_cpu_starts_no_gpu(untried_double, here):
 
 
 def test_without_a_card_auto_says_why_and_gpu_is_an_error(untried_double, here, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     report = tr.matmul(A, A.T).save("c.zarr").report
     assert report.device == "cpu"
     assert "CuPy finds no GPU" in str(report)

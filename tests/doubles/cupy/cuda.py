@@ -153,7 +153,7 @@ def located(regions, pointer, shape, strides, dtype):
 class runtime:
     @staticmethod
     def getDeviceCount():
-        if not (visible := os.environ.get("CUDA_VISIBLE_DEVICES", "0")):
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES", "0")) in ("", "-1"):
             raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
         return len(visible.split(","))
 

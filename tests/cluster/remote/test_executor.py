@@ -23,7 +23,6 @@ from support import (
     small_tiles,
     stages,
 )
-from tilerank.cluster import remote
 from tilerank.cluster.budget import peak_resident_memory
 from tilerank.errors import (
     ClusterError,
@@ -136,8 +135,7 @@ def test_a_worker_that_cannot_see_a_path_is_named_before_any_task(client, here, 
         return hidden not in str(path) and os.access(path, os.F_OK)
 
     with (
-        on_one_worker(client, "os.path.exists", exists) as address,
-        mock.patch.object(remote, "_LOOKS", (0, 0)),
+        on_one_worker(client, "pathlib.Path.exists", exists) as address,
         pytest.raises(ClusterError, match=f"{address} cannot see .*{hidden}"),
     ):
         tr.matmul("a.zarr", "a.zarr").save("c.zarr")

@@ -1,0 +1,129 @@
+"""`tilerank.doctor`: what a process has to compute with, and whether that computes rightly."""
+
+import asyncio
+import platform
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from typing import Any
+
+import psutil
+from threadpoolctl import threadpool_info
+
+from tilerank.cluster.budget import default_limit
+from tilerank.cluster.checks import run_checks
+from tilerank.cluster.cpu import CPU
+from tilerank.cluster.gpu import card
+from tilerank.cluster.local import local_cores
+from tilerank.cluster.selection import active_client
+from tilerank.errors import DeviceError
+from tilerank.units import format_size
+
+_PACKAGES = ("tilerank", "numpy", "scipy", "dask", "distributed", "zarr", "fsspec", "s3fs")
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    processes: dict[str, dict[str, Any]]
+    """The findings for "local", and for each worker by its address."""
+
+    @property
+    def ok(self) -> bool:
+        return not any(found["problems"] for found in self.processes.values())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, "processes": self.processes}
+
+    def __repr__(self) -> str:
+        lines = []
+        for name, found in self.processes.items():
+            rows = _rows(found) if "host" in found else []
+            rows += [("PROBLEM", problem) for problem in found["problems"]]
+            lines += [name, *(f"  {label:<9} {value}" for label, value in rows)]
+        return "\n".join(lines)
+
+
+def doctor() -> Diagnosis:
+    """Examine this process, and each worker of the active Dask client."""
+    client, processes = active_client(), {"local": _examine(None)}
+    ours = metadata.version("tilerank")
+    versions = client.run(metadata.version, "tilerank", on_error="return") if client else {}
+    alike = [address for address, theirs in versions.items() if theirs == ours]
+    answers = client.run(_on_worker, workers=alike, on_error="return") if client and alike else {}
+    for address, theirs in sorted(versions.items()):
+        found = answers.get(address)
+        problem = f"it has tilerank {theirs}, not {ours}" if isinstance(theirs, str) else ""
+        if isinstance(theirs, ImportError):
+            problem = "tilerank is not installed"
+        if not isinstance(found, dict):
+            found = {"problems": [repr(found) if found else problem or repr(theirs)]}
+        processes[address] = found
+    return Diagnosis(processes)
+
+
+async def _on_worker(dask_worker: Any) -> dict[str, Any]:
+    return await asyncio.to_thread(_examine, dask_worker)
+
+
+def _examine(worker: Any) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(ImportError):
+            versions[name] = metadata.version(name)
+    checks, gpu, no_gpu = {"cpu": run_checks(CPU)}, None, None
+    try:
+        cards = card.count_cards()
+        checks["gpu"], cupy = run_checks(card.CHECKING), import_module("cupy")
+        runtime = cupy.cuda.runtime
+        versions |= {"cupy": cupy.__version__, "cuda": _dotted(runtime.runtimeGetVersion())}
+        versions |= {"driver": _dotted(runtime.driverGetVersion())}
+        gpu = {**vars(card.describe_card()), "visible": cards}
+    except (DeviceError, RuntimeError) as error:
+        no_gpu = str(error)
+    libraries = (found for found in threadpool_info() if found["user_api"] == "blas")
+    traits = ("internal_api", "version", "architecture")
+    return {
+        "host": socket.gethostname(),
+        "cores": worker.state.nthreads if worker else local_cores(),
+        "memory_limit": (worker and worker.memory_manager.memory_limit) or default_limit(),
+        "memory_available": psutil.virtual_memory().available,
+        "blas": sorted({" ".join(str(found.get(t) or "") for t in traits) for found in libraries}),
+        "gpu": gpu,
+        "no_gpu": no_gpu,
+        "versions": versions,
+        "checks": checks,
+        "problems": [
+            f"{name} on the {device.upper()}: {problem}"
+            for device, results in checks.items()
+            for name, problem in results.items()
+            if problem
+        ],
+    }
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _rows(found: dict[str, Any]) -> list[tuple[str, object]]:
+    gpu = found["gpu"] and (
+        "{name}, ".format(**found["gpu"])
+        + f"{format_size(found['gpu']['free'])} free of {format_size(found['gpu']['total'])}"
+        + f"; {found['gpu']['visible']} visible"
+    )
+    passed = (
+        f"{sum(not problem for problem in results.values())} of {len(results)} pass on the "
+        f"{device.upper()}"
+        for device, results in found["checks"].items()
+    )
+    limit, available = format_size(found["memory_limit"]), format_size(found["memory_available"])
+    return [
+        ("host", found["host"]),
+        ("cores", found["cores"]),
+        ("memory", f"a limit of {limit}, with {available} available"),
+        ("BLAS", "; ".join(found["blas"]) or "unknown"),
+        ("GPU", gpu or f"none: {found['no_gpu']}"),
+        ("versions", ", ".join(" ".join(pair) for pair in found["versions"].items())),
+        ("checks", ", ".join(passed)),
+    ]

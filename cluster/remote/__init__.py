@@ -1,0 +1,1 @@
+"""Dask clusters: starting and reaching them, and running batches on their workers."""

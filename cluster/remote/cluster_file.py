@@ -1,0 +1,146 @@
+"""A cluster that a YAML or JSON file describes (docs/clusters.md)."""
+
+import inspect
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import dask.config
+import yaml
+from distributed import Client
+
+from tilerank.cluster.remote.launch import LOOPBACK, default_dashboard, start
+from tilerank.errors import ArgumentError, FormatError, NotFoundError
+from tilerank.units import MiB
+
+_FIELDS = {"class": str, "options": dict, "workers": int, "adapt": dict}
+
+
+@dataclass(frozen=True)
+class ClusterFile:
+    kind: Any
+    options: dict[str, Any]
+    workers: int | None
+    adapt: dict[str, Any] | None
+
+    @staticmethod
+    def read(path: str) -> "ClusterFile":
+        fields = _fields(path)
+        if "workers" in fields and "adapt" in fields:
+            raise FormatError(f"{path} has both workers and adapt. Keep one.")
+        kind = _cluster_class(fields["class"], path)
+        return ClusterFile(
+            kind, fields.get("options", {}), fields.get("workers"), fields.get("adapt")
+        )
+
+    def start(self, quiet: bool) -> Client:
+        options = self._on_loopback()
+        if options.get("scheduler_options", {}).get("host") == LOOPBACK and not quiet:
+            print(
+                "The scheduler listens on loopback, so only workers on this host can join. For "
+                "others, name an interface in the cluster file.",
+                file=sys.stderr,
+            )
+        client = start(lambda: self.kind(**options), quiet)
+        cluster: Any = client.cluster
+        try:
+            if self.adapt is not None:
+                cluster.adapt(**self.adapt)
+            elif self.workers or not cluster.plan:
+                cluster.scale(self.workers or 1)
+                if hasattr(cluster, "worker_spec"):  # Or a refused job would only be logged.
+                    cluster.sync(_settled, cluster)
+        except Exception as error:  # Each kind of cluster has errors of its own.
+            client.close()
+            raise ArgumentError(
+                f"The cluster could not get workers: {str(error).strip()}\nCheck the cluster file."
+            ) from None
+        return client
+
+    def _on_loopback(self) -> dict[str, Any]:
+        """The options, with loopback for each listener that has not been given an address."""
+        options, takes = dict(self.options), _parameters(self.kind)
+        if "scheduler_options" in takes:
+            name = getattr(getattr(self.kind, "job_cls", None), "config_name", None)
+            settings = dask.config.get(f"jobqueue.{options.get('config_name', name)}", {})
+            given = options.get("scheduler_options") or settings.get("scheduler-options") or {}
+            listening = options["scheduler_options"] = dict(given)
+            placed = options.get("interface") or settings.get("interface")
+        elif "dashboard_address" in takes:
+            listening, placed = options, None
+        else:
+            return options
+        listening.setdefault("dashboard_address", default_dashboard())
+        if not (placed or {"host", "interface", "ip"} & listening.keys()):
+            listening["host"] = LOOPBACK
+        return options
+
+
+async def _settled(cluster: Any) -> None:
+    await cluster
+
+
+def _fields(path: str) -> dict[str, Any]:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            text = file.read(MiB + 1)
+        if len(text) > MiB:
+            raise yaml.YAMLError("it is larger than the limit of 1 MiB")
+        fields = yaml.safe_load(_decoded(text))
+    except OSError as error:
+        raise NotFoundError(f"Cannot read the cluster file {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+        # Without the line's own text, which may hold a credential.
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", error)
+        raise FormatError(f"{path}{where} is not YAML or JSON: {problem}. Correct it.") from None
+    if not isinstance(fields, dict) or "class" not in fields:
+        raise FormatError(
+            f"{path} names no cluster class. Add one, as in `class: dask_jobqueue.SLURMCluster`."
+        )
+    fields = {name: value for name, value in fields.items() if value is not None or name == "class"}
+    for name, value in fields.items():
+        if name not in _FIELDS:
+            raise FormatError(
+                f"{path} has an unknown field {name!r}. Use {', '.join(_FIELDS)}; the class's own "
+                "arguments go under options."
+            )
+        if type(value) is not _FIELDS[name] or (isinstance(value, int) and value < 1):
+            wanted = {str: "a name", dict: "a mapping", int: "a whole number from 1 up"}
+            raise FormatError(f"In {path}, {name} must be {wanted[_FIELDS[name]]}. Correct it.")
+    return fields
+
+
+def _decoded(text: bytes) -> str:
+    """JSON may be indented with tabs, which YAML forbids."""
+    decoded = text.decode("utf-16" if text[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    return decoded.replace("\t", " ") if decoded.lstrip().startswith("{") else decoded
+
+
+def _cluster_class(name: str, path: str) -> Any:
+    module, _, member = name.replace(":", ".").rpartition(".")
+    if not module or not member.endswith("Cluster"):
+        raise FormatError(
+            f"In {path}, {name!r} is not a Dask cluster class. Give its module and name, as in "
+            "dask_jobqueue.SLURMCluster."
+        )
+    try:
+        return getattr(import_module(module), member)
+    except (ImportError, AttributeError) as error:
+        raise ArgumentError(
+            f"Cannot load {name}, which {path} names: {error}. Check the name, and install its "
+            "package."
+        ) from None
+
+
+def _parameters(kind: Any) -> set[str]:
+    """Subclasses pass on what they do not name themselves."""
+    makers = (
+        [vars(base).get("__init__") for base in kind.__mro__[:-1]]
+        if inspect.isclass(kind)
+        else [kind]
+    )
+    return {name for maker in filter(None, makers) for name in inspect.signature(maker).parameters}

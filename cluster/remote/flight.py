@@ -1,0 +1,120 @@
+"""The tasks of one batch, from their submission to their results."""
+
+import time
+from collections import Counter
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from dask.task_spec import Task
+from distributed import Client, Future, KilledWorker
+
+from tilerank.cluster.executor import Batch, Observer
+from tilerank.cluster.remote.courier import homeless_keys, task_function
+from tilerank.errors import ClusterError
+
+POLL = 0.25
+_QUIET = 5.0
+"""Seconds without news before asking whether any worker could run a task."""
+_RESUBMISSIONS = 1
+"""Of a task that Dask has given up on, while no other task finishes either."""
+
+
+class Flight:
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        batch: Batch,
+        claim: dict[str, int],
+        inbox: SimpleQueue[Any],
+    ) -> None:
+        """`inbox` gets the workers' news of this batch."""
+        self.client, self.batch, self.claim, self.inbox = client, batch, claim, inbox
+        self.function, self.keys = task_function(name), batch.keys(name.partition("@")[0])
+        self.flying: dict[Future[Any], int] = {}
+        self.attempts, self.deaths = Counter[int](), Counter[int]()
+
+    def follow(self, observer: Observer, window: int) -> None:
+        """At most `window` tasks are submitted and not yet collected."""
+        heard, lacking, total = time.monotonic(), "", len(self.keys)
+        while self.flying or len(self.attempts) < total:
+            self._submit(list(range(len(self.attempts), total)[: window - len(self.flying)]))
+            observer.waiting(lacking)
+            try:
+                news = self.inbox.get(timeout=POLL)
+            except Empty:
+                if self.client.status != "running":
+                    raise CancelledError from None
+                if time.monotonic() - heard > _QUIET:
+                    heard, lacking = time.monotonic(), self._lacking()
+                continue
+            heard, lacking = time.monotonic(), ""
+            if isinstance(news, Future):
+                self._collect(news, observer)
+            elif "problem" in news:
+                raise ClusterError(news["problem"])
+            elif "fraction" in news:
+                observer.advanced(news["position"], news["fraction"])
+            else:
+                self._wake()
+
+    def abandon(self) -> None:
+        if self.flying and self.client.status == "running":
+            with suppress(Exception):  # The scheduler may be what failed.
+                self.client.cancel(list(self.flying))
+
+    def _submit(self, positions: list[int]) -> None:
+        if not positions:
+            return
+        graph, keys = dict(self.batch.graph), {}
+        for position in positions:
+            key: Any = self.keys[position]
+            key += (self.attempts[position],) if position in self.attempts else ()
+            self.attempts[position] += 1
+            graph[key] = Task(key, self.function, position, *self.batch.arguments(position))
+            keys[key] = position
+        for future in self.client.get(graph, list(keys), sync=False, resources=self.claim or None):
+            self.flying[future] = keys[future.key]
+            future.add_done_callback(self.inbox.put)
+
+    def _collect(self, future: "Future[Any]", observer: Observer) -> None:
+        if future not in self.flying:
+            return
+        try:
+            result = future.result()
+        except KilledWorker:
+            # Dask blames a death on every task that waited there, not just on those that ran.
+            self.deaths[self.flying[future]] += 1
+            if self.deaths[self.flying[future]] > _RESUBMISSIONS:
+                raise
+            self._again([future])
+            return
+        except RuntimeError as error:
+            if type(error) is RuntimeError and str(error).startswith("The Dask worker"):
+                raise ClusterError(str(error)) from None
+            raise
+        self.deaths.clear()
+        observer.finished(self.flying.pop(future), result)
+        future.release()
+
+    def _again(self, futures: list["Future[Any]"]) -> None:
+        positions = sorted(self.flying.pop(future) for future in futures)
+        self.client.cancel(futures)
+        self._submit(positions)
+
+    def _wake(self) -> None:
+        """Dask looks for a place for homeless tasks when a worker joins, but that is before the
+        worker has made its offer."""
+        homeless = set(self.client.run_on_scheduler(homeless_keys()))
+        if futures := [future for future in self.flying if future.key in homeless]:
+            self._again(futures)
+
+    def _lacking(self) -> str:
+        workers = self.client.scheduler_info(n_workers=-1).get("workers", {}).values()
+        for offer in (worker["resources"] for worker in workers):
+            if all(offer.get(name, 0) >= amount for name, amount in self.claim.items()):
+                self._wake()
+                return ""
+        return "waiting for a Dask worker" + " with room for a task" * bool(workers)

@@ -1,0 +1,44 @@
+"""Noticing a script that its own worker processes would run again."""
+
+import ast
+import inspect
+import multiprocessing
+import sys
+from pathlib import Path
+
+from tilerank.errors import ClusterError
+
+REMEDY = (
+    "Worker processes import the script that starts them, so put its work under "
+    '`if __name__ == "__main__":`.'
+)
+
+
+def check_main_guard() -> None:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        sys.exit(f"tilerank: a worker process ran the script again. {REMEDY}")
+    main = sys.modules["__main__"]
+    script, module = getattr(main, "__file__", None), getattr(main.__spec__, "name", "")
+    if script is None or module.rpartition(".")[2] == "__main__":  # Never imported again.
+        return
+    if not Path(script).is_file():  # Such as <stdin>, which a worker would fail to find.
+        del main.__file__
+        return
+    lines, frame, at_top = [], inspect.currentframe(), False
+    while frame:
+        if frame.f_globals is vars(main):
+            lines.append(frame.f_lineno)
+            at_top |= frame.f_code.co_name == "<module>"
+        frame = frame.f_back
+    if at_top and not _under_any_condition(Path(script), lines):
+        raise ClusterError(f"{script} starts a cluster as soon as it is imported. {REMEDY}")
+
+
+def _under_any_condition(script: Path, lines: list[int]) -> bool:
+    """Any `if` may be the guard. If it is not, the workers find that out."""
+    try:
+        tree = ast.parse(script.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return True
+    conditions = (node for node in ast.walk(tree) if isinstance(node, ast.If | ast.Match))
+    return any(n.lineno <= line <= (n.end_lineno or 0) for n in conditions for line in lines)

@@ -1,0 +1,203 @@
+"""Starting worker processes on this machine, and reaching a scheduler that is already there."""
+
+import logging
+import operator
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+
+from tilerank.cluster.budget import default_limit
+from tilerank.cluster.gpu import card
+from tilerank.cluster.local import local_cores
+from tilerank.cluster.remote.guard import REMEDY, check_main_guard
+from tilerank.errors import ArgumentError, ClusterError, DeviceError, TilerankError
+from tilerank.units import MiB, format_size, parse_size
+
+LOOPBACK = "127.0.0.1"
+_SMALLEST_WORKER = 224 * MiB
+_CONNECT_SECONDS = 10
+
+
+class OwningClient(Client):
+    """Closing it closes its cluster."""
+
+    def close(self, *arguments: Any, **options: Any) -> Any:
+        cluster = getattr(self, "cluster", None)
+        try:
+            return Client.close(self, *arguments, **options)
+        finally:
+            if cluster is not None:
+                cluster.close()
+
+
+def local_cluster(
+    workers: int | None = None,
+    memory: int | str | None = None,
+    *,
+    threads: int | None = None,
+    device: str = "auto",
+    gpu_memory: int | str | None = None,
+    host: str = LOOPBACK,
+    dashboard_address: str | None = None,
+    quiet: bool = False,
+) -> Client:
+    """Start worker processes, and return their active `distributed.Client`. Closing it stops them.
+
+    `memory` and `gpu_memory` are the limits of each worker. Each GPU gets one worker, unless
+    `device` is "cpu". The cores are shared out, unless `threads` gives each worker's number.
+    Everything listens on loopback, unless `host` or `dashboard_address` says otherwise.
+    """
+    if device not in ("auto", "cpu", "gpu"):
+        raise ArgumentError(f"device={device!r} is unknown. Use 'auto', 'cpu' or 'gpu'.")
+    cards = [] if device == "cpu" else _visible_cards(required=device == "gpu")
+    count = (
+        (len(cards) or min(4, local_cores())) if workers is None else _whole(workers, "workers", 0)
+    )
+    if device == "gpu" and count > len(cards):
+        raise DeviceError(
+            f"There are {len(cards)} GPUs for {count} workers, and each GPU takes one. Ask for "
+            "fewer workers."
+        )
+    usual = max(512 * MiB, 2 * default_limit() // max(1, count)) + 2 * card.RUNTIME * bool(cards)
+    limit = usual if memory is None else parse_size(memory)
+    if limit < _SMALLEST_WORKER:
+        raise ArgumentError(
+            f"A Dask worker cannot run in {format_size(limit)}: it holds half of that when idle. "
+            "Give each 256MiB or more."
+        )
+    shared = max(1 + bool(cards), local_cores() // max(1, count))
+    options: dict[str, Any] = {
+        "nthreads": shared if threads is None else _whole(threads, "threads", 1)
+    }
+    protocol = "tls" if Security().require_encryption else "tcp"
+    options |= {"memory_limit": limit, "protocol": protocol}
+    on_card = {} if gpu_memory is None else {"gpu_memory": parse_size(gpu_memory, "gpu_memory")}
+
+    def worker(number: int) -> dict[str, Any]:
+        mine = cards[number : number + 1]
+        settings: dict[str, Any] = {"host": host, "dashboard_address": f"{LOOPBACK}:0"}
+        settings |= {"env": {"CUDA_VISIBLE_DEVICES": "".join(mine)}, "silence_logs": logging.ERROR}
+        settings |= {"resources": {"GPU": 1, **on_card} if mine else None}
+        return {"cls": Nanny, "options": options | settings}
+
+    listening = {"host": host, "port": 0, "dashboard": True, "protocol": protocol}
+    listening["dashboard_address"] = dashboard_address or default_dashboard()
+    check_main_guard()
+    return start(
+        lambda: SpecCluster(
+            {number: worker(number) for number in range(count)},
+            {"cls": Scheduler, "options": listening},
+            worker(len(cards)),  # For `scale` and `adapt`.
+            silence_logs=logging.ERROR,
+        ),
+        quiet,
+        ready=count,
+    )
+
+
+def start(make: Callable[[], Any], quiet: bool, ready: int = 0) -> Client:
+    """A client that owns the cluster which `make` starts."""
+    cluster = None
+    try:
+        with _environment_kept():
+            cluster = make()
+            client = OwningClient(cluster)  # type: ignore[no-untyped-call]
+            if ready:
+                client.wait_for_workers(ready, timeout=120)
+    except BaseException as error:
+        if cluster is not None:
+            with suppress(Exception):
+                cluster.close()
+        if isinstance(error, TilerankError) or not isinstance(error, Exception):
+            raise
+        root: BaseException = error
+        while root.__cause__:
+            root = root.__cause__
+        problem = str(root).strip() or type(root).__name__
+        hint = REMEDY if "Nanny" in f"{error} {root}" else "Check its options."
+        raise ClusterError(
+            f"The Dask cluster did not start: {problem.rstrip('.')}. {hint}"
+        ) from None
+    return _announced(client, quiet)
+
+
+def connect(scheduler: str, quiet: bool) -> Client:
+    """`scheduler` is an address, or the file that a scheduler wrote."""
+    where = {"address": scheduler}
+    if "://" not in scheduler and (":" not in scheduler or Path(scheduler).exists()):
+        where, deadline = {"scheduler_file": scheduler}, time.monotonic() + _CONNECT_SECONDS / 2
+        while not Path(scheduler).is_file():  # Dask would wait for ever.
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"There is no scheduler file {scheduler}. Give the file that `dask scheduler "
+                    "--scheduler-file` wrote, or an address such as tcp://host:8786."
+                )
+            time.sleep(0.2)
+    try:
+        return _announced(Client(**where, timeout=_CONNECT_SECONDS), quiet)
+    except Exception as error:  # Bad addresses, files and certificates fail in many ways.
+        problem = str(error.__cause__ or error).rstrip(".") or type(error).__name__
+        raise ClusterError(
+            f"Cannot reach the Dask scheduler at {scheduler}: {problem}. Check that it is running, "
+            "its address, and Dask's TLS settings if it uses them."
+        ) from None
+
+
+def default_dashboard() -> str:
+    """Dask's usual port, if it is free. Without a host, Dask would listen on every interface."""
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind((LOOPBACK, 8787))
+        return f"{LOOPBACK}:8787"
+    return f"{LOOPBACK}:0"
+
+
+def _announced(client: Client, quiet: bool) -> Client:
+    if not quiet:
+        with suppress(KeyError):  # It serves none.
+            print(f"Dashboard: {client.dashboard_link}", file=sys.stderr, flush=True)
+    return client
+
+
+@contextmanager
+def _environment_kept() -> Iterator[None]:
+    """A nanny sets its worker's variables in this process, which would limit later BLAS to one
+    thread."""
+    names = dask.config.get("distributed.nanny.pre-spawn-environ", {})
+    before = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+def _visible_cards(required: bool) -> list[str]:
+    """Counted in another process, so that this one need not hold CUDA's libraries."""
+    problem = "CuPy is not installed. Install cupy-cuda12x or cupy-cuda13x"
+    if card.has_cupy():
+        script = "import cupy; print(cupy.cuda.runtime.getDeviceCount())"
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+        if not done.returncode and (count := int(done.stdout.split()[-1])):
+            named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            return named[:count] if all(named) else list(map(str, range(count)))
+        problem = "CuPy finds no GPU. Run `tilerank doctor`"
+    if required:
+        raise DeviceError(f"Cannot start GPU workers: {problem}, or use device='cpu'.")
+    return []
+
+
+def _whole(value: Any, name: str, least: int) -> int:
+    with suppress(TypeError):
+        if operator.index(value) >= least:
+            return operator.index(value)
+    raise ArgumentError(f"{name}={value!r} cannot be used. Give a whole number from {least} up.")

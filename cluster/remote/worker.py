@@ -1,0 +1,143 @@
+"""What runs on a worker: its description, its offer to the scheduler, and a batch's tasks.
+
+A worker offers its memory, cores and GPU as Dask resources, and each task claims its share. So
+Dask itself keeps every worker within its limit, whenever it joined and whichever jobs it serves.
+"""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from dask.system import CPU_COUNT
+
+from tilerank.cluster.budget import Limits, Resources, default_limit, process_baseline
+from tilerank.cluster.executor import Batch, Visible
+from tilerank.cluster.gpu import card
+from tilerank.cluster.gpu.choice import runtime_memory, with_gpu
+from tilerank.errors import ClusterError, TilerankError
+from tilerank.units import MiB
+
+MEMORY, CORES, GPU_MEMORY = "tilerank-memory", "tilerank-cores", "tilerank-gpu-memory"
+CORE = 2**20
+"""Units in a core. Whole numbers add up exactly."""
+TOPIC = "tilerank"
+
+_SHARE = 0.7
+"""Workers spill at 70% of their limit, pause at 80% and are killed at 95%."""
+_IDLE, _STORE_CLIENT = 128 * MiB, 64 * MiB
+_LOOKS = (0.5, 1, 2)
+"""Seconds between looks for a path. A network file system may show a new folder late."""
+_REPORT_SECONDS = 1.0
+
+Process = tuple[str, int]
+
+
+def this_process() -> Process:
+    return socket.gethostname(), os.getpid()
+
+
+async def describe(limits: Limits, driver: Process, dask_worker: Any) -> tuple[Process, Resources]:
+    """Starting CUDA takes seconds, during which the worker must go on answering."""
+    resources = _resources(dask_worker, limits, driver)
+    own = _own_gpu_limit(dask_worker)
+    limits = replace(limits, gpu_memory=min(filter(None, [own, limits.gpu_memory]), default=None))
+    return this_process(), await asyncio.to_thread(with_gpu, resources, limits, CPU_COUNT)
+
+
+def _resources(worker: Any, limits: Limits, driver: Process) -> Resources:
+    own = _own_limit(worker)
+    return Resources(
+        limit=min(own, limits.memory or own),
+        cores=worker.state.nthreads,
+        # In the caller's own process, the limit is on what the call adds.
+        baseline=0 if driver == this_process() else process_baseline(_usual(limits.networked)),
+        share=_SHARE,
+        remote=True,
+        networked=limits.networked,
+    )
+
+
+def _usual(networked: bool) -> int:
+    return _IDLE + runtime_memory() + _STORE_CLIENT * networked
+
+
+def _own_limit(worker: Any) -> int:
+    return int(worker.memory_manager.memory_limit or _first_default())
+
+
+def _own_gpu_limit(worker: Any) -> int:
+    return int(worker.state.total_resources.get("gpu_memory", 0))
+
+
+_first_default = cache(default_limit)
+
+
+@dataclass
+class Assignment:
+    """A batch on one worker. It arrives once, however many of the tasks run there."""
+
+    name: str
+    batch: Batch
+    limits: Limits
+    driver: Process
+    stopped: bool = False
+
+    async def begin(self, worker: Any) -> bool:
+        """Returns whether the worker's offer is new."""
+        self.worker = worker
+        await asyncio.to_thread(_check_paths, worker.address, self.batch.paths)
+        offer = {CORES: worker.state.nthreads * CORE, MEMORY: int(_SHARE * _own_limit(worker))}
+        if self.batch.gpu_memory and await self._has_gpu():
+            offer[GPU_MEMORY] = _own_gpu_limit(worker) or card.describe_card().total
+        if self.driver != this_process():
+            offer[MEMORY] = max(0, offer[MEMORY] - _usual(self.limits.networked))
+        if is_new := not offer.items() <= worker.state.total_resources.items():
+            await worker.set_resources(**offer)
+        return is_new
+
+    async def _has_gpu(self) -> bool:
+        _, found = await describe(replace(self.limits, device="auto"), self.driver, self.worker)
+        return found.gpu is not None
+
+    def run(self, position: int, *needs: Any) -> Any:
+        unreported, due = 0.0, time.monotonic() + _REPORT_SECONDS
+
+        def tick(fraction: float) -> None:
+            nonlocal unreported, due
+            if self.stopped:
+                raise CancelledError
+            unreported += fraction
+            if unreported and time.monotonic() > due:
+                news = {"batch": self.name, "position": position, "fraction": unreported}
+                self.worker.log_event(TOPIC, news)
+                unreported, due = 0.0, time.monotonic() + _REPORT_SECONDS
+
+        try:
+            return self.batch.function(self.batch.items[position], tick, *needs)
+        except CancelledError:
+            return None  # Nobody is waiting, and a failure would only fill the log.
+
+
+def _check_paths(address: str, paths: Sequence[Visible]) -> None:
+    """Or a chunk that this worker cannot see would pass for a lost one."""
+    for pause in (*_LOOKS, None):
+        try:
+            unseen = next((path for path in paths if not path.exists()), None)
+        except (TilerankError, OSError) as error:
+            raise ClusterError(
+                f"The Dask worker at {address} cannot reach a path. {error}"
+            ) from None
+        if unseen is None:
+            return
+        time.sleep(pause or 0)
+    raise ClusterError(
+        f"The Dask worker at {address} cannot see {unseen}. Put the inputs, the output and "
+        "scratch= (--scratch) in an object store, or on a file system that every worker has at "
+        "the same path."
+    )

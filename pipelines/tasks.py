@@ -1,0 +1,110 @@
+"""What an executor runs: a stage's kernel on one tile, and the write."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tilerank.cluster.executor import Batch, Tick
+from tilerank.pipelines.dask_operand import DaskSource, block_window, sliced
+from tilerank.pipelines.stage import PartStage, Stage, Tile
+from tilerank.storage.folder import Folder
+from tilerank.storage.parts import PartJournal
+from tilerank.storage.paths import Place
+from tilerank.storage.retry import file_system_stumbled, retried
+from tilerank.storage.view import Window
+
+
+@dataclass(frozen=True)
+class TileTask:
+    """Compute one tile, and hand streams of its blocks to the part's writer.
+
+    Without writers it returns the tile.
+    """
+
+    stage: Stage
+    writers: tuple[Callable[..., Any], ...]
+    folders: tuple[Folder, ...] = ()
+
+    @property
+    def places(self) -> list[Place]:
+        return _places([operand.window for operand in self.stage.operands], self.folders)
+
+    def __call__(self, tile: Tile, tick: Tick, *blocks: Any) -> Any:
+        shape, declared = (len(tile.rows), len(tile.cols)), self.stage.operands[0].window.dtype
+        given = [block_window(block, shape, declared) for block in blocks]
+        if not self.writers:
+            return self.stage.compute(tile, tick, *given)
+        with self.stage.computed(tile, tick, *given) as values:
+            tick(0)  # A job that has stopped writes no more.
+            streams = values if isinstance(values, list) else [tile.blocks(values)]
+            return self.writers[tile.part](*streams)
+
+
+@dataclass(frozen=True)
+class PartTask:
+    """The same for a part. Without a journal, only its summary is wanted."""
+
+    stage: PartStage
+    journal: PartJournal | None
+
+    @property
+    def places(self) -> list[Place]:
+        return _places([self.stage.window], [self.journal.folder] if self.journal else [])
+
+    def __call__(self, tile: Tile, tick: Tick) -> Any:
+        schedule = self.stage.schedule
+        with schedule.processor.task(schedule.threads) as device:
+            part = self.stage.kernel(self.stage.window, tile, device, tick)
+        return self.journal.write(corner(tile), part) if self.journal else part.summary
+
+
+def corner(tile: Tile) -> tuple[int, int]:
+    return tile.rows.start, tile.cols.start
+
+
+def _places(windows: Iterable[Window], folders: Iterable[Folder]) -> list[Place]:
+    """Where a task reads and writes."""
+    stored = (w.base for w in windows if not (w.base.in_memory or isinstance(w.base, DaskSource)))
+    return [*(folder.path for folder in folders), *(path for base in stored for path in base.paths)]
+
+
+def batch_of(
+    name: str,
+    stage: Stage | PartStage,
+    function: Callable[..., Any],
+    items: list[Any],
+    places: list[Place],
+) -> Batch:
+    """Tasks that each hold no more than one of the stage's."""
+    tasks, patient = stage.schedule.tasks, partial(_patiently, function)
+    return Batch(
+        f"tilerank-{name}", patient, items, tasks, stage.cost.memory // tasks, paths=places
+    )
+
+
+def tile_batch(task: TileTask | PartTask, tiles: list[Tile]) -> Batch:
+    stage = task.stage
+    batch = batch_of(stage.name.split()[0], stage, task, tiles, task.places)
+    batch = replace(batch, gpu_memory=stage.schedule.processor.memory)
+    if not isinstance(task, TileTask):
+        return batch
+    batch, window = replace(batch, bulky=not task.writers), task.stage.operands[0].window
+    if not isinstance(window.base, DaskSource):
+        return batch
+    height, width = task.stage.tiling.tile
+    blocks = sliced(window.base.array, window).rechunk((height, width)).to_delayed()
+    needs = [blocks[tile.rows.start // height, tile.cols.start // width].key for tile in tiles]
+    return replace(batch, needs=needs, graph=blocks[0, 0].__dask_graph__())
+
+
+def _patiently(function: Callable[..., Any], item: Any, tick: Tick, *needs: Any) -> Any:
+    def sleep(seconds: float) -> None:
+        for _ in range(10):
+            time.sleep(seconds / 10)
+            tick(0)
+
+    return retried(lambda: function(item, tick, *needs), file_system_stumbled, sleep)

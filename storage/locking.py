@@ -1,0 +1,97 @@
+"""One writer at a time: the system's lock on a file, or an expiring lease on an object."""
+
+import json
+import os
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from tilerank.errors import StorageError, storage_errors
+from tilerank.storage import posix
+from tilerank.storage.holder import is_dead, this_process
+from tilerank.storage.remote.url import Url
+
+BEAT = 2.0
+"""Seconds between a running job's signs of life."""
+LEASE = 30.0
+"""Seconds of silence after which it counts as dead."""
+
+
+class FileLock:
+    """Free as soon as its process dies."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.made = [parent for parent in path.parents[1:] if not parent.exists()]
+
+    def acquire(self) -> bool:
+        with storage_errors(f"create {self.path.parent}"):
+            self.descriptor = posix.lock(self.path)
+        return self.descriptor is not None
+
+    def renew(self) -> bool:
+        """False if someone has removed the file, so that it keeps nobody out."""
+        assert self.descriptor is not None
+        with suppress(FileNotFoundError):
+            return os.path.samestat(os.fstat(self.descriptor), self.path.stat())
+        return False
+
+    def release(self, tidy: bool) -> None:
+        assert self.descriptor is not None
+        with suppress(OSError):
+            if tidy and self.renew():
+                self.path.unlink()
+                for folder in (self.path.parent, *self.made):  # As far as they are empty.
+                    folder.rmdir()
+        os.close(self.descriptor)
+
+
+class Lease:
+    """Every change of the object is a conditional put, so of two contenders one wins."""
+
+    def __init__(self, url: Url) -> None:
+        self.url, self.mutex = url, threading.Lock()
+        self.held: bytes | None = None
+        self.attempted: list[bytes] = []
+
+    def acquire(self) -> bool:
+        """Waits for a dead holder's lease to run out, or for a live one's next sign."""
+        found = self.url.get("")
+        if found is not None:
+            deadline = time.monotonic() + _patience(found)
+            while time.monotonic() < deadline:
+                time.sleep(BEAT / 4)
+                if (now := self.url.get("")) != found:
+                    return now is None and self._swap(None)
+        return self._swap(found)
+
+    def renew(self) -> bool:
+        with self.mutex:
+            # A put whose answer was lost may have been carried out.
+            if self.attempted and (found := self.url.get("")) in self.attempted:
+                self.held = found
+            return self.held is not None and self._swap(self.held)
+
+    def release(self, tidy: bool) -> None:
+        with suppress(StorageError):  # Then it expires.
+            if self.renew():
+                self.url.delete([""])
+
+    def _swap(self, expected: bytes | None) -> bool:
+        terms = {**this_process(), "renewed": time.time(), "nonce": uuid.uuid4().hex}
+        self.attempted.append(data := json.dumps(terms).encode())
+        self.held = data if self.url.put_if(data, expected) else None
+        self.attempted.clear()
+        return self.held is not None
+
+
+def _patience(lease: bytes) -> float:
+    """The holder's clock may shorten the wait, but never to less than a few of its beats."""
+    try:
+        terms = dict(json.loads(lease))
+        left = float(terms["renewed"]) + LEASE - time.time()
+    except (ValueError, KeyError, TypeError):
+        return LEASE
+    return 0 if is_dead(terms) else min(LEASE, max(3 * BEAT, left))
