@@ -1,14 +1,30 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+CUPY ?= cupy-cuda13x
+GPU_PYTHON ?= $(BIN)/python
+SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-cluster gpu-check lint bench clean
 
 demo: $(VENV)/.has-package
 	$(BIN)/tilerank demo
 
-test: lint
+test: lint $(VENV)/real-cupy
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Needs root, for network namespaces. It installs what is missing from Debian's packages.
+test-cluster: $(VENV)/.has-dev
+	$(SUDO) sh -c 'for program in ip ss munged slurmctld slurmd sbatch; do command -v $$program; done \
+		| wc -l | grep -qx 6 || { apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq -y --no-install-recommends iproute2 munge slurmctld slurmd slurm-client; }'
+	$(SUDO) $(BIN)/pytest -p no:cacheprovider tests/sites
+
+# With GPU_PYTHON=python3, it uses an environment that has tilerank, CuPy, pytest and hypothesis.
+gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.has-cupy)
+	$(GPU_PYTHON) -m tilerank doctor
+	$(GPU_PYTHON) benchmarks/gpu.py
+	$(GPU_PYTHON) -m pytest tests/cluster/gpu
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -19,6 +35,7 @@ lint: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/product.py
 	$(BIN)/python benchmarks/compression.py
+	$(BIN)/python benchmarks/cluster.py
 
 clean:
 	rm -rf $(VENV) dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
@@ -29,6 +46,15 @@ $(BIN)/pip:
 
 $(VENV)/.has-package: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+# Unpacked where nothing imports it, for the test of the double's signatures.
+$(VENV)/real-cupy: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ $(CUPY) cuda-pathfinder \
+		|| echo "There is no CuPy for this system, so the test of its signatures is skipped."
+
+$(VENV)/.has-cupy: $(VENV)/.has-dev
+	$(BIN)/pip install --quiet '$(CUPY)[ctk]'
 	@touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip

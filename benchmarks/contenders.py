@@ -39,6 +39,26 @@ def tilerank(a, b, c, memory, form="plain"):
     return run
 
 
+def workers(a, b, c, memory, count):
+    """One-thread worker processes, without their start. The peak is the largest worker's."""
+    import tilerank as tr
+    from tilerank.cluster.budget import peak_resident_memory
+
+    client = tr.local_cluster(int(count), memory, threads=1, device="cpu", quiet=True)
+    before = client.run(os.getpid)
+
+    def peak():
+        with client:
+            assert client.run(os.getpid) == before, "a worker was restarted"
+            return max(client.run(peak_resident_memory).values())
+
+    def run():
+        tr.matmul(a, b).save(c, progress=False)
+
+    run.peak = peak
+    return run
+
+
 def dask(a, b, c):
     import dask.array as da
     import zarr  # noqa: F401
@@ -107,4 +127,5 @@ if __name__ == "__main__":
     seconds = time.perf_counter() - start
     from tilerank.cluster.budget import peak_resident_memory
 
-    print(json.dumps({"seconds": seconds, "peak_memory": peak_resident_memory()}))
+    peak = getattr(call, "peak", peak_resident_memory)()
+    print(json.dumps({"seconds": seconds, "peak_memory": peak}))

@@ -63,9 +63,9 @@ class Bench:
     def call(self, a, b, *more):
         return self.contender("tilerank", a, b, self.out, MEMORY, *more)
 
-    def command(self, a, b):
+    def command(self, a, b, *more):
         line = ["-m", "tilerank", "matmul", a, b, "-o", self.out, "--memory", MEMORY, "--json"]
-        return partial(self._measure, line, whole=True)
+        return partial(self._measure, [*line, *more], whole=True)
 
     def _measure(self, arguments, whole):
         shutil.rmtree(self.out.parent, ignore_errors=True)
@@ -210,22 +210,22 @@ CASES = {
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+def main(cases, about):
+    parser = argparse.ArgumentParser(description=about.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true", help="skip stock Dask and Cubed")
     parser.add_argument("--folder", help="on the disk to measure; needs 25 GiB with the peers")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"unknown case {unknown.pop()}; choose from {', '.join(CASES)}")
+    if unknown := set(arguments.cases) - set(cases):
+        parser.error(f"unknown case {unknown.pop()}; choose from {', '.join(cases)}")
     blas = threadpool_info()[0]
     print(f"{os.cpu_count()} cores, {blas['internal_api']} {blas.get('architecture', '')}")
-    for name in arguments.cases or CASES:
+    for name in arguments.cases or cases:
         print(name, flush=True)
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            CASES[name](Bench(Path(folder), arguments.rounds, not arguments.no_peers))
+            cases[name](Bench(Path(folder), arguments.rounds, not arguments.no_peers))
 
 
 if __name__ == "__main__":
-    main()
+    main(CASES, __doc__)

@@ -1,7 +1,10 @@
 """A cluster that a YAML or JSON file describes (docs/clusters.md)."""
 
 import inspect
+import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -9,7 +12,7 @@ from typing import Any
 
 import dask.config
 import yaml
-from distributed import Client
+from distributed import Client, SpecCluster, Status
 
 from tilerank.cluster.remote.launch import LOOPBACK, default_dashboard, start
 from tilerank.errors import ArgumentError, FormatError, NotFoundError
@@ -46,16 +49,18 @@ class ClusterFile:
         client = start(lambda: self.kind(**options), quiet)
         cluster: Any = client.cluster
         try:
+            if self.workers or not cluster.plan:  # A job is waiting, so one is wanted in any case.
+                with _unlogged():
+                    cluster.scale(self.workers or 1)
+                    cluster.sync(_started, cluster)
             if self.adapt is not None:
                 cluster.adapt(**self.adapt)
-            elif self.workers or not cluster.plan:
-                cluster.scale(self.workers or 1)
-                if hasattr(cluster, "worker_spec"):  # Or a refused job would only be logged.
-                    cluster.sync(_settled, cluster)
         except Exception as error:  # Each kind of cluster has errors of its own.
-            client.close()
+            with suppress(Exception), _unlogged():
+                client.close()
+            problem = str(error).rpartition("stderr:")[2].strip().rstrip(".")
             raise ArgumentError(
-                f"The cluster could not get workers: {str(error).strip()}\nCheck the cluster file."
+                f"The cluster cannot get workers: {problem}. Check the cluster file."
             ) from None
         return client
 
@@ -75,11 +80,32 @@ class ClusterFile:
         listening.setdefault("dashboard_address", default_dashboard())
         if not (placed or {"host", "interface", "ip"} & listening.keys()):
             listening["host"] = LOOPBACK
+            if hasattr(self.kind, "job_cls"):  # A queue's workers would listen everywhere.
+                more = options.get("worker_extra_args") or settings.get("worker-extra-args") or []
+                options["worker_extra_args"] = ["--host", LOOPBACK, *more]
         return options
 
 
-async def _settled(cluster: Any) -> None:
-    await cluster
+async def _started(cluster: Any) -> None:
+    """Raises if a queue refuses a job, which Dask would only log."""
+    try:
+        await cluster
+        for worker in list(cluster.workers.values()) if isinstance(cluster, SpecCluster) else ():
+            await worker
+    except Exception:
+        for name, worker in list(getattr(cluster, "workers", {}).items()):
+            if worker.status == Status.created:  # Cancelling it would fail, and leave the others.
+                cluster.workers.pop(name).status = Status.failed
+        raise
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _fields(path: str) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import dask.config
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 
 from tilerank.cluster.budget import default_limit
@@ -30,8 +29,10 @@ _CONNECT_SECONDS = 10
 class OwningClient(Client):
     """Closing it closes its cluster."""
 
+    owned: Any = None
+
     def close(self, *arguments: Any, **options: Any) -> Any:
-        cluster = getattr(self, "cluster", None)
+        cluster, self.owned = self.owned, None
         try:
             return Client.close(self, *arguments, **options)
         finally:
@@ -111,6 +112,7 @@ def start(make: Callable[[], Any], quiet: bool, ready: int = 0) -> Client:
         with _environment_kept():
             cluster = make()
             client = OwningClient(cluster)  # type: ignore[no-untyped-call]
+            client.owned = cluster
             if ready:
                 client.wait_for_workers(ready, timeout=120)
     except BaseException as error:
@@ -171,14 +173,13 @@ def _announced(client: Client, quiet: bool) -> Client:
 def _environment_kept() -> Iterator[None]:
     """A nanny sets its worker's variables in this process, which would limit later BLAS to one
     thread."""
-    names = dask.config.get("distributed.nanny.pre-spawn-environ", {})
-    before = {name: os.environ.get(name) for name in names}
+    before = dict(os.environ)
     try:
         yield
     finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _visible_cards(required: bool) -> list[str]:

@@ -79,7 +79,10 @@ class CpuSearch(Search):
         speed = 1 + 0.9 * (schedule.threads - 1)
         uncached = 1 + 0.3 * (panels > 6 * MiB)
         blas_seconds, other_seconds = self._computing
-        work = blas_seconds / speed + self.read_seconds * uncached + other_seconds
+        # The thread that reads takes one core of the task's, and does not stop the others.
+        fetching = self.read_seconds * uncached
+        work = np.maximum(blas_seconds / speed + fetching / max(1, schedule.threads / 2), fetching)
+        work = work + other_seconds
         work = work + resources.networked * self.read * costs.NETWORK_SECONDS / schedule.movers
         # Tiles on the diagonal are half the work, and fill the gaps that the others leave.
         halves = np.maximum(1, 2 * self.full + self.diagonal)

@@ -54,7 +54,6 @@ def test_a_local_cluster_is_on_loopback_with_tls_and_leaves_nothing(bucket, here
 def test_each_gpu_gets_one_worker_and_only_those_compute(here, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(DOUBLES))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    monkeypatch.syspath_prepend(DOUBLES)
     monkeypatch.setattr(card, "has_cupy", lambda: True)
     with pytest.raises(DeviceError, match="1 GPUs for 2 workers"):
         tr.local_cluster(2, device="gpu")
@@ -66,12 +65,8 @@ def test_each_gpu_gets_one_worker_and_only_those_compute(here, monkeypatch):
             report = tr.matmul(a, a).save("c.zarr", gpu_memory="2MiB").report
             factors = tr.compress(w, "f.bllr", tol=1e-5, block=100)
         assert_product(tr.matmul(a, a.T).compute(), a, a.T)
+        monkeypatch.setattr(card, "has_cupy", lambda: False)
         assert "Double" in str(tr.doctor().processes[max(seen, key=seen.get)])
-    for name in [
-        name for name in sys.modules if name.startswith(("cupy", "tilerank.cluster.gpu."))
-    ]:
-        if name.split(".")[-1] not in ("card", "choice", "processor"):
-            monkeypatch.delitem(sys.modules, name)
     computing = (t for t in stream.data if "multiply" in str(t["key"]) or "factor" in str(t["key"]))
     assert {seen[task["worker"]] for task in computing} == {"3"}
     assert report.device == factors.report.device == "gpu"
