@@ -78,11 +78,13 @@ class ClusterFile:
         else:
             return options
         listening.setdefault("dashboard_address", default_dashboard())
+        ours = ["--dashboard-address", f"{LOOPBACK}:0"]
         if not (placed or {"host", "interface", "ip"} & listening.keys()):
             listening["host"] = LOOPBACK
-            if hasattr(self.kind, "job_cls"):  # A queue's workers would listen everywhere.
-                more = options.get("worker_extra_args") or settings.get("worker-extra-args") or []
-                options["worker_extra_args"] = ["--host", LOOPBACK, *more]
+            ours += ["--host", LOOPBACK]
+        if hasattr(self.kind, "job_cls"):  # A queue's workers would listen everywhere.
+            more = options.get("worker_extra_args") or settings.get("worker-extra-args") or []
+            options["worker_extra_args"] = [*ours, *more]
         return options
 
 
