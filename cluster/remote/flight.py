@@ -117,4 +117,11 @@ class Flight:
             if all(offer.get(name, 0) >= amount for name, amount in self.claim.items()):
                 self._wake()
                 return ""
+        owned: Any = getattr(self.client, "owned", None)
+        asked, is_fixed = getattr(owned, "worker_spec", None), not getattr(owned, "_adaptive", None)
+        if asked and is_fixed and not owned.workers:  # Nobody else would start more.
+            raise ClusterError(
+                "All of the cluster's workers have ended, perhaps at the queue's time limit. Run "
+                "the same command again: it resumes."
+            )
         return "waiting for a Dask worker" + " with room for a task" * bool(workers)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+from distributed.deploy import Cluster
 
 from tilerank.cluster.budget import default_limit
 from tilerank.cluster.gpu import card
@@ -38,6 +39,13 @@ class OwningClient(Client):
         finally:
             if cluster is not None:
                 cluster.close()
+
+
+class ProcessCluster(SpecCluster):
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        """Nannies restart their workers. `SpecCluster` would close one for good if its worker was
+        away 15 seconds after a death, even on its way back from a second."""
+        Cluster._update_worker_status(self, op, msg)
 
 
 def local_cluster(
@@ -94,7 +102,7 @@ def local_cluster(
     listening["dashboard_address"] = dashboard_address or default_dashboard()
     check_main_guard()
     return start(
-        lambda: SpecCluster(
+        lambda: ProcessCluster(
             {number: worker(number) for number in range(count)},
             {"cls": Scheduler, "options": listening},
             worker(len(cards)),  # For `scale` and `adapt`.

@@ -74,10 +74,16 @@ def test_jobs_run_in_the_queue_and_leave_it_empty(node, here):
     Path("fixed.yaml").write_text(CLUSTER.format(queue="main", size="workers: 2"))
     node.tilerank("matmul a.zarr a.zarr -o c.zarr --cluster fixed.yaml --detach")
     wait_until(lambda: len(queued()) == 2)
-    wait_until(lambda: tr.status("c.zarr").doing == "multiply")
-    for line in node.run("ss", "-Hltnp").stdout.splitlines():
-        assert "slurm" in line or line.split()[3].startswith("127.0.0.1:"), line
-    wait_until(lambda: tr.status("c.zarr").state == "complete")
+    listening = set()
+
+    def is_complete():
+        lines = node.run("ss", "-Hltnp").stdout.splitlines()
+        listening.update(line.split()[3] for line in lines if "python" in line)
+        return tr.status("c.zarr").state == "complete"
+
+    wait_until(is_complete)
+    assert len(listening) >= 5
+    assert all(address.startswith("127.0.0.1:") for address in listening)
     wait_until(lambda: not queued() and not list(Path(tempfile.gettempdir()).glob("tilerank-*")))
     assert_product(zarr.open_array("c.zarr")[::299], a[::299].compute(), a.compute())
 
