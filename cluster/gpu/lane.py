@@ -45,7 +45,9 @@ class Lane:
         if array.ndim == 2 and array.flags.f_contiguous and not array.flags.c_contiguous:
             return self.upload(array.T).T
         resident = self.spare(array)
-        resident.set(np.ascontiguousarray(array))  # From pageable memory, it is read at once.
+        resident.set(source := np.ascontiguousarray(array))
+        self.arithmetic.synchronize()  # `set` may return first, and keeps no hold on its source.
+        del source
         return resident
 
     def download(self, array: Resident) -> Array:

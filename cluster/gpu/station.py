@@ -20,6 +20,9 @@ from tilerank.cluster.gpu.processor import Gpu
 from tilerank.errors import DeviceError, MemoryLimitError
 from tilerank.units import format_size
 
+_GRAIN = 512
+"""The pool rounds every size up to a multiple of this."""
+
 
 class Station:
     def __init__(self, share: Gpu) -> None:
@@ -42,7 +45,7 @@ class Station:
             ):
                 # The pool keeps this block for the stream, and cuts the task's arrays from it.
                 # Blocks of the sizes that earlier tasks needed would add up instead.
-                self._malloc(memory)
+                self._malloc(memory - memory % _GRAIN)
                 try:
                     yield lane
                 finally:

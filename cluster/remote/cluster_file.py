@@ -110,13 +110,23 @@ def _unlogged() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
+class _Loader(yaml.SafeLoader):
+    """YAML reads 4:00:00 as the number 14400, which Slurm would take for minutes."""
+
+    def construct_whole(self, node: yaml.ScalarNode) -> Any:
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole)
+
+
 def _fields(path: str) -> dict[str, Any]:
     try:
         with Path(path).expanduser().open("rb") as file:
             text = file.read(MiB + 1)
         if len(text) > MiB:
             raise yaml.YAMLError("it is larger than the limit of 1 MiB")
-        fields = yaml.safe_load(_decoded(text))
+        fields = yaml.load(_decoded(text), _Loader)
     except OSError as error:
         raise NotFoundError(f"Cannot read the cluster file {path}: {error.strerror}.") from None
     except (yaml.YAMLError, UnicodeError, RecursionError) as error:

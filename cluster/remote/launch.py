@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
-from distributed.deploy import Cluster
+from distributed.deploy.cluster import Cluster
 
 from tilerank.cluster.budget import default_limit
 from tilerank.cluster.gpu import card
@@ -102,7 +102,7 @@ def local_cluster(
     listening["dashboard_address"] = dashboard_address or default_dashboard()
     check_main_guard()
     return start(
-        lambda: ProcessCluster(
+        lambda: ProcessCluster(  # type: ignore[no-untyped-call]
             {number: worker(number) for number in range(count)},
             {"cls": Scheduler, "options": listening},
             worker(len(cards)),  # For `scale` and `adapt`.

@@ -57,7 +57,7 @@ class GpuSearch(Search):
         assert resources.gpu
         area, lines, movers = self._area(tiles), self.rows + self.cols, schedule.movers
         panels = lines * self.depth.astype(float) * arithmetic.panel.itemsize
-        on_card = (area + lines) * arithmetic.work.itemsize + 2 * panels + 4 * KiB
+        on_card = (area + lines) * arithmetic.work.itemsize + 2 * panels + 8 * KiB
         tasks = np.maximum(1, self.full + self.diagonal)
         at_once = np.minimum(schedule.tasks, tasks)
 

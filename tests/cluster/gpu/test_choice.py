@@ -76,7 +76,7 @@ def test_the_double_catches_mixed_arrays_and_a_missing_fence(double):
             lane.allocate(card.CHECKING.limit + 1)
     b = sample((300, 64), "f4", 1)
     with small_tiles(), mock.patch.object(type(lane), "fence"), pytest.raises(Exception):  # noqa: B017, PT011
-        assert_product(tr.matmul(A, b).compute(gpu_memory="32KiB"), A, b)
+        assert_product(tr.matmul(A, b).compute(gpu_memory="36KiB"), A, b)
     with small_tiles():
-        assert_product(tr.matmul(A, b).compute(gpu_memory="32KiB"), A, b)
+        assert_product(tr.matmul(A, b).compute(gpu_memory="36KiB"), A, b)
     assert not [t for t in threading.enumerate() if t.name.startswith("tilerank-read")]

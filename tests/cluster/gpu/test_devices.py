@@ -173,7 +173,7 @@ def test_matrices_far_larger_than_the_limit_stream_through_it(pool_peak, here, m
     monkeypatch.setattr(gpu_tiling, "_PIECE", 64 * KiB)
     a, b = sample((900, 1100)), sample((1100, 700), seed=1)
     report = tr.matmul(a, b).save("c.zarr", device="gpu", gpu_memory="1MiB").report
-    assert MiB / 4 < pool_peak() <= report.plan.peak_gpu_memory + KiB <= MiB + KiB
+    assert MiB / 4 < pool_peak() <= report.plan.peak_gpu_memory <= MiB
     assert_product(zarr.open_array("c.zarr")[:], a, b)
 
 
@@ -191,7 +191,7 @@ def test_factors_larger_than_the_limit_stream_through_it(pool_peak, here):
 def test_compression_of_full_rank_blocks_keeps_to_its_plan(pool_peak, here):
     w = with_spectrum((1024, 1024), 0.985 ** np.arange(1024), "c16")
     plan = tr.compress(w, "f.bllr", rank=300, block=512, device="gpu").report.plan
-    assert 0 < pool_peak() <= plan.peak_gpu_memory + KiB
+    assert 0 < pool_peak() <= plan.peak_gpu_memory
 
 
 def test_the_host_limit_does_not_bound_the_tile(gpu):

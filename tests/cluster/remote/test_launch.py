@@ -133,6 +133,11 @@ def test_a_cluster_file_as_editors_save_it(here, encoding):
         )
 
 
+def test_an_unquoted_time_stays_a_time(here):
+    (here / "c.yaml").write_text("class: dask_jobqueue.PBSCluster\noptions:\n  walltime: 4:00:00")
+    assert ClusterFile.read("c.yaml").options == {"walltime": "4:00:00"}
+
+
 def test_a_queue_s_scheduler_is_on_loopback_unless_told_otherwise():
     from dask_jobqueue import SLURMCluster
 

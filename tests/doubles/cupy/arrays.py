@@ -72,8 +72,8 @@ class ndarray:
     def set(self, arr, stream=None):
         assert (type(arr), arr.dtype, arr.shape) == (np.ndarray, self.dtype, self.shape)
         assert self.flags.c_contiguous
-        values, source = self.values, arr.copy()
-        cuda.current_stream().push(lambda: np.copyto(values, source))
+        values = self.values
+        cuda.current_stream().push(lambda: np.copyto(values, arr))
 
     def get(self):
         cuda.current_stream().synchronize()
