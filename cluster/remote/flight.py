@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from concurrent.futures import CancelledError
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -35,6 +36,7 @@ class Flight:
         self.function, self.keys = task_function(name), batch.keys(name.partition("@")[0])
         self.flying: dict[Future[Any], int] = {}
         self.attempts, self.deaths = Counter[int](), Counter[int]()
+        self.fetchers = ThreadPoolExecutor(4, thread_name_prefix="tilerank-fetch")
 
     def follow(self, observer: Observer, window: int) -> None:
         """At most `window` tasks are submitted and not yet collected."""
@@ -51,8 +53,8 @@ class Flight:
                     heard, lacking = time.monotonic(), self._lacking()
                 continue
             heard, lacking = time.monotonic(), ""
-            if isinstance(news, Future):
-                self._collect(news, observer)
+            if isinstance(news, tuple):
+                self._collect(news[0], news[1].result, observer)
             elif "problem" in news:
                 raise ClusterError(news["problem"])
             elif "fraction" in news:
@@ -61,6 +63,7 @@ class Flight:
                 self._wake()
 
     def abandon(self) -> None:
+        self.fetchers.shutdown(wait=False, cancel_futures=True)
         if self.flying and self.client.status == "running":
             with suppress(Exception):  # The scheduler may be what failed.
                 self.client.cancel(list(self.flying))
@@ -77,13 +80,22 @@ class Flight:
             keys[key] = position
         for future in self.client.get(graph, list(keys), sync=False, resources=self.claim or None):
             self.flying[future] = keys[future.key]
-            future.add_done_callback(self.inbox.put)
+            future.add_done_callback(self._fetch)
 
-    def _collect(self, future: "Future[Any]", observer: Observer) -> None:
+    def _fetch(self, future: "Future[Any]") -> None:
+        """On other threads: if a result is lost with its worker, this waits until it is made again,
+        which may take `_wake`."""
+        with suppress(RuntimeError):  # The flight is over.
+            fetching = self.fetchers.submit(future.result)
+            fetching.add_done_callback(lambda outcome: self.inbox.put((future, outcome)))
+
+    def _collect(
+        self, future: "Future[Any]", outcome: Callable[[], Any], observer: Observer
+    ) -> None:
         if future not in self.flying:
             return
         try:
-            result = future.result()
+            result = outcome()
         except KilledWorker:
             # Dask blames a death on every task that waited there, not just on those that ran.
             self.deaths[self.flying[future]] += 1
