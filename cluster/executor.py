@@ -21,6 +21,11 @@ class Visible(Protocol):
     def exists(self) -> bool: ...
 
 
+class Stamped(Protocol):
+    def stamp(self) -> str | None:
+        """The same on every host that sees the same content, or None if there is no telling."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """Independent tasks: `function(item, tick)` for each item, started in their order."""
@@ -40,6 +45,8 @@ class Batch:
     graph: Mapping[Key, Any] = field(default_factory=dict)
     paths: Sequence[Visible] = ()
     """Files and folders that every worker must see."""
+    unchecked: Sequence[Stamped] = ()
+    """Those among them whose content no checksum vouches for."""
 
     def keys(self, name: str) -> list[Key]:
         """Dask starts otherwise equal tasks in descending order of their keys, as text."""

@@ -2,14 +2,14 @@
 
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tqdm import tqdm
 
-from tilerank.errors import ClusterError, IncompleteError, StorageError
+from tilerank.errors import ClusterError, IncompleteError, StorageError, TilerankError
 from tilerank.storage import locking
-from tilerank.storage.activity import CANCEL, Activity
+from tilerank.storage.activity import CANCEL, STATUS, Activity
 from tilerank.storage.formats import open_path
 from tilerank.storage.paths import Location, Place, StorageOptions, locate
 from tilerank.storage.workspace import Workspace
@@ -33,6 +33,8 @@ class Status:
     driver: str | None = None
     dashboard: str | None = None
     cause: str | None = None
+    has_earlier_result: bool = False
+    """Whether what the job was to replace is still there, and whole."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -48,17 +50,22 @@ class Status:
         )
         rows = {"progress": progress, "driver": self.driver, "dashboard": self.dashboard}
         rows |= {"cause": self.cause, "kept": kept or None}
+        rows |= {"output": "the earlier result is intact" if self.has_earlier_result else None}
         lines = [f"  {name:<10} {value}" for name, value in rows.items() if value]
         return "\n".join([f"{self.path}: {self.state}", *lines])
 
 
 def status(dest: Location, *, storage_options: StorageOptions = None) -> Status:
     """How the job that writes `dest` is doing, from any machine that sees the store."""
-    return _status(locate(dest, storage_options))
+    found = _status(place := locate(dest, storage_options))
+    return replace(found, has_earlier_result=found.state != "complete" and _opens(place))
 
 
 def cancel(dest: Location, *, storage_options: StorageOptions = None) -> Status:
-    """Ask the job that writes `dest` to stop, and wait until it has. The same call resumes it."""
+    """Ask the job that writes `dest` to stop, and wait until it has. The same call resumes it.
+
+    Of a job that has ended with no work to resume, this removes the last trace.
+    """
     place = locate(dest, storage_options)
     root, deadline = Workspace(place).root, time.monotonic() + _PATIENCE
     if (asked := Activity.read(root)) and asked.is_running:
@@ -78,7 +85,18 @@ def cancel(dest: Location, *, storage_options: StorageOptions = None) -> Status:
             return Status(str(place), "cancelled")  # It had nothing to keep.
         if asked.is_asked_to_stop(root):
             root.delete([CANCEL])
-    return _status(place)
+    elif asked and (workspace := Workspace(place)).record is None:
+        with workspace.locked():
+            root.delete([CANCEL, STATUS])
+        if not place.exists():
+            return Status(str(place), "cancelled")
+    return status(place)
+
+
+def _opens(place: Place) -> bool:
+    with suppress(TilerankError):
+        return bool(open_path(place))
+    return False
 
 
 def _status(place: Place) -> Status:

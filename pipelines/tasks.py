@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,9 +12,11 @@ from tilerank.cluster.executor import Batch, Tick
 from tilerank.pipelines.dask_operand import DaskSource, block_window, sliced
 from tilerank.pipelines.stage import PartStage, Stage, Tile
 from tilerank.storage.folder import Folder
+from tilerank.storage.formats import checksummed
 from tilerank.storage.parts import PartJournal
 from tilerank.storage.paths import Place
 from tilerank.storage.retry import file_system_stumbled, retried
+from tilerank.storage.stamp import Unchecked
 from tilerank.storage.view import Window
 
 
@@ -30,8 +32,8 @@ class TileTask:
     folders: tuple[Folder, ...] = ()
 
     @property
-    def places(self) -> list[Place]:
-        return _places([operand.window for operand in self.stage.operands], self.folders)
+    def windows(self) -> list[Window]:
+        return [operand.window for operand in self.stage.operands]
 
     def __call__(self, tile: Tile, tick: Tick, *blocks: Any) -> Any:
         shape, declared = (len(tile.rows), len(tile.cols)), self.stage.operands[0].window.dtype
@@ -52,8 +54,12 @@ class PartTask:
     journal: PartJournal | None
 
     @property
-    def places(self) -> list[Place]:
-        return _places([self.stage.window], [self.journal.folder] if self.journal else [])
+    def windows(self) -> list[Window]:
+        return [self.stage.window]
+
+    @property
+    def folders(self) -> list[Folder]:
+        return [self.journal.folder] if self.journal else []
 
     def __call__(self, tile: Tile, tick: Tick) -> Any:
         schedule = self.stage.schedule
@@ -64,12 +70,6 @@ class PartTask:
 
 def corner(tile: Tile) -> tuple[int, int]:
     return tile.rows.start, tile.cols.start
-
-
-def _places(windows: Iterable[Window], folders: Iterable[Folder]) -> list[Place]:
-    """Where a task reads and writes."""
-    stored = (w.base for w in windows if not (w.base.in_memory or isinstance(w.base, DaskSource)))
-    return [*(folder.path for folder in folders), *(path for base in stored for path in base.paths)]
 
 
 def batch_of(
@@ -88,8 +88,12 @@ def batch_of(
 
 def tile_batch(task: TileTask | PartTask, tiles: list[Tile]) -> Batch:
     stage = task.stage
-    batch = batch_of(stage.name.split()[0], stage, task, tiles, task.places)
-    batch = replace(batch, gpu_memory=stage.schedule.processor.memory)
+    bases = [window.base for window in task.windows]
+    stored = [base for base in bases if not (base.in_memory or isinstance(base, DaskSource))]
+    places = [*(f.path for f in task.folders), *(path for base in stored for path in base.paths)]
+    unchecked = [Unchecked(path) for base in stored if not checksummed(base) for path in base.paths]
+    batch = batch_of(stage.name.split()[0], stage, task, tiles, places)
+    batch = replace(batch, gpu_memory=stage.schedule.processor.memory, unchecked=unchecked)
     if not isinstance(task, TileTask):
         return batch
     batch, window = replace(batch, bulky=not task.writers), task.stage.operands[0].window

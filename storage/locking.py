@@ -78,6 +78,7 @@ class Lease:
         with suppress(StorageError):  # Then it expires.
             if self.renew():
                 self.url.delete([""])
+                self.url.parents[0].remove_folders()
 
     def _swap(self, expected: bytes | None) -> bool:
         terms = {**this_process(), "renewed": time.time(), "nonce": uuid.uuid4().hex}

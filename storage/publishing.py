@@ -87,14 +87,19 @@ class Copying:
             check()
             (result / keys[0]).copy_to(target / keys[1])
 
+        def delete(key: str) -> None:
+            check()
+            target.delete([key])
+
         if result.is_file():
             copy(("", ""))
             return
         arrays = _arrays(result)
         chunks = _chunks(arrays)
         old = target.entries().keys()
-        target.delete(key for key in old if key.rpartition("/")[2] in MARKS[:-1])
-        target.delete(old - set(chunks.values()))
+        marks = {key for key in old if key.rpartition("/")[2] in MARKS[:-1]}
+        share(delete, list(marks), REQUESTS)
+        share(delete, list(old - marks - set(chunks.values())), REQUESTS)
         share(copy, list(chunks.items()), REQUESTS)
         last = [f"{prefix}{name}" for prefix in arrays for name in (CHECKSUMS, METADATA)]
         for key in dict.fromkeys([*last, METADATA]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shutil
+import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,7 @@ from tilerank.errors import (
     OutputExistsError,
     SupersededError,
 )
-from tilerank.storage import posix
+from tilerank.storage import locking, posix
 from tilerank.storage.activity import CANCEL, STATUS
 from tilerank.storage.destination import workspace_path
 from tilerank.storage.folder import LocalFolder
@@ -105,12 +106,14 @@ class Workspace:
 
     def renew(self) -> None:
         """Keep the lock, or raise if it is lost. Every change to the workspace begins with this."""
+        asked = time.time()
         if not self._lock.renew():
             raise SupersededError(
                 f"This job has lost its hold on {self.destination}: it was silent for so long that "
                 "another took over, or its work was removed. See `tilerank status`, and run the "
                 "same command again if nothing is writing it."
             )
+        self._renewed = asked
 
     def holds(self, record: Record) -> bool:
         """Whether the work here belongs to the same job."""
@@ -165,7 +168,13 @@ class Workspace:
         assert self.record is not None
         mover = publisher(self.destination)
         self._save(replace(self.record, ready=mover.signature(result)))
-        mover.publish(result, self._run(self.record).path / "replaced", check)
+
+        def may_go_on() -> None:
+            check()
+            if abs(time.time() - self._renewed) > 2 * locking.BEAT:  # It was stalled, or asleep.
+                self.renew()
+
+        mover.publish(result, self._run(self.record).path / "replaced", may_go_on)
         self._clear()
 
     def is_published(self) -> bool:

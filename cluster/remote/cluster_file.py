@@ -19,6 +19,7 @@ from tilerank.errors import ArgumentError, FormatError, NotFoundError
 from tilerank.units import MiB
 
 _FIELDS = {"class": str, "options": dict, "workers": int, "adapt": dict}
+_WANTED = {str: "a name", dict: "a mapping", list: "a list", int: "a whole number from 1 up"}
 
 
 @dataclass(frozen=True)
@@ -147,8 +148,10 @@ def _fields(path: str) -> dict[str, Any]:
                 "arguments go under options."
             )
         if type(value) is not _FIELDS[name] or (isinstance(value, int) and value < 1):
-            wanted = {str: "a name", dict: "a mapping", int: "a whole number from 1 up"}
-            raise FormatError(f"In {path}, {name} must be {wanted[_FIELDS[name]]}. Correct it.")
+            raise FormatError(f"In {path}, {name} must be {_WANTED[_FIELDS[name]]}. Correct it.")
+    for name, kind in (("scheduler_options", dict), ("worker_extra_args", list)):
+        if not isinstance(fields.get("options", {}).get(name), kind | None):
+            raise FormatError(f"In {path}, {name} must be {_WANTED[kind]}. Correct it.")
     return fields
 
 

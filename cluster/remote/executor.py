@@ -1,12 +1,14 @@
 """The same tasks on the workers of a `distributed.Client`."""
 
 import os
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from importlib.metadata import version
 from queue import SimpleQueue
 from typing import Any
@@ -25,12 +27,15 @@ from tilerank.cluster.remote.worker import (
     CORE,
     CORES,
     GPU_MEMORY,
+    IDLE,
     MEMORY,
     TOPIC,
     Assignment,
     this_process,
 )
 from tilerank.errors import ClusterError, TilerankError
+
+_WITHDRAWAL_SECONDS = 5
 
 _inboxes: dict[str, SimpleQueue[Any]] = {}
 _subscribed: WeakSet[Client] = WeakSet()
@@ -40,6 +45,7 @@ class ClientExecutor:
     def __init__(self, client: Client) -> None:
         self.client, self.limits = client, Limits()
         self.planned: Resources | None = None
+        self.stamp: Callable[[Any], str | None] = cache(lambda source: source.stamp())
 
     @property
     def dashboard(self) -> str | None:
@@ -51,8 +57,7 @@ class ClientExecutor:
         self.limits = limits
         with self._connected():
             for name in self.client.run_on_scheduler(abandoned_plugins()):
-                with suppress(ValueError, OSError):  # Another driver was quicker.
-                    self.client.unregister_worker_plugin(name)
+                self._withdraw(name)
             while not (found := census.survey(self.client, limits)):
                 self._await_a_worker(waiting)
         self.planned = found
@@ -83,7 +88,8 @@ class ClientExecutor:
         """The tasks of a user's own graph have unknown needs, and wait in Dask's queue instead."""
         if batch.needs or self.planned is None:
             return {}
-        claim = {MEMORY: batch.memory}
+        beyond_idle = max(0, self.planned.baseline - IDLE)  # Such as CUDA's libraries.
+        claim = {MEMORY: batch.memory + beyond_idle // batch.concurrency}
         if batch.gpu_memory:
             claim[GPU_MEMORY] = batch.gpu_memory
         if batch.concurrency < self.planned.cores and not self.planned.task_per_core:
@@ -102,7 +108,8 @@ class ClientExecutor:
         if client not in _subscribed:
             client.subscribe_topic(TOPIC, _deliver)
             _subscribed.add(client)
-        assignment = Assignment(name, replace(batch, graph={}), self.limits, this_process())
+        stamps = {source: stamp for source in batch.unchecked if (stamp := self.stamp(source))}
+        assignment = Assignment(name, replace(batch, graph={}), self.limits, this_process(), stamps)
         plugin = courier(name, TOPIC, version("tilerank"), cloudpickle.dumps(assignment))
         try:
             for attempts_left in range(8, -1, -1):
@@ -117,8 +124,17 @@ class ClientExecutor:
         finally:
             del _inboxes[name]
             if client.status == "running":
-                with suppress(Exception):  # Likewise.
-                    client.unregister_worker_plugin(name)
+                self._withdraw(name)
+
+    def _withdraw(self, name: str) -> None:
+        """Dask waits for every worker's answer, and one of them may be hanging."""
+
+        def unregister() -> None:
+            with suppress(Exception):  # A worker was leaving, or another driver was quicker.
+                self.client.unregister_worker_plugin(name)
+
+        (thread := threading.Thread(target=unregister, daemon=True)).start()
+        thread.join(_WITHDRAWAL_SECONDS)
 
     @contextmanager
     def _connected(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import dask.config
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 from distributed.deploy.cluster import Cluster
 
@@ -25,6 +26,9 @@ from tilerank.units import MiB, format_size, parse_size
 LOOPBACK = "127.0.0.1"
 _SMALLEST_WORKER = 224 * MiB
 _CONNECT_SECONDS = 10
+_PRELOAD = "tilerank.cluster.remote.worker"
+
+Spec = dict[str, Any]
 
 
 class OwningClient(Client):
@@ -42,6 +46,16 @@ class OwningClient(Client):
 
 
 class ProcessCluster(SpecCluster):
+    def __init__(self, count: int, worker: Callable[[int], Spec], scheduler: Spec) -> None:
+        self.numbered = worker
+        workers = {number: worker(number) for number in range(count)}
+        SpecCluster.__init__(self, workers, scheduler, worker(0), silence_logs=logging.ERROR)
+
+    def new_worker_spec(self) -> dict[int, Spec]:
+        """For `scale` and `adapt`: the lowest free number, and with it that GPU."""
+        number = min(set(range(len(self.worker_spec) + 1)) - self.worker_spec.keys())
+        return {number: self.numbered(number)}
+
     def _update_worker_status(self, op: str, msg: Any) -> None:
         """Nannies restart their workers. `SpecCluster` would close one for good if its worker was
         away 15 seconds after a death, even on its way back from a second."""
@@ -89,9 +103,10 @@ def local_cluster(
     }
     protocol = "tls" if Security().require_encryption else "tcp"
     options |= {"memory_limit": limit, "protocol": protocol}
+    options["preload"] = [*dask.config.get("distributed.worker.preload"), _PRELOAD]
     on_card = {} if gpu_memory is None else {"gpu_memory": parse_size(gpu_memory, "gpu_memory")}
 
-    def worker(number: int) -> dict[str, Any]:
+    def worker(number: int) -> Spec:
         mine = cards[number : number + 1]
         settings: dict[str, Any] = {"host": host, "dashboard_address": f"{LOOPBACK}:0"}
         settings |= {"env": {"CUDA_VISIBLE_DEVICES": "".join(mine)}, "silence_logs": logging.ERROR}
@@ -101,16 +116,8 @@ def local_cluster(
     listening = {"host": host, "port": 0, "dashboard": True, "protocol": protocol}
     listening["dashboard_address"] = dashboard_address or default_dashboard()
     check_main_guard()
-    return start(
-        lambda: ProcessCluster(  # type: ignore[no-untyped-call]
-            {number: worker(number) for number in range(count)},
-            {"cls": Scheduler, "options": listening},
-            worker(len(cards)),  # For `scale` and `adapt`.
-            silence_logs=logging.ERROR,
-        ),
-        quiet,
-        ready=count,
-    )
+    scheduler = {"cls": Scheduler, "options": listening}
+    return start(lambda: ProcessCluster(count, worker, scheduler), quiet, ready=count)
 
 
 def start(make: Callable[[], Any], quiet: bool, ready: int = 0) -> Client:

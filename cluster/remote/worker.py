@@ -6,6 +6,7 @@ Dask itself keeps every worker within its limit, whenever it joined and whicheve
 
 import asyncio
 import os
+import signal
 import socket
 import time
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from typing import Any
 from dask.system import CPU_COUNT
 
 from tilerank.cluster.budget import Limits, Resources, default_limit, process_baseline
-from tilerank.cluster.executor import Batch, Visible
+from tilerank.cluster.executor import Batch, Stamped, Visible
 from tilerank.cluster.gpu import card
 from tilerank.cluster.gpu.choice import runtime_memory, with_gpu
 from tilerank.errors import ClusterError, TilerankError
@@ -30,16 +31,24 @@ TOPIC = "tilerank"
 
 _SHARE = 0.7
 """Workers spill at 70% of their limit, pause at 80% and are killed at 95%."""
-_IDLE, _STORE_CLIENT = 128 * MiB, 64 * MiB
+IDLE, _STORE_CLIENT = 128 * MiB, 64 * MiB
 _LOOKS = (0.5, 1, 2)
 """Seconds between looks for a path. A network file system may show a new folder late."""
 _REPORT_SECONDS = 1.0
 
 Process = tuple[str, int]
 
+_held: dict[str, int] = {}
+_compared: set[tuple[Process, str]] = set()
+
 
 def this_process() -> Process:
     return socket.gethostname(), os.getpid()
+
+
+def dask_setup(worker: Any) -> None:
+    """Preloaded by local workers. Ctrl-C reaches the whole process group, and is the driver's."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 async def describe(limits: Limits, driver: Process, dask_worker: Any) -> tuple[Process, Resources]:
@@ -56,15 +65,19 @@ def _resources(worker: Any, limits: Limits, driver: Process) -> Resources:
         limit=min(own, limits.memory or own),
         cores=worker.state.nthreads,
         # In the caller's own process, the limit is on what the call adds.
-        baseline=0 if driver == this_process() else process_baseline(_usual(limits.networked)),
+        baseline=0 if driver == this_process() else _baseline(worker, limits.networked),
         share=_SHARE,
         remote=True,
         networked=limits.networked,
     )
 
 
-def _usual(networked: bool) -> int:
-    return _IDLE + runtime_memory() + _STORE_CLIENT * networked
+def _baseline(worker: Any, networked: bool) -> int:
+    """What the worker holds besides our tasks, as last seen while none was running."""
+    state = worker.state
+    if state.available_resources.get(MEMORY) == state.total_resources.get(MEMORY):
+        _held[worker.id] = process_baseline(0)
+    return max(IDLE + runtime_memory() + _STORE_CLIENT * networked, _held.get(worker.id, 0))
 
 
 def _own_limit(worker: Any) -> int:
@@ -86,20 +99,36 @@ class Assignment:
     batch: Batch
     limits: Limits
     driver: Process
+    stamps: dict[Stamped, str]
+    """Of the batch's unchecked inputs, as the driver sees them."""
     stopped: bool = False
 
     async def begin(self, worker: Any) -> bool:
-        """Returns whether the worker's offer is new."""
+        """Returns whether the worker's offer is new. It is the same for every job, since one that
+        fell below the claims of another job's tasks would leave those waiting for ever."""
         self.worker = worker
         await asyncio.to_thread(_check_paths, worker.address, self.batch.paths)
+        await asyncio.to_thread(self._check_stamps)
         offer = {CORES: worker.state.nthreads * CORE, MEMORY: int(_SHARE * _own_limit(worker))}
         if self.batch.gpu_memory and await self._has_gpu():
             offer[GPU_MEMORY] = _own_gpu_limit(worker) or card.describe_card().total
         if self.driver != this_process():
-            offer[MEMORY] = max(0, offer[MEMORY] - _usual(self.limits.networked))
+            offer[MEMORY] = max(0, offer[MEMORY] - IDLE)
         if is_new := not offer.items() <= worker.state.total_resources.items():
             await worker.set_resources(**offer)
         return is_new
+
+    def _check_stamps(self) -> None:
+        for source, theirs in self.stamps.items():
+            if (self.driver, theirs) in _compared:
+                continue
+            if source.stamp() != theirs:
+                raise ClusterError(
+                    f"The Dask worker at {self.worker.address} sees other sizes or times in "
+                    f"{source} than the driver: it is another copy, or has changed. Put it in an "
+                    "object store, or on a file system that all share."
+                )
+            _compared.add((self.driver, theirs))
 
     async def _has_gpu(self) -> bool:
         _, found = await describe(replace(self.limits, device="auto"), self.driver, self.worker)

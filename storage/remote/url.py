@@ -25,6 +25,8 @@ Result = TypeVar("Result")
 REQUESTS = 16
 """At once, where each is small or is served inside the store."""
 _PARTS = re.compile(r"([a-z][a-z0-9+.-]*)://([^/]*@)?([^?]*)(.*)", re.I | re.S)
+_FLAT = ("s3", "gs", "gcs", "az", "abfs", "abfss")
+"""Object stores proper. Other protocols may have folders, which must be made and removed."""
 _METADATA = ("zarr.json", ".zarray")
 _VERSIONS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
 
@@ -58,6 +60,16 @@ class Url:
                 f"{protocol}:// URLs cannot hold credentials. Give them in the environment, or as "
                 "storage_options=."
             )
+        if not match[2] and re.match(r"[^/]*://[^/]*:.*@", text):
+            raise ArgumentError(
+                "That URL seems to hold a password with / in it. Write that as %2F, and an @ in "
+                "the path as %40."
+            )
+        if match[4] and not protocol.startswith("http"):
+            raise ArgumentError(
+                f"{protocol}:// URLs cannot hold a ?. Choose another name, and give any settings "
+                "as storage_options=."
+            )
         access = Access(protocol, match[2] or "", match[4], dict(options))
         root = "/" * match[3].startswith("/")
         location = root + "/".join(part for part in match[3].split("/") if part)
@@ -88,7 +100,12 @@ class Url:
         return [replace(self, location=str(parent)) for parent in above if parent.name]
 
     def request(self, action: str, call: Callable[[Any, str], Result]) -> Result:
-        return self.access.request(action, self.location, call)
+        def in_a_folder(system: Any, path: str) -> Result:
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            return call(system, path)
+
+        is_flat = self.protocol in _FLAT or action not in ("write", "copy")
+        return self.access.request(action, self.location, call if is_flat else in_a_folder)
 
     def entry(self) -> Entry | None:
         """Of the object with this very name."""
@@ -220,8 +237,8 @@ class Url:
 
     def copy_to(self, target: Url) -> None:
         """Inside the store."""
-        there = target.access.connect(target.location)[1]
-        self.request("copy", lambda system, path: system.cp_file(path, there))
+        here = self.access.connect(self.location)[1]
+        target.request("copy", lambda system, path: system.cp_file(here, path))
 
     def names(self) -> list[str]:
         with suppress(FileNotFoundError):
@@ -242,6 +259,13 @@ class Url:
 
     def remove(self) -> None:
         self.delete(self.entries())
+        self.remove_folders()
+
+    def remove_folders(self) -> None:
+        """This one and those inside it, if they hold no file."""
+        if self.protocol not in _FLAT and not self.entries():
+            with suppress(FileNotFoundError):
+                self.request("remove", lambda system, path: system.rm(path, recursive=True))
 
 
 def _entry(about: Mapping[str, Any]) -> Entry:

@@ -66,15 +66,15 @@ def test_a_driver_with_workers_is_cancelled_killed_and_resumed(detach, here, sys
 
 def test_the_cause_of_a_failure_is_in_the_store(detach, bucket, system_scratch):
     np.save("a.npy", np.full((9, 9), 100, "i1"))
-    driver = detach("matmul", "a.npy", "a.npy", "-o", dest := f"{bucket}/c.zarr")
+    tr.convert("a.npy", dest := f"{bucket}/c.zarr")
+    driver = detach("matmul", "a.npy", "a.npy", "-o", dest, "--overwrite")
     wait_until(lambda: has_ended(driver))
     assert "does not fit int8" in run("status", dest, status=1).stderr
     (log,) = system_scratch.glob("tilerank-driver-*")
     assert "does not fit int8" in log.read_text()
     log.unlink()
-    assert tr.cancel(dest).state == "failed"
-    tr.matmul("a.npy", "a.npy", "i4").save(dest)
-    assert tr.status(dest).state == "complete"
+    assert "the earlier result is intact" in str(tr.status(dest))
+    assert tr.cancel(dest).state == tr.status(dest).state == "complete"
 
 
 def test_refusals_reach_the_terminal(here):

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import tilerank as tr
+from tilerank.cli.shared import peak_beside_limit
 from tilerank.cluster.budget import peak_resident_memory
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.work import temporary_folder
@@ -38,7 +39,7 @@ def run_demo(options: Any, as_json: bool) -> None:
         f"\nChecked      {checked.checksums} checksums, and a random probe of A @ B: correct\n"
         f"Speed        {format_flops(report.flops / report.seconds)}/s, {report.seconds:.1f} s "
         "with reading and durable writing\n"
-        f"Peak memory  {format_size(peak)} of {format_size(limit)}\n"
+        f"Peak memory  {peak_beside_limit(peak, report.plan)}\n"
         "The temporary files have been removed."
     )
     if as_json:

@@ -117,5 +117,12 @@ def show_saved(matrix: Any, as_json: bool) -> None:
         stored = {"shape": matrix.shape, "dtype": matrix.dtype.name, "peak_memory": peak}
         click.echo(json.dumps(stored | report.to_dict(), indent=2))
     else:
-        limit = format_size(report.plan.memory_limit)
-        click.echo(f"{report}\nPeak memory {format_size(peak)} of {limit}")
+        click.echo(f"{report}\nPeak memory {peak_beside_limit(peak, report.plan)}")
+
+
+def peak_beside_limit(peak: int, plan: Any) -> str:
+    limit = format_size(plan.memory_limit)
+    if not plan._resources.remote:
+        return f"{format_size(peak)} of {limit}"
+    planned = format_size(plan.peak_memory)
+    return f"{format_size(peak)} in the driver; each worker was planned for {planned} of {limit}"

@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from distributed import Client, LocalCluster, get_task_stream
+from distributed import Client, Event, LocalCluster, get_task_stream
 
 import tilerank as tr
 from support import (
@@ -24,6 +24,7 @@ from support import (
     stages,
 )
 from tilerank.cluster.budget import peak_resident_memory
+from tilerank.cluster.remote.worker import MEMORY
 from tilerank.errors import (
     ClusterError,
     DamagedError,
@@ -31,6 +32,7 @@ from tilerank.errors import (
     MemoryLimitError,
     NotFiniteError,
 )
+from tilerank.storage.posix import files_under
 from tilerank.units import MiB
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -140,6 +142,43 @@ def test_a_worker_that_cannot_see_a_path_is_named_before_any_task(client, here, 
     ):
         tr.matmul("a.zarr", "a.zarr").save("c.zarr")
     assert names() == ["a.zarr"]
+
+
+def test_a_worker_that_sees_another_copy_of_an_input_is_refused(client, here):
+    np.save("a.npy", sample((50, 50)))
+    np.save("other.npy", sample((50, 50), seed=1))
+    os.utime("other.npy", (1e9, 1e9))
+
+    def elsewhere(path):
+        return [(name, os.stat(here / "other.npy")) for name, _ in files_under(path)]
+
+    with (
+        on_one_worker(client, "tilerank.storage.stamp.files_under", elsewhere) as address,
+        pytest.raises(ClusterError, match=f"{address} sees other sizes or times in .*a.npy"),
+    ):
+        tr.matmul("a.npy", "a.npy").compute()
+
+
+def test_a_job_neither_shrinks_the_offer_nor_counts_the_tiles_of_another(client, here, bucket):
+    def hold():
+        held = np.ones(100 * MiB, "u1")
+        Event("holding").set()
+        return Event("planned").wait(60) and len(held)
+
+    def offers():
+        return client.run(lambda dask_worker: dask_worker.state.total_resources[MEMORY])
+
+    a = tr.random((6000, 6000))
+    (a[:9] @ a[:, :9]).compute()
+    before, idle = offers(), (a @ a).plan().peak_memory
+    tr.random((9, 9)).save("c.zarr", scratch=f"{bucket}/scratch")
+    assert offers() == before
+    other = client.submit(hold, resources={MEMORY: 100 * MiB})
+    Event("holding").wait(60)
+    busy = (a @ a).plan().peak_memory
+    Event("planned").set()
+    assert other.result()
+    assert busy == pytest.approx(idle, abs=32 * MiB)
 
 
 def test_a_worker_with_another_version_or_none_is_refused(client):

@@ -19,7 +19,8 @@ import tilerank as tr
 from servers import free_port, wait_until
 from support import assert_product, sample, small_tiles
 from tilerank.cluster.budget import peak_resident_memory
-from tilerank.errors import ClusterError
+from tilerank.cluster.remote import executor
+from tilerank.errors import ClusterError, JobCancelledError
 from tilerank.storage.journal import Journal
 from tilerank.units import MiB
 
@@ -101,6 +102,16 @@ def test_a_killed_scheduler_costs_a_rerun_which_resumes(scheduler):
     with small_tiles(16, most=1):
         assert tr.matmul(A, A.T.copy()).save("c.zarr").report.tasks_resumed >= 3
     assert_product(zarr.open_array("c.zarr")[:], A, A.T)
+
+
+def test_a_hanging_worker_does_not_hold_up_a_cancellation(scheduler, monkeypatch):
+    monkeypatch.setattr(executor, "_WITHDRAWAL_SECONDS", 0.5)
+    with worker(scheduler.address) as process, slow_job() as job:
+        wait_until(receipts)
+        process.send_signal(signal.SIGSTOP)
+        assert tr.cancel("c.zarr").state == "cancelled"
+        with pytest.raises(JobCancelledError):
+            job.result(20)
 
 
 def test_a_late_worker_of_another_version_is_named(scheduler, here):

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import signal
 import subprocess
 import sys
 import urllib.request
@@ -47,18 +48,22 @@ def test_a_local_cluster_is_on_loopback_with_tls_and_leaves_nothing(bucket, here
         a = tr.convert(A, f"{bucket}/a.zarr")
         assert tr.verify((a @ a).save(f"{bucket}/c.zarr")).ok
         assert list(tr.doctor().processes) == ["local", *client.nthreads()]
+        assert list(client.run(signal.getsignal, signal.SIGINT).values()) == [signal.SIG_IGN]
     assert (listeners(), dict(os.environ)) == (before, environment)
     assert_product(zarr.open_array(f"{bucket}/c.zarr", mode="r")[:], A, A)
 
 
 def test_each_gpu_gets_one_worker_and_only_those_compute(here, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(DOUBLES))
+    monkeypatch.syspath_prepend(DOUBLES)  # Which spawned workers inherit.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     monkeypatch.setattr(card, "has_cupy", lambda: True)
     with pytest.raises(DeviceError, match="1 GPUs for 2 workers"):
         tr.local_cluster(2, device="gpu")
     a, (_, w) = sample((900, 900)), covariance(200)
-    with tr.local_cluster(2, "3GiB", gpu_memory="64MiB") as client:
+    with tr.local_cluster(0, "3GiB", gpu_memory="64MiB") as client:
+        client.cluster.scale(2)
+        client.wait_for_workers(2)
         seen = client.run(os.getenv, "CUDA_VISIBLE_DEVICES")
         assert sorted(seen.values()) == ["", "3"]
         with get_task_stream() as stream:
@@ -110,8 +115,9 @@ def test_arguments_that_cannot_work(options):
         ("class: distributed.LocalCluster\noptions: {password: 'hunter2", r"line 2 (?!.*hunter2)"),
         ("class: distributed.LocalCluster\nworkers: 1\nadapt: {}", "Keep one"),
         ("#" * 2**21, "limit of 1 MiB"),
+        ("class: distributed.LocalCluster\noptions: {worker_extra_args: 3}", "must be a list"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_faulty_cluster_file(here, text, message):
     (here / "cluster.yaml").write_text(text)

@@ -3,6 +3,7 @@
 import errno
 import json
 import threading
+import time
 import traceback
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -23,6 +24,7 @@ from support import (
     assert_product,
     covariance,
     interrupted_after,
+    names,
     rebuild,
     relative_error,
     sample,
@@ -129,6 +131,8 @@ def test_refusals(s3, bucket):
         (bucket, True, "inside a bucket"),
         ("s3://no-such-bucket/c.zarr", True, "bucket does not exist"),
         ("nosuch://bucket/c.zarr", True, "Cannot use nosuch"),
+        (f"{bucket}/what?.zarr", True, "cannot hold a"),
+        (f"http://me:x/{SECRET}@127.0.0.1/c.zarr", True, "^That URL seems to hold a password"),
     ):
         with pytest.raises(tr.TilerankError, match=message):
             a.save(dest, overwrite=overwrite)
@@ -289,6 +293,32 @@ def test_a_superseded_run_stops_and_touches_nothing(s3, bucket):
     assert s3.cat_file(lock) == theirs
     assert not s3.exists(dest)
     assert tr.matmul(A, B).save(dest).report.tasks_resumed
+
+
+def test_a_run_that_stalls_while_publishing_spares_its_successor(s3, bucket, monkeypatch):
+    dest, entries = f"{bucket}/c.zarr", Url.entries
+    monkeypatch.setattr(locking, "BEAT", 600)  # The stall stops its heartbeat too.
+    later = mock.Mock(time=lambda: time.time() + 3600)
+
+    def stalling(self):
+        if str(self) == dest and Workspace(self).record.ready:
+            monkeypatch.setattr(Url, "entries", entries)
+            s3.rm(f"{dest}.tilerank-partial/lock")
+            tr.convert(B, dest)
+            monkeypatch.setattr("tilerank.storage.workspace.time", later)
+        return entries(self)
+
+    monkeypatch.setattr(Url, "entries", stalling)
+    with pytest.raises(errors.SupersededError):
+        tr.convert(A, dest)
+    assert np.array_equal(zarr.open_array(dest, mode="r")[:], B)
+
+
+def test_a_protocol_with_real_folders(here):
+    for values in (A, B):
+        tr.convert(values, f"local://{here}/new/c.zarr", overwrite=True)
+        assert np.array_equal(zarr.open_array("new/c.zarr")[:], values)
+    assert names("new") == ["c.zarr"]
 
 
 def test_reading_over_http(here, monkeypatch):
