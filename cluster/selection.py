@@ -42,7 +42,9 @@ def active_client() -> Client | None:
         client: Client = default_client()
     except ValueError:
         return None
-    return None if client.status == "closed" else client
+    # One that failed to connect stays the default for as long as a traceback holds it.
+    has_connected = client.status == "running" or getattr(client, "_scheduler_identity", True)
+    return client if has_connected and client.status != "closed" else None
 
 
 def active_executor() -> Executor:

@@ -96,6 +96,7 @@ def test_an_unreachable_scheduler(here, monkeypatch):
     ):
         with pytest.raises(ClusterError, match=message):
             launch.connect(where, quiet=True)
+        assert_product(tr.matmul(A, A).compute(), A, A)
 
 
 @pytest.mark.parametrize("options", [{"workers": -1}, {"memory": "100MiB"}, {"threads": 0.5}])
