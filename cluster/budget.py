@@ -75,9 +75,9 @@ class Resources:
 
 
 @contextmanager
-def whole_process() -> Iterator[None]:
+def whole_process(owned: bool = True) -> Iterator[None]:
     """Within this context a limit bounds the process, not just what a call adds to it."""
-    token = _owned.set(True)
+    token = _owned.set(owned)
     try:
         yield
     finally:

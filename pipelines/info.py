@@ -1,5 +1,6 @@
 """What is stored at a path, from metadata and file sizes alone."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from math import prod
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from tilerank.errors import IncompleteError
+from tilerank.storage.bllr.network import NetworkStore, holds_network
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
 from tilerank.storage.formats import checksummed, open_path
+from tilerank.storage.native import NativeSource
 from tilerank.storage.paths import Location, StorageOptions, locate, stored_size
 from tilerank.storage.workspace import Workspace
 from tilerank.units import count, format_shape, format_size
@@ -39,7 +42,7 @@ class Info:
         rows = {
             "path": self.path,
             "format": self.format,
-            "shape": format_shape(self.shape),
+            "shape": self.shape and format_shape(self.shape),
             "dtype": self.dtype,
             "chunks": self.chunks and format_shape(self.chunks),
             **(_factor_rows(self.factors) if self.factors else {}),
@@ -53,6 +56,8 @@ class Info:
 def info(path: Location, *, key: str | None = None, storage_options: StorageOptions = None) -> Info:
     """Describe a stored matrix, or one that a job has not finished writing."""
     place = locate(path, storage_options)
+    if key is None and holds_network(place):
+        return _network(NetworkStore(place))
     try:
         opened = open_path(place, key)
     except IncompleteError:
@@ -60,13 +65,7 @@ def info(path: Location, *, key: str | None = None, storage_options: StorageOpti
     window, source = opened.window, opened.window.base
     complete, status = True, "complete"
     if arrays := checksummed(source):
-        if lacking := [
-            str(Path(array.name, key).relative_to(source.name))
-            for array in arrays
-            for key in array.lacking()
-        ]:
-            complete = False
-            status = f"damaged: {count(len(lacking), 'chunk')} missing or cut, first {lacking[0]}"
+        complete, status = _completeness(arrays, source.name)
     elif opened.chunks:
         status = "complete as far as can be told: an absent chunk reads as the fill value"
     if (workspace := Workspace(place)).record and not workspace.is_published():
@@ -83,6 +82,20 @@ def info(path: Location, *, key: str | None = None, storage_options: StorageOpti
         status,
         _factors(source.store) if isinstance(source, FactorSource) else None,
     )
+
+
+def _completeness(arrays: Iterable[NativeSource], root: str) -> tuple[bool, str]:
+    lacking = [str(Path(a.name, key).relative_to(root)) for a in arrays for key in a.lacking()]
+    if not lacking:
+        return True, "complete"
+    return False, f"damaged: {count(len(lacking), 'chunk')} missing or cut, first {lacking[0]}"
+
+
+def _network(store: NetworkStore) -> Info:
+    fields, name = store.fields, str(store.place)
+    what = f"compressed {fields['architecture'] or 'model'}, by tilerank"
+    sizes = fields["report"]["bytes_after"], stored_size(store.place)
+    return Info(name, what, (), "", None, *sizes, *_completeness(store.members.values(), name))
 
 
 def _factors(store: FactorStore) -> dict[str, Any]:

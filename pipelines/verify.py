@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from functools import partial
 from math import prod
+from os import PathLike
 from typing import Any, Unpack
 
 import numpy as np
@@ -17,10 +18,12 @@ from tilerank.pipelines.planner import make_plan
 from tilerank.pipelines.probe import check_product
 from tilerank.pipelines.stage import Stage, Target
 from tilerank.pipelines.work import Work
+from tilerank.storage.bllr.network import NetworkStore, holds_network
 from tilerank.storage.formats import checksummed
 from tilerank.storage.manifest import damaged
 from tilerank.storage.native import NativeSource, Receipt
-from tilerank.storage.paths import Location
+from tilerank.storage.paths import Location, locate
+from tilerank.storage.remote.url import Url
 from tilerank.storage.source import Source
 from tilerank.storage.view import View
 from tilerank.units import count
@@ -61,6 +64,9 @@ def verify(
     if (a is None) != (b is None):
         raise ArgumentError("Checking a product takes both operands. Give a and b, or neither.")
     parsed = Options.parse(**options)
+    place = isinstance(path, str | PathLike | Url) and locate(path, parsed.storage_options)
+    if place and a is None and holds_network(place):
+        return _verify_network(NetworkStore(place), parsed)
     opened = partial(open, storage_options=parsed.storage_options)
     stored = opened(path)
     source, checksums = stored._expression.base, None
@@ -71,6 +77,13 @@ def verify(
         job.stream(lambda top, left, block: None)
     error = None if a is None else check_product(stored, opened(a), opened(b), options)
     return Verification(getattr(source, "name", "The product"), checksums, error)
+
+
+def _verify_network(store: NetworkStore, options: Options) -> Verification:
+    store.files()
+    arrays = [NativeSource(a.folder, a.manifest, (a.folder.path,)) for a in store.members.values()]
+    chunks = sum(_check_chunks(array, View.of(array), options) for array in arrays)
+    return Verification(str(store.place), chunks, None)
 
 
 def _check_chunks(source: NativeSource, stored: Expression, options: Options) -> int:

@@ -183,7 +183,6 @@ class Work:
         For a matrix, tile and panel sizes are not among that: it can resume under another limit.
         """
         if isinstance(stage, PartStage):
-            assert isinstance(stage.tiling, Tiling)
             name = digest(self._describe(stage.window), stage.tiling, stage.signature)
             self.counts[name] = len(stage.tiling)
             return [(stage, name, 0)]

@@ -6,13 +6,20 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from tilerank.errors import ArgumentError, DiskSpaceError, OutputExistsError
-from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS, holds_factors
+from tilerank.storage.bllr.header import (
+    FACTORS,
+    INDEX,
+    LOOSE_FILE,
+    ORDERS,
+    holds_factors,
+    loose_files,
+)
 from tilerank.storage.manifest import CHECKSUMS, METADATA
 from tilerank.storage.paths import Location, Place, StorageOptions, folder_at, is_inside, locate
 from tilerank.storage.remote.url import Url
@@ -54,6 +61,15 @@ class Destination:
         if suffix in DELIMITERS:
             return Destination(path, "text", DELIMITERS[suffix])
         return Destination(path, "npy" if suffix == ".npy" else "zarr")
+
+    @staticmethod
+    def of_factors(location: Location, options: StorageOptions) -> Destination:
+        if (found := Destination.at(location, options)).format != "zarr":
+            raise ArgumentError(
+                f"Factors are stored as a Zarr group, so not in {found.path}. Use a suffix such "
+                "as .bllr."
+            )
+        return found
 
     def check_apart_from(self, inputs: Sequence[Place], scratch: Place | None) -> None:
         for path in (self.path, workspace_path(self.path), *inputs):
@@ -110,15 +126,15 @@ class Destination:
             return "is a mount point or the current folder"
         if folder_at(path).names() and not _is_array(path):
             return "is a folder that is not a Zarr array"
-        stranger = self._stranger(holds_factors(folder_at(path)))
+        stranger = self._stranger(holds_factors(folder_at(path)), loose_files(folder_at(path)))
         return stranger and f"holds {stranger}, which is no part of a Zarr array"
 
-    def _stranger(self, factors: bool) -> str | None:
+    def _stranger(self, factors: bool, files: Collection[str]) -> str | None:
         if isinstance(self.path, Url):
             keys = list(self.path.entries())
         else:
             keys = [str(inner.relative_to(self.path)) for inner in self.path.rglob("*")]
-        for key in keys:
+        for key in sorted(set(keys).difference(files)):
             parts = set(key.split("/")) - (_MEMBERS if factors else set())
             if not all(map(_PART_OF_AN_ARRAY.fullmatch, parts)):
                 return key
@@ -129,7 +145,10 @@ class Destination:
         path = self.path
         if isinstance(path, Url) and self.format == "zarr" and not path.is_file():
             described = any((path / name).is_file() for name in (METADATA, ".zarray"))
-            if not described and not self._stranger(factors=True):
+            files = [name for name in path.names() if LOOSE_FILE.fullmatch(name)]
+            if not described and not self._stranger(
+                True, files if (path / FACTORS).exists() else ()
+            ):
                 path.remove()
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tilerank.errors import (
     ArgumentError,
@@ -18,6 +18,7 @@ from tilerank.errors import (
 )
 from tilerank.storage import npy
 from tilerank.storage.bllr.header import holds_factors
+from tilerank.storage.bllr.network import NetworkStore, holds_network
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest
@@ -27,6 +28,8 @@ from tilerank.storage.source import Source
 from tilerank.storage.text.source import TextSource
 from tilerank.storage.view import View, Window
 from tilerank.storage.workspace import Workspace
+
+Found = TypeVar("Found")
 
 _OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "az")
 _UNSUPPORTED = {
@@ -45,8 +48,16 @@ class Opened:
 
 
 def open_path(path: Place, key: str | None = None) -> Opened:
+    return _finished(path, lambda: _open(path, key))
+
+
+def open_network(path: Place) -> NetworkStore:
+    return _finished(path, lambda: NetworkStore(path))
+
+
+def _finished(path: Place, opening: Callable[[], Found]) -> Found:
     try:
-        return _open(path, key)
+        return opening()
     except (DamagedError, FormatError, NotFoundError):
         record = Workspace(path).record
         # In an object store, a result that is being published has chunks and no metadata.
@@ -61,8 +72,8 @@ def open_path(path: Place, key: str | None = None) -> Opened:
 
 def _open(path: Place, key: str | None) -> Opened:
     with storage_errors(f"read {path}"):
-        if key is None and holds_factors(folder_at(path)):
-            source = FactorSource(FactorStore(folder_at(path)), (path,))
+        if holds_factors(folder_at(path)) and (key is None or holds_network(path)):
+            source = FactorSource(FactorStore(folder_at(path), key), (path,))
             return Opened(View.of(source), 2, "block low-rank factors, by tilerank")
         if _is_group(path):
             return _open_array(_member(path, key))

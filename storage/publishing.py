@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from tilerank.sharing import share
-from tilerank.storage.bllr.header import Header, holds_factors
+from tilerank.storage.bllr.header import holds_factors, loose_files, read_fields
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest, tagged
 from tilerank.storage.paths import Place, folder_at
 from tilerank.storage.posix import exchange, sync_directory
@@ -102,7 +102,7 @@ class Copying:
         share(delete, list(old - marks - set(chunks.values())), REQUESTS)
         share(copy, list(chunks.items()), REQUESTS)
         last = [f"{prefix}{name}" for prefix in arrays for name in (CHECKSUMS, METADATA)]
-        for key in dict.fromkeys([*last, METADATA]):
+        for key in dict.fromkeys([*loose_files(result), *last, METADATA]):
             copy((key, key))
 
 
@@ -113,7 +113,7 @@ def publisher(destination: Place) -> Renaming | Copying:
 def _arrays(result: Place) -> dict[str, Manifest]:
     """By the prefix of their keys."""
     folder, found = folder_at(result), {}
-    for name in Header.read(folder).members if holds_factors(folder) else [""]:
+    for name in read_fields(folder)["members"] if holds_factors(folder) else [""]:
         manifest = Manifest.read(folder / name)
         assert manifest is not None
         found[f"{name}/" if name else ""] = manifest

@@ -52,12 +52,7 @@ def compress(
     if goal is None:
         raise ArgumentError("Give a goal: tol, rank or ratio (--tol, --rank, --ratio).")
     parsed = Options.parse(**options)
-    destination = Destination.at(dest, parsed.storage_options)
-    if destination.format != "zarr":
-        raise ArgumentError(
-            f"Factors are stored as a Zarr group, so not in {destination.path}. Use a suffix such "
-            "as .bllr."
-        )
+    destination = Destination.of_factors(dest, parsed.storage_options)
     matrix, points = (
         open(source, storage_options=parsed.storage_options),
         opened_points(points, options),

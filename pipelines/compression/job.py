@@ -11,16 +11,15 @@ from tilerank.pipelines.compression.allocation import Outcome, Tables
 from tilerank.pipelines.compression.factoring import AsymmetricError
 from tilerank.pipelines.compression.goal import Aim, Goal
 from tilerank.pipelines.compression.ledger import OFFER
-from tilerank.pipelines.compression.packing import Packed, plan_packing
+from tilerank.pipelines.compression.packing import Packed, pack
 from tilerank.pipelines.compression.search import Search
 from tilerank.pipelines.compression.setting import Setting
 from tilerank.pipelines.compression.survey import Survey
 from tilerank.pipelines.compression.tiling import plan_factoring
 from tilerank.storage.bllr.grid import BlockGrid
-from tilerank.storage.bllr.header import FACTORS, Header
+from tilerank.storage.bllr.header import Header
 from tilerank.storage.bllr.records import COLUMNS
 from tilerank.storage.bllr.writing import finish
-from tilerank.storage.journal import CHUNKS
 from tilerank.storage.parts import Parts
 from tilerank.storage.paths import Place
 from tilerank.units import format_shape, format_size
@@ -82,11 +81,8 @@ class Compression:
     def _pack(self, outcome: Outcome, grid: BlockGrid, parts: Parts) -> Place:
         setting, request = self.setting, self.setting.request
         taken = outcome.taken
-        stage = plan_packing(Packed(taken, parts), setting.free(grid))
-        setting.planner.include(stage)
-        folder = setting.work.add([stage], final=True)[-1] / CHUNKS
-        (folder / FACTORS).create()
-        factors = setting.work.runner.store(stage, FACTORS)
+        packed = Packed(taken, parts)
+        folder, factors = pack(packed, setting.free(grid), setting.planner, setting.work)
         index = np.zeros((grid.blocks, COLUMNS), np.int16)
         index[taken["block"]] = taken["entry"]
         magnitude = round(outcome.magnitude) if isfinite(outcome.magnitude) else 0
@@ -94,5 +90,5 @@ class Compression:
         header = Header(
             grid, request.matrix.dtype, setting.symmetric, outcome.error, magnitude, goal, {}
         )
-        finish(folder, header, factors, index, request.orders)
+        finish(folder, header.fields(), factors, index, request.orders)
         return folder.path

@@ -6,9 +6,16 @@ import xxhash
 from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
 from tilerank.pipelines.copying import plan_copy
+from tilerank.pipelines.planner import Planner
 from tilerank.pipelines.stage import Stage, Target
+from tilerank.pipelines.work import Work
+from tilerank.storage.bllr.header import FACTORS
 from tilerank.storage.bllr.writing import member_layout
+from tilerank.storage.folder import LocalFolder
+from tilerank.storage.journal import CHUNKS
+from tilerank.storage.manifest import Manifest
 from tilerank.storage.parts import Parts
+from tilerank.storage.remote.url import Url
 from tilerank.storage.source import ReadProfile, Source
 from tilerank.storage.view import View
 
@@ -49,3 +56,13 @@ def plan_packing(source: Source, resources: Resources) -> Stage:
     return plan_copy(
         "pack", View.of(source), Target(layout.dtype, "zarr", 1, layout.chunks), resources
     )
+
+
+def pack(
+    source: Packed, resources: Resources, planner: Planner, work: Work
+) -> tuple[LocalFolder | Url, Manifest]:
+    """Store the factors. Returns the folder that will be published, and their manifest."""
+    planner.include(stage := plan_packing(source, resources))
+    folder = work.add([stage], final=True)[-1] / CHUNKS
+    (folder / FACTORS).create()
+    return folder, work.runner.store(stage, FACTORS)

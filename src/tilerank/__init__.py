@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from tilerank.pipelines.info import info
     from tilerank.pipelines.kernel_matrix import kernel_matrix
     from tilerank.pipelines.matrix import Matrix, matmul, open
+    from tilerank.pipelines.models.adapter.loading import load_model as load_model
+    from tilerank.pipelines.models.compress import compress_model as compress_model
+    from tilerank.pipelines.models.evaluate import evaluate_model as evaluate_model
     from tilerank.pipelines.plan import Plan
     from tilerank.pipelines.random import random
     from tilerank.pipelines.report import Report
@@ -63,16 +66,23 @@ _HOMES = {
     "matmul": "pipelines.matrix",
     "open": "pipelines.matrix",
 }
+# These need PyTorch, so `import *` leaves them out.
+_OPTIONAL = {
+    "compress_model": "pipelines.models.compress",
+    "evaluate_model": "pipelines.models.evaluate",
+    "load_model": "pipelines.models.adapter.loading",
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name):
         if name == "__version__":
             return import_module("importlib.metadata").version("tilerank")
-        if name not in __all__:
+        if name not in (*__all__, *_OPTIONAL):
             raise AttributeError(f"module 'tilerank' has no attribute {name!r}")
-        home = _HOMES.get(name, f"pipelines.{name.lower()}")
+        home = (_HOMES | _OPTIONAL).get(name, f"pipelines.{name.lower()}")
         return getattr(import_module(f"tilerank.{home}"), name)
 
     def __dir__():
-        return [*__all__, "errors"]
+        usable = import_module("importlib.util").find_spec("torch")  # Or `help` would fail.
+        return [*__all__, *(_OPTIONAL if usable else ()), "errors"]

@@ -68,6 +68,10 @@ class DiskSpaceError(RefusedError, OSError):
     """The job needs more disk space than is free."""
 
 
+class MissingPackageError(RefusedError, ImportError):
+    """An optional package that the call needs is not installed."""
+
+
 class DeviceError(RefusedError, RuntimeError):
     """The requested device is not available."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,25 +30,20 @@ class Block(NamedTuple):
 
 
 class FactorStore:
-    def __init__(self, folder: Folder) -> None:
-        self.folder, self.header = folder, Header.read(folder)
+    def __init__(self, folder: Folder, layer: str | None = None) -> None:
+        self.folder, self.layer, self.header = folder, layer, Header.read(folder, layer)
         self.grid, self.symmetric = self.header.grid, self.header.symmetric
-        self.members = {name: self._member(name) for name in self.header.members}
-        self.index = load(View.of(self.members[INDEX])).reshape(*self.grid.counts, COLUMNS)
+        self.members = {n: member(folder, n, self.header.members) for n in self.header.members}
+        entries = View.of(self.members[INDEX])[self.header.place[0] :, :][: self.grid.blocks, :]
+        self.index = load(entries).reshape(*self.grid.counts, COLUMNS)
         self.orders = tuple(
             load(View.of(self.members[name]))[:, 0] if name in self.members else None
             for name in ORDERS
         )
         """For rows and for columns: the user's index of each stored one, if they differ."""
 
-    def _member(self, name: str) -> NativeSource:
-        manifest = Manifest.read(self.folder / name)
-        if manifest is None or manifest.digest != self.header.members[name]:
-            raise damaged(self.folder, f"its array {name} is missing or belongs to another store")
-        return NativeSource(self.folder / name, manifest)
-
     def check_unchanged(self) -> None:
-        if Header.read(self.folder).digest != self.header.digest:
+        if Header.read(self.folder, self.layer).digest != self.header.digest:
             raise changed(self.folder)
 
     @property
@@ -59,7 +54,7 @@ class FactorStore:
 
     @property
     def nbytes(self) -> int:
-        return self.members[FACTORS].shape[0]
+        return int(self.sizes.sum())
 
     @cached_property
     def terms(self) -> Array:
@@ -98,7 +93,7 @@ class FactorStore:
     @cached_property
     def starts(self) -> Array:
         starts: Array = self.sizes.cumsum().reshape(self.sizes.shape) - self.sizes
-        return starts
+        return starts + self.header.place[1]
 
     @property
     def reader_memory(self) -> int:
@@ -133,6 +128,13 @@ class FactorStore:
             else:
                 values = records.decode_terms(record, tuple(counts), shape, dtype)
             yield Block(int(i), int(j), values, exponent)
+
+
+def member(folder: Folder, name: str, digests: Mapping[str, str]) -> NativeSource:
+    manifest = Manifest.read(folder / name)
+    if manifest is None or manifest.digest != digests[name]:
+        raise damaged(folder, f"its array {name} is missing or belongs to another store")
+    return NativeSource(folder / name, manifest)
 
 
 class _Reader:

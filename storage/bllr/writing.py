@@ -1,13 +1,14 @@
 """Finishing a store whose factors are written, and what it will take besides them."""
 
 import json
-from dataclasses import replace
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from tilerank.buffers import Array, DType
 from tilerank.storage.bllr.grid import BlockGrid
-from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS, Header
+from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS, encoded
 from tilerank.storage.bllr.records import COLUMNS
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.grid import ceil_div
@@ -28,7 +29,11 @@ def member_layout(rows: int, cols: int, dtype: DType) -> Layout:
 
 
 def finish(
-    folder: LocalFolder | Url, header: Header, factors: Manifest, index: Array, orders: Orders
+    folder: LocalFolder | Url,
+    fields: Mapping[str, Any],
+    factors: Manifest,
+    index: Array,
+    orders: Orders,
 ) -> None:
     """Add the small arrays and the metadata. Zarr sees no group until the last put."""
     manifests = {FACTORS: factors}
@@ -42,7 +47,7 @@ def finish(
         (folder / name).create()  # Sweeps up after tasks whose worker died.
     folder.create()
     members = {name: manifest.digest for name, manifest in manifests.items()}
-    folder.put([(METADATA, [replace(header, members=members).encode()])])
+    folder.put([(METADATA, [encoded({**fields, "members": members})])])
 
 
 def overhead(grid: BlockGrid, orders: Orders, factors: int) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import tilerank as tr
-from tilerank.cli import placement
+from tilerank.cli import models, placement
 from tilerank.cli.shared import (
     Sides,
     json_option,
@@ -31,6 +31,9 @@ def tilerank() -> None:
 
     Exit status: 0 done, 1 failed, 2 refused input or usage, 130 interrupted.
     """
+
+
+tilerank.add_command(models.model)
 
 
 @tilerank.command()

@@ -1,6 +1,7 @@
 """The entry point: run a command, and turn its failures into one message and an exit status."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -11,6 +12,7 @@ from tilerank.errors import JobCancelledError, RefusedError, TilerankError
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    warnings.formatwarning = lambda message, *_, **__: f"tilerank: warning: {message}\n"
     try:
         given = list(sys.argv[1:] if arguments is None else arguments)
         tilerank.main(given, prog_name="tilerank", standalone_mode=False, obj=given)

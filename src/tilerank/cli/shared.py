@@ -34,6 +34,8 @@ class Sides(click.ParamType):  # type: ignore[type-arg]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+device_option = click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), default="auto")
+quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 key_option = click.option("--key", metavar="NAME", help="The array to take from a Zarr group.")
 
 _RUN_OPTIONS: list[Callable[[Command], Command]] = [
@@ -43,13 +45,13 @@ _RUN_OPTIONS: list[Callable[[Command], Command]] = [
         help="Limit on each process's resident memory, such as 512MiB.  [default: at most a "
         "quarter of what is available]",
     ),
-    click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), default="auto"),
+    device_option,
     click.option("--gpu-memory", metavar="SIZE", help="Limit on a GPU; no effect on the CPU."),
     click.option("--tf32", is_flag=True, help="Let a GPU round float32 operands to 11 bits."),
     click.option("--scratch", metavar="FOLDER", help="Where intermediates go."),
     placement.flags,
     click.option("--detach", is_flag=True, help="Run in the background; see status and cancel."),
-    click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
+    quiet_option,
     json_option,
 ]
 

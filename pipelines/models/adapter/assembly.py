@@ -1,0 +1,65 @@
+"""From a layer's factors to modules, and back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilerank.buffers import Array
+from tilerank.pipelines.models.adapter.inventory import Member
+from tilerank.pipelines.models.adapter.layers import Compressed, replacement_class
+from tilerank.pipelines.models.adapter.weight import Weight
+from tilerank.pipelines.models.weighted import Factors
+
+
+def as_weights(up: Tensor, down: Tensor, kernel: Sequence[int], split: bool) -> list[Weight]:
+    """`up` and `down` are as in `Factors`. `kernel` is empty, or that of a convolution."""
+    count, _, _, rank = up.shape
+    first, second = ((kernel[0], 1), (1, kernel[1])) if split else (kernel, [1] * len(kernel))
+    down = down.permute(1, 0, 3, 2).reshape(count * count * rank, -1, *first)
+    up = up.unflatten(2, (-1, kernel[1] if split else 1)).permute(0, 2, 1, 4, 3)
+    up = up.reshape(-1, count * rank, *second)
+    # Strides that hint at another layout would change that of the outputs.
+    return [Weight(v.clone(memory_format=torch.contiguous_format), count) for v in (down, up)]
+
+
+def as_factors(module: Compressed) -> Factors:
+    count, (down, up) = module.blocks, (w.dense().detach().cpu().double() for w in module.weights)
+    rank = len(down) // count**2
+    down = down.reshape(count, count, rank, -1).permute(1, 0, 3, 2)
+    up = up.reshape(count, len(up) // count, count, rank, -1).permute(0, 2, 1, 4, 3).flatten(2, 3)
+    return Factors(up.numpy(), down.numpy())
+
+
+def stand_in(
+    module: Any, weights: Sequence[Weight], bias: Tensor | None, split: bool = False
+) -> Compressed:
+    kind = replacement_class(module)
+    assert kind is not None
+    return kind(module, weights, bias, split)
+
+
+def factored(
+    member: Member, factors: Factors, shifts: Array | None, split: bool
+) -> dict[nn.Module, Compressed]:
+    """A stand-in for each module of the layer. They share the factors, and no bias."""
+    up, down = (torch.from_numpy(factor).to(member.matrix) for factor in factors)
+    weights, found = as_weights(up, down, member.layer.kernel or (), split), {}
+    for position, module in enumerate(member.modules.values()):
+        bias = getattr(module, "bias", None)
+        if shifts is not None and not isinstance(module, nn.Embedding):
+            bias = torch.from_numpy(shifts[position]).to(up) + (0 if bias is None else bias)
+        found[module] = stand_in(module, weights, bias, split).requires_grad_(False)
+    return found
+
+
+def wrapped(member: Member) -> dict[nn.Module, Compressed]:
+    """Stand-ins with the whole weight, which can then be rounded."""
+    layer = member.layer
+    values = member.matrix.reshape(layer.outputs, layer.inputs, *layer.kernel or ()).contiguous()
+    weights = [Weight(values)]
+    return {
+        module: stand_in(module, weights, getattr(module, "bias", None)).requires_grad_(False)
+        for module in member.modules.values()
+    }

@@ -1,0 +1,132 @@
+"""Calibration data, a pass over a batch, and the answers that come out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor, nn
+
+from tilerank.errors import ArgumentError, NotFiniteError
+from tilerank.units import GiB, format_size
+
+Batch: TypeAlias = Tensor | dict[str, Any]
+
+_MOST_BATCHES, _MOST_BYTES = 20_000, 8 * GiB
+_ASIDE = 10
+"""One sample in this many is kept out of the calibration, to judge the result on."""
+
+
+class Answer(NamedTuple):
+    values: Tensor
+    """A row for each sample, or for each position that is not padding."""
+    is_logits: bool
+
+
+def gathered(batches: Iterable[Any]) -> list[Batch]:
+    if isinstance(batches, Tensor | Mapping):
+        batches = [batches]
+    if not isinstance(batches, Iterable):
+        raise ArgumentError("calibration is not iterable. Give a list of batches, or a path.")
+    found: list[Batch] = []
+    size = 0
+    for batch in batches:
+        batch = dict(batch) if isinstance(batch, Mapping) else batch
+        if not isinstance(batch, Tensor | dict) or not (inputs := list(tensors(batch))):
+            raise ArgumentError(
+                f"Calibration batch {len(found)} is a {type(batch).__name__} that is not a tensor "
+                "or a dictionary of tensors. Give the model's inputs alone, without labels; ask a "
+                "tokenizer for return_tensors='pt'."
+            )
+        size += sum(tensor.nbytes for tensor in inputs)
+        if len(found) == _MOST_BATCHES or size > _MOST_BYTES:
+            raise ArgumentError(
+                f"The calibration data is past the limit of {_MOST_BATCHES:,} batches or "
+                f"{format_size(_MOST_BYTES)}. About 10,000 tokens or 250 images are enough."
+            )
+        found.append(
+            _mapped(batch, lambda tensor: tensor.detach().clone())
+        )  # Loaders reuse theirs.
+    if not (found := [batch for batch in found if length(batch)]):
+        raise ArgumentError("The calibration data is empty. Give some batches, or None.")
+    return found
+
+
+def parted(batches: list[Batch]) -> tuple[list[Batch], list[Batch]]:
+    """Those to calibrate on, and those set aside. Of a single sample, none is."""
+    if len(batches) >= _ASIDE // 2:
+        aside = range(_ASIDE // 2 - 1, len(batches), _ASIDE)
+        return [b for k, b in enumerate(batches) if k not in aside], [batches[k] for k in aside]
+    *others, last = batches
+    count = length(last)
+    if count == 1 or any(t.ndim and len(t) != count for t in tensors(last)):
+        return (others, [last]) if others else (batches, [])
+    end = count - min(count - 1, max(1, sum(map(length, batches)) // _ASIDE))
+    first, rest = (
+        _mapped(last, lambda t, part=part: t[part] if t.ndim else t)
+        for part in (slice(end), slice(end, None))
+    )
+    return [*others, first], [rest]
+
+
+def tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors(inner)
+
+
+def length(batch: Batch) -> int:
+    return next((len(tensor) for tensor in tensors(batch) if tensor.ndim), 1)
+
+
+def called(model: nn.Module, batch: Batch) -> Any:
+    """On the model's device, and in its precision."""
+    floats = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
+    like = next(floats)
+    batch = _mapped(
+        batch, lambda t: t.to(like.device, like.dtype if t.is_floating_point() else None, copy=True)
+    )
+    try:
+        return model(**batch) if isinstance(batch, dict) else model(batch)
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
+        raise ArgumentError(
+            f"The model fails on a batch: {str(error).rstrip('.')}. Give inputs that it takes."
+        ) from error
+
+
+def answers(model: nn.Module, batch: Batch) -> list[Answer]:
+    """The logits if there are any, and otherwise every floating-point output."""
+    output, is_logits = called(model, batch), False
+    if isinstance(output, Mapping):
+        logits = [value for name, value in output.items() if str(name).endswith("logits")]
+        output, is_logits = logits or [v for n, v in output.items() if n != "loss"], bool(logits)
+    named = batch if isinstance(batch, dict) else {}
+    mask = named.get("decoder_attention_mask", named.get("attention_mask"))
+    found = []
+    for values in (t for t in tensors(output) if t.is_floating_point() and t.numel()):
+        if isinstance(mask, Tensor) and values.ndim == 3 and values.shape[:2] == mask.shape:
+            values = values[mask.to(values.device) != 0]
+        values = values.movedim(1, -1) if values.ndim == 4 else values
+        values = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1).float()
+        found.append(Answer(values, is_logits and values.shape[1] > 1))
+    if not found:
+        raise ArgumentError("The model returns no floating-point tensor. Wrap it so that it does.")
+    return found
+
+
+def check_finite(found: Iterable[Answer]) -> None:
+    for values, is_logits in found:
+        if not (values.softmax(1) if is_logits else values).isfinite().all():
+            raise NotFiniteError(
+                "The model gives NaN or infinity for a calibration batch. Check the data."
+            )
+
+
+def _mapped(batch: Batch, function: Any) -> Batch:
+    if isinstance(batch, Tensor):
+        mapped: Tensor = function(batch)
+        return mapped
+    return {name: function(v) if isinstance(v, Tensor) else v for name, v in batch.items()}

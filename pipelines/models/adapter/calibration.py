@@ -1,0 +1,225 @@
+"""Passes forwards and backwards, without labels, and the covariances that they leave.
+
+The gradient that goes in is random, with the covariance of the model's Fisher information. What
+arrives at a layer then shows which changes of its output would move the answers. A position that
+gets no gradient, such as padding, counts for nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tilerank.buffers import Array
+from tilerank.cluster.executor import Tick
+from tilerank.errors import NotFiniteError
+from tilerank.pipelines.models.adapter.batches import Answer, Batch, answers, check_finite
+from tilerank.pipelines.models.adapter.inventory import Member
+from tilerank.pipelines.models.adapter.layers import padded
+from tilerank.pipelines.models.stages import LONGEST_METRIC
+
+Watcher = Callable[[Any, Tensor, Tensor], Callable[[Tensor], None]]
+"""From a module, its input and its output, to what takes that output's gradient."""
+
+_TEMPERATURE = 2.0
+"""Without it, the few samples that a model is unsure of would decide everything."""
+_DAMPING, _SHRINKAGE, _FLOOR = 0.01, 0.1, 1e-3
+_EVEN_SHARE = 0.2
+"""Of an embedding's weight, spread over all tokens, seen or not."""
+_PATCHES = 24_000
+"""Of a convolution, drawn from all batches."""
+_STRIP = 512
+
+
+def backpropagate(
+    model: nn.Module,
+    batches: Sequence[Batch],
+    modules: Iterable[nn.Module],
+    watcher: Watcher,
+    tick: Tick,
+    seed: int,
+) -> None:
+    anchor = torch.zeros((), requires_grad=True)
+
+    def hook(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        given = args[0] if args else next(iter(kwargs.values()))
+        with torch.no_grad():
+            receiver = watcher(module, given.detach(), output.detach())
+        output = output + anchor  # So that it has a gradient, and is no view.
+        if output.requires_grad:
+            output.register_hook(receiver)
+        return output
+
+    with ExitStack() as hooks, torch.enable_grad():
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+        generator = torch.Generator().manual_seed(seed)
+        for batch in batches:
+            check_finite(found := answers(model, batch))
+            if found := [answer for answer in found if answer.values.requires_grad]:
+                seeds = [_random_gradient(answer, generator) for answer in found]
+                torch.autograd.grad([a.values for a in found], anchor, seeds, allow_unused=True)
+            tick(1 / len(batches))
+
+
+@torch.no_grad()
+def _random_gradient(answer: Answer, generator: torch.Generator) -> Tensor:
+    values = answer.values
+    signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8).to(values) * 2 - 1
+    if not answer.is_logits:
+        return signs / values.shape[1] ** 0.5
+    chances = (values / _TEMPERATURE).softmax(1)
+    signs *= chances.sqrt()
+    return torch.addcmul(signs, chances, signs.sum(1, keepdim=True), value=-1)
+
+
+def statistics(
+    model: nn.Module, batches: Sequence[Batch], members: Sequence[Member], tick: Tick
+) -> dict[str, Array]:
+    """For each layer its weight W, the metrics G and C, and the mean input of each module."""
+    quota = -(-_PATCHES // max(1, len(batches)))
+    uses = {m: _Use(m, member, quota) for member in members for m in member.modules.values()}
+    if batches:
+        backpropagate(model, batches, uses, lambda m, x, y: uses[m].watch(x), tick, seed=0)
+    found: dict[str, Array] = {}
+    for member in members:
+        name, weight = member.layer.name, member.matrix.float()
+        ours = [uses.pop(module) for module in member.modules.values()]
+        means = torch.stack([use.mean for use in ours])
+        outputs, inputs, scale = _combined([use.metrics() for use in ours])
+        if not batches:  # Then each layer's relative error counts alike.
+            scale = 1 / (float(weight.square().sum()) or 1)
+        if not np.isfinite(scale):
+            raise NotFiniteError(f"The gradients at {name} are NaN or infinite. Check the data.")
+        values = {"W": weight, "G": outputs, "C": inputs, "means": means}
+        found |= {f"{name}/{key}": value.cpu().numpy() for key, value in values.items()}
+        found[f"{name}/scale"] = np.array([scale])
+    return found
+
+
+class _Moments:
+    """Sums of products. Only the upper triangle is computed."""
+
+    def __init__(self, side: int, centred: bool) -> None:
+        self.side, self.centred, self.count = side, centred, 0
+        self.origin = self.total = self.products = torch.zeros(side)
+
+    def add(self, rows: Tensor) -> None:
+        rows, side = rows.float(), self.side
+        if not len(rows):
+            return
+        if not self.count:
+            self.origin = rows.mean(0) * self.centred  # Or a large mean would cancel the digits.
+            self.total = rows.new_zeros(side)
+            self.products = rows.new_zeros((side,) * (1 + (side <= LONGEST_METRIC)))
+        if self.centred:
+            rows = rows - self.origin
+            self.total += rows.sum(0)
+        self.count += len(rows)
+        if self.products.ndim == 1:
+            self.products += rows.square().sum(0)
+            return
+        for start in range(0, side, _STRIP):
+            strip = slice(start, start + _STRIP)
+            self.products[strip, start:].addmm_(rows[:, strip].T, rows[:, start:])
+
+    @property
+    def mean(self) -> Tensor:
+        return self.origin + self.total / max(1, self.count)
+
+    def metric(self) -> Tensor:
+        """The covariance, in place, and damped the more the fewer rows it has seen."""
+        values, offset = self.products.div_(max(1, self.count)), self.total / max(1, self.count)
+        if values.ndim == 1:
+            diagonal = values.sub_(offset.square())
+        else:
+            values.triu_().add_(values.triu(1).T).addr_(offset, offset, alpha=-1)
+            diagonal = values.diagonal()
+        share = _DAMPING + _SHRINKAGE * min(10, self.side / max(1, self.count))
+        diagonal.clamp_(min=0).mul_(1 + share).add_(_FLOOR * diagonal.mean())
+        return values
+
+
+class _Use:
+    """What one module has seen."""
+
+    def __init__(self, module: Any, member: Member, quota: int) -> None:
+        self.module, self.quota, self.positions = module, quota, 0.0
+        self.looks_up, self.generator = isinstance(module, nn.Embedding), torch.Generator()
+        rows, cols = member.layer.shape()
+        self.gradients = _Moments(cols if self.looks_up else rows, centred=False)
+        self.inputs, self.tokens = _Moments(cols, centred=True), torch.zeros(rows * self.looks_up)
+
+    def watch(self, given: Tensor) -> Callable[[Tensor], None]:
+        return partial(self._add, given.clone())  # The model may change it in place.
+
+    def _add(self, given: Tensor, gradient: Tensor) -> None:
+        if is_image := isinstance(self.module, nn.Conv2d):
+            given, gradient = (t if t.ndim == 4 else t[None] for t in (given, gradient))
+            gradient = gradient.movedim(1, -1)
+        gradient = torch.atleast_2d(gradient)
+        places = gradient.any(-1).nonzero()
+        self.positions += len(places)
+        if is_image and len(places) > self.quota:
+            places = places[torch.randperm(len(places), generator=self.generator)[: self.quota]]
+        where = places.unbind(1)
+        self.gradients.add(gradient[where])
+        if self.looks_up:
+            tokens = torch.atleast_1d(given)[where].cpu()
+            self.tokens += torch.bincount(tokens, minlength=len(self.tokens))
+        else:
+            rows = _patches(self.module, given) if is_image else torch.atleast_2d(given)
+            self.inputs.add(rows[where].flatten(1))
+
+    @property
+    def mean(self) -> Tensor:
+        return self.inputs.mean.cpu()
+
+    def metrics(self) -> tuple[Tensor, Tensor]:
+        """For the rows and the columns of the weight."""
+        gradients = self.gradients.metric().cpu()
+        if not self.looks_up:
+            return gradients.mul_(self.positions), self.inputs.metric().cpu()
+        even = _EVEN_SHARE * self.tokens.mean()
+        return (1 - _EVEN_SHARE) * self.tokens + even, gradients
+
+
+def _patches(module: nn.Conv2d, images: Tensor) -> Tensor:
+    """A view of images × height × width × channels × the kernel's two sides."""
+    images = padded(images, module._reversed_padding_repeated_twice, module.padding_mode)
+    for axis, size, stride, gap in zip(
+        (2, 3), module.kernel_size, module.stride, module.dilation, strict=True
+    ):
+        images = images.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
+    return images.movedim(1, 3)
+
+
+def _combined(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, float]:
+    """One pair of metrics for all the uses of a weight, with diagonals of mean 1, and its scale."""
+    sizes = [[float(_diagonal(metric).mean()) for metric in pair] for pair in pairs]
+    scale, found = sum(rows * cols for rows, cols in sizes), []
+    for side in (0, 1):
+        if not scale:
+            found.append(torch.ones(len(pairs[0][side])))
+            continue
+        first, *others = sorted(
+            (
+                pair[side].mul_(size[1 - side] / scale)
+                for pair, size in zip(pairs, sizes, strict=True)
+            ),
+            key=lambda metric: -metric.ndim,
+        )
+        for other in others:
+            (first if other.ndim == 2 else _diagonal(first)).add_(other)
+        found.append(first)
+    return found[0], found[1], scale
+
+
+def _diagonal(metric: Tensor) -> Tensor:
+    return metric.diagonal() if metric.ndim == 2 else metric

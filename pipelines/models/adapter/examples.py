@@ -1,0 +1,115 @@
+"""From texts and image files to batches."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tilerank.errors import ArgumentError, FormatError
+from tilerank.pipelines.models.adapter.batches import Batch
+from tilerank.pipelines.models.adapter.hub import optional
+from tilerank.pipelines.models.samples import Samples
+
+_TOKENS, _IMAGES = 12_000, 256
+"""The most that a calibration takes from a file or folder."""
+_BATCH_TOKENS, _BATCH_IMAGES = 512, 8
+_WINDOW = 256
+
+
+def calibration_batches(samples: Samples, model: Any, processor: Any) -> list[Batch]:
+    check_fit(samples, model, processor)
+    inputs = list(samples.inputs)
+    if is_causal(model):
+        starts = list(range(0, len(inputs), 16))
+        random.Random(0).shuffle(starts)  # Passages, from all over the file.
+        lines = _enough([line for k in starts for line in inputs[k : k + 16]], processor)
+        return list(windows(lines, model, processor, _TOKENS))
+    random.Random(0).shuffle(inputs)
+    if samples.are_images:
+        return [batch for _, batch in image_batches(inputs[:_IMAGES], processor)]
+    return [
+        batch
+        for _, batch in text_batches(
+            _enough(inputs, processor, longest(model, processor)), model, processor
+        )
+    ]
+
+
+def check_fit(samples: Samples, model: Any, processor: Any) -> None:
+    wanted = "an image processor" if samples.are_images else "a tokenizer"
+    if processor is None:
+        raise ArgumentError(
+            f"Reading {samples.path} takes {wanted}, and none lies with the model. Save one in its "
+            "folder, or pass processor=."
+        )
+    name, needed = (
+        getattr(model, "main_input_name", None),
+        "pixel_values" if samples.are_images else "input_ids",
+    )
+    if name not in (None, needed):
+        raise ArgumentError(
+            f"The model takes {name}, which {samples.path} does not give. Use a file for text, a "
+            "folder for images, or batches from Python."
+        )
+
+
+def is_causal(model: Any) -> bool:
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    return bool(generates and not model.config.is_encoder_decoder)
+
+
+def longest(model: Any, tokenizer: Any) -> int:
+    positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    return int(min(512, tokenizer.model_max_length, positions or 512))
+
+
+def windows(
+    lines: Sequence[str], model: Any, tokenizer: Any, most: int | None = None
+) -> Iterator[Batch]:
+    """Running text, cut into equal lengths."""
+    tokens = torch.tensor(tokenizer("\n".join(lines), verbose=False).input_ids[:most])
+    side = min(_WINDOW, longest(model, tokenizer))
+    yield from ({"input_ids": piece[None]} for piece in tokens.split(side) if len(piece) > 1)
+
+
+def text_batches(
+    texts: Sequence[Any], model: Any, tokenizer: Any
+) -> Iterator[tuple[list[int], Any]]:
+    """Each with the positions of its texts, of like lengths. A text may be a list of words."""
+    options = {"truncation": True, "max_length": longest(model, tokenizer)}
+    options |= {"is_split_into_words": not isinstance(texts[0], str)}
+    lengths = [len(tokens) for tokens in tokenizer(list(texts), **options).input_ids]
+    waiting = sorted((k for k, n in enumerate(lengths) if n), key=lambda k: -lengths[k])
+    pads = tokenizer.pad_token is not None and getattr(model.config, "pad_token_id", 0) is not None
+    while waiting:
+        count = max(1, pads * _BATCH_TOKENS // lengths[waiting[0]])
+        some, waiting = waiting[:count], waiting[count:]
+        batch = tokenizer([texts[k] for k in some], **options, padding=pads, return_tensors="pt")
+        if model.config.is_encoder_decoder and model.can_generate():  # It reads back its input.
+            batch["labels"] = batch["input_ids"]
+        yield some, batch
+
+
+def image_batches(paths: Sequence[str], processor: Any) -> Iterator[tuple[list[int], Any]]:
+    for start in range(0, len(paths), _BATCH_IMAGES):
+        some = list(range(start, min(len(paths), start + _BATCH_IMAGES)))
+        yield some, dict(processor(images=[_image(paths[k]) for k in some], return_tensors="pt"))
+
+
+def _image(path: str) -> Any:
+    library = optional("PIL.Image")
+    try:
+        with library.open(path) as image:
+            return optional("PIL.ImageOps").exif_transpose(image).convert("RGB")
+    except (OSError, ValueError, library.DecompressionBombError) as error:
+        raise FormatError(f"Cannot read the image {path}: {error}. Remove or replace it.") from None
+
+
+def _enough(texts: Sequence[str], tokenizer: Any, most: int = _TOKENS) -> Sequence[str]:
+    total = 0
+    for count, text in enumerate(texts, 1):
+        total += min(most, len(tokenizer(text[: 20 * most], verbose=False).input_ids))
+        if total >= _TOKENS:
+            return texts[:count]
+    return texts

@@ -1,0 +1,95 @@
+"""Products with int8 weights in integer arithmetic, on CPUs that do that exactly.
+
+The inputs are rounded to 8 bits too, at a scale taken from themselves, so none is ever clipped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from math import isfinite
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Packed:
+    """A convolution's weight in oneDNN's own layout, made on first use. Copies start empty."""
+
+    def __init__(self) -> None:
+        self.forms: dict[Any, Tensor] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Packed, ()
+
+
+def serve(x: Tensor) -> bool:
+    plain = x.device.type == "cpu" and x.dtype == torch.float32 and x.numel() > 0
+    return plain and not x.requires_grad and _are_exact()
+
+
+def multiplied(
+    x: Tensor, values: Tensor, scale: Tensor, spread: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Each row of the input has a scale of its own."""
+    with torch.no_grad():
+        rows = x.reshape(-1, x.shape[-1]) * spread
+        unit = rows.abs().amax(1, keepdim=True).clamp_(1e-30).div_(127)
+        sums = torch._int_mm(rows.div_(unit).round_().to(torch.int8), values.T)
+        result = sums.to(torch.float32).mul_(unit)
+        result = (
+            result.mul_(scale) if bias is None else torch.addcmul(bias, result, scale, out=result)
+        )
+        return result.view(*x.shape[:-1], -1)
+
+
+def convolved(
+    x: Tensor,
+    values: Tensor,
+    scale: Tensor,
+    spread: Tensor,
+    bias: Tensor | None,
+    geometry: Sequence[Sequence[int]],
+    groups: int,
+    packed: Packed,
+) -> Tensor | None:
+    """The whole input has one scale. None if it is not finite."""
+    with torch.no_grad():
+        pixels = x.permute(0, 2, 3, 1)
+        low, high = (pixels.amin((0, 1, 2)) * spread).min(), (pixels.amax((0, 1, 2)) * spread).max()
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        if not isfinite(unit := float(high - low) / 254 + 1e-30):
+            return None
+        zero = int(-low / unit + 0.999)
+        levels = torch.addcmul(torch.tensor(zero + 0.5), pixels, spread / unit)
+        rounded = levels.to(torch.int16).to(torch.uint8).contiguous().permute(0, 3, 1, 2)
+        key, operators = (geometry, values._version), torch.ops.onednn
+        if (form := packed.forms.get(key)) is None:
+            form = operators.qconv_prepack(
+                values.contiguous(), scale, 1.0, 0, *geometry, groups, None
+            )
+            packed.forms = {key: form}
+        zeros = torch.zeros(len(scale), dtype=torch.int64)
+        result: Tensor = operators.qconv2d_pointwise(
+            *(rounded, unit, zero, form, scale, zeros, bias, *geometry, groups),
+            *(1.0, 0, torch.float32, "none", [], ""),
+        )
+        is_last = any(t.stride(1) == 1 < t.stride(3) for t in (x, values))
+        return result if is_last else result.contiguous()
+
+
+@cache
+def _are_exact() -> bool:
+    """Without VNNI, x86 adds pairs of products in 16 bits, and saturates in silence."""
+    with suppress(RuntimeError, AttributeError):  # This build lacks the kernels.
+        x, ones = torch.ones(4, 64, 3, 3, device="cpu"), torch.ones(64, device="cpu")
+        values = torch.full((64, 64, 1, 1), 127, dtype=torch.int8, device="cpu")
+        pointwise = (1, 1), (0, 0), (1, 1)
+        found = (
+            convolved(x, values, ones, ones, None, pointwise, 1, Packed()),
+            multiplied(x.movedim(1, -1), values.flatten(1), ones, ones, None),
+        )
+        return all(f is not None and bool(((f - 64 * 127).abs() < 0.1).all()) for f in found)
+    return False

@@ -1,0 +1,91 @@
+"""Latency, with models taking turns, and peak memory, in a process of its own.
+
+As a program, it takes a model's name or store, a device and a batch, and prints the peak.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from tilerank.cluster.budget import peak_resident_memory
+from tilerank.errors import TilerankError
+from tilerank.pipelines.models.adapter import hub
+from tilerank.pipelines.models.adapter.batches import Batch, called
+from tilerank.pipelines.models.adapter.folding import folded
+from tilerank.pipelines.models.adapter.loading import channels_last, load_model
+from tilerank.pipelines.models.adapter.surgery import parameter_bytes
+from tilerank.pipelines.models.adapter.weight import Weight
+
+TOKENS = 128
+_SECONDS, _ROUNDS = 3.0, 7
+
+
+def timed_batch(example: Any, size: int, length: int = TOKENS) -> Batch:
+    """That many copies of the first sample, whose tokens repeat to the length."""
+    if "input_ids" not in example:
+        return {name: t[:1].repeat(size, *[1] * (t.ndim - 1)) for name, t in example.items()}
+    tokens = example["input_ids"][0].repeat(length)[:length].repeat(size, 1)
+    return {name: tokens for name in ("input_ids", "labels") if name in example}
+
+
+def at_its_best(dense: nn.Module, batch: Batch) -> nn.Module:
+    """With what a compressed model gains besides compression."""
+    return channels_last(folded(dense.eval(), batch)[0])
+
+
+@torch.no_grad()
+def latencies(models: Sequence[nn.Module], batch: Batch) -> list[float]:
+    """The median seconds of each."""
+    times: list[list[float]] = [[] for _ in models]
+    while len(times[0]) <= _ROUNDS or (sum(map(sum, times)) < _SECONDS and len(times[0]) < 100):
+        for model, found in zip(models, times, strict=True):
+            start = time.perf_counter()
+            called(model, batch)
+            if next(model.parameters()).is_cuda:
+                torch.cuda.synchronize()
+            found.append(time.perf_counter() - start)
+    return [statistics.median(found[1:]) for found in times]
+
+
+def running_bytes(model: nn.Module) -> int:
+    """The parameters, and the copies that integer kernels have made of them so far."""
+    weights = (module for module in model.modules() if isinstance(module, Weight))
+    return parameter_bytes(model) + sum(w.values.nbytes for w in weights if w.packed.forms)
+
+
+def peak_memory(name: str, is_compressed: bool, device: str, batch: Batch) -> int:
+    """Resident, or on a GPU allocated there, over loading the model and one pass."""
+    assert isinstance(batch, dict)
+    described = {
+        n: t.tolist() if not t.is_floating_point() else [*t.shape] for n, t in batch.items()
+    }
+    request = json.dumps([name, is_compressed, device, described])
+    command = [sys.executable, "-P", "-m", __name__]
+    done = subprocess.run(command, input=request, capture_output=True, text=True)
+    if done.returncode:
+        problem = done.stderr.strip().rpartition("\n")[2] or "it was killed"
+        raise TilerankError(f"Cannot measure the memory of {name}: {problem}. Check that it fits.")
+    return int(done.stdout.split()[-1])
+
+
+@torch.no_grad()
+def _main() -> None:
+    name, is_compressed, device, described = json.load(sys.stdin)
+    batch = {
+        key: torch.tensor(value) if isinstance(value[0], list) else torch.zeros(value)
+        for key, value in described.items()
+    }
+    model = load_model(name) if is_compressed else channels_last(hub.model_of(name))
+    called(model.to(device), batch)
+    print(torch.cuda.max_memory_allocated() if device == "cuda" else peak_resident_memory())
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,59 @@
+"""Copies of a model that share its tensors, and changes to their structure."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilerank.errors import ArgumentError
+
+
+def slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Wherever a module holds a tensor or could hold a parameter: its name, and its place."""
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        plain = {name for name, value in vars(module).items() if isinstance(value, Tensor)}
+        for holder in (module._parameters, module._buffers, vars(module)):
+            for key in list(holder):
+                if key in plain or holder is not vars(module):
+                    yield f"{prefix}.{key}".lstrip("."), holder, key
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {name: holder[key] for name, holder, key in slots(model) if holder[key] is not None}
+
+
+def twin(model: nn.Module) -> nn.Module:
+    """For inference. Its tensors may be replaced, but not written to."""
+    memo: dict[int, Any] = {}
+    views: dict[object, Tensor] = {}
+    for tensor in named_tensors(model).values():
+        view = tensor.detach()
+        view = nn.Parameter(view, requires_grad=False) if isinstance(tensor, nn.Parameter) else view
+        place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, type(view)
+        memo[id(tensor)] = views.setdefault(place, view)  # Ties through `.data` count too.
+    try:
+        return copy.deepcopy(model, memo).eval()
+    except (TypeError, RuntimeError) as error:
+        raise ArgumentError(
+            f"The model cannot be copied: {error}. Remove what copy.deepcopy cannot take."
+        ) from None
+
+
+def widen(model: nn.Module) -> None:
+    for tensor in named_tensors(model).values():
+        if tensor.dtype in (torch.float16, torch.bfloat16):
+            tensor.data = tensor.data.float()
+
+
+def replaced(model: nn.Module, old: nn.Module, new: nn.Module) -> nn.Module:
+    """The model, with the new module under every name of the old."""
+    for parent in list(model.modules()):
+        for name in [name for name, child in parent._modules.items() if child is old]:
+            parent._modules[name] = new
+    return new if model is old else model
+
+
+def parameter_bytes(model: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in model.parameters())

@@ -1,0 +1,45 @@
+"""How far a layer's factors really move the answers, one layer at a time but all in one pass.
+
+The metrics take positions to be independent, and inputs to be independent of gradients. How wrong
+that is differs between layers by large factors, which would misplace the ranks.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from tilerank.cluster.executor import Tick
+from tilerank.pipelines.models.adapter.batches import Batch, length
+from tilerank.pipelines.models.adapter.calibration import backpropagate
+
+
+def effects(
+    model: nn.Module,
+    batches: Sequence[Batch],
+    trials: Sequence[Mapping[nn.Module, nn.Module]],
+    tick: Tick,
+) -> list[float]:
+    """For each set of stand-ins, the sum over samples of (gradient · change of the output)²."""
+    found = [0.0] * len(trials)
+    by_module: dict[nn.Module, dict[int, nn.Module]] = defaultdict(dict)
+    for number, modules in enumerate(trials):
+        for module, stand_in in modules.items():
+            by_module[module][number] = stand_in
+    lengths = set(map(length, batches))
+
+    def watch(module: Any, given: Tensor, output: Tensor) -> Callable[[Tensor], None]:
+        changes = {number: other(given) - output for number, other in by_module[module].items()}
+
+        def receive(gradient: Tensor) -> None:
+            samples = len(gradient) if len(gradient) in lengths else 1
+            for number, change in changes.items():
+                found[number] += float(
+                    (gradient * change).reshape(samples, -1).sum(1).square().sum()
+                )
+
+        return receive
+
+    backpropagate(model, batches, by_module, watch, tick, seed=1)
+    return found

@@ -1,0 +1,98 @@
+"""`tilerank.compress_model`."""
+
+import operator
+import os
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from numbers import Real
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+from tilerank.cluster.budget import whole_process
+from tilerank.errors import ArgumentError
+from tilerank.pipelines.expression import digest
+from tilerank.pipelines.models.adapter import hub
+from tilerank.pipelines.models.adapter.batches import gathered
+from tilerank.pipelines.models.adapter.examples import calibration_batches
+from tilerank.pipelines.models.adapter.subject import Subject
+from tilerank.pipelines.models.budget import Budget
+from tilerank.pipelines.models.forms import Request
+from tilerank.pipelines.models.job import ModelCompression
+from tilerank.pipelines.models.report import UNCALIBRATED, ModelReport
+from tilerank.pipelines.models.samples import Samples
+from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.work import Work
+from tilerank.storage.arrays import array_window
+from tilerank.storage.bllr.network import NetworkStore
+from tilerank.storage.destination import Destination
+from tilerank.storage.paths import Location, locate
+from tilerank.storage.workspace import Record
+
+
+def compress_model(
+    model: Any,
+    dest: Location,
+    *,
+    calibration: Iterable[Any] | str | os.PathLike[str] | None = None,
+    reduce: float = 0.3,
+    reduce_flops: float | None = None,
+    blocks: int | None = None,
+    int8: bool = False,
+    processor: Any = None,
+    overwrite: bool = False,
+    **options: Unpack[RunOptions],
+) -> ModelReport:
+    """Store a network with its weights as block low-rank factors. The model is left unchanged.
+
+    `model` is a `torch.nn.Module`, a Hugging Face name or a folder. `calibration` is an iterable of
+    tensors or keyword dictionaries, a text file or a folder of images; no labels are used.
+
+    `reduce` is the share of all parameter bytes to remove by rank, and `reduce_flops` that of the
+    layers' arithmetic, by default the same. `blocks` forces a grid of that many blocks a side.
+    `int8` then rounds all weights to 8 bits. `processor` is the tokenizer or image processor to
+    store, by default the one that lies with the model.
+    """
+    flops = reduce if reduce_flops is None else reduce_flops
+    request = Request(
+        _share(reduce, "reduce"), _share(flops, "reduce_flops"), _blocks(blocks), bool(int8)
+    )
+    parsed = Options.parse(**options)
+    destination = Destination.of_factors(dest, parsed.storage_options)
+    named = (x for x in (model, calibration) if isinstance(x, str | os.PathLike))
+    destination.check_apart_from([locate(x) for x in named if Path(x).exists()], parsed.scratch)
+    data = Samples.read(calibration) if isinstance(calibration, str | os.PathLike) else calibration
+    module = hub.model_of(model)
+    processor = hub.processor_of(module) if processor is None else processor
+    if isinstance(data, Samples):
+        data = calibration_batches(data, module, processor)
+    batches = [] if data is None else gathered(data)
+    subject = Subject(module, batches, request, hub.files_of(module, processor))
+    budget = Budget(subject.layers, request, subject.nbytes)
+    budget.check()
+    if budget.layers and not batches:
+        warnings.warn(UNCALIBRATED, stacklevel=2)
+    window = array_window(np.frombuffer(subject.identity(), np.uint8), "the model")
+    work, asked = Work(parsed, window), Record(digest(request), [subject.nbytes], "uint8")
+    job = cache(lambda: ModelCompression.plan(subject, budget, work, window, destination.path))
+    with whole_process(False):  # The model is outside the limit.
+        ran = work.commit(destination, overwrite, asked, lambda: job().produce)
+        plan = job().planner.plan(f"the factors of a {type(module).__name__}")
+    facts = NetworkStore(destination.path).fields["report"]
+    return ModelReport.of(work.report(destination.path, plan, ran), facts)
+
+
+def _share(value: Any, name: str) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) <= 1:
+        raise ArgumentError(f"{name}={value!r} cannot be used. Give a share, such as 0.3 for 30%.")
+    return float(value)
+
+
+def _blocks(value: Any) -> int | None:
+    with suppress(TypeError):
+        if value is None or operator.index(value) >= 1:
+            return None if value is None else operator.index(value)
+    raise ArgumentError(f"blocks={value!r} cannot be used. Give a whole number from 1 up.")

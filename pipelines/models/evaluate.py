@@ -1,0 +1,128 @@
+"""`tilerank.evaluate_model`: a compressed model beside its original."""
+
+import os
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from tilerank.cluster.progress import Progress
+from tilerank.errors import ArgumentError
+from tilerank.pipelines.models.adapter import hub, measuring
+from tilerank.pipelines.models.adapter.examples import longest
+from tilerank.pipelines.models.adapter.loading import load_model, torch_device
+from tilerank.pipelines.models.adapter.scoring import Task
+from tilerank.pipelines.models.report import table
+from tilerank.pipelines.models.samples import Samples
+from tilerank.storage.formats import open_network
+from tilerank.storage.paths import Location, locate
+from tilerank.units import count, format_size
+
+_BATCHES = (1, 8)
+
+
+@dataclass(frozen=True)
+class Figures:
+    bytes: int
+    peak_memory: int
+    latency: dict[int, float]
+    """Seconds, by the size of the batch."""
+    score: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    original: Figures
+    compressed: Figures
+    device: str
+    agreement: float
+    answers: int
+    metric: str | None
+    samples: int
+    interval: tuple[float, float] | None
+    """Of the change in the score, at 95%."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        old, new = self.original, self.compressed
+        rows = [[f"on the {self.device.upper()}", "original", "compressed", "change"]]
+        for name, a, b in (
+            ("bytes", old.bytes, new.bytes),
+            ("peak memory", old.peak_memory, new.peak_memory),
+        ):
+            rows.append([name, format_size(a), format_size(b), f"{b / a - 1:+.1%}"])
+        for size, before in old.latency.items():
+            times = (f"{1e3 * seconds:.1f} ms" for seconds in (before, new.latency[size]))
+            rows.append(
+                [f"batch of {size}", *times, f"{before / new.latency[size]:.2f}× the speed"]
+            )
+        if self.metric and self.interval and old.score is not None and new.score is not None:
+            low, high = self.interval
+            change = f"{new.score - old.score:+.2f} (95%: {low:+.2f} to {high:+.2f}, "
+            change += f"{count(self.samples, 'sample')})"
+            rows.append([self.metric, f"{old.score:.2f}", f"{new.score:.2f}", change])
+        rows.append(
+            ["agreement", "", f"{self.agreement:.1%}", f"of {count(self.answers, 'answer')}"]
+        )
+        return "\n".join(table(rows))
+
+
+def evaluate_model(
+    path: Location,
+    data: str | os.PathLike[str],
+    *,
+    original: str | os.PathLike[str] | None = None,
+    samples: int | None = None,
+    device: str = "auto",
+    progress: bool | None = None,
+) -> Evaluation:
+    """Compare a stored model of transformers with the original, on a text file or on images.
+
+    `original` is a name or a folder, by default the one that was compressed. `samples` takes only
+    so many lines, rows or images, from the start.
+    """
+    store, place, given = open_network(locate(path)), torch_device(device), Samples.read(data)
+    name = store.fields["source"] if original is None else os.fspath(original)
+    if not name:
+        raise ArgumentError(f"{path} does not name its original. Pass original= (--original).")
+    if samples is not None and not (isinstance(samples, int) and samples > 0):
+        raise ArgumentError(f"samples={samples!r} cannot be used. Give a whole number from 1 up.")
+    given = replace(
+        given, inputs=given.inputs[:samples], labels=given.labels and given.labels[:samples]
+    )
+    compressed, dense = load_model(store.place).to(place), hub.model_of(name).to(place)
+    shapes = {n: list(p.shape) for n, p in dense.named_parameters(remove_duplicate=False)}
+    if shapes != store.fields["parameters"]:
+        raise ArgumentError(
+            f"{name} is not the model that {path} holds. Pass original= (--original)."
+        )
+    task = Task(given, dense, processor := hub.processor_of(compressed) or hub.processor_of(dense))
+    length = (
+        measuring.TOKENS if given.are_images else min(measuring.TOKENS, longest(dense, processor))
+    )
+    batches = [measuring.timed_batch(task.batches[0][1], size, length) for size in _BATCHES]
+    models, shown = (measuring.at_its_best(dense, batches[0]), compressed), Progress(progress)
+    with shown.stage("evaluate", 2 * len(given.inputs), 0, " samples") as advance:
+        (wanted, before), (found, after) = (
+            task.run(model, lambda share: advance(share * len(given.inputs))) for model in models
+        )
+    if progress:
+        shown.say("Measuring latency and memory.")
+    times = zip(*(measuring.latencies(models, batch) for batch in batches), strict=True)
+    old, new = (
+        Figures(
+            measuring.running_bytes(model),
+            measuring.peak_memory(str(source), model is compressed, place, batches[-1]),
+            dict(zip(_BATCHES, seconds, strict=True)),
+            score.value if score else None,
+        )
+        for model, source, seconds, score in zip(
+            models, (name, store.place), times, (before, after), strict=True
+        )
+    )
+    return Evaluation(
+        *(old, new, "gpu" if place == "cuda" else "cpu"),
+        *(float((wanted == found).mean()), len(wanted), task.metric),
+        len(before.counts) if before else len(given.inputs),
+        after.change_from(before) if before and after else None,
+    )

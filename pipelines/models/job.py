@@ -1,0 +1,178 @@
+"""A model's compression from start to commit: calibrate, survey, try out, factor, assemble, pack.
+
+The steps that run the model are tasks of this process. The others go wherever the workers are.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tilerank.buffers import Array
+from tilerank.cluster.device import Device
+from tilerank.cluster.executor import Tick
+from tilerank.pipelines.compression.ledger import OFFER
+from tilerank.pipelines.compression.packing import Packed, pack, plan_packing
+from tilerank.pipelines.costs import NoRoomError
+from tilerank.pipelines.expression import digest
+from tilerank.pipelines.models import stages
+from tilerank.pipelines.models.budget import Budget, Curves
+from tilerank.pipelines.models.bundles import Bundles, bundle
+from tilerank.pipelines.models.forms import Choice, Form, Layer
+from tilerank.pipelines.planner import Planner, fit
+from tilerank.pipelines.stage import Cost, PartKernel, PartStage, Schedule, Tile
+from tilerank.pipelines.work import Work
+from tilerank.storage.bllr.writing import finish
+from tilerank.storage.parts import Part
+from tilerank.storage.paths import Place
+from tilerank.storage.view import Window
+from tilerank.units import MiB
+
+if TYPE_CHECKING:
+    from tilerank.pipelines.models.adapter.subject import Subject
+
+Step = Callable[[Tick], Mapping[str, Array]]
+
+_PIECE = MiB
+_TRUST = 30.0
+"""The most that a trial may say that a layer's errors differ from those of the usual layer."""
+
+
+@dataclass
+class ModelCompression:
+    subject: Subject
+    budget: Budget
+    work: Work
+    window: Window
+    """It stands for the model and the data, of which it holds the digest."""
+    planner: Planner
+    groups: list[list[Layer]]
+    """Of layers whose statistics fit in memory together. Each takes a pass over the data."""
+
+    @staticmethod
+    def plan(
+        subject: Subject, budget: Budget, work: Work, window: Window, destination: Place
+    ) -> ModelCompression:
+        def attempt(planner: Planner) -> ModelCompression:
+            worst = np.zeros(1, OFFER)
+            worst["size"], worst["length"] = budget.total, _PIECE
+            plan_packing(Packed(worst, None), planner.free())
+            if budget.layers:
+                stages.room(budget.layers, planner.free())
+            groups = _grouped(budget.layers, planner.free(on_driver=True).budget)
+            return ModelCompression(subject, budget, work, window, planner, groups)
+
+        return fit(attempt, window, *work.resources(destination, computes=True))
+
+    def produce(self) -> Place:
+        """Returns the finished store, still inside the workspace."""
+        subject, layers, chosen, factors = self.subject, self.budget.layers, {}, None
+        if layers:
+            steps = [partial(subject.statistics, group) for group in self.groups]
+            names = [[layer.name for layer in group] for group in self.groups]
+            statistics = self._here("calibrate", steps, names, max(map(_held, self.groups)))
+            choices = self.budget.spend(self._curves(statistics))
+            chosen = {layer: c for layer, c in zip(layers, choices, strict=True) if c}
+        if chosen:
+            kernel = stages.Factoring([*chosen], statistics, [*chosen.values()])
+            factors = self._on_workers("factor", kernel, [*chosen], (statistics.identity, chosen))
+        step = partial(self._assemble, chosen, factors)
+        return self._pack(self._here("assemble", [step], factors and factors.identity))
+
+    def _curves(self, statistics: Bundles) -> list[Curves]:
+        layers, blocks = self.budget.layers, self.budget.request.blocks
+        kernel = stages.Survey(layers, statistics, blocks)
+        survey = self._on_workers("survey", kernel, layers, statistics.identity)
+
+        def errors(layer: Layer, form: Form) -> Array:
+            found: Array = survey[f"{layer.name}/{form}/errors"] * statistics[f"{layer.name}/scale"]
+            return found
+
+        trials = [(layer, form) for layer in layers for form in stages.trial_forms(layer, blocks)]
+        ratios = np.ones(len(trials))
+        if self.subject.is_calibrated:
+            step = partial(self.subject.effects, trials, survey)
+            found = self._here("try out", [step], survey.identity)["effects"]
+            expected = np.array([errors(*t)[stages.trial_rank(*t)[0]] for t in trials])
+            if (known := (found > 0) & (expected > 0)).any():
+                ratios[known] = found[known] / expected[known]
+                ratios[known] = np.clip(
+                    ratios[known] / np.median(ratios[known]), 1 / _TRUST, _TRUST
+                )
+        scales = {(layer, form.split): r for (layer, form), r in zip(trials, ratios, strict=True)}
+        return [
+            {f: errors(layer, f) * scales.get((layer, f.split), 1) for f in layer.forms(blocks)}
+            for layer in layers
+        ]
+
+    def _assemble(
+        self, chosen: Mapping[Layer, Choice], factors: Bundles | None, tick: Tick
+    ) -> dict[str, Array]:
+        draft, network, files = self.subject.assembled(chosen, factors, tick)
+        pieces = (p[k : k + _PIECE] for p in draft.pieces for k in range(0, len(p), _PIECE))
+        texts = {"fields": json.dumps(network.fields).encode()}
+        texts |= {f"files/{name}": content for name, content in files.items()}
+        return {
+            **{f"bytes/{number}": piece for number, piece in enumerate(pieces)},
+            **{name: np.frombuffer(text, np.uint8) for name, text in texts.items()},
+            "index": network.index,
+        }
+
+    def _pack(self, result: Bundles) -> Place:
+        pieces = [entry for name, entry in result.table.items() if name.startswith("bytes/")]
+        taken = np.zeros(len(pieces), OFFER)
+        for offer, (corner, start, checksum, _, (size,)) in zip(taken, pieces, strict=True):
+            offer["part"], offer["start"], offer["checksum"] = corner, start, checksum
+            offer["size"] = offer["length"] = size
+        source, fields = Packed(taken, result.parts), json.loads(result["fields"].tobytes())
+        folder, manifest = pack(source, self.planner.free(), self.planner, self.work)
+        folder.put((name, [result[f"files/{name}"].data]) for name in fields["files"])
+        finish(folder, fields, manifest, result["index"], None)
+        return folder.path
+
+    def _on_workers(
+        self, name: str, kernel: PartKernel, layers: Sequence[Layer], basis: object
+    ) -> Bundles:
+        resources, signature = self.planner.free(), digest(name, basis)
+        return self._keep(
+            stages.plan_layers(name, kernel, layers, self.window, resources, signature)
+        )
+
+    def _here(self, name: str, steps: Sequence[Step], basis: object, memory: int = 0) -> Bundles:
+        def kernel(window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
+            return bundle(steps[tile.rows.start](tick))
+
+        tiles = tuple(Tile(range(k, k + 1), range(1)) for k in range(len(steps)))
+        schedule = Schedule(1, self.planner.free(on_driver=True).cores, on_driver=True)
+        cost, signature = Cost(memory, self.budget.total, 0.0), digest(name, basis)
+        return self._keep(
+            PartStage(name, kernel, self.window, tiles, (1, 1), schedule, cost, (), signature)
+        )
+
+    def _keep(self, stage: PartStage) -> Bundles:
+        self.planner.include(stage)
+        self.work.add([stage])
+        return Bundles(self.work.runner.keep(stage))
+
+
+def _held(group: Sequence[Layer]) -> int:
+    """The metrics and the weights, and a temporary for the largest."""
+    sizes = [layer.uses * stages.metric_bytes(layer) + 4 * prod(layer.shape()) for layer in group]
+    return sum(sizes) + max(sizes)
+
+
+def _grouped(layers: Sequence[Layer], room: int) -> list[list[Layer]]:
+    groups: list[list[Layer]] = []
+    for layer in layers:
+        if _held([layer]) > room:
+            raise NoRoomError
+        if not groups or _held([*groups[-1], layer]) > room:
+            groups.append([])
+        groups[-1].append(layer)
+    return groups

@@ -1,0 +1,100 @@
+"""What a model's compression achieved, layer by layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tilerank.pipelines.report import Report
+from tilerank.units import count, format_shape, format_size
+
+UNCALIBRATED = (
+    "There is no calibration data, so accuracy will suffer, often badly, and it has not been "
+    "measured. Pass calibration= (--calibration) with some typical inputs; no labels are needed."
+)
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    shape: tuple[int, ...]
+    bytes_before: int
+    bytes_after: int
+    blocks: int | None = None
+    """Along each side. It and `rank` are None for a layer that was left dense."""
+    rank: int | None = None
+    split: bool = False
+    reason: str | None = None
+    """Why it was left dense."""
+
+    def row(self) -> list[str]:
+        form = [f"dense: {self.reason}"]
+        if self.blocks:
+            form = [f"{self.blocks} × {self.blocks}, rank {self.rank}{', split' * self.split}"]
+        sizes = map(format_size, (self.bytes_before, self.bytes_after))
+        return [self.name or "(the model)", format_shape(self.shape), *sizes, *form]
+
+
+@dataclass(frozen=True, repr=False)
+class ModelReport(Report):
+    bytes_before: int
+    bytes_after: int
+    """Of the parameters, in memory."""
+    saved_by_rank: int
+    saved_by_int8: int
+    """What these two leave unexplained went with folded batch normalisation."""
+    flops_removed: float | None
+    """The share of the linear layers' and convolutions' arithmetic, on the calibration data."""
+    agreement: float | None
+    """The share of the answers that were set aside whose largest output is the dense model's."""
+    output_error: float | None
+    """Of the same outputs, relative, in the Frobenius norm."""
+    answers: int
+    """How many those were."""
+    layers: tuple[LayerReport, ...]
+
+    @staticmethod
+    def of(report: Report, facts: Mapping[str, Any]) -> ModelReport:
+        layers = tuple(LayerReport(**{**f, "shape": tuple(f["shape"])}) for f in facts["layers"])
+        notes = *report.notes, *facts["notes"]
+        return ModelReport(**{**vars(report), **facts, "layers": layers, "notes": notes})
+
+    @property
+    def reduction(self) -> float:
+        """The share of the parameters' bytes that went, by any means."""
+        return 1 - self.bytes_after / self.bytes_before
+
+    def to_dict(self) -> dict[str, Any]:
+        layers = [asdict(layer) for layer in self.layers]
+        return {**super().to_dict(), "layers": layers, "reduction": self.reduction}
+
+    def __repr__(self) -> str:
+        means = [f"{self.saved_by_rank / self.bytes_before:.1%} by rank"]
+        means += [f"{self.saved_by_int8 / self.bytes_before:.1%} by int8"] * bool(
+            self.saved_by_int8
+        )
+        lines = [
+            *table(
+                [
+                    ["layer", "shape", "before", "after", "blocks"],
+                    *map(LayerReport.row, self.layers),
+                ]
+            ),
+            self._headline(""),
+            f"  parameters  {format_size(self.bytes_before)} to {format_size(self.bytes_after)}, "
+            f"{self.reduction:.1%} less: {', '.join(means)}",
+        ]
+        if self.flops_removed is not None:
+            lines.append(f"  arithmetic  {self.flops_removed:.1%} less in the layers")
+        if self.agreement is not None:
+            lines.append(
+                f"  agreement   {self.agreement:.1%} of {count(self.answers, 'answer')} set aside; "
+                f"the outputs differ by {self.output_error:.2g} of their norm"
+            )
+        return "\n".join([*lines, *self.notes])
+
+
+def table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
