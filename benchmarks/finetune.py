@@ -19,9 +19,7 @@ def finetuned(table, folder):
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(BASE).train()
-    rows.sort(
-        key=lambda row: len(tokenizer.tokenize(row["sentence"]))
-    )  # So that little is padding.
+    rows.sort(key=lambda row: len(tokenizer.tokenize(row["sentence"])))  # For little padding.
     batches = [rows[start : start + 32] for start in range(0, len(rows), 32)]
     optimizer = torch.optim.AdamW(model.parameters(), 3e-5, fused=True)
     rate = transformers.get_linear_schedule_with_warmup(optimizer, len(batches) // 10, len(batches))

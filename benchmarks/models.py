@@ -33,7 +33,11 @@ TEXT = "30,40,50,blocks-2,blocks-4,plain,int8"
 MODELS = {
     "bert-sst2": (None, "sst2/{}.tsv", TEXT),
     "bert-ner": ("dslim/bert-base-NER", "conll/{}.tsv", TEXT),
-    "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sst2/{}.tsv", TEXT),
+    "distilbert": (
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "sst2/{}.tsv",
+        TEXT,
+    ),
     "resnet": ("microsoft/resnet-50", "imagenet/{}", "20,40,10-int8,plain,int8"),
     "distilgpt2": ("distilbert/distilgpt2", "wikitext2/{}.txt", "10,20,30,plain,int8"),
 }
@@ -62,13 +66,13 @@ def compare(case, rows, arguments, folder):
         found, after = task.run(model)
         speeds = [a / b for a, b in (measuring.latencies([dense, model], x) for x in batches)]
         grids = [layer.blocks for layer in report.layers if layer.blocks]
+        low, high = after.change_from(before)
         print(
             f"  {row:9} bytes {measuring.running_bytes(model) / size - 1:+.1%} "
-            f"({-report.saved_by_rank / size:+.1%} by rank), speed {speeds[0]:.2f} / {speeds[1]:.2f}, "
-            "{:.2f}: {:+.2f} ({:+.2f} to {:+.2f}), ".format(
-                after.value, after.value - before.value, *after.change_from(before)
-            )
-            + f"agreement {(found == wanted).mean():.1%}, {report.seconds:.0f} s, "
+            f"({-report.saved_by_rank / size:+.1%} by rank), "
+            f"speed {speeds[0]:.2f} / {speeds[1]:.2f}, {after.value:.2f}: "
+            f"{after.value - before.value:+.2f} ({low:+.2f} to {high:+.2f}), "
+            f"agreement {(found == wanted).mean():.1%}, {report.seconds:.0f} s, "
             f"{len(grids)} layers factored, {sum(n > 1 for n in grids)} in several blocks",
             flush=True,
         )

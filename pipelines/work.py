@@ -28,7 +28,7 @@ from tilerank.pipelines.options import Options
 from tilerank.pipelines.plan import Plan, bytes_written
 from tilerank.pipelines.report import Report
 from tilerank.pipelines.runner import Runner
-from tilerank.pipelines.stage import PartStage, Stage, Tiling
+from tilerank.pipelines.stage import PartStage, Stage
 from tilerank.pipelines.supervision import supervised
 from tilerank.storage.destination import Destination
 from tilerank.storage.folder import LocalFolder

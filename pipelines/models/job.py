@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 Step = Callable[[Tick], Mapping[str, Array]]
 
 _PIECE = MiB
-_TRUST = 30.0
+_TRUST = 1000.0
 """The most that a trial may say that a layer's errors differ from those of the usual layer."""
 
 
@@ -96,7 +96,7 @@ class ModelCompression:
 
         trials = [(layer, form) for layer in layers for form in stages.trial_forms(layer, blocks)]
         ratios = np.ones(len(trials))
-        if self.subject.is_calibrated:
+        if self.subject.tried:
             step = partial(self.subject.effects, trials, survey)
             found = self._here("try out", [step], survey.identity)["effects"]
             expected = np.array([errors(*t)[stages.trial_rank(*t)[0]] for t in trials])

@@ -14,8 +14,6 @@ from tilerank.units import GiB, format_size
 Batch: TypeAlias = Tensor | dict[str, Any]
 
 _MOST_BATCHES, _MOST_BYTES = 20_000, 8 * GiB
-_ASIDE = 10
-"""One sample in this many is kept out of the calibration, to judge the result on."""
 
 
 class Answer(NamedTuple):
@@ -45,24 +43,24 @@ def gathered(batches: Iterable[Any]) -> list[Batch]:
                 f"The calibration data is past the limit of {_MOST_BATCHES:,} batches or "
                 f"{format_size(_MOST_BYTES)}. About 10,000 tokens or 250 images are enough."
             )
-        found.append(
-            _mapped(batch, lambda tensor: tensor.detach().clone())
-        )  # Loaders reuse theirs.
+        found.append(_mapped(batch, lambda t: t.detach().clone()))  # Loaders reuse theirs.
     if not (found := [batch for batch in found if length(batch)]):
         raise ArgumentError("The calibration data is empty. Give some batches, or None.")
     return found
 
 
-def parted(batches: list[Batch]) -> tuple[list[Batch], list[Batch]]:
-    """Those to calibrate on, and those set aside. Of a single sample, none is."""
-    if len(batches) >= _ASIDE // 2:
-        aside = range(_ASIDE // 2 - 1, len(batches), _ASIDE)
-        return [b for k, b in enumerate(batches) if k not in aside], [batches[k] for k in aside]
+def parted(batches: list[Batch], period: int) -> tuple[list[Batch], list[Batch]]:
+    """Most of them, and about one sample in `period`. Of a single sample, the latter is none."""
+    if len(batches) > period // 2:
+        taken = range(period // 2, len(batches), period)
+        return [b for k, b in enumerate(batches) if k not in taken], [batches[k] for k in taken]
+    if not batches:
+        return [], []
     *others, last = batches
     count = length(last)
     if count == 1 or any(t.ndim and len(t) != count for t in tensors(last)):
         return (others, [last]) if others else (batches, [])
-    end = count - min(count - 1, max(1, sum(map(length, batches)) // _ASIDE))
+    end = count - min(count - 1, max(1, sum(map(length, batches)) // period))
     first, rest = (
         _mapped(last, lambda t, part=part: t[part] if t.ndim else t)
         for part in (slice(end), slice(end, None))

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from math import sqrt
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,9 @@ def backpropagate(
     modules: Iterable[nn.Module],
     watcher: Watcher,
     tick: Tick,
-    seed: int,
+    draws: int = 1,
 ) -> None:
+    """Each pass forwards is followed by `draws` backwards."""
     anchor = torch.zeros((), requires_grad=True)
 
     def hook(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
@@ -59,12 +61,16 @@ def backpropagate(
     with ExitStack() as hooks, torch.enable_grad():
         for module in modules:
             hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(0)
         for batch in batches:
             check_finite(found := answers(model, batch))
-            if found := [answer for answer in found if answer.values.requires_grad]:
-                seeds = [_random_gradient(answer, generator) for answer in found]
-                torch.autograd.grad([a.values for a in found], anchor, seeds, allow_unused=True)
+            found = [answer for answer in found if answer.values.requires_grad]
+            for left in reversed(range(draws * bool(found))):
+                values, seeds = (
+                    [a.values for a in found],
+                    [_random_gradient(a, generator) for a in found],
+                )
+                torch.autograd.grad(values, anchor, seeds, retain_graph=left > 0, allow_unused=True)
             tick(1 / len(batches))
 
 
@@ -73,7 +79,7 @@ def _random_gradient(answer: Answer, generator: torch.Generator) -> Tensor:
     values = answer.values
     signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8).to(values) * 2 - 1
     if not answer.is_logits:
-        return signs / values.shape[1] ** 0.5
+        return signs / sqrt(values.shape[1])
     chances = (values / _TEMPERATURE).softmax(1)
     signs *= chances.sqrt()
     return torch.addcmul(signs, chances, signs.sum(1, keepdim=True), value=-1)
@@ -86,7 +92,7 @@ def statistics(
     quota = -(-_PATCHES // max(1, len(batches)))
     uses = {m: _Use(m, member, quota) for member in members for m in member.modules.values()}
     if batches:
-        backpropagate(model, batches, uses, lambda m, x, y: uses[m].watch(x), tick, seed=0)
+        backpropagate(model, batches, uses, lambda m, x, y: uses[m].watch(x), tick)
     found: dict[str, Array] = {}
     for member in members:
         name, weight = member.layer.name, member.matrix.float()

@@ -11,7 +11,7 @@ from tilerank.pipelines.models.adapter.batches import Batch
 from tilerank.pipelines.models.adapter.hub import optional
 from tilerank.pipelines.models.samples import Samples
 
-_TOKENS, _IMAGES = 12_000, 256
+_TOKENS, _IMAGES = 15_000, 256
 """The most that a calibration takes from a file or folder."""
 _BATCH_TOKENS, _BATCH_IMAGES = 512, 8
 _WINDOW = 256

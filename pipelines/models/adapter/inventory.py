@@ -117,7 +117,9 @@ class _Trace(TorchFunctionMode):
                 check_finite(answers(model, batch))
 
     def obstacle(self, module: nn.Module) -> str | None:
-        return "another module reads its weight directly" if id(module.weight) in self.read else None
+        return (
+            "another module reads its weight directly" if id(module.weight) in self.read else None
+        )
 
     def _enter(self, *_: object) -> None:
         self.inside += 1

@@ -75,15 +75,15 @@ class CompressedLinear(Compressed):
         count, (*first, last) = self.blocks, self.weights
         outputs, inputs = self.dense_shape[:: -1 if self.is_transposed else 1]
         if count == 1:
-            result: Tensor = last(first[0](input) if first else input, self.bias)
-            return result
+            whole: Tensor = last(first[0](input) if first else input, self.bias)
+            return whole
         rows, width = input.reshape(-1, inputs), first[0].values.shape[1]
         if count * width > inputs:
             rows = functional.pad(rows, (0, count * width - inputs))
         terms = first[0](rows.unflatten(1, (count, width)).transpose(0, 1))
         terms = terms.unflatten(2, (count, -1)).permute(2, 1, 0, 3).flatten(2)
-        result = last(terms).transpose(0, 1).flatten(1)[:, :outputs]
-        result = result.contiguous() if self.bias is None else result + self.bias.to(result.dtype)
+        parts: Tensor = last(terms).transpose(0, 1).flatten(1)[:, :outputs]
+        result = parts.contiguous() if self.bias is None else parts + self.bias.to(parts.dtype)
         return result.view(*input.shape[:-1], outputs)
 
 

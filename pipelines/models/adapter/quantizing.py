@@ -12,7 +12,6 @@ from tilerank.pipelines.models.adapter.batches import Batch, called
 from tilerank.pipelines.models.adapter.weight import Weight
 
 
-
 @torch.no_grad()
 def quantize(
     model: nn.Module, dtypes: Mapping[Weight, torch.dtype], batches: Sequence[Batch], tick: Tick

@@ -3,7 +3,7 @@
 Low rank shrinks a convolution's output, and each rectifier turns that into a shift of the mean.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilerank.pipelines.models.adapter.batches import Batch, answers, called
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.models.adapter.agreement import Agreement
-from tilerank.pipelines.models.adapter.surgery import twin
+from tilerank.pipelines.models.adapter.batches import Batch, answers, called
 from tilerank.pipelines.models.adapter.layers import Compressed
+from tilerank.pipelines.models.adapter.surgery import twin
 
 _LARGEST_GAIN = 2.0
 _JUDGED = 3
@@ -101,5 +101,3 @@ def _correct(
             last.values = nn.Parameter(last.values * gain[:, None, None, None], False)
         else:
             last.scale = nn.Parameter(last.scale * gain, False)
-
-

@@ -30,7 +30,9 @@ from tilerank.pipelines.models.stages import factors_in
 from tilerank.storage.bllr.header import FORMAT_VERSION
 from tilerank.storage.bllr.network import Draft, Network, file_digest
 
-_FINISHING_BATCHES = 16
+_ASIDE, _TRIED = 10, 6
+"""One sample in so many judges the result. Of the rest, one in so many tries out the layers."""
+_FINISHING_BATCHES = 8
 _NEW_NAME = re.compile(r"(factors\.\d\.\w+|bias)$")
 
 
@@ -43,7 +45,8 @@ class Subject:
         self.original, self.everything = surgery.twin(model), batches
         self.tensors = surgery.named_tensors(self.original)
         self.nbytes = surgery.parameter_bytes(self.original)
-        self.batches, self.aside = parted(batches) if batches else ([], [])
+        self.batches, self.aside = parted(batches, _ASIDE)
+        self.fitted, self.tried = parted(self.batches, _TRIED)
         self.dense, self.folded = surgery.twin(model), dict[str, str]()
         surgery.widen(self.dense)
         if batches:
@@ -51,10 +54,6 @@ class Subject:
         itemsizes = {name: tensor.itemsize for name, tensor in self.tensors.items()}
         self.inventory = Inventory.of(self.dense, self.batches, itemsizes)
         self.members = {member.layer: member for member in self.inventory.members}
-
-    @property
-    def is_calibrated(self) -> bool:
-        return bool(self.batches)
 
     @property
     def layers(self) -> list[Layer]:
@@ -78,13 +77,13 @@ class Subject:
 
     def statistics(self, layers: Sequence[Layer], tick: Tick) -> dict[str, Array]:
         members = [self.members[layer] for layer in layers]
-        return calibration.statistics(self.dense, self.batches, members, tick)
+        return calibration.statistics(self.dense, self.fitted, members, tick)
 
     def effects(
         self, trials: Sequence[tuple[Layer, Form]], survey: Bundles, tick: Tick
     ) -> dict[str, Array]:
         stand_ins = [self._factored(layer, form, survey, f"/{form}") for layer, form in trials]
-        return {"effects": np.array(trial.effects(self.dense, self.batches, stand_ins, tick))}
+        return {"effects": np.array(trial.effects(self.dense, self.tried, stand_ins, tick))}
 
     def _factored(
         self, layer: Layer, form: Form, bundles: Bundles, suffix: str = ""

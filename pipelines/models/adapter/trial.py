@@ -1,7 +1,8 @@
 """How far a layer's factors really move the answers, one layer at a time but all in one pass.
 
 The metrics take positions to be independent, and inputs to be independent of gradients. How wrong
-that is differs between layers by large factors, which would misplace the ranks.
+that is, and how much a layer's factors owe to the very samples that they were fitted to, differs
+between layers by large factors. So the trial runs on other samples.
 """
 
 from collections import defaultdict
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.models.adapter.batches import Batch, length
 from tilerank.pipelines.models.adapter.calibration import backpropagate
+
+_DRAWS = 3
 
 
 def effects(
@@ -41,5 +44,5 @@ def effects(
 
         return receive
 
-    backpropagate(model, batches, by_module, watch, tick, seed=1)
+    backpropagate(model, batches, by_module, watch, tick, _DRAWS)
     return found

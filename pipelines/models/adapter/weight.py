@@ -79,7 +79,7 @@ class Weight(nn.Module):
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         self.packed = integer_kernels.Packed()  # It moves, or changes its type.
-        return super()._apply(*arguments, **options)
+        return super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{tuple(self.values.shape)}, {str(self.values.dtype).removeprefix('torch.')}"

@@ -64,7 +64,9 @@ def test_a_layer_computes_with_the_weight_that_it_shows(name, blocks, int8):
 
 def test_the_grid_and_the_split_are_chosen_by_measurement():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.Flatten(), nn.Linear(144, 128), nn.Linear(128, 96))
+    model = nn.Sequential(
+        nn.Conv2d(16, 16, 3), nn.Flatten(), nn.Linear(144, 128), nn.Linear(128, 96)
+    )
     model[0].weight[:] = torch.einsum("orw,rih->oihw", torch.randn(16, 5, 3), torch.randn(5, 16, 3))
     blocks = torch.randn(4, 4, 32, 4) @ torch.randn(4, 4, 4, 36)
     model[2].weight[:] = blocks.transpose(1, 2).flatten(2).flatten(0, 1)
@@ -155,7 +157,11 @@ def test_a_weight_that_is_read_without_warning_is_still_right():
 class Forked(nn.Module):
     def __init__(self, forks):
         super().__init__()
-        self.conv, self.norm, self.forks = nn.Conv2d(8, 24, 3, bias=False), nn.BatchNorm2d(24), forks
+        self.conv, self.norm, self.forks = (
+            nn.Conv2d(8, 24, 3, bias=False),
+            nn.BatchNorm2d(24),
+            forks,
+        )
 
     def forward(self, x):
         return self.norm(x := self.conv(x)) + self.forks * x
@@ -173,7 +179,9 @@ def test_normalisation_is_folded_only_where_that_changes_nothing(forks):
 def test_int8_alone_with_and_without_integer_kernels(exact, monkeypatch):
     if not exact:
         monkeypatch.setattr(integer_kernels, "_are_exact", lambda: False)
-    model = decaying(nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 64)))
+    model = decaying(
+        nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 64))
+    )
     loaded, report = compressed(model, random_batches(16, 8, 5, 5), reduce=0, int8=True)
     assert (report.saved_by_rank, round(report.reduction, 1)) == (0, 0.7)
     for size in (1e-3, 1, 1e3):  # Far outside the calibration, nothing is clipped.

@@ -41,7 +41,7 @@ def test_files_that_cannot_be_read(here, content, message):
 
 
 def test_entities():
-    tags = "B-PER I-PER B-PER O I-LOC I-ORG".split()
+    tags = ["B-PER", "I-PER", "B-PER", "O", "I-LOC", "I-ORG"]
     assert entities(tags) == {("PER", 0, 2), ("PER", 2, 3), ("LOC", 4, 5), ("ORG", 5, 6)}
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import networks
 import tilerank as tr
 from networks import distance, random_batches, sentences, text_batches
-from support import run
+from tilerank.cli.main import main
 
 
 @pytest.fixture(autouse=True)
@@ -41,14 +41,14 @@ def test_generation_with_tied_factors_and_no_dense_weight(make, options):
     if model.config.is_encoder_decoder:
         batches = [{**batch, "labels": batch["input_ids"]} for batch in batches]
     model.generation_config.max_new_tokens = 5
-    report = tr.compress_model(model, "m.bllr", calibration=batches, **options)
+    report = tr.compress_model(model, "m.bllr", calibration=batches, reduce=0.45, **options)
     with Shapes() as shapes:
         loaded = tr.load_model("m.bllr")
         tokens = loaded.generate(batches[0]["input_ids"][:1, :3])
     assert tokens.shape == model.generate(batches[0]["input_ids"][:1, :3]).shape
     assert (203, 32) not in shapes.seen
     assert loaded.lm_head.factors[1] is loaded.get_input_embeddings().factors[1]
-    assert networks.parameter_bytes(loaded) == report.bytes_after <= 0.7 * report.bytes_before
+    assert networks.parameter_bytes(loaded) == report.bytes_after <= 0.55 * report.bytes_before
     assert distance(loaded(**batches[0]).logits, model(**batches[0]).logits) < 0.25
 
 
@@ -70,17 +70,24 @@ def test_a_masked_language_model_in_half_precision():
     assert distance(loaded(**batches[0]).logits, model(**batches[0]).logits) < 0.2
 
 
-def test_the_commands_on_a_folder_and_labelled_text(here):
+def test_the_commands_on_a_folder_and_labelled_text(here, capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit, match="0"):
+            main(arguments)
+        return capsys.readouterr().out
+
     model, texts = networks.bert(), sentences(200)
     model.save_pretrained("bert")
     networks.tokenizer().save_pretrained("bert")
     rows = "".join(f"{k % 2}\t{text}\n" for k, text in enumerate(texts))
     (here / "data.tsv").write_text(f"label\tsentence\n{rows}")
     done = run("model", "compress", "bert", "-o", "m.bllr", "--calibration", "data.tsv")
-    assert "by rank" in done.stdout
-    classify = transformers.pipeline("text-classification", tr.load_model("m.bllr"), tokenizer="m.bllr")
+    assert "by rank" in done
+    classify = transformers.pipeline(
+        "text-classification", tr.load_model("m.bllr"), tokenizer="m.bllr"
+    )
     right = [found["label"] == f"LABEL_{k % 2}" for k, found in enumerate(classify(texts))]
-    found = json.loads(run("model", "evaluate", "m.bllr", "--data", "data.tsv", "--json").stdout)
+    found = json.loads(run("model", "evaluate", "m.bllr", "--data", "data.tsv", "--json"))
     assert found["compressed"]["score"] == pytest.approx(100 * np.mean(right))
     assert found["compressed"]["bytes"] <= 0.7 * found["original"]["bytes"]
     assert found["compressed"]["peak_memory"] > found["compressed"]["bytes"]
@@ -99,7 +106,14 @@ def test_a_folder_of_images(here):
     assert report.flops_removed >= 0.3
     loaded, (x,) = tr.load_model("m.bllr"), random_batches(4, 3, 32, 32, count=1)
     assert distance(loaded(x).logits, model(x).logits) < 0.1
-    assert len(transformers.pipeline("image-classification", loaded, image_processor="m.bllr")("images/1.PNG")) == 5
+    assert (
+        len(
+            transformers.pipeline("image-classification", loaded, image_processor="m.bllr")(
+                "images/1.PNG"
+            )
+        )
+        == 5
+    )
 
 
 def test_a_real_model_by_name(here):
@@ -113,6 +127,8 @@ def test_a_real_model_by_name(here):
     report = tr.compress_model(name, "m.bllr", calibration="text.txt", reduce_flops=0, blocks=1)
     encode = transformers.AutoTokenizer.from_pretrained("m.bllr")
     x = encode("The value of the expression is assigned to each name.", return_tensors="pt")
-    found, wanted = (model(**x).last_hidden_state.mean(1) for model in (tr.load_model("m.bllr"), dense))
+    found, wanted = (
+        model(**x).last_hidden_state.mean(1) for model in (tr.load_model("m.bllr"), dense)
+    )
     assert report.reduction >= 0.3
     assert torch.cosine_similarity(found, wanted) > 0.97

@@ -88,7 +88,10 @@ def test_both_budgets_are_kept_at_nearly_the_least_error(seed, reduce, reduce_fl
         )
 
     def keeps(found):
-        return found[1] <= (1 - reduce) * total + 1e-6 and found[2] <= (1 - reduce_flops) * flops + 1e-6
+        return (
+            found[1] <= (1 - reduce) * total + 1e-6
+            and found[2] <= (1 - reduce_flops) * flops + 1e-6
+        )
 
     choices = Budget(layers, Request(reduce, reduce_flops, 1, False), total).spend(curves)
     ours = totals([choice.rank if choice else 0 for choice in choices])
