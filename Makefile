@@ -20,10 +20,11 @@ test-cluster: $(VENV)/.has-dev
 		apt-get install -qq -y --no-install-recommends iproute2 munge slurmctld slurmd slurm-client; }'
 	$(SUDO) $(BIN)/pytest -p no:cacheprovider tests/sites
 
-# With GPU_PYTHON=python3, it uses an environment that has tilerank, CuPy, pytest and hypothesis.
+# With GPU_PYTHON=python3, it uses an environment that has tilerank[models], CuPy, pytest, hypothesis.
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.has-cupy)
 	$(GPU_PYTHON) -m tilerank doctor
 	$(GPU_PYTHON) benchmarks/gpu.py
+	$(GPU_PYTHON) benchmarks/models_gpu.py
 	$(GPU_PYTHON) -m pytest tests/cluster/gpu
 
 lint: $(VENV)/.has-dev
@@ -32,10 +33,12 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.has-bench
+# With MODEL_DATA=DIR, the networks too; benchmarks/models.py says what DIR holds.
+bench: $(VENV)/.has-bench $(if $(MODEL_DATA),$(VENV)/.has-models)
 	$(BIN)/python benchmarks/product.py
 	$(BIN)/python benchmarks/compression.py
 	$(BIN)/python benchmarks/cluster.py
+	$(if $(MODEL_DATA),$(BIN)/python benchmarks/models.py --data $(MODEL_DATA))
 
 clean:
 	rm -rf $(VENV) dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
