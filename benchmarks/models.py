@@ -9,7 +9,6 @@ imagenet/ with the folders calib and dev. docs/performance.md has the method and
 import argparse
 import tempfile
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -49,9 +48,8 @@ def compare(case, rows, arguments, folder):
     name, data, usual = MODELS[case]
     calibration, scored = (arguments.data / data.format(split) for split in ("calib", "dev"))
     name = name or finetuned(calibration, arguments.cache / case)
-    original, samples, step = hub.model_of(name), Samples.read(scored), LINES.get(case, 1)
-    labels = samples.labels and samples.labels[::step]
-    samples = replace(samples, inputs=samples.inputs[::step], labels=labels)
+    original = hub.model_of(name)
+    samples = Samples.read(scored).part(slice(None, None, LINES.get(case, 1)))
     task = Task(samples, original, hub.processor_of(original))
     batches = [measuring.timed_batch(task.batches[0][1], size) for size in (1, 8)]
     dense = measuring.at_its_best(original, batches[0])

@@ -26,13 +26,13 @@ class Budget:
     total: int
     """Bytes of all the model's parameters."""
 
-    def check(self) -> None:
+    def check(self, blocked: str) -> None:
         reachable = (self._dense[0] - self._least[0]) / max(1, self.total)
         if self.request.reduce > reachable:
             raise UnreachableError(
                 f"reduce={self.request.reduce:g} cannot be reached. With rank 1 in every layer "
-                f"that can be factored, it would be {floor(1000 * reachable) / 1000:g}. Ask for "
-                "no more than that."
+                f"that can be factored, it would be {floor(1000 * reachable) / 1000:g}.{blocked} "
+                "Ask for no more than that."
             )
 
     def spend(self, curves: Sequence[Curves]) -> list[Choice | None]:

@@ -19,6 +19,7 @@ from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.batches import gathered
 from tilerank.pipelines.models.adapter.examples import calibration_batches
 from tilerank.pipelines.models.adapter.subject import Subject
+from tilerank.pipelines.models.adapter.surgery import with_gradients
 from tilerank.pipelines.models.budget import Budget
 from tilerank.pipelines.models.forms import Request
 from tilerank.pipelines.models.job import ModelCompression
@@ -33,6 +34,7 @@ from tilerank.storage.paths import Location, locate
 from tilerank.storage.workspace import Record
 
 
+@with_gradients
 def compress_model(
     model: Any,
     dest: Location,
@@ -53,7 +55,7 @@ def compress_model(
 
     `reduce` is the share of all parameter bytes to remove by rank, and `reduce_flops` that of the
     layers' arithmetic, by default the same. `blocks` forces a grid of that many blocks a side.
-    `int8` then rounds all weights to 8 bits. `processor` is the tokenizer or image processor to
+    `int8` then rounds the weights to 8 bits. `processor` is the tokenizer or image processor to
     store, by default the one that lies with the model.
     """
     flops = reduce if reduce_flops is None else reduce_flops
@@ -72,9 +74,9 @@ def compress_model(
     batches = [] if data is None else gathered(data)
     subject = Subject(module, batches, request, hub.files_of(module, processor))
     budget = Budget(subject.layers, request, subject.nbytes)
-    budget.check()
+    budget.check(subject.blocked)
     if budget.layers and not batches:
-        warnings.warn(UNCALIBRATED, stacklevel=2)
+        warnings.warn(UNCALIBRATED, stacklevel=3)
     window = array_window(np.frombuffer(subject.identity(), np.uint8), "the model")
     work, asked = Work(parsed, window), Record(digest(request), [subject.nbytes], "uint8")
     job = cache(lambda: ModelCompression.plan(subject, budget, work, window, destination.path))

@@ -1,7 +1,7 @@
 """`tilerank.evaluate_model`: a compressed model beside its original."""
 
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tilerank.cluster.progress import Progress
@@ -33,8 +33,11 @@ class Evaluation:
     original: Figures
     compressed: Figures
     device: str
-    agreement: float
+    agreement: float | None
+    """None for a model with a single output."""
     answers: int
+    output_error: float
+    """Relative, on a few of the batches."""
     metric: str | None
     samples: int
     interval: tuple[float, float] | None
@@ -61,9 +64,10 @@ class Evaluation:
             change = f"{new.score - old.score:+.2f} (95%: {low:+.2f} to {high:+.2f}, "
             change += f"{count(self.samples, 'sample')})"
             rows.append([self.metric, f"{old.score:.2f}", f"{new.score:.2f}", change])
-        rows.append(
-            ["agreement", "", f"{self.agreement:.1%}", f"of {count(self.answers, 'answer')}"]
-        )
+        if self.agreement is not None:
+            of = f"of {count(self.answers, 'answer')}"
+            rows.append(["agreement", "", f"{self.agreement:.1%}", of])
+        rows.append(["output error", "", f"{self.output_error:.2g}", "of their norm"])
         return "\n".join(table(rows))
 
 
@@ -87,14 +91,18 @@ def evaluate_model(
         raise ArgumentError(f"{path} does not name its original. Pass original= (--original).")
     if samples is not None and not (isinstance(samples, int) and samples > 0):
         raise ArgumentError(f"samples={samples!r} cannot be used. Give a whole number from 1 up.")
-    given = replace(
-        given, inputs=given.inputs[:samples], labels=given.labels and given.labels[:samples]
-    )
+    given = given.part(slice(samples))
     compressed, dense = load_model(store.place).to(place), hub.model_of(name).to(place)
     shapes = {n: list(p.shape) for n, p in dense.named_parameters(remove_duplicate=False)}
     if shapes != store.fields["parameters"]:
         raise ArgumentError(
             f"{name} is not the model that {path} holds. Pass original= (--original)."
+        )
+    if original is None and hub.weights_digest(dense) != store.fields["source_digest"]:
+        raise ArgumentError(
+            f"The weights that {path} was made from differ from those of {name}. Save the model "
+            "that was compressed with save_pretrained, and pass its folder as original= "
+            "(--original)."
         )
     task = Task(given, dense, processor := hub.processor_of(compressed) or hub.processor_of(dense))
     length = (
@@ -120,9 +128,12 @@ def evaluate_model(
             models, (name, store.place), times, (before, after), strict=True
         )
     )
+    close = task.closeness(*models)
+    agreement = float((wanted == found).mean()) if close.choices else None
     return Evaluation(
-        *(old, new, "gpu" if place == "cuda" else "cpu"),
-        *(float((wanted == found).mean()), len(wanted), task.metric),
+        *(old, new, "gpu" if place == "cuda" else "cpu", agreement, len(wanted)),
+        close.error or 0.0,
+        task.metric,
         len(before.counts) if before else len(given.inputs),
         after.change_from(before) if before and after else None,
     )

@@ -87,9 +87,10 @@ class ModelReport(Report):
         ]
         if self.flops_removed is not None:
             lines.append(f"  arithmetic  {self.flops_removed:.1%} less in the layers")
-        if self.agreement is not None:
+        if self.output_error is not None:
+            same = "" if self.agreement is None else f"{self.agreement:.1%} "
             lines.append(
-                f"  agreement   {self.agreement:.1%} of {count(self.answers, 'answer')} set aside; "
+                f"  agreement   {same}on {count(self.answers, 'answer')} set aside; "
                 f"the outputs differ by {self.output_error:.2g} of their norm"
             )
         return "\n".join([*lines, *self.notes])

@@ -7,15 +7,19 @@ import io
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tilerank.errors import FormatError, NotFoundError, storage_errors
 from tilerank.units import MiB
 
 _LARGEST = 256 * MiB
 _IMAGES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm"}
-_INPUTS, _LABELS = ("sentence", "text", "tokens", "file"), ("label", "tags")
+_INPUTS, _LABELS = ("sentence", "text", "tokens", "file"), ("label", "labels", "tags", "ner_tags")
+_PAIRS = [("question", "sentence"), ("premise", "hypothesis"), ("query", "passage")]
+_PAIRS += [(f"{name}1", f"{name}2") for name in ("sentence", "question", "text")]
+_COUNTERS = {"", "id", "idx", "index"}
 _MARKS = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32"}
 _MARKS |= {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 
@@ -26,7 +30,17 @@ class Samples:
     inputs: list[str]
     """Texts, or the paths of images."""
     labels: list[str] | None = None
+    seconds: list[str] | None = None
+    """The other text of each pair."""
     are_images: bool = False
+
+    @property
+    def texts(self) -> list[Any]:
+        return list(zip(self.inputs, self.seconds, strict=True) if self.seconds else self.inputs)
+
+    def part(self, rows: slice) -> Samples:
+        inputs, labels, seconds = (x and x[rows] for x in (self.inputs, self.labels, self.seconds))
+        return replace(self, inputs=inputs or [], labels=labels, seconds=seconds)
 
     @staticmethod
     def read(location: str | os.PathLike[str]) -> Samples:
@@ -43,28 +57,44 @@ class Samples:
 
 def _images(folder: Path) -> Samples:
     for table in filter(Path.is_file, (folder / "labels.tsv", folder / "labels.csv")):
-        names, labels = _columns(table)
+        names, labels, _ = _columns(table)
         if labels is None:
             raise FormatError(f"{table} needs a header row with the columns file and label.")
-        return Samples(folder, [str(folder / name) for name in names], labels, True)
+        return Samples(folder, [str(folder / name) for name in names], labels, are_images=True)
     paths = (path for path in folder.rglob("*") if path.suffix.lower() in _IMAGES)
     visible = (p for p in paths if not any(n[0] == "." for n in p.relative_to(folder).parts))
-    return Samples(folder, sorted(map(str, visible)), None, True)
+    return Samples(folder, sorted(map(str, visible)), are_images=True)
 
 
-def _columns(path: Path) -> tuple[list[str], list[str] | None]:
-    """A table's inputs and labels, or else the lines."""
+def _columns(path: Path) -> tuple[list[str], list[str] | None, list[str] | None]:
+    """A table's inputs, labels and second texts, or else the lines."""
     text = re.sub("\r\n?", "\n", _text(path)).lstrip("\n").rstrip("\x1a")
     for delimiter in "\t,;":
         header = [n.strip(' "').lower() for n in text.partition("\n")[0].split(delimiter)]
-        if inputs := [header.index(name) for name in _INPUTS if name in header]:
-            if len(header) == 1 and delimiter != ";":
-                continue
+        if (len(header) > 1 or delimiter == ";") and (names := _text_columns(path, header)):
             rows = _rows(path, text, delimiter if len(header) > 1 else "\t", header)
-            labels = [header.index(name) for name in _LABELS if name in header]
-            found = [[row[column].strip() for row in rows] for column in inputs[:1] + labels[:1]]
-            return found[0], found[1] if labels else None
-    return [line.strip() for line in text.split("\n") if line.strip()], None
+            label = next((name for name in _LABELS if name in header), None)
+            inputs, labels, seconds = (
+                [row[header.index(name)].strip() for row in rows] if name else None
+                for name in (names[0], label, (*names, None)[1])
+            )
+            return inputs or [], labels, seconds
+    return [line.strip() for line in text.split("\n") if line.strip()], None, None
+
+
+def _text_columns(path: Path, header: list[str]) -> tuple[str, ...]:
+    """One or two. There are none if this is no header."""
+    for names in (*_PAIRS, *zip(_INPUTS)):
+        if set(names) <= set(header):
+            return names
+    if set(header).isdisjoint(_LABELS) or len(header) == 1:
+        return ()
+    if len(others := [name for name in header if name not in {*_LABELS, *_COUNTERS}]) != 1:
+        raise FormatError(
+            f"Cannot tell which column of {path} holds the text. Name it text, or name a pair "
+            "text1 and text2."
+        )
+    return tuple(others)
 
 
 def _rows(path: Path, text: str, delimiter: str, header: list[str]) -> list[list[str]]:

@@ -10,6 +10,8 @@ from tilerank.pipelines.models.adapter.batches import Answer
 @dataclass
 class Agreement:
     answers: int = 0
+    choices: int = 0
+    """The answers that have several outputs, and so a largest."""
     same: int = 0
     difference: float = 0
     norm: float = 0
@@ -18,7 +20,9 @@ class Agreement:
         for (wanted, is_logits), (found, _) in zip(dense, compressed, strict=True):
             found = found.to(wanted.device)
             self.answers += len(wanted)
-            self.same += int((wanted.argmax(1) == found.argmax(1)).sum())
+            if wanted.shape[1] > 1:
+                self.choices += len(wanted)
+                self.same += int((wanted.argmax(1) == found.argmax(1)).sum())
             wanted, found = (v.where(wanted.isfinite(), 0) for v in (wanted, found))
             if is_logits:  # Their mean means nothing.
                 wanted, found = (v - v.mean(1, keepdim=True) for v in (wanted, found))
@@ -27,7 +31,7 @@ class Agreement:
 
     @property
     def share(self) -> float | None:
-        return self.same / self.answers if self.answers else None
+        return self.same / self.choices if self.choices else None
 
     @property
     def error(self) -> float | None:

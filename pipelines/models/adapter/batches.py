@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from tilerank.errors import ArgumentError, NotFiniteError
@@ -30,6 +32,8 @@ def gathered(batches: Iterable[Any]) -> list[Batch]:
     found: list[Batch] = []
     size = 0
     for batch in batches:
+        if isinstance(batch, list | tuple) and len(batch) == 1:  # As a TensorDataset gives it.
+            (batch,) = batch
         batch = dict(batch) if isinstance(batch, Mapping) else batch
         if not isinstance(batch, Tensor | dict) or not (inputs := list(tensors(batch))):
             raise ArgumentError(
@@ -49,7 +53,7 @@ def gathered(batches: Iterable[Any]) -> list[Batch]:
     return found
 
 
-def parted(batches: list[Batch], period: int) -> tuple[list[Batch], list[Batch]]:
+def parted(model: nn.Module, batches: list[Batch], period: int) -> tuple[list[Batch], list[Batch]]:
     """Most of them, and about one sample in `period`. Of a single sample, the latter is none."""
     if len(batches) > period // 2:
         taken = range(period // 2, len(batches), period)
@@ -57,15 +61,33 @@ def parted(batches: list[Batch], period: int) -> tuple[list[Batch], list[Batch]]
     if not batches:
         return [], []
     *others, last = batches
-    count = length(last)
-    if count == 1 or any(t.ndim and len(t) != count for t in tensors(last)):
-        return (others, [last]) if others else (batches, [])
-    end = count - min(count - 1, max(1, sum(map(length, batches)) // period))
-    first, rest = (
-        _mapped(last, lambda t, part=part: t[part] if t.ndim else t)
+    size = max(1, sum(map(length, batches)) // period)
+    if halves := _halves(model, last, length(last) - min(length(last) - 1, size)):
+        return [*others, halves[0]], [halves[1]]
+    return (others, [last]) if others else (batches, [])
+
+
+@torch.no_grad()
+def _halves(model: nn.Module, batch: Batch, end: int) -> list[Batch] | None:
+    """None unless the first axis counts samples, which shows in the answers staying the same."""
+    if end == length(batch) or any(t.ndim and len(t) != length(batch) for t in tensors(batch)):
+        return None
+    halves = [
+        _mapped(batch, lambda t, part=part: t[part] if t.ndim else t)
         for part in (slice(end), slice(end, None))
-    )
-    return [*others, first], [rest]
+    ]
+    with suppress(Exception):  # A model refuses a shape in any way that it likes.
+        found = zip(*(answers(model, b) for b in (batch, *halves)), strict=True)
+        for whole, first, rest in found:
+            joined, wanted = torch.cat([first.values, rest.values]), whole.values
+            gaps = (joined - wanted).where(wanted.isfinite(), 0)
+            if (
+                joined.shape != wanted.shape
+                or gaps.norm() > 1e-3 * wanted.nan_to_num(0, 0, 0).norm()
+            ):
+                return None
+        return halves
+    return None
 
 
 def tensors(value: Any) -> Iterator[Tensor]:

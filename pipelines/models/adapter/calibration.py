@@ -1,16 +1,12 @@
-"""Passes forwards and backwards, without labels, and the covariances that they leave.
+"""The covariances of each layer's inputs and gradients.
 
-The gradient that goes in is random, with the covariance of the model's Fisher information. What
-arrives at a layer then shows which changes of its output would move the answers. A position that
-gets no gradient, such as padding, counts for nothing.
+A position that gets no gradient, such as padding, counts for nothing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from functools import partial
-from math import sqrt
 from typing import Any
 
 import numpy as np
@@ -20,69 +16,18 @@ from torch import Tensor, nn
 from tilerank.buffers import Array
 from tilerank.cluster.executor import Tick
 from tilerank.errors import NotFiniteError
-from tilerank.pipelines.models.adapter.batches import Answer, Batch, answers, check_finite
+from tilerank.pipelines.models.adapter.batches import Batch
+from tilerank.pipelines.models.adapter.gradients import backpropagate
 from tilerank.pipelines.models.adapter.inventory import Member
-from tilerank.pipelines.models.adapter.layers import padded
+from tilerank.pipelines.models.adapter.layers import gain, padded
 from tilerank.pipelines.models.stages import LONGEST_METRIC
 
-Watcher = Callable[[Any, Tensor, Tensor], Callable[[Tensor], None]]
-"""From a module, its input and its output, to what takes that output's gradient."""
-
-_TEMPERATURE = 2.0
-"""Without it, the few samples that a model is unsure of would decide everything."""
 _DAMPING, _SHRINKAGE, _FLOOR = 0.01, 0.1, 1e-3
 _EVEN_SHARE = 0.2
 """Of an embedding's weight, spread over all tokens, seen or not."""
 _PATCHES = 24_000
 """Of a convolution, drawn from all batches."""
 _STRIP = 512
-
-
-def backpropagate(
-    model: nn.Module,
-    batches: Sequence[Batch],
-    modules: Iterable[nn.Module],
-    watcher: Watcher,
-    tick: Tick,
-    draws: int = 1,
-) -> None:
-    """Each pass forwards is followed by `draws` backwards."""
-    anchor = torch.zeros((), requires_grad=True)
-
-    def hook(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-        given = args[0] if args else next(iter(kwargs.values()))
-        with torch.no_grad():
-            receiver = watcher(module, given.detach(), output.detach())
-        output = output + anchor  # So that it has a gradient, and is no view.
-        if output.requires_grad:
-            output.register_hook(receiver)
-        return output
-
-    with ExitStack() as hooks, torch.enable_grad():
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
-        generator = torch.Generator().manual_seed(0)
-        for batch in batches:
-            check_finite(found := answers(model, batch))
-            found = [answer for answer in found if answer.values.requires_grad]
-            for left in reversed(range(draws * bool(found))):
-                values, seeds = (
-                    [a.values for a in found],
-                    [_random_gradient(a, generator) for a in found],
-                )
-                torch.autograd.grad(values, anchor, seeds, retain_graph=left > 0, allow_unused=True)
-            tick(1 / len(batches))
-
-
-@torch.no_grad()
-def _random_gradient(answer: Answer, generator: torch.Generator) -> Tensor:
-    values = answer.values
-    signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8).to(values) * 2 - 1
-    if not answer.is_logits:
-        return signs / sqrt(values.shape[1])
-    chances = (values / _TEMPERATURE).softmax(1)
-    signs *= chances.sqrt()
-    return torch.addcmul(signs, chances, signs.sum(1, keepdim=True), value=-1)
 
 
 def statistics(
@@ -175,7 +120,7 @@ class _Use:
         if is_image and len(places) > self.quota:
             places = places[torch.randperm(len(places), generator=self.generator)[: self.quota]]
         where = places.unbind(1)
-        self.gradients.add(gradient[where])
+        self.gradients.add(gradient[where] * gain(self.module))
         if self.looks_up:
             tokens = torch.atleast_1d(given)[where].cpu()
             self.tokens += torch.bincount(tokens, minlength=len(self.tokens))

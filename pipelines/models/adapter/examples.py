@@ -19,8 +19,8 @@ _WINDOW = 256
 
 def calibration_batches(samples: Samples, model: Any, processor: Any) -> list[Batch]:
     check_fit(samples, model, processor)
-    inputs = list(samples.inputs)
-    if is_causal(model):
+    inputs: list[Any] = samples.texts
+    if is_causal(model) and not samples.seconds:
         starts = list(range(0, len(inputs), 16))
         random.Random(0).shuffle(starts)  # Passages, from all over the file.
         lines = _enough([line for k in starts for line in inputs[k : k + 16]], processor)
@@ -61,6 +61,9 @@ def is_causal(model: Any) -> bool:
 
 def longest(model: Any, tokenizer: Any) -> int:
     positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    for name, module in model.named_modules():  # RoBERTa counts from after its padding.
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None):
+            positions = module.num_embeddings - module.padding_idx - 1
     return int(min(512, tokenizer.model_max_length, positions or 512))
 
 
@@ -76,9 +79,12 @@ def windows(
 def text_batches(
     texts: Sequence[Any], model: Any, tokenizer: Any
 ) -> Iterator[tuple[list[int], Any]]:
-    """Each with the positions of its texts, of like lengths. A text may be a list of words."""
+    """Each with the positions of its texts, of like lengths.
+
+    A text may be a pair, or a list of words.
+    """
     options = {"truncation": True, "max_length": longest(model, tokenizer)}
-    options |= {"is_split_into_words": not isinstance(texts[0], str)}
+    options |= {"is_split_into_words": isinstance(texts[0], list)}
     lengths = [len(tokens) for tokens in tokenizer(list(texts), **options).input_ids]
     waiting = sorted((k for k, n in enumerate(lengths) if n), key=lambda k: -lengths[k])
     pads = tokenizer.pad_token is not None and getattr(model.config, "pad_token_id", 0) is not None
@@ -106,10 +112,11 @@ def _image(path: str) -> Any:
         raise FormatError(f"Cannot read the image {path}: {error}. Remove or replace it.") from None
 
 
-def _enough(texts: Sequence[str], tokenizer: Any, most: int = _TOKENS) -> Sequence[str]:
+def _enough(texts: Sequence[Any], tokenizer: Any, most: int = _TOKENS) -> Sequence[Any]:
     total = 0
     for count, text in enumerate(texts, 1):
-        total += min(most, len(tokenizer(text[: 20 * most], verbose=False).input_ids))
+        whole = text if isinstance(text, str) else " ".join(text)
+        total += min(most, len(tokenizer(whole[: 20 * most], verbose=False).input_ids))
         if total >= _TOKENS:
             return texts[:count]
     return texts

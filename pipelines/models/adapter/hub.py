@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
 from tilerank.errors import ArgumentError, FormatError, MissingPackageError, NotFoundError
@@ -30,7 +31,7 @@ def optional(name: str) -> Any:
 def model_of(given: Any) -> nn.Module:
     """The module itself, or the one of that name or folder."""
     if isinstance(given, nn.Module):
-        return given
+        return getattr(given, "_orig_mod", given)  # What torch.compile wrapped.
     if not isinstance(given, str | os.PathLike):
         raise ArgumentError(
             f"A {type(given).__name__} is not a model. Give a torch.nn.Module, a Hugging Face name "
@@ -67,6 +68,8 @@ def processor_of(model: nn.Module) -> Any:
     if not (name := getattr(model, "name_or_path", None)) or not architecture(model):
         return None
     kind = _PROCESSORS.get(str(model.main_input_name), "AutoProcessor")
+    if "vision_config" in getattr(model.config, "sub_configs", ()):  # It reads and sees.
+        kind = "AutoProcessor"
     with suppress(Exception), _quiet():  # Absence shows in many ways.
         found = getattr(optional("transformers"), kind).from_pretrained(
             name, trust_remote_code=False
@@ -89,8 +92,34 @@ def description(model: Any) -> dict[str, Any]:
     return {
         "architecture": architecture(model),
         "source": model.name_or_path or None,
+        "source_digest": weights_digest(model),
         "attention": model.config._attn_implementation,
     }
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Widening the weights does not change it."""
+    hasher = xxhash.xxh3_128()
+    for _, parameter in sorted(model.named_parameters(remove_duplicate=False)):
+        hasher.update(parameter.detach().float().cpu().contiguous().numpy().data)
+    return hasher.hexdigest()
+
+
+def guarded(model: Any) -> None:
+    """Take away the methods of transformers that would destroy factors."""
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained, model.tie_weights = _refuse_saving, _already_tied
+
+
+def _refuse_saving(*arguments: Any, **options: Any) -> None:
+    raise ArgumentError(
+        "transformers would load this model back with random weights, since it does not know "
+        "factors. Copy the store, and load it with tr.load_model."
+    )
+
+
+def _already_tied(*arguments: Any, **options: Any) -> None:
+    """Loading tied them."""
 
 
 def files_of(model: Any, processor: Any) -> dict[str, bytes]:

@@ -65,7 +65,7 @@ def convolved(
         zero = int(-low / unit + 0.999)
         levels = torch.addcmul(torch.tensor(zero + 0.5), pixels, spread / unit)
         rounded = levels.to(torch.int16).to(torch.uint8).contiguous().permute(0, 3, 1, 2)
-        key, operators = (geometry, values._version), torch.ops.onednn
+        key, operators = (geometry, values.is_inference() or values._version), torch.ops.onednn
         if (form := packed.forms.get(key)) is None:
             form = operators.qconv_prepack(
                 values.contiguous(), scale, 1.0, 0, *geometry, groups, None

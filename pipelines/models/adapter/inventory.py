@@ -6,15 +6,18 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tilerank.cluster.executor import ignore_ticks
 from tilerank.errors import NotFiniteError
 from tilerank.pipelines.models.adapter.batches import Batch, answers, check_finite, tensors
-from tilerank.pipelines.models.adapter.layers import is_transposed, replacement_class
+from tilerank.pipelines.models.adapter.gradients import backpropagate
+from tilerank.pipelines.models.adapter.layers import is_scaled, is_transposed, replacement_class
 from tilerank.pipelines.models.forms import Layer
 
 _TRACED = 3
@@ -57,6 +60,8 @@ class Inventory:
             ]
             if batches and not any(trace.outputs[module] for module in modules.values()):
                 reasons.append("the calibration data does not reach it")
+            if batches and trace.felt.isdisjoint(modules.values()):
+                reasons.append("no gradient comes back to it, so its effect cannot be measured")
             if len({is_transposed(module) for module in modules.values()}) > 1:
                 reasons.append("it is tied to its own transpose")
             if reason := next(filter(None, reasons), None):
@@ -89,11 +94,18 @@ def _obstacle(module: Any, key: str) -> str | None:
     owners = {
         getattr(module, n).__module__ for n in ("forward", "_conv_forward") if hasattr(module, n)
     }
-    if not all(o.startswith(("torch.nn.modules.", "transformers.pytorch_utils")) for o in owners):
+    is_plain = all(
+        o.startswith(("torch.nn.modules.", "transformers.pytorch_utils")) for o in owners
+    )
+    if not (is_plain or is_scaled(module)):
         return f"{type(module).__name__} has a forward method of its own"
     if module._forward_hooks or module._forward_pre_hooks:
         return "it has hooks"
-    if {*module._parameters, *module._buffers, *module._modules} - {"weight", "bias"}:
+    if {*module._parameters, *module._buffers, *module._modules} - {
+        "weight",
+        "bias",
+        "embed_scale",
+    }:
         return "it holds more than a weight and a bias"
     if getattr(module, "groups", 1) > 1:
         return "it is a convolution in groups"
@@ -109,17 +121,26 @@ class _Trace(TorchFunctionMode):
         self.weights = {id(m.weight) for m in model.modules() if replacement_class(m)}
         attention = (m for m in model.modules() if isinstance(m, nn.MultiheadAttention))
         self.read = {id(module.out_proj.weight) for module in attention}
+        self.felt: set[nn.Module] = set()
+        modules = list(filter(replacement_class, model.modules()))
+        batches = batches[:: -(-len(batches) // _TRACED) or 1]
         with ExitStack() as stack, torch.no_grad(), self:
-            for module in filter(replacement_class, model.modules()):
+            for module in modules:
                 stack.enter_context(module.register_forward_pre_hook(self._enter))
                 stack.enter_context(module.register_forward_hook(self._leave))
-            for batch in batches[:: -(-len(batches) // _TRACED) or 1]:
+            for batch in batches:
                 check_finite(answers(model, batch))
+        plain = [module for module in modules if not _obstacle(module, "weight")]
+        backpropagate(model, batches, plain, lambda m, x, y: partial(self._feel, m), ignore_ticks)
 
     def obstacle(self, module: nn.Module) -> str | None:
         return (
             "another module reads its weight directly" if id(module.weight) in self.read else None
         )
+
+    def _feel(self, module: nn.Module, gradient: Tensor) -> None:
+        if gradient.any():
+            self.felt.add(module)
 
     def _enter(self, *_: object) -> None:
         self.inside += 1

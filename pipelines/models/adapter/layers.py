@@ -29,7 +29,7 @@ class Compressed(nn.Module):
         vars(self).update({name: v for name, v in vars(original).items() if name[0] != "_"})
         assert isinstance(original.weight, Tensor)
         self.dense_shape, self.split = original.weight.shape, split
-        self.is_transposed = is_transposed(original)
+        self.is_transposed, self.gain = is_transposed(original), gain(original)
         self.factors = nn.ModuleList(weights)
         is_ready = bias is None or isinstance(bias, nn.Parameter)  # Then any tie is kept.
         self.register_parameter("bias", bias if is_ready else nn.Parameter(bias))  # type: ignore[arg-type]
@@ -89,6 +89,12 @@ class CompressedLinear(Compressed):
 
 class CompressedEmbedding(Compressed):
     def forward(self, input: Tensor) -> Tensor:
+        rows = self._rows(input)
+        if hasattr(self, "scalar_embed_scale"):  # Gemma rounds it to the weight's dtype.
+            return rows * rows.new_tensor(self.gain)
+        return rows if self.gain == 1 else rows * self.gain
+
+    def _rows(self, input: Tensor) -> Tensor:
         count, (*first, last), (tokens, width) = self.blocks, self.weights, self.dense_shape
         terms = last.rows(input, tokens)
         if not first:
@@ -141,6 +147,19 @@ def is_transposed(module: nn.Module) -> bool:
     return any(
         _full_name(kind) == "transformers.pytorch_utils.Conv1D" for kind in type(module).mro()
     )
+
+
+def is_scaled(module: nn.Module) -> bool:
+    """The embeddings of BART, Gemma and their kin multiply their rows by a constant."""
+    name = _full_name(type(module))
+    return name.startswith("transformers.models.") and name.endswith("ScaledWordEmbedding")
+
+
+def gain(module: Any) -> float:
+    """That constant."""
+    if not is_scaled(module):
+        return 1.0
+    return float(getattr(module, "scalar_embed_scale", None) or module.embed_scale)
 
 
 def replacement_class(module: nn.Module) -> type[Compressed] | None:

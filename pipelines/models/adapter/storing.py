@@ -13,7 +13,7 @@ from tilerank.cluster.cpu import CPU
 from tilerank.errors import ArgumentError, DoesNotFitError
 from tilerank.pipelines.models.adapter.assembly import as_factors, as_weights, stand_in
 from tilerank.pipelines.models.adapter.layers import Compressed, replacement_class
-from tilerank.pipelines.models.adapter.surgery import replaced, slots
+from tilerank.pipelines.models.adapter.surgery import for_inference, replaced, slots
 from tilerank.pipelines.models.adapter.weight import Weight
 from tilerank.pipelines.models.forms import Layer
 from tilerank.storage.bllr.grid import BlockGrid
@@ -93,7 +93,7 @@ def filled(model: nn.Module, network: Network, device: torch.device | str) -> nn
             prefix, _, key = name.rpartition(".")
             owner = model.get_submodule(prefix)
             setattr(owner, key, parameter if key in owner._parameters else tensor)
-    return model.eval()
+    return for_inference(model)
 
 
 def _weights(
@@ -120,15 +120,21 @@ def _check_skeleton(model: nn.Module, fields: Mapping[str, Any]) -> None:
         if (found := ours.get(name)) != (wanted := fields["parameters"].get(name)):
             raise ArgumentError(
                 f"The model does not match the store: its {name} is {found or 'absent'}, and the "
-                f"stored one {wanted or 'absent'}. Pass a new instance of the original."
+                f"stored one {wanted or 'absent'}. Pass as model= a new instance, made as "
+                "the original was."
             )
-    for name in (name for layer in fields["layers"] for name in layer["modules"]):
+    changed = [name for layer in fields["layers"] for name in layer["modules"]]
+    for name in changed:
         if not replacement_class(model.get_submodule(name)):
             raise ArgumentError(f"The model's {name} is not of the kind that was compressed.")
     stored = {name for about in fields["tensors"] for name in about["names"]}
     for name, holder, key in slots(model):
         is_lacking = holder[key] is not None and holder[key].is_meta and name not in stored
-        if is_lacking and name not in ours and name.rpartition(".")[0] not in fields["folded"]:
+        if (
+            is_lacking
+            and name not in ours
+            and name.rpartition(".")[0] not in (*fields["folded"], *changed)
+        ):
             raise ArgumentError(
                 f"The store has no values for {name}. Pass as model= an instance that has its own, "
                 "or use the release of the model's library that it was compressed with."

@@ -45,10 +45,10 @@ class Subject:
         self.original, self.everything = surgery.twin(model), batches
         self.tensors = surgery.named_tensors(self.original)
         self.nbytes = surgery.parameter_bytes(self.original)
-        self.batches, self.aside = parted(batches, _ASIDE)
-        self.fitted, self.tried = parted(self.batches, _TRIED)
-        self.dense, self.folded = surgery.twin(model), dict[str, str]()
+        self.dense, self.folded = surgery.twin(self.original), dict[str, str]()
         surgery.widen(self.dense)
+        self.batches, self.aside = parted(self.dense, batches, _ASIDE)
+        self.fitted, self.tried = parted(self.dense, self.batches, _TRIED)
         if batches:
             self.dense, self.folded = folded(self.dense, self.batches[0])
         itemsizes = {name: tensor.itemsize for name, tensor in self.tensors.items()}
@@ -61,6 +61,18 @@ class Subject:
         request = self.request
         wanted = request.reduce or request.reduce_flops
         return [layer for layer in self.members if wanted and layer.forms(request.blocks)]
+
+    @property
+    def blocked(self) -> str:
+        """A sentence on the largest weight that cannot be factored, if there is one."""
+        sizes = {n: self.tensors[path].nbytes for n, (path, _) in self.inventory.others.items()}
+        if not sizes:
+            return ""
+        name = max(sizes, key=sizes.__getitem__)
+        return (
+            f" Weights with {sum(sizes.values()) / self.nbytes:.0%} of the bytes cannot be; the "
+            f"largest is {name}: {self.inventory.others[name][1]}."
+        )
 
     def identity(self) -> bytes:
         hasher, given = xxhash.xxh3_128(), self.everything
@@ -175,7 +187,7 @@ class Subject:
         if not np.isfinite(agreement.difference):
             raise NotFiniteError("The compressed model gives NaN or infinity. Use model.float().")
         if self.batches and not self.aside:
-            notes.append("Agreement was not measured, since one sample leaves none to set aside.")
+            notes.append("Agreement was not measured. Give two batches, so that one is set aside.")
         rows = [self._row(layer, chosen.get(layer), model) for layer in self.members]
         by_rank = {layer: layer.factor_bytes(c.form, c.rank) for layer, c in chosen.items()}
         pairs = zip(self.members, rows, strict=True)
@@ -189,6 +201,9 @@ class Subject:
             layer.flops - layer.factor_flops(c.form, c.rank) for layer, c in chosen.items()
         )
         flops = sum(layer.flops for layer in self.members)
+        factorable = sum(layer.flops for layer in self.layers)
+        if self.batches and chosen and spared < 0.99 * self.request.reduce_flops * factorable:
+            notes.append(f"reduce_flops={self.request.reduce_flops:g} could not be reached.")
         return {
             "bytes_before": self.nbytes,
             "bytes_after": surgery.parameter_bytes(model),

@@ -1,13 +1,15 @@
 """Copies of a model that share its tensors, and changes to their structure."""
 
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from tilerank.errors import ArgumentError
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -29,16 +31,28 @@ def twin(model: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {}
     views: dict[object, Tensor] = {}
     for tensor in named_tensors(model).values():
-        view = tensor.detach()
+        view = tensor.clone() if tensor.is_inference() else tensor.detach()
         view = nn.Parameter(view, requires_grad=False) if isinstance(tensor, nn.Parameter) else view
         place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, type(view)
         memo[id(tensor)] = views.setdefault(place, view)  # Ties through `.data` count too.
     try:
-        return copy.deepcopy(model, memo).eval()
+        return for_inference(copy.deepcopy(model, memo))
     except (TypeError, RuntimeError) as error:
         raise ArgumentError(
             f"The model cannot be copied: {error}. Remove what copy.deepcopy cannot take."
         ) from None
+
+
+def for_inference(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):  # Only its fused layers take such tensors.
+            module.use_nested_tensor = False
+    return model.eval()
+
+
+def with_gradients(function: _F) -> _F:
+    """Calibration needs them, even if the caller is in inference mode."""
+    return torch.inference_mode(False)(function)
 
 
 def widen(model: nn.Module) -> None:

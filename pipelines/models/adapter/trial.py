@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.models.adapter.batches import Batch, length
-from tilerank.pipelines.models.adapter.calibration import backpropagate
+from tilerank.pipelines.models.adapter.gradients import backpropagate
 
 _DRAWS = 3
 

@@ -32,7 +32,12 @@ def test_a_quote_between_tabs_joins_no_lines(here):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "no text"), (b"\x89PNG\0\0", "not text"), (b"label,text\n1,a\n0,b,c\n", "line 3")],
+    [
+        (b"", "no text"),
+        (b"title,body,label\na,b,1", "which column"),
+        (b"\x89PNG\0\0", "not text"),
+        (b"label,text\n1,a\n0,b,c\n", "line 3"),
+    ],
 )
 def test_files_that_cannot_be_read(here, content, message):
     (here / "data").write_bytes(content)
@@ -52,3 +57,18 @@ def test_the_interval_of_a_change_is_that_of_paired_samples():
     changes = 100 * (after * 1.0 - before)
     margin = 1.96 * changes.std() / np.sqrt(2000)
     assert new.change_from(old) == pytest.approx(changes.mean() + np.r_[-margin, margin], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("table", "text"),
+    [
+        ("idx,question,sentence,label\n0,a,b,1", ("a", "b")),
+        ("sentence1\tsentence2\tlabel\na\tb\t1", ("a", "b")),
+        (",review,label\n0,a,1", "a"),
+        ("text,labels\na,1", "a"),
+        ("tokens\tner_tags\na\t1", "a"),
+    ],
+)
+def test_the_headers_of_known_data_sets(here, table, text):
+    (here / "data").write_text(table)
+    assert (Samples.read("data").texts, Samples.read("data").labels) == ([text], ["1"])
