@@ -28,7 +28,7 @@ ROWS = {
     "int8": {"reduce": 0, "int8": True},
     "10-int8": {"reduce": 0.1, "int8": True},
 }
-TEXT = "30,40,50,blocks-2,blocks-4,plain,int8"
+TEXT = "30,40,blocks-2,blocks-4,plain,int8"
 MODELS = {
     "bert-sst2": (None, "sst2/{}.tsv", TEXT),
     "bert-ner": ("dslim/bert-base-NER", "conll/{}.tsv", TEXT),
@@ -62,7 +62,7 @@ def compare(case, rows, arguments, folder):
             report = tr.compress_model(name, folder / case, **options)
         model = tr.load_model(folder / case)
         found, after = task.run(model)
-        speeds = [a / b for a, b in (measuring.latencies([dense, model], x) for x in batches)]
+        speeds = [a / b for a, b in (measuring.latencies([dense, model], x, 10) for x in batches)]
         grids = [layer.blocks for layer in report.layers if layer.blocks]
         low, high = after.change_from(before)
         print(

@@ -19,6 +19,15 @@ _UNIT = 2**40
 _HALVINGS = 12
 
 
+def usual_flops(reduce: float, layers: Sequence[Layer]) -> float:
+    """More than `reduce` for linear layers, since the attention around them does not shrink.
+
+    Convolutions lose too much by that.
+    """
+    linear = sum(x.flops for x in layers if not x.kernel) / (sum(x.flops for x in layers) or 1)
+    return float(1 - (1 - reduce) ** (1 + 0.2 * linear))
+
+
 @dataclass(frozen=True)
 class Budget:
     layers: Sequence[Layer]

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from numbers import Real
 from pathlib import Path
@@ -20,7 +21,7 @@ from tilerank.pipelines.models.adapter.batches import gathered
 from tilerank.pipelines.models.adapter.examples import calibration_batches
 from tilerank.pipelines.models.adapter.subject import Subject
 from tilerank.pipelines.models.adapter.surgery import with_gradients
-from tilerank.pipelines.models.budget import Budget
+from tilerank.pipelines.models.budget import Budget, usual_flops
 from tilerank.pipelines.models.forms import Request
 from tilerank.pipelines.models.job import ModelCompression
 from tilerank.pipelines.models.report import UNCALIBRATED, ModelReport
@@ -54,9 +55,9 @@ def compress_model(
     tensors or keyword dictionaries, a text file or a folder of images; no labels are used.
 
     `reduce` is the share of all parameter bytes to remove by rank, and `reduce_flops` that of the
-    layers' arithmetic, by default the same. `blocks` forces a grid of that many blocks a side.
-    `int8` then rounds the weights to 8 bits. `processor` is the tokenizer or image processor to
-    store, by default the one that lies with the model.
+    layers' arithmetic, by default a little more. `blocks` forces a grid of that many blocks a
+    side. `int8` then rounds the weights to 8 bits. `processor` is the tokenizer or image processor
+    to store, by default the one that lies with the model.
     """
     flops = reduce if reduce_flops is None else reduce_flops
     request = Request(
@@ -73,6 +74,9 @@ def compress_model(
         data = calibration_batches(data, module, processor)
     batches = [] if data is None else gathered(data)
     subject = Subject(module, batches, request, hub.files_of(module, processor))
+    if reduce_flops is None:
+        flops = usual_flops(request.reduce, subject.layers)
+        request = subject.request = replace(request, reduce_flops=flops)
     budget = Budget(subject.layers, request, subject.nbytes)
     budget.check(subject.blocked)
     if budget.layers and not batches:

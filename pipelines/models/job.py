@@ -105,6 +105,8 @@ class ModelCompression:
                 ratios[known] = np.clip(
                     ratios[known] / np.median(ratios[known]), 1 / _TRUST, _TRUST
                 )
+        # A trial is noisy, so it counts half. On images it is the estimate that is far off.
+        ratios **= [1 if layer.kernel else 0.5 for layer, _ in trials]
         scales = {(layer, form.split): r for (layer, form), r in zip(trials, ratios, strict=True)}
         return [
             {f: errors(layer, f) * scales.get((layer, f.split), 1) for f in layer.forms(blocks)}

@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 class Packed:
     """A convolution's weight in oneDNN's own layout, made on first use. Copies start empty."""
 
     def __init__(self) -> None:
-        self.forms: dict[Any, Tensor] = {}
+        self.forms: dict[Any, tuple[Tensor, Tensor]] = {}
+        """With the sum of each output's weights."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Packed, ()
@@ -55,25 +57,35 @@ def convolved(
     groups: int,
     packed: Packed,
 ) -> Tensor | None:
-    """The whole input has one scale. None if it is not finite."""
+    """The whole input has one scale. None if it is not finite.
+
+    oneDNN rearranges the weight in every call unless it was packed for this very shape, and has no
+    zero point. So the zero point goes into the padding and the bias.
+    """
     with torch.no_grad():
-        pixels = x.permute(0, 2, 3, 1)
-        low, high = (pixels.amin((0, 1, 2)) * spread).min(), (pixels.amax((0, 1, 2)) * spread).max()
-        low, high = low.clamp(max=0), high.clamp(min=0)
-        if not isfinite(unit := float(high - low) / 254 + 1e-30):
+        pixels = x.permute(0, 2, 3, 1) * spread
+        low, high = map(float, pixels.aminmax())
+        if not isfinite(high - low):
             return None
-        zero = int(-low / unit + 0.999)
-        levels = torch.addcmul(torch.tensor(zero + 0.5), pixels, spread / unit)
-        rounded = levels.to(torch.int16).to(torch.uint8).contiguous().permute(0, 3, 1, 2)
-        key, operators = (geometry, values.is_inference() or values._version), torch.ops.onednn
-        if (form := packed.forms.get(key)) is None:
-            form = operators.qconv_prepack(
-                values.contiguous(), scale, 1.0, 0, *geometry, groups, None
-            )
-            packed.forms = {key: form}
+        unit = (max(high, 0) - min(low, 0)) / 254 + 1e-30
+        zero = int(-min(low, 0) / unit + 0.999)
+        levels = torch.add(torch.tensor(zero + 0.5), pixels, alpha=1 / unit, out=pixels)
+        rounded, (stride, (top, left), dilation) = levels.to(torch.int16).to(torch.uint8), geometry
+        if zero and (top or left):
+            rounded = functional.pad(rounded, (0, 0, left, left, top, top), value=zero)
+            geometry = stride, (0, 0), dilation
+        rounded, operators = rounded.contiguous().permute(0, 3, 1, 2), torch.ops.onednn
+        key = tuple(geometry), rounded.shape, values.is_inference() or values._version
+        if (found := packed.forms.get(key)) is None:
+            options = 1.0, 0, *geometry, groups, rounded.shape
+            form = operators.qconv_prepack(values.contiguous(), scale, *options)
+            packed.forms = {key: (found := (form, values.sum((1, 2, 3)).float()))}
+        if zero:
+            shift = found[1] * scale * (-zero * unit)
+            bias = shift if bias is None else shift + bias
         zeros = torch.zeros(len(scale), dtype=torch.int64)
         result: Tensor = operators.qconv2d_pointwise(
-            *(rounded, unit, zero, form, scale, zeros, bias, *geometry, groups),
+            *(rounded, unit, 0, found[0], scale, zeros, bias, *geometry, groups),
             *(1.0, 0, torch.float32, "none", [], ""),
         )
         is_last = any(t.stride(1) == 1 < t.stride(3) for t in (x, values))

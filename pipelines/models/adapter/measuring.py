@@ -24,7 +24,7 @@ from tilerank.pipelines.models.adapter.surgery import parameter_bytes
 from tilerank.pipelines.models.adapter.weight import Weight
 
 TOKENS = 128
-_SECONDS, _ROUNDS = 3.0, 7
+_ROUNDS = 7
 
 
 def timed_batch(example: Any, size: int, length: int = TOKENS) -> Batch:
@@ -37,14 +37,16 @@ def timed_batch(example: Any, size: int, length: int = TOKENS) -> Batch:
 
 def at_its_best(dense: nn.Module, batch: Batch) -> nn.Module:
     """With what a compressed model gains besides compression."""
+    for parameter in dense.parameters():  # A checkpoint that is mapped leaves them unaligned.
+        parameter.data = parameter.data.clone()
     return channels_last(folded(dense.eval(), batch)[0])
 
 
 @torch.no_grad()
-def latencies(models: Sequence[nn.Module], batch: Batch) -> list[float]:
+def latencies(models: Sequence[nn.Module], batch: Batch, seconds: float = 3) -> list[float]:
     """The median seconds of each."""
     times: list[list[float]] = [[] for _ in models]
-    while len(times[0]) <= _ROUNDS or (sum(map(sum, times)) < _SECONDS and len(times[0]) < 100):
+    while len(times[0]) <= _ROUNDS or (sum(map(sum, times)) < seconds and len(times[0]) < 100):
         for model, found in zip(models, times, strict=True):
             start = time.perf_counter()
             called(model, batch)

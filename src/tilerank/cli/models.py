@@ -27,7 +27,7 @@ def model() -> None:
 @click.option(
     "--reduce", default=0.3, show_default=True, help="The share of the bytes to remove by rank."
 )
-@click.option("--reduce-flops", type=float, help="That of the arithmetic.  [default: the same]")
+@click.option("--reduce-flops", type=float, help="That of the arithmetic.  [default: a bit more]")
 @click.option(
     "--blocks", type=int, metavar="N", help="Force N × N blocks.  [default: by measurement]"
 )
