@@ -8,13 +8,14 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from tilerank.errors import FormatError, NotFoundError, storage_errors
 from tilerank.units import MiB
 
-_LARGEST = 256 * MiB
+_LARGEST, _TITLES = 256 * MiB, 10
 _IMAGES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm"}
 _INPUTS, _LABELS = ("sentence", "text", "tokens", "file"), ("label", "labels", "tags", "ner_tags")
 _PAIRS = [("question", "sentence"), ("premise", "hypothesis"), ("query", "passage")]
@@ -69,10 +70,14 @@ def _images(folder: Path) -> Samples:
 def _columns(path: Path) -> tuple[list[str], list[str] | None, list[str] | None]:
     """A table's inputs, labels and second texts, or else the lines."""
     text = re.sub("\r\n?", "\n", _text(path)).lstrip("\n").rstrip("\x1a")
-    for delimiter in "\t,;":
-        header = [n.strip(' "').lower() for n in text.partition("\n")[0].split(delimiter)]
+    first = text.split("\n", _TITLES)[:_TITLES]
+    for (number, line), delimiter in product(enumerate(first), "\t,;"):
+        header = [n.strip(' "').lower() for n in line.split(delimiter)]
+        if number and ({*header}.isdisjoint(_INPUTS) or {*header}.isdisjoint(_LABELS)):
+            continue  # Under a title, only an unmistakable header counts.
         if (len(header) > 1 or delimiter == ";") and (names := _text_columns(path, header)):
-            rows = _rows(path, text, delimiter if len(header) > 1 else "\t", header)
+            body = "\n" * number + text.split("\n", number)[-1]
+            rows = _rows(path, body, delimiter if len(header) > 1 else "\t", header)
             label = next((name for name in _LABELS if name in header), None)
             inputs, labels, seconds = (
                 [row[header.index(name)].strip() for row in rows] if name else None
@@ -108,7 +113,7 @@ def _rows(path: Path, text: str, delimiter: str, header: list[str]) -> list[list
             raise FormatError(f"{path}, line {reader.line_num}: {error}. Correct it.") from None
     if delimiter == "\t" and (not rows or re.search(r'[^\t\n"]"[^\t\n"]|(^|\t)"\s', text, re.M)):
         rows = [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1)]
-    rows = [(number, row) for number, row in rows[1:] if "".join(row).strip()]
+    rows = [(number, row) for number, row in rows if "".join(row).strip()][1:]
     width = max(position for position, name in enumerate(header, 1) if name)
     for number, row in rows:
         if len(row) < width or "".join(row[width:]).strip():

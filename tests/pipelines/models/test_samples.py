@@ -65,7 +65,7 @@ def test_the_interval_of_a_change_is_that_of_paired_samples():
         ("idx,question,sentence,label\n0,a,b,1", ("a", "b")),
         ("sentence1\tsentence2\tlabel\na\tb\t1", ("a", "b")),
         (",review,label\n0,a,1", "a"),
-        ("text,labels\na,1", "a"),
+        ("Reviews\n\n# of 2020\ntext,labels\na,1", "a"),
         ("tokens\tner_tags\na\t1", "a"),
     ],
 )
