@@ -6,6 +6,7 @@ to time.
 
 import json
 import os
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -99,6 +100,32 @@ def read(a, threads):
             list(pool.map(share, range(threads)))
 
     return run
+
+
+def loadtxt(path):
+    import numpy as np
+
+    return lambda: np.loadtxt(path)
+
+
+def loadtxt_loop(a, b, c):
+    """Each block of the product reads its rows of one file and its columns of the other."""
+    import numpy as np
+
+    def run():
+        product = np.empty((1000, 1000), "float16")
+        for i in range(0, 1000, 100):
+            for j in range(0, 1000, 100):
+                left = np.loadtxt(a, "float16", skiprows=i, max_rows=100)
+                right = np.loadtxt(b, "float16", usecols=range(j, j + 100))
+                product[i : i + 100, j : j + 100] = left @ right
+        np.savetxt(c, product)
+
+    return run
+
+
+def cp(source, copy):
+    return lambda: [subprocess.run(line, check=True) for line in (["cp", source, copy], ["sync"])]
 
 
 def huge(what):

@@ -64,8 +64,10 @@ class Bench:
         return self.contender("tilerank", a, b, self.out, MEMORY, *more)
 
     def command(self, a, b, *more):
-        line = ["-m", "tilerank", "matmul", a, b, "-o", self.out, "--memory", MEMORY, "--json"]
-        return partial(self._measure, [*line, *more], whole=True)
+        return self.whole("matmul", a, b, "-o", self.out, "--memory", MEMORY, *more)
+
+    def whole(self, *line):
+        return partial(self._measure, ["-m", "tilerank", *line, "--json"], whole=True)
 
     def _measure(self, arguments, whole):
         shutil.rmtree(self.out.parent, ignore_errors=True)

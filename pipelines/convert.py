@@ -10,13 +10,19 @@ from numpy.typing import DTypeLike
 from tilerank.buffers import Shape
 from tilerank.errors import ArgumentError, DTypeError
 from tilerank.pipelines.matrix import Matrix, open
-from tilerank.pipelines.options import RunOptions
+from tilerank.pipelines.options import Options, RunOptions
+from tilerank.storage.codecs import checked
 from tilerank.storage.destination import Destination
 from tilerank.storage.grid import grid_shape
 from tilerank.storage.paths import Location
+from tilerank.storage.reading import ReadOptions
 from tilerank.storage.source import numeric_dtype
 
 _MOST_CHUNKS = 10_000_000
+
+
+class ConvertOptions(RunOptions, ReadOptions, total=False):
+    pass
 
 
 def convert(
@@ -26,25 +32,45 @@ def convert(
     key: str | None = None,
     dtype: DTypeLike | None = None,
     chunks: Sequence[int] | None = None,
+    codec: str | None = None,
+    labels: bool = True,
     overwrite: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[ConvertOptions],
 ) -> Matrix:
     """Stream anything that `open` takes to Zarr, .npy or text, and return the stored matrix.
 
     With `dtype`, floats may be rounded to narrower floats; any other change of value is an error.
+    With `shape`, it is the type of the raw values. `codec` is "zstd", "blosc" or "gzip", for Zarr.
+    `labels=False` leaves out the names of rows and columns. The options are those of `open` and
+    of `Matrix.save`.
     """
-    access = options.get("storage_options")
-    destination, matrix = (
-        Destination.at(dest, access),
-        open(source, key=key, storage_options=access),
+    running: Any = dict(options)
+    reading = {name: running.pop(name) for name in ReadOptions.__annotations__ if name in running}
+    parsed, codec = Options.parse(**running), checked(codec)
+    destination = Destination.at(dest, parsed.storage_options)
+    if destination.format != "zarr" and (chunks is not None or codec):
+        raise ArgumentError(
+            f"{destination.path} is not Zarr, so it has no chunks and no codec. Omit them."
+        )
+    matrix = open(
+        source,
+        key=key,
+        dtype=None if reading.get("shape") is None else dtype,
+        progress=parsed.progress,
+        storage_options=parsed.storage_options,
+        **reading,
     )
     stored = matrix.dtype if dtype is None else numeric_dtype(dtype)
     if matrix.dtype.kind == "c" and stored.kind != "c":
         raise DTypeError(f"{stored} would lose the imaginary parts. Use a complex dtype.")
-    if chunks is not None and destination.format != "zarr":
-        raise ArgumentError(f"{destination.path} is not Zarr, so it has no chunks. Omit them.")
     fixed = None if chunks is None else _chunk_shape(chunks, matrix)
-    return matrix._save(destination, overwrite, options, stored, fixed)
+    return matrix._save(
+        *(destination, overwrite, running),
+        keeps_labels=bool(labels),
+        dtype=stored,
+        chunks=fixed,
+        codec=codec,
+    )
 
 
 def _chunk_shape(chunks: Sequence[int], matrix: Matrix) -> Shape:

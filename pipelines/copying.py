@@ -49,11 +49,12 @@ def plan_elementwise(
     triangle: bool = False,
 ) -> Stage:
     """The windows are laid out alike, and the kernel holds `entry_bytes` per entry of a tile."""
-    shape = windows[0].shape
-    tiles = costs.Candidates.of(shape, target, smallest=1, square=triangle)
+    shape, source = windows[0].shape, windows[0].base
+    in_order = target.is_file or source.sequential
+    tiles = costs.Candidates.of(shape, target, 1, triangle, source.sequential)
     area = np.minimum(tiles.rows, shape[0]) * np.minimum(tiles.cols, shape[1]).astype(float)
     tasks = np.maximum(1, np.multiply(*tiles.grid(shape)))
-    held = area * entry_bytes + windows[0].base.profile.memory
+    held = area * entry_bytes + source.profile.memory
     held = held + tiles.write_memory(target, resources)
     read, seconds = costs.read_cost(windows[0], (tiles.rows,) * 2, (tiles.cols,) * 2)
     read = np.broadcast_to(read * len(windows), area.shape)
@@ -61,19 +62,20 @@ def plan_elementwise(
     longest = work * area / max(1, prod(shape))
 
     found = []
-    for at_once in [1] if target.is_file else costs.task_counts(resources):
+    for at_once in [1] if in_order else costs.task_counts(resources):
         memory = np.minimum(at_once, tasks) * held
         memory = memory + costs.bookkeeping(tasks, tiles.files(shape), resources)
+        memory = memory + source.profile.library * resources.remote
         rounds = np.ceil(tasks / (at_once * resources.workers))
         price = costs.duration(work / tasks, longest, read / resources.workers, held, rounds)
         # Large tiles save nothing here, and would make progress and resuming coarse.
         price = price * tiles.handicap * (1 + area * entry_bytes / GiB)
         if best := costs.cheapest(price, memory <= resources.budget):
             at_once = min(at_once, int(tasks[best]))
-            retained = at_once * windows[0].base.profile.retained
+            retained = at_once * source.profile.retained
             cost = Cost(int(memory[best]), int(read[best]), float(price[best]), 0, retained)
             tiling = Tiling(shape, *tiles.choice(best[0]), triangle=triangle)
-            found.append((cost, Schedule(at_once), tiling))
+            found.append((cost, Schedule(at_once, in_order=in_order), tiling))
     if not found:
         raise costs.NoRoomError
     cost, schedule, tiling = min(found, key=lambda option: option[0].seconds)

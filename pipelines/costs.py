@@ -50,7 +50,9 @@ class Candidates:
     handicap: Array
 
     @staticmethod
-    def of(shape: Shape, target: Target, smallest: int, square: bool = False) -> "Candidates":
+    def of(
+        shape: Shape, target: Target, smallest: int, square: bool = False, whole_rows: bool = False
+    ) -> "Candidates":
         """`smallest` is the shortest side worth trying."""
         itemsize = target.dtype.itemsize
         chunks = target.chunks or preferred_chunks(shape, itemsize)
@@ -61,6 +63,8 @@ class Candidates:
         ]
         if target.kind == "text":  # It is written in whole rows.
             edges[1] = {max(1, shape[1])}
+        elif whole_rows:
+            edges[1] = {max(edges[1])}
         pairs = [(r, c) for r in sorted(edges[0]) for c in sorted(edges[1]) if r == c or not square]
         rows, cols = np.array(pairs, np.int64).T[:, :, None, None]
         shrunk = (rows < bases[0]).astype(int) + (cols < bases[1])
@@ -99,8 +103,9 @@ class Candidates:
         held: Numbers = 0
         if target.kind == "zarr":
             held = self.chunk_rows * self.chunk_cols * target.dtype.itemsize
+            held = held * 4 + 8 * MiB if target.codec else held
         elif target.kind == "text":  # The finished file is scanned, to be returned as a matrix.
-            held = 5 * self.cols * longest_value(target.dtype) + 12 * MiB
+            held = self.cols * (7 * longest_value(target.dtype) + 120) + 24 * MiB
         elif resources.remote:  # One tile being sent, and one that waits for it.
             held = 2 * self.rows * self.cols * target.dtype.itemsize
         return held + 2 * MiB + request_memory(resources)

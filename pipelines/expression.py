@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilerank.buffers import DType, Shape
+from tilerank.storage.labels import labels_of
 from tilerank.storage.paths import Place
 from tilerank.storage.source import Source
 from tilerank.storage.view import View
@@ -54,6 +55,12 @@ def sources(expression: Expression) -> list[Source]:
 
 def paths(expression: Expression) -> list[Place]:
     return [path for source in sources(expression) for path in source.paths]
+
+
+def labels(expression: Expression, axis: int) -> Iterator[str] | None:
+    """A product has none."""
+    base = expression.base
+    return None if isinstance(base, Product) else labels_of(expression.over(base), axis)
 
 
 def digest(*parts: object) -> str:

@@ -4,17 +4,21 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from tilerank.cluster.progress import Progress
 from tilerank.errors import IncompleteError
 from tilerank.storage.bllr.network import NetworkStore, holds_network
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
 from tilerank.storage.formats import checksummed, open_path
+from tilerank.storage.labels import AXES, labels_of
 from tilerank.storage.native import NativeSource
 from tilerank.storage.paths import Location, StorageOptions, locate, stored_size
+from tilerank.storage.reading import Reading, ReadOptions
 from tilerank.storage.workspace import Workspace
 from tilerank.units import count, format_shape, format_size
 
@@ -34,6 +38,10 @@ class Info:
     """What is known about completeness, in words."""
     factors: dict[str, Any] | None = None
     """Of a BLLR store: its goal, its error and its blocks."""
+    detected: str = ""
+    """What was made of a file that could be read in several ways."""
+    labels: tuple[str, ...] = ()
+    """The axes that have them."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -46,6 +54,8 @@ class Info:
             "dtype": self.dtype,
             "chunks": self.chunks and format_shape(self.chunks),
             **(_factor_rows(self.factors) if self.factors else {}),
+            "labels": " and ".join(self.labels),
+            "detected": self.detected,
             "in memory": format_size(self.nbytes),
             "on disk": format_size(self.bytes_on_disk),
             "status": self.status,
@@ -53,13 +63,20 @@ class Info:
         return "\n".join(f"{name:<10} {value}" for name, value in rows.items() if value)
 
 
-def info(path: Location, *, key: str | None = None, storage_options: StorageOptions = None) -> Info:
+def info(
+    path: Location,
+    *,
+    key: str | None = None,
+    dtype: DTypeLike | None = None,
+    storage_options: StorageOptions = None,
+    **reading: Unpack[ReadOptions],
+) -> Info:
     """Describe a stored matrix, or one that a job has not finished writing."""
     place = locate(path, storage_options)
     if key is None and holds_network(place):
         return _network(NetworkStore(place))
     try:
-        opened = open_path(place, key)
+        opened = open_path(place, Reading.parse(key, dtype, Progress(None).stage, reading))
     except IncompleteError:
         return _unfinished(Workspace(place))
     window, source = opened.window, opened.window.base
@@ -81,6 +98,8 @@ def info(path: Location, *, key: str | None = None, storage_options: StorageOpti
         complete,
         status,
         _factors(source.store) if isinstance(source, FactorSource) else None,
+        source.note.removeprefix(f"{source.paths[0]}: "),
+        tuple(name for axis, name in enumerate(AXES) if labels_of(window, axis) is not None),
     )
 
 

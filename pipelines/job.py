@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 
 from tilerank.buffers import Array, copy_into
 from tilerank.errors import ArgumentError, MemoryLimitError, storage_errors
-from tilerank.pipelines.expression import Expression, Product, digest, paths
+from tilerank.pipelines.expression import Expression, Product, digest, labels, paths
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.plan import Plan
 from tilerank.pipelines.planner import make_plan
@@ -20,9 +21,10 @@ from tilerank.pipelines.runner import Receiver
 from tilerank.pipelines.stage import Stage, Target
 from tilerank.pipelines.work import Work, temporary_folder
 from tilerank.storage.destination import Destination
+from tilerank.storage.files.npy import NpyWriter
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.journal import CHUNKS
-from tilerank.storage.npy import NpyWriter
+from tilerank.storage.labels import write_labels
 from tilerank.storage.paths import Place
 from tilerank.storage.text.write import TextWriter, check_writable
 from tilerank.storage.workspace import Record
@@ -35,6 +37,11 @@ class Job:
     target: Target
     options: Options
     destination: Destination | None = None
+    keeps_labels: bool = True
+
+    def labels(self, axis: int) -> Iterator[str] | None:
+        is_wanted = self.keeps_labels and axis < self.target.ndim
+        return labels(self.expression, axis) if is_wanted else None
 
     @cached_property
     def work(self) -> Work:
@@ -92,7 +99,9 @@ class Job:
         assert destination is not None
         with storage_errors(f"write {destination.path}"):
             destination.check_capacity(self.expression.size * target.dtype.itemsize)
-        options = digest(target.chunks, target.kind, destination.delimiter)
+        options = digest(
+            target.chunks, target.kind, destination.delimiter, target.codec, self.keeps_labels
+        )
         asked = Record(options, list(self.expression.shape[: target.ndim]), target.dtype.name)
         ran = self.work.commit(
             destination, overwrite, asked, lambda: partial(self._produce, self.stages, destination)
@@ -109,7 +118,9 @@ class Job:
         for stage in earlier:
             runner.store(stage)
         if not self.target.is_file:
-            runner.store(last).write(folder / CHUNKS)
+            manifest = runner.store(last)
+            pages = write_labels(folder / CHUNKS, [self.labels(0), self.labels(1)])
+            replace(manifest, labels=pages).write(folder / CHUNKS)
             (folder / CHUNKS).create()  # Sweeps up after tasks whose worker died.
             return folder.path / CHUNKS
         if isinstance(folder, LocalFolder):
@@ -128,6 +139,7 @@ class Job:
             if self.target.kind == "npy":
                 runner.assemble(stage, NpyWriter(file, shape, self.target.dtype).write)
             else:
-                runner.assemble(stage, TextWriter(file, delimiter).write)
+                writer = TextWriter(file, delimiter, self.labels(0), self.labels(1))
+                runner.assemble(stage, writer.write)
             file.flush()
             os.fsync(file.fileno())

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 import os
+from dataclasses import replace
 from math import prod
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tilerank.buffers import Array, DType, Shape
+from tilerank.buffers import Array, DType
+from tilerank.cluster.progress import Progress
 from tilerank.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from tilerank.pipelines.dask_operand import DaskSource
-from tilerank.pipelines.expression import Expression, Product, depth
+from tilerank.pipelines.expression import Expression, Product, depth, labels
 from tilerank.pipelines.factored.tiling import is_factored
 from tilerank.pipelines.job import Job
 from tilerank.pipelines.options import Options, RunOptions
@@ -25,6 +28,7 @@ from tilerank.storage.arrays import array_window
 from tilerank.storage.destination import Destination
 from tilerank.storage.formats import open_path, open_zarr
 from tilerank.storage.paths import Location, StorageOptions, locate
+from tilerank.storage.reading import Reading, ReadOptions
 from tilerank.storage.remote.url import Url
 from tilerank.storage.source import numeric_dtype
 from tilerank.storage.view import View
@@ -64,6 +68,19 @@ class Matrix:
     def nbytes(self) -> int:
         """The size that it would have in memory."""
         return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def row_labels(self) -> list[str] | None:
+        """The names that its file gives the rows, or a vector's entries. A product has none."""
+        return self._labels(0)
+
+    @property
+    def column_labels(self) -> list[str] | None:
+        return self._labels(1)
+
+    def _labels(self, axis: int) -> list[str] | None:
+        found = labels(self._expression, axis) if axis < self.ndim else None
+        return None if found is None else list(found)
 
     @property
     def T(self) -> Matrix:
@@ -140,45 +157,65 @@ class Matrix:
         self,
         destination: Destination | None,
         options: RunOptions,
-        dtype: DType | None = None,
-        chunks: Shape | None = None,
+        keeps_labels: bool = True,
+        **changes: Any,
     ) -> Job:
-        kind = destination.format if destination else "zarr"
-        target = Target(self.dtype if dtype is None else dtype, kind, max(1, self.ndim), chunks)
-        job = Job(self._expression, target, Options.parse(**options), destination)
+        """`changes` are to the target."""
+        target = Target(
+            self.dtype, destination.format if destination else "zarr", max(1, self.ndim)
+        )
+        parsed = Options.parse(**options)
+        job = Job(self._expression, replace(target, **changes), parsed, destination, keeps_labels)
         if destination:
             job.check(destination)
         return job
 
     def _save(
-        self,
-        destination: Destination,
-        overwrite: bool,
-        options: RunOptions,
-        dtype: DType | None = None,
-        chunks: Shape | None = None,
+        self, destination: Destination, overwrite: bool, options: RunOptions, **changes: Any
     ) -> Matrix:
-        report = self._job(destination, options, dtype, chunks).save(overwrite)
-        stored = open_path(destination.path)
+        job = self._job(destination, options, **changes)
+        report, reading = job.save(overwrite), Reading()
+        if destination.format == "text":
+            index, header = (job.labels(axis) is not None for axis in (0, 1))
+            reading = Reading(None, destination.delimiter, ".", header, index)
+        stored = open_path(destination.path, reading)
         return Matrix(stored.window, min(stored.ndim, max(1, self.ndim)), report)
 
 
-def open(source: Any, *, key: str | None = None, storage_options: StorageOptions = None) -> Matrix:
+def open(
+    source: Any,
+    *,
+    key: str | None = None,
+    dtype: DTypeLike | None = None,
+    progress: bool | None = None,
+    storage_options: StorageOptions = None,
+    **reading: Unpack[ReadOptions],
+) -> Matrix:
     """A lazy matrix over a path or URL, an ndarray, a memmap, a Zarr array or a dask array.
 
-    A path is a Zarr v2 or v3 array, a .npy file or text. `key` names an array in a Zarr group.
-    `storage_options` are fsspec's. Only metadata is read, except that text is scanned once for
-    its shape.
+    A file's format is recognised by its content: Zarr, .npy, .npz, HDF5, safetensors, Parquet,
+    Matrix Market or text. `key` names an array in a container. Only metadata is read, except that
+    text is scanned once. `storage_options` are fsspec's.
+
+    For tables, `delimiter`, `decimal`, `header`, `index`, `columns`, `skip`, `empty_rows` and
+    `encoding` override what is detected. Raw binary takes `shape` and `dtype`, and perhaps `order`
+    and `offset`.
     """
+    how = Reading.parse(key, dtype, Progress(None if progress else progress).stage, reading)
     if isinstance(source, str | os.PathLike | Url):
-        opened = open_path(locate(source, storage_options), key)
+        opened = open_path(locate(source, storage_options), how)
         if is_factored(opened.window):
             from tilerank.pipelines.factored.matrix import BLLR
 
             return BLLR(opened.window)
+        if opened.window.base.omits:
+            logging.getLogger("tilerank").warning(opened.window.base.note)
+        elif opened.window.base.note and progress:
+            Progress(progress).say(opened.window.base.note)
         return Matrix(opened.window, opened.ndim)
-    if key is not None:
-        raise ArgumentError("key= applies only to the path of a Zarr group. Omit it.")
+    if how != Reading():
+        name = next(n for n, v in {"key": key, **reading}.items() if v is not None)
+        raise ArgumentError(f"{name}= applies only to a path. Omit it.")
     if isinstance(source, Matrix):
         return source
     if isinstance(source, list | tuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product as combinations
@@ -25,7 +26,7 @@ from tilerank.pipelines.product.gpu_tiling import GpuSearch
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.product.summing import plan_sum
 from tilerank.pipelines.product.tiling import plan_product
-from tilerank.pipelines.stage import PartStage, Stage, Target
+from tilerank.pipelines.stage import PartStage, Pending, Stage, Target
 from tilerank.storage.source import Source
 from tilerank.storage.view import View, Window
 from tilerank.units import KiB, MiB, format_shape, format_size
@@ -150,7 +151,38 @@ class Planner:
             expression = self._store((expression,), expression.dtype)
         assert isinstance(expression.base, Source)
         name = "export" if target.is_file else "read" if target.kind == "memory" else "write"
-        return self._add(self._copy(name, expression.over(expression.base), target))
+        window = self._prepared(expression.over(expression.base))
+        for stage in self._cheapest_copy(name, window, target):
+            result = self._add(stage)
+        return result
+
+    def _cheapest_copy(self, name: str, window: Window, target: Target) -> list[Stage]:
+        """Straight, or by way of scratch where the two layouts are at odds."""
+        options: list[list[Stage]] = []
+        is_against = window.base.sequential and (window.transposed or window.rows.step < 0)
+        if not (is_against and self.driver):
+            with suppress(costs.NoRoomError):
+                options.append([self._copy(name, window, target)])
+        once = window.size * window.dtype.itemsize
+        is_wasteful = not options or options[0][0].cost.read > 2 * once
+        if is_wasteful and self.driver and not isinstance(window.base, Pending | DaskSource):
+            with suppress(costs.NoRoomError):
+                own = (window.T if window.transposed else window)[:: _sign(window.rows), :]
+                copy = self._staging(own)
+                staged = View.of(copy.outputs[0])[:: _sign(window.rows), :]
+                staged = staged.T if window.transposed else staged
+                options.append([copy, self._copy(name, staged, target, copy)])
+        if not options:
+            raise costs.NoRoomError
+        return min(options, key=_seconds)
+
+    def _prepared(self, window: Window) -> Window:
+        """With what its source passes over many times, such as a list of entries, in scratch."""
+        base, ingredient = window.base, window.base.ingredient
+        if not (self.driver and ingredient and ingredient.read_once and all(ingredient.shape)):
+            return window
+        stored = self._store((View.of(ingredient),), ingredient.dtype)
+        return window.over(base.resolved({ingredient: stored.base}))
 
     def _multiply(self, chain: chains.Chain, target: Target) -> Window:
         left, right = (self._operand(side, target.dtype) for side in chains.last_product(chain))
@@ -183,10 +215,12 @@ class Planner:
             window = self._multiply(chain, Target(dtype))
         elif first.transposed:  # Copy it in its own order; BLAS transposes for free.
             return self._store((first.T,), dtype).T
+        elif isinstance(first.base, Source) and first.base.sequential and first.rows.step < 0:
+            return self._store((first[::-1, :],), dtype)[::-1, :]
         elif isinstance(first.base, Product):
             window = self.finish(first, Target(dtype))
         else:
-            window = self._add(self._staging(first.over(first.base)))
+            window = self._add(self._staging(self._prepared(first.over(first.base))))
         self.stored[chain, dtype] = window
         return window
 
@@ -245,7 +279,7 @@ class Planner:
     def _copy(self, name: str, window: Window, target: Target, *planned: Stage) -> Stage:
         if isinstance(window.base, DaskSource):
             return plan_dask_copy(name, window, target, self.free())
-        on_driver = target.is_file or self._stays_here(window.base)
+        on_driver = target.is_file or window.base.sequential or self._stays_here(window.base)
         stage = plan_copy(name, window, target, self.free(on_driver, *planned))
         return replace(stage, schedule=replace(stage.schedule, on_driver=on_driver))
 
@@ -272,6 +306,10 @@ class Planner:
     def _add(self, stage: Stage) -> Window:
         self.include(stage)
         return View.of(stage.outputs[0])
+
+
+def _sign(span: range) -> int:
+    return -1 if span.step < 0 else 1
 
 
 def _seconds(stages: list[Stage]) -> float:

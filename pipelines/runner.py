@@ -207,7 +207,7 @@ class Runner:
         already = total - sum(weights) if skipped else 0
         with progress.stage(stage.name, total, already, unit) as advance:
             watcher = _Watcher(self, tiles, weights, already, advance, done)
-            in_order = isinstance(stage, Stage) and stage.target.is_file
+            in_order = stage.schedule.in_order
             self._watch(stage.name, stage, tile_batch(task, tiles), watcher, in_order)
 
     def _watch(
@@ -220,7 +220,7 @@ class Runner:
     ) -> None:
         self.check()
         self.doing, self.watcher = name, watcher
-        if in_order:  # That of a file, which a second attempt could not take back.
+        if in_order:
             for position, tile in enumerate(batch.items):
                 watcher.finished(position, batch.function(tile, lambda fraction: None))
         elif batch.items:

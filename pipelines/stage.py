@@ -30,6 +30,7 @@ class Target:
     ndim: int = 2
     chunks: Shape | None = None
     """None leaves them to the planner."""
+    codec: str | None = None
 
     @property
     def is_file(self) -> bool:
@@ -125,6 +126,9 @@ class Schedule:
     movers: int = 1
     """Threads that fetch the pieces of a lent tile."""
     piece: Shape = (1, 1)
+    in_order: bool = False
+    """Whether the calling process runs one tile after another, for a stream that it reads or
+    writes."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +156,8 @@ class Stage:
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.tiling.shape, self.target.dtype, self.tiling.chunks, self.target.ndim)
+        tiling, target = self.tiling, self.target
+        return Layout(tiling.shape, target.dtype, tiling.chunks, target.ndim, target.codec)
 
     @property
     def tile(self) -> Shape:

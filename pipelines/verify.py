@@ -1,5 +1,6 @@
 """Check a stored matrix: every chunk, and optionally that it is the product it should be."""
 
+from collections import deque
 from dataclasses import asdict, dataclass
 from functools import partial
 from math import prod
@@ -102,6 +103,8 @@ def _check_chunks(source: NativeSource, stored: Expression, options: Options) ->
     if problems:
         more = [f"and {len(problems) - _LISTED:,} more"] if len(problems) > _LISTED else []
         raise damaged(source.name, ", ".join(problems[:_LISTED] + more))
+    for axis in (0, 1):
+        deque(source.labels(axis) or (), 0)
     return prod(layout.grid)
 
 

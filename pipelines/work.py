@@ -166,7 +166,8 @@ class Work:
     def report(self, path: Place, plan: Plan, ran: bool) -> Report:
         runner, seconds = self.runner, time.perf_counter() - self.started
         tasks = runner.tasks_run, runner.tasks_resumed if ran else plan.tasks
-        notes = tuple(filter(None, [plan._resources.note, *self.notes]))
+        detected = (source.note for source in sources(self.expression))
+        notes = tuple(filter(None, [plan._resources.note, *detected, *self.notes]))
         return Report(
             path if isinstance(path, Path) else str(path),
             plan,
@@ -188,7 +189,7 @@ class Work:
             return [(stage, name, 0)]
         operands = [self._describe(operand.window) for operand in stage.operands]
         layout = replace(stage.layout, chunks=(1, 1)) if stage.target.is_file else stage.layout
-        made = len(self.counts), operands, layout.shape, layout.dtype.name, layout.chunks
+        made = len(self.counts), operands, layout
         found: list[tuple[Source | PartStage, str, int]] = []
         for output, inner in zip(stage.outputs, stage.tiling.inner, strict=True):
             name = self.names[output] = digest(made, inner, stage.tiling.triangle)

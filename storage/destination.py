@@ -20,6 +20,7 @@ from tilerank.storage.bllr.header import (
     holds_factors,
     loose_files,
 )
+from tilerank.storage.labels import PAGE
 from tilerank.storage.manifest import CHECKSUMS, METADATA
 from tilerank.storage.paths import Location, Place, StorageOptions, folder_at, is_inside, locate
 from tilerank.storage.remote.url import Url
@@ -32,7 +33,7 @@ _OTHER_FORMATS = re.compile(
     r"\.(npz|h5|hdf5?|nc|mat|mtx|parquet|safetensors|xlsx?|json|pkl|pt|bin|raw|zip|gz|bz2|xz|zst)"
 )
 _PART_OF_AN_ARRAY = re.compile(
-    rf"{re.escape(METADATA)}|{re.escape(CHECKSUMS)}|\.z(array|attrs|metadata)|\.DS_Store"
+    rf"{re.escape(METADATA)}|{re.escape(CHECKSUMS)}|\.z(array|attrs|metadata)|\.DS_Store|{PAGE}"
     r"|(c|\d+)(\.\d+)*(\.\w+\.partial|-[0-9a-f]{16})?"
 )
 _MEMBERS = {FACTORS, INDEX, *ORDERS}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,39 +17,35 @@ from tilerank.errors import (
     NotFoundError,
     storage_errors,
 )
-from tilerank.storage import npy
 from tilerank.storage.bllr.header import holds_factors
 from tilerank.storage.bllr.network import NetworkStore, holds_network
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
+from tilerank.storage.files.recognition import open_file
+from tilerank.storage.files.safetensors import checkpoint_in
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest
 from tilerank.storage.native import NativeSource
+from tilerank.storage.opened import Opened, chosen, oriented
 from tilerank.storage.paths import Place, folder_at, locate
+from tilerank.storage.reading import Reading
 from tilerank.storage.source import Source
-from tilerank.storage.text.source import TextSource
-from tilerank.storage.view import View, Window
+from tilerank.storage.view import View
 from tilerank.storage.workspace import Workspace
 
 Found = TypeVar("Found")
 
 _OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "az")
-_UNSUPPORTED = {
-    (b"\xff\xfe", b"\xfe\xff"): "is UTF-16 or UTF-32 text. Save it as UTF-8",
-    (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "is compressed. Decompress it first",
-    (b"PK\x03\x04",): "is a zip archive, such as .npz or .xlsx. Extract the matrix as .npy or text",
-}
 
 
-@dataclass(frozen=True)
-class Opened:
-    window: Window
-    ndim: int
-    format: str
-    chunks: tuple[int, ...] | None = None
-
-
-def open_path(path: Place, key: str | None = None) -> Opened:
-    return _finished(path, lambda: _open(path, key))
+def open_path(path: Place, reading: Reading | None = None) -> Opened:
+    reading = reading or Reading()
+    opened = _finished(path, lambda: _open(path, reading))
+    if reading.columns is not None and opened.format not in ("text", "Parquet"):
+        raise ArgumentError(
+            f"{path} is not text or Parquet, so columns= (--columns) does not apply. Slice it "
+            "instead, as in tr.open(path)[:, 2:5]."
+        )
+    return opened
 
 
 def open_network(path: Place) -> NetworkStore:
@@ -70,24 +67,34 @@ def _finished(path: Place, opening: Callable[[], Found]) -> Found:
     )
 
 
-def _open(path: Place, key: str | None) -> Opened:
+def _open(path: Place, reading: Reading) -> Opened:
+    key = reading.key
     with storage_errors(f"read {path}"):
+        if path.is_file():
+            return open_file(path, reading)
+        if reading.shape is not None and path.exists():
+            raise ArgumentError(f"{path} is not a file of raw values. Omit shape= (--shape).")
         if holds_factors(folder_at(path)) and (key is None or holds_network(path)):
             source = FactorSource(FactorStore(folder_at(path), key), (path,))
             return Opened(View.of(source), 2, "block low-rank factors, by tilerank")
         if _is_group(path):
-            return _open_array(_member(path, key))
-        if key is not None and path.exists():
-            raise ArgumentError(f"{path} is not a Zarr group, so it has no key {key!r}. Omit it.")
+            return _open_member(path, key)
         if _is_array(path):
+            if key is not None:
+                raise ArgumentError(f"{path} is not a group, so it has no key {key!r}. Omit it.")
             return _open_array(path)
-        if path.is_file():
-            return _open_file(path)
         if path.exists():
+            if checkpoint := checkpoint_in(path):
+                return open_file(checkpoint, reading)
+            if path.suffix == ".zarr" and any(_arrays(path)):  # Some writers leave out the root.
+                return _open_member(path, key)
             raise FormatError(
-                f"{path} is neither a regular file nor a Zarr array (it has no zarr.json or "
-                ".zarray). Give the path of the array's own folder, a .npy file or a text file."
+                f"{path} is neither a regular file, a Zarr array (it has no zarr.json or .zarray) "
+                "nor a folder with one safetensors checkpoint. Give the path of one of these."
             )
+        holder = next((parent for parent in path.parents if parent.exists()), None)
+        if key is None and holder and (holder.is_file() or checkpoint_in(holder)):
+            return _open(holder, replace(reading, key=str(path)[len(str(holder)) + 1 :]))
     raise NotFoundError(f"{path} does not exist. Check the path.")
 
 
@@ -121,34 +128,17 @@ def zarr_path(array: Any) -> Place | None:
     return locate(root / array.path) if isinstance(root, Path) else None
 
 
-def _open_file(path: Place) -> Opened:
-    with path.open("rb") as file:
-        start = file.read(4096)
-    if start.startswith(npy.MAGIC):
-        source = npy.NpySource(path)
-        return Opened(_oriented(source, source.column_major), source.ndim, "NumPy .npy")
-    for signatures, advice in _UNSUPPORTED.items():
-        if start.startswith(signatures):
-            raise FormatError(f"{path} {advice}.")
-    if b"\0" in start:
-        raise FormatError(f"{path} is in an unknown binary format. Save it as Zarr, .npy or text.")
-    return Opened(View.of(TextSource(path)), 2, "text")
-
-
 def _open_array(path: Place) -> Opened:
     folder = folder_at(path)
     if manifest := Manifest.read(folder):
         layout, window = manifest.layout, View.of(NativeSource(folder, manifest, (path,)))
-        return Opened(window, layout.ndim, "Zarr v3, by tilerank", layout.chunks[: layout.ndim])
+        name = "Zarr v3, by tilerank" + f", compressed by {layout.codec}" * bool(layout.codec)
+        return Opened(window, layout.ndim, name, layout.chunks[: layout.ndim])
     from tilerank.storage.foreign.opening import open_foreign  # Codecs import slowly.
 
     source = open_foreign(path)
     version = f"Zarr v{source.metadata['zarr_format']}"
-    return Opened(_oriented(source, source.column_major), source.ndim, version, source.zarr_chunks)
-
-
-def _oriented(source: Source, column_major: bool) -> Window:
-    return View.of(source).T if column_major else View.of(source)
+    return Opened(oriented(source, source.column_major), source.ndim, version, source.zarr_chunks)
 
 
 def _is_group(path: Place) -> bool:
@@ -162,18 +152,17 @@ def _is_array(path: Place) -> bool:
     return any((path / name).is_file() for name in (METADATA, ".zarray", CHECKSUMS))
 
 
-def _member(group: Place, key: str | None) -> Place:
-    keys = sorted(_arrays(group))
-    if key is None and len(keys) == 1:
-        key = keys[0]
-    if key is None or key.strip("/") not in keys:
-        listed = ", ".join(keys[:20]) + (", ..." if len(keys) > 20 else "") or "none"
-        raise FormatError(
-            f"{group} is a Zarr group{f' without the array {key!r}' if key else ''}. Its arrays: "
-            f"{listed}. Add one of these names to the path, or give it as key= (--key)."
-        )
-    member = group / key.strip("/")
-    return locate(member) if isinstance(member, Path) else member
+def _open_member(group: Place, key: str | None) -> Opened:
+    from tilerank.storage.foreign.source import read_metadata
+
+    shapes: dict[str, Any] = dict.fromkeys(sorted(_arrays(group)), (2, 2))
+    for name in shapes if key is None and len(shapes) > 1 else ():
+        with suppress(FormatError, KeyError, TypeError, ValueError):
+            shapes[name] = [int(length) for length in read_metadata(group / name)["shape"]]
+    member = group / (name := chosen(f"{group} is a Zarr group", shapes, key))
+    opened = _open_array(locate(member) if isinstance(member, Path) else member)
+    opened.window.base.note = f"{group}: took the array {name}" * (key is None and len(shapes) > 1)
+    return opened
 
 
 def _arrays(group: Place) -> Iterator[str]:

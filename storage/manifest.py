@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, Shape
 from tilerank.errors import DamagedError, FormatError
+from tilerank.storage.codecs import CODECS, described
 from tilerank.storage.folder import Folder
 from tilerank.storage.grid import grid_shape
 from tilerank.storage.source import matrix_shape, numeric_dtype
@@ -32,6 +34,7 @@ class Layout:
     chunks: Shape
     ndim: int = 2
     """1 if the single column is stored as a Zarr vector."""
+    codec: str | None = None
 
     @property
     def grid(self) -> Shape:
@@ -54,6 +57,7 @@ class Layout:
 
     def metadata(self) -> dict[str, Any]:
         endian = {"configuration": {"endian": "little"}} if self.dtype.itemsize > 1 else {}
+        packing = [described(self.codec, self.dtype.itemsize)] if self.codec else []
         return {
             "zarr_format": 3,
             "node_type": "array",
@@ -65,7 +69,7 @@ class Layout:
             },
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
             "fill_value": {"b": False, "c": [0.0, 0.0], "f": 0.0}.get(self.dtype.kind, 0),
-            "codecs": [{"name": "bytes", **endian}, {"name": "crc32c"}],
+            "codecs": [{"name": "bytes", **endian}, *packing, {"name": "crc32c"}],
         }
 
 
@@ -74,13 +78,17 @@ class Manifest:
     layout: Layout
     checksums: Array
     """XXH3-64 of each chunk's file, on the chunk grid."""
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The digests of their pages, by axis."""
 
     @cached_property
     def digest(self) -> str:
         """The matrix's identity. It binds every checksum to its position and to the layout."""
         layout = self.layout
         sizes = (*layout.shape[: layout.ndim], *layout.chunks[: layout.ndim])
-        header = " ".join([layout.dtype.name, *map(str, sizes)]) + "\n"
+        pages = (f"{axis}:{page}" for axis in sorted(self.labels) for page in self.labels[axis])
+        words = layout.dtype.name, *map(str, sizes), *filter(None, [layout.codec]), *pages
+        header = " ".join(words) + "\n"
         return hashlib.sha256(header.encode() + self._table()).hexdigest()
 
     def _table(self) -> bytes:
@@ -89,6 +97,7 @@ class Manifest:
     def write(self, folder: Folder) -> None:
         """Turn a folder of finished chunks into an array. Zarr sees none until the last put."""
         mark = {"format": FORMAT_VERSION, "kind": "matrix", "digest": self.digest}
+        mark |= {"labels": self.labels} if self.labels else {}
         metadata = {**self.layout.metadata(), "attributes": {"tilerank": mark}}
         folder.put([(CHECKSUMS, [self._table()])])
         folder.put([(METADATA, [json.dumps(metadata, indent=2).encode()])])
@@ -118,7 +127,8 @@ class Manifest:
             )
         try:
             layout = _layout(metadata)
-            manifest = Manifest(layout, np.frombuffer(table, "<u8").reshape(layout.grid))
+            checksums = np.frombuffer(table, "<u8").reshape(layout.grid)
+            manifest = Manifest(layout, checksums, dict(mark.get("labels", {})))
             if manifest.digest == mark["digest"]:
                 return manifest
         except (ValueError, KeyError, TypeError, ZeroDivisionError):
@@ -139,8 +149,9 @@ def _layout(metadata: dict[str, Any]) -> Layout:
         numeric_dtype(metadata["data_type"]),
         matrix_shape(chunks, "chunks"),
         len(chunks),
+        next((codec["name"] for codec in metadata["codecs"] if codec["name"] in CODECS), None),
     )
-    if any(metadata[field] != value for field, value in layout.metadata().items()):
+    if any(metadata[name] != value for name, value in layout.metadata().items()):
         raise ValueError("not the metadata that tilerank writes")
     return layout
 

@@ -1,19 +1,23 @@
 """Chunks of the stores that tilerank writes: encoding them, and reading them verified."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import google_crc32c
 import numpy as np
 import xxhash
 
 from tilerank.buffers import Array, allocate, as_bytes, carve, copy_into
+from tilerank.storage import codecs
 from tilerank.storage.chunked import ChunkedSource
 from tilerank.storage.folder import Content, Folder
 from tilerank.storage.grid import as_slice, overlaps
+from tilerank.storage.labels import AXES, read_labels
 from tilerank.storage.manifest import CRC_BYTES, Layout, Manifest, damaged, tagged
 from tilerank.storage.paths import Place
 from tilerank.storage.remote.url import Url
 from tilerank.storage.source import ReadProfile
+from tilerank.units import MiB
 
 Block = tuple[int, int, Array]
 """The first row, the first column and the values of a part of a matrix."""
@@ -37,9 +41,10 @@ def write_chunks(folder: Folder, layout: Layout, blocks: Iterable[Block]) -> Rec
                     if (len(rows), len(cols)) != layout.chunks:
                         chunk.fill(0)
                     copy_into(chunk[as_slice(rows), as_slice(cols)], block[down, across])
-                    crc = google_crc32c.value(buffer).to_bytes(CRC_BYTES, "little")
-                    receipt.append((i, j, checksum := _checksum(buffer.data, crc)))
-                    yield tagged(layout.key(i, j), checksum), [buffer.data, crc]
+                    data: Any = codecs.encoded(layout.codec, chunk) if layout.codec else buffer
+                    crc = google_crc32c.value(data).to_bytes(CRC_BYTES, "little")
+                    receipt.append((i, j, checksum := _checksum(view := memoryview(data), crc)))
+                    yield tagged(layout.key(i, j), checksum), [view, crc]
 
     folder.put(encoded())
     return receipt
@@ -53,6 +58,9 @@ def read_chunk(
     `tag` is the checksum of one that may not have been published yet.
     """
     key, crc = layout.key(i, j), np.empty(CRC_BYTES, np.uint8)
+    if layout.codec:
+        data = None if tag is None else folder.get(tagged(key, tag))
+        return _unpacked(layout.codec, data or folder.get(key), buffer)
     size = None if tag is None else folder.get_into(tagged(key, tag), [buffer, crc])
     if size is None:
         size = folder.get_into(key, [buffer, crc])
@@ -61,6 +69,19 @@ def read_chunk(
     if size != layout.chunk_bytes + CRC_BYTES:
         return f"has {size:,} bytes instead of {layout.chunk_bytes + CRC_BYTES:,}"
     return _checksum(buffer.data, crc.data)
+
+
+def _unpacked(codec: str, data: bytes | None, buffer: Array) -> int | str:
+    if data is None:
+        return "is missing"
+    packed, crc = np.frombuffer(data, np.uint8)[:-CRC_BYTES], data[-CRC_BYTES:]
+    if not len(packed) or google_crc32c.value(packed) != int.from_bytes(crc, "little"):
+        return "does not match its checksum"
+    try:
+        codecs.decode(codec, packed, buffer)
+    except (ValueError, RuntimeError, OSError):
+        return "cannot be decoded"
+    return _checksum(packed.data, crc)
 
 
 def _checksum(values: memoryview, crc: bytes | memoryview) -> int:
@@ -73,6 +94,9 @@ def _checksum(values: memoryview, crc: bytes | memoryview) -> int:
 
 def native_profile(layout: Layout, name: str) -> ReadProfile:
     chunks, unit = layout.chunks, f"a chunk of {name}"
+    if layout.codec:  # Its bytes, and what the codec copies.
+        held = 2 * layout.chunk_bytes + MiB
+        return ReadProfile(chunks, chunks, layout.chunk_bytes, held, held, 40e-6, 2e-9, unit=unit)
     return ReadProfile(
         chunks, chunks, layout.chunk_bytes, byte_seconds=0.17e-9, copy_seconds=0.08e-9, unit=unit
     )
@@ -103,10 +127,17 @@ class NativeSource(ChunkedSource):
         """The chunks that are absent or of the wrong size. Reads none."""
         layout = self.manifest.layout
         keys = (layout.key(i, j) for i, j in np.ndindex(layout.grid))
-        size = layout.chunk_bytes + CRC_BYTES
+
+        def is_whole(size: int | None) -> bool:
+            return bool(size) if layout.codec else size == layout.chunk_bytes + CRC_BYTES
+
         if isinstance(self.folder, Url) and (listed := self.folder.entries()):
-            return [key for key in keys if key not in listed or listed[key].size != size]
-        return [key for key in keys if self.folder.get_into(key, []) != size]
+            return [key for key in keys if key not in listed or not is_whole(listed[key].size)]
+        return [key for key in keys if not is_whole(self.folder.get_into(key, []))]
+
+    def labels(self, axis: int) -> Iterator[str] | None:
+        pages = self.manifest.labels
+        return read_labels(self.folder, pages, AXES[axis]) if AXES[axis] in pages else None
 
     def problem(self, i: int, j: int, buffer: Array) -> str | None:
         """Read a chunk into a byte buffer, and say what is wrong with it."""

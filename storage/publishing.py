@@ -9,6 +9,7 @@ import xxhash
 
 from tilerank.sharing import share
 from tilerank.storage.bllr.header import holds_factors, loose_files, read_fields
+from tilerank.storage.labels import page_names
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest, tagged
 from tilerank.storage.paths import Place, folder_at
 from tilerank.storage.posix import exchange, sync_directory
@@ -102,7 +103,8 @@ class Copying:
         share(delete, list(old - marks - set(chunks.values())), REQUESTS)
         share(copy, list(chunks.items()), REQUESTS)
         last = [f"{prefix}{name}" for prefix in arrays for name in (CHECKSUMS, METADATA)]
-        for key in dict.fromkeys([*loose_files(result), *last, METADATA]):
+        labels = page_names(arrays[""].labels) if "" in arrays else []
+        for key in dict.fromkeys([*loose_files(result), *labels, *last, METADATA]):
             copy((key, key))
 
 

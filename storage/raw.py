@@ -1,12 +1,16 @@
 """Uncompressed row-major values in a file, read by offset: mapped pages would count as memory."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilerank.buffers import Array, DType, Shape, as_bytes, carve, copy_into, pieces
 from tilerank.errors import DamagedError, storage_errors
 from tilerank.storage.grid import as_slice
 from tilerank.storage.paths import Place, file_size, read_at
-from tilerank.storage.source import ReadProfile
+from tilerank.storage.remote.url import Url
+from tilerank.storage.source import ReadProfile, matrix_shape
 from tilerank.units import KiB, MiB
 
 _WORKSPACE = MiB
@@ -21,6 +25,14 @@ class RawLayout:
     dtype: DType
     offset: int = 0
     remote: bool = False
+
+    @staticmethod
+    def of(
+        path: Place, shape: tuple[int, ...], dtype: DType, offset: int, transposed: bool = False
+    ) -> RawLayout:
+        rows, cols = matrix_shape(shape, str(path))
+        sides = (cols, rows) if transposed else (rows, cols)
+        return RawLayout(sides, dtype, offset, isinstance(path, Url))
 
     @property
     def workspace(self) -> int:
@@ -52,35 +64,49 @@ class RawLayout:
     ) -> None:
         with storage_errors(f"read {path}"), path.open("rb", buffering=0) as file:
 
-            def fetch(row: int, col: int, into: Array) -> Array:
-                start = self.offset + row * self.row_bytes + col * self.dtype.itemsize
-                if read_at(file, as_bytes(into), start) < into.nbytes:
+            def fill(buffer: Array, start: int) -> None:
+                if read_at(file, buffer, start) < len(buffer):
                     raise self.truncated(path, file_size(file))
-                return into
 
-            direct = out.dtype == self.dtype and cols.step == 1 and out[0].flags.c_contiguous
-            width = self.shape[1]
-            if direct and rows.step == 1 and len(cols) == width and out.flags.c_contiguous:
-                fetch(rows.start, 0, out)
-            elif self.row_bytes * rows.step <= self.short_row:
-                height = self.workspace // (self.row_bytes * rows.step)
-                for top in range(0, len(rows), height):
-                    part = rows[top : top + height]
-                    buffer = carve(workspace, (part[-1] - part[0] + 1, width), self.dtype)
-                    values = fetch(part[0], 0, buffer)[:: rows.step, as_slice(cols)]
-                    copy_into(out[top : top + height], values)
-            elif direct:
-                for row, line in zip(rows, out, strict=True):
-                    fetch(row, cols.start, line)
-            else:
-                most = max(1, self.workspace // (self.dtype.itemsize * cols.step))
-                for row, line in zip(rows, out, strict=True):
-                    for _, across in pieces((1, len(cols)), most):
-                        part = cols[across]
-                        buffer = carve(workspace, (part[-1] - part[0] + 1,), self.dtype)
-                        line[across] = fetch(row, part[0], buffer)[:: cols.step]
+            self.gather(fill, rows, cols, out, workspace)
 
-    def truncated(self, path: Place, size: int) -> DamagedError:
+    def gather(
+        self,
+        fill: Callable[[Array, int], None],
+        rows: range,
+        cols: range,
+        out: Array,
+        workspace: Array,
+    ) -> None:
+        """`fill` is asked for bytes in ascending order."""
+
+        def fetch(row: int, col: int, into: Array) -> Array:
+            fill(as_bytes(into), self.offset + row * self.row_bytes + col * self.dtype.itemsize)
+            return into
+
+        direct = out.dtype == self.dtype and cols.step == 1 and out[0].flags.c_contiguous
+        width = self.shape[1]
+        if direct and rows.step == 1 and len(cols) == width and out.flags.c_contiguous:
+            fetch(rows.start, 0, out)
+        elif self.row_bytes * rows.step <= self.short_row:
+            height = self.workspace // (self.row_bytes * rows.step)
+            for top in range(0, len(rows), height):
+                part = rows[top : top + height]
+                buffer = carve(workspace, (part[-1] - part[0] + 1, width), self.dtype)
+                values = fetch(part[0], 0, buffer)[:: rows.step, as_slice(cols)]
+                copy_into(out[top : top + height], values)
+        elif direct:
+            for row, line in zip(rows, out, strict=True):
+                fetch(row, cols.start, line)
+        else:
+            most = max(1, self.workspace // (self.dtype.itemsize * cols.step))
+            for row, line in zip(rows, out, strict=True):
+                for _, across in pieces((1, len(cols)), most):
+                    part = cols[across]
+                    buffer = carve(workspace, (part[-1] - part[0] + 1,), self.dtype)
+                    line[across] = fetch(row, part[0], buffer)[:: cols.step]
+
+    def truncated(self, path: object, size: int) -> DamagedError:
         return DamagedError(
             f"{path} is damaged: it has {size:,} bytes instead of {self.end:,}. "
             "Copy or write it again."

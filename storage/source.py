@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,8 @@ class ReadProfile:
     """For each byte, unless the window is one cell wide and can be read straight into place."""
     unit: str = ""
     """The indivisible unit, named when it is too large for the memory limit."""
+    library: int = 0
+    """What opening has imported here, and a worker has yet to."""
 
     @property
     def memory(self) -> int:
@@ -61,6 +63,14 @@ class Source(ABC):
     """Whether reading is so slow that a product must stage it first."""
     symmetric: bool = False
     """Whether it equals its transpose by construction."""
+    sequential: bool = False
+    """Whether it is fast only in whole rows, from top to bottom, in one process."""
+    ingredient: Source | None = None
+    """One that it passes over many times. The planner stages that, and asks for `resolved`."""
+    note: str = ""
+    """A line for the report, on what was detected in a file."""
+    omits: bool = False
+    """Whether that has left out a part of the file which a user might have wanted."""
 
     @abstractmethod
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
@@ -72,6 +82,10 @@ class Source(ABC):
 
         Raises `InputChangedError` if this object no longer describes what is stored.
         """
+
+    def labels(self, axis: int) -> Iterator[str] | None:
+        """The names of the rows or columns, if it has any. They are read as they are asked for."""
+        return None
 
     def resolved(self, stored: Mapping[Source, Source]) -> Source:
         """This source, reading stored matrices in place of the placeholders that stood for them."""

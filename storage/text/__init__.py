@@ -1,1 +1,1 @@
-"""Delimited text, as `np.savetxt` writes it."""
+"""Delimited text. docs/files.md has the rules by which it is read."""

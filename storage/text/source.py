@@ -1,55 +1,115 @@
 """A text file as a source: after one scan, any rows can be parsed alone."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import Any
 
-from tilerank.buffers import Array
-from tilerank.errors import storage_errors
+import numpy as np
+
+from tilerank.buffers import Array, DType
+from tilerank.errors import FormatError
+from tilerank.storage.files.source import ARROW_BYTES, FileSource
+from tilerank.storage.files.stream import PIECE, Stream
 from tilerank.storage.grid import as_slice
-from tilerank.storage.paths import Place
-from tilerank.storage.source import ReadProfile, Source
-from tilerank.storage.stamp import stamp
-from tilerank.storage.text.parse import parse
-from tilerank.storage.text.scan import Segment, survey
-from tilerank.units import MiB
+from tilerank.storage.reading import Reading, listed
+from tilerank.storage.source import ReadProfile
+from tilerank.storage.text.dialect import Dialect, detected
+from tilerank.storage.text.lines import Lines
+from tilerank.storage.text.survey import Survey
+from tilerank.storage.text.table import Table
+from tilerank.units import MiB, count, format_shape
 
 
-class TextSource(Source):
+class TextSource(FileSource):
     read_once = True
 
-    def __init__(self, path: Place) -> None:
-        self.name, self.paths = str(path), (path,)
-        self._stamp = stamp(path)
-        self.key = self._stamp or path
-        self.survey = survey(path)
-        segments, columns = self.survey.segments, self.survey.columns
-        self.shape = segments[-1].first_row + segments[-1].rows, columns
-        self.dtype = self.survey.dtype
-        grain = max(1, self.shape[0] // len(segments)), columns
-        # The bytes, their lines, NumPy's four bytes a character, and its record of each field.
-        parsing = max(10 * s.size + s.rows * (160 + 24 * columns) + 32 * columns for s in segments)
+    def __init__(
+        self,
+        stream: Stream,
+        reading: Reading,
+        dialect: Dialect | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        """`dialect` and `dtype` are for a format that states them."""
+        super().__init__(stream.path, str(stream))
+        dialect, found, left_out = (dialect, [], []) if dialect else detected(stream, reading)
+        with reading.meter(f"scan {stream.path.name}", stream.stored_size(), 0, "B") as advance:
+            self.survey = survey = Survey(stream, dialect, dtype, advance)
+        self.stream, self.dialect, self.dtype = stream, survey.dialect, survey.dtype
+        self.details, self.sequential = (stream, self.dialect, dtype), not stream.is_plain
+        self.shape = survey.tops[-1], len(dialect.columns)
+        self.last: tuple[int, Array] | None = None
+        grain = max(1, self.shape[0] // max(1, len(survey.sizes))), self.shape[1]
+        held = survey.memory + MiB + (stream.memory + 6 * PIECE) * self.sequential
         self.profile = ReadProfile(
-            grain, grain, overhead=parsing + MiB, byte_seconds=40e-9, unit=f"a line of {path}"
+            *(grain, grain, 0, held, held // 2),
+            byte_seconds=10e-9,
+            unit=f"a line of {stream}",
+            library=ARROW_BYTES,
         )
-        if segments[0].size <= MiB // 2:  # A longer one must wait for the memory plan.
-            self._values(segments[0])  # What is not a matrix at all is refused before any work.
+        if dialect.rows not in (None, self.shape[0]):
+            raise FormatError(
+                f"{stream} has {count(self.shape[0], 'row')}, and its first line calls for "
+                f"{dialect.rows:,}. Copy it again, or pass over that line with skip=1 (--skip 1)."
+            )
+        if survey.sizes and survey.sizes[0] <= 2 * PIECE:  # A longer one must wait for the plan.
+            self._values(0)  # What is not a matrix at all is refused before any work.
+        if survey.hollow and reading.empty_rows != "keep":
+            self._check_hollow(reading)
+            found.append(f"skipped {count(survey.hollow, 'empty row')}")
+        found += ["decimal commas"] * (self.dialect.syntax.decimal == b",")
+        found += filter(None, [stream.compression, stream.encoding])
+        found += [f"left out the text in {listed(left_out, 5)}"] * bool(left_out)
+        self.note = ", ".join([f"{stream}: {format_shape(self.shape)} {self.dtype}", *found])
+        self.omits = bool(left_out)
 
-    def identity(self) -> str | None:
-        if stamp(self.paths[0]) != self._stamp:
-            raise self.changed()
-        return self._stamp
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"last": None}
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        segments, done = self.survey.segments, 0
+        tops, done = self.survey.tops, 0
+        self.identity()
         while done < len(rows):
-            segment = segments[bisect_right(segments, rows[done], key=lambda s: s.first_row) - 1]
-            end = bisect_left(rows, segment.first_row + segment.rows)
-            values = self._values(segment)[rows[done] - segment.first_row :: rows.step]
+            number = bisect_right(tops, rows[done]) - 1
+            end = bisect_left(rows, tops[number + 1])
+            values = self._values(number)[rows[done] - tops[number] :: rows.step]
             out[done:end] = values[: end - done, as_slice(cols)]
             done = end
 
-    def _values(self, segment: Segment) -> Array:
-        with storage_errors(f"read {self.name}"), self.paths[0].open("rb") as file:
-            self.identity()
-            file.seek(segment.offset)
-            data = file.read(segment.size)
-        return parse(data, segment, self.survey, self.paths[0])
+    def labels(self, axis: int) -> Iterator[str] | None:
+        if axis:
+            columns = self.dialect.columns
+            return self.dialect.names(self.stream, columns) if self.dialect.header else None
+        names = (name for table in self._tables() for name in table.names())
+        return None if self.dialect.index is None else names
+
+    def _check_hollow(self, reading: Reading) -> None:
+        """A spreadsheet writes a blank row as pandas does a row of missing values."""
+        is_open = reading.empty_rows is None and self.dialect.index is None
+        if is_open and any(table.has_empty_cells for table in self._tables()):
+            raise FormatError(
+                f"{self.name} has empty cells, and rows with nothing else, which may be blank or "
+                "missing values. Pass empty_rows='keep' or 'skip' (--empty-rows)."
+            )
+
+    def _values(self, number: int) -> Array:
+        """Two tiles may share a segment, and a compressed file cannot step back."""
+        if (last := self.last) and last[0] == number:
+            return last[1]
+        values = self._table(number).values(self.dtype)
+        self.last = (number, values) if self.sequential else None
+        return values
+
+    def _tables(self) -> Iterator[Table]:
+        self.identity()
+        return map(self._table, range(len(self.survey.sizes)))
+
+    def _table(self, number: int) -> Table:
+        survey, offset = self.survey, self.survey.offsets[number]
+        data = np.empty(survey.sizes[number], np.uint8)
+        size = self.stream.read_into(data, offset)
+        lines = Lines(data[:size].tobytes(), self.dialect.syntax)
+        if size < len(data) or len(lines) != survey.tops[number + 1] - survey.tops[number]:
+            raise self.changed()
+        del data
+        return Table(lines, offset, self.dialect, self.stream)

@@ -1,23 +1,25 @@
 """Text that `np.loadtxt` and tilerank read back bit for bit."""
 
-from collections.abc import Callable
-from typing import Any, BinaryIO
+from collections.abc import Iterator
+from importlib import import_module
+from itertools import chain
+from typing import BinaryIO
+
+import numpy as np
 
 from tilerank.buffers import Array, DType, Shape, pieces
 from tilerank.errors import ShapeError
-from tilerank.storage.text.scan import LONGEST_LINE
+from tilerank.storage.text import words
+from tilerank.storage.text.lines import LONGEST_LINE
+from tilerank.storage.text.numeric_header import could_head
 from tilerank.units import KiB, format_size
 
-# Narrow floats are written as the float64 they equal, so that every reader gets the same value.
-_SPELLING: dict[str, Callable[[Any], str]] = {
-    "b": "{:d}".format,
-    "c": lambda value: f"({value.real!r}{value.imag:+}j)",
-}
+_LOOKED_AT = 1000
 
 
 def longest_value(dtype: DType) -> int:
     """The most bytes that a value and its delimiter take."""
-    return {"b": 2, "f": 25, "c": 52}.get(dtype.kind, 2 + (5 * dtype.itemsize + 1) // 2)
+    return {"b": 2, "f": 26, "c": 52}.get(dtype.kind, 2 + (5 * dtype.itemsize + 1) // 2)
 
 
 def check_writable(shape: Shape, dtype: DType) -> None:
@@ -28,18 +30,48 @@ def check_writable(shape: Shape, dtype: DType) -> None:
             f"Rows of {shape[1]:,} values could pass the limit of {format_size(LONGEST_LINE)} for "
             "a line of text. Use .npy or Zarr."
         )
+    import_module("tilerank.storage.text.spelling")  # The plan must count Arrow's memory.
 
 
 class TextWriter:
     """Takes blocks of whole rows, from top to bottom."""
 
-    def __init__(self, file: BinaryIO, delimiter: str) -> None:
-        self.file, self.delimiter = file, delimiter
+    def __init__(
+        self,
+        file: BinaryIO,
+        delimiter: str,
+        rows: Iterator[str] | None,
+        columns: Iterator[str] | None,
+    ) -> None:
+        self.file, self.delimiter, self.rows = file, delimiter.encode(), rows
+        self.is_bare, self.is_first = rows is None and columns is None, columns is None
+        if columns is not None:
+            first = b'""' if rows else self._name(next(columns), heads_data=True)
+            others = (self.delimiter + self._name(name) for name in columns)
+            file.writelines(chain([first], others, [b"\n"]))
 
     def write(self, top: int, left: int, block: Array) -> None:
-        spell = _SPELLING.get(block.dtype.kind, repr)
-        for down, across in pieces(block.shape, 4 * KiB):
-            end = "\n" if across.stop >= block.shape[1] else self.delimiter
-            rows = block[down, across].tolist()
-            text = "".join(self.delimiter.join(map(spell, row)) + end for row in rows)
-            self.file.write(text.encode())
+        from tilerank.storage.text.spelling import spelled
+
+        if not top and self.is_bare and self._seems_a_header(block):
+            self.file.write(b"+")
+        for down, across in pieces(block.shape, 16 * KiB):
+            text = spelled(block[down, across], self.delimiter, across.stop >= block.shape[1])
+            if self.rows is None or across.start:
+                self.file.write(text)
+                continue
+            for line in text.splitlines(keepends=True):
+                self.file.write(self._name(next(self.rows), self.is_first) + self.delimiter + line)
+                self.is_first = False
+
+    def _name(self, text: str, heads_data: bool = False) -> bytes:
+        if self.delimiter != b",":  # Only CSV has line breaks in quotes.
+            text = text.replace("\r", " ").replace("\n", " ")
+        return words.written(text, heads_data)
+
+    def _seems_a_header(self, block: Array) -> bool:
+        """A first row of 0, 1, 2 would read as pandas' column numbers, unless it has a sign."""
+        if block.dtype.kind not in "iu" or self.delimiter == b" ":
+            return False
+        first, *second = np.asarray(block[:2, :_LOOKED_AT]).tolist()
+        return could_head(first, [b"%d" % number for row in second for number in row])

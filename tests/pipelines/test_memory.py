@@ -1,14 +1,20 @@
 """Measured peak memory stays under the plan's figure, and that under the limit."""
 
+import gzip
 import json
 import re
 import shutil
 import subprocess
 import sys
 
+import h5py
 import numcodecs
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import scipy.io
+import scipy.sparse
 import zarr
 
 import tilerank as tr
@@ -34,6 +40,16 @@ def data(tmp_path_factory):
     np.savetxt(folder / "square.txt", values[:1500, :1500])
     np.savetxt(folder / "wide.txt", values.reshape(-1, 200_000)[:12])
     np.savetxt(folder / "tall.txt", values.reshape(-1, 1)[:1_000_000] * 9, "%d")
+    (folder / "wide.gz").write_bytes(gzip.compress((folder / "wide.txt").read_bytes(), 1))
+    np.savez_compressed(folder / "fortran.npz", (values * 3).astype("i4").T)
+    scipy.io.mmwrite(folder / "sparse.mtx", scipy.sparse.coo_array(values * (values < 0.04)))
+    vectors = pa.FixedSizeListArray.from_arrays(values.ravel(), 500)
+    pq.write_table(pa.table({"vector": vectors}), folder / "lists.parquet")
+    pq.write_table(
+        pa.table(dict(zip("abcde", values.reshape(5, -1), strict=True))), folder / "columns.parquet"
+    )
+    with h5py.File(folder / "chunked.h5", "w") as file:
+        file.create_dataset("m", data=values, chunks=(700, 700), shuffle=True)
     for name, options in {
         "default": {},
         "rows": {"chunks": (64, 5000)},
@@ -82,6 +98,12 @@ def peak_within_plan(line, mebibytes):
         "matmul square.txt square.txt -o out.txt",
         "convert wide.txt out",
         "convert tall.txt out",
+        "convert wide.gz out --chunks 12x1000",
+        "convert fortran.npz out --codec zstd",
+        "convert sparse.mtx out",
+        "convert lists.parquet out",
+        "convert columns.parquet out --codec gzip",
+        "convert chunked.h5 out --codec blosc",
         "convert sharded out.npy --dtype float64",
         "random out --shape 9000x9000",
         "compress kernel -o f.bllr --tol 1e-5",
@@ -108,7 +130,7 @@ def test_commands(line):
     ],
 )
 def test_the_smallest_limit_that_a_refusal_names_is_enough(line):
-    refusal = run(*line.split(), "--memory", "50MiB", status=2).stderr
+    refusal = run(*line.split(), "--memory", "50MiB", "--overwrite", status=2).stderr
     peak_within_plan(line, int(re.search(r"--memory (\d+)MiB", refusal)[1]))
 
 

@@ -6,6 +6,7 @@ import click
 
 import tilerank as tr
 from tilerank.cli import models, placement
+from tilerank.cli.reading import reads_files
 from tilerank.cli.shared import (
     Sides,
     json_option,
@@ -26,8 +27,9 @@ _transpose_b = click.option("--transpose-b", is_flag=True, help="Use the transpo
 def tilerank() -> None:
     """Multiply and compress matrices larger than memory, under a hard memory limit.
 
-    A matrix is a Zarr array, a store of factors, a .npy file or a text file, at a path or a URL
-    such as s3://. An output is whole or absent, and the same command resumes an interrupted job.
+    A matrix is a Zarr array, a store of factors, or a file: .npy, .npz, HDF5, safetensors, Parquet,
+    Matrix Market or text. It lies at a path or a URL such as s3://. An output is whole or absent,
+    and the same command resumes an interrupted job.
 
     Exit status: 0 done, 1 failed, 2 refused input or usage, 130 interrupted.
     """
@@ -44,6 +46,7 @@ tilerank.add_command(models.model)
 @_transpose_b
 @click.option("--dtype", metavar="DTYPE", help="Of the result.  [default: as NumPy promotes]")
 @click.option("--dry-run", is_flag=True, help="Print the plan, and compute nothing.")
+@reads_files()
 @overwrite_option
 @runs_work
 def matmul(
@@ -57,9 +60,11 @@ def matmul(
     overwrite: bool,
     as_json: bool,
     options: Any,
+    reading: Any,
 ) -> None:
     """Multiply A by B."""
-    product = tr.matmul(_operand(a, transpose_a), _operand(b, transpose_b), dtype)
+    left, right = _operands((a, b), (transpose_a, transpose_b), reading, options)
+    product = tr.matmul(left, right, dtype)
     if dry_run:
         show(product.plan(output, **options), as_json)
     else:
@@ -91,6 +96,7 @@ def matmul(
 @click.option(
     "--dry-run", is_flag=True, help="Estimate size and error from a sample; write nothing."
 )
+@reads_files()
 @overwrite_option
 @runs_work
 def compress(
@@ -101,15 +107,16 @@ def compress(
     overwrite: bool,
     as_json: bool,
     options: Any,
+    reading: Any,
     **choices: Any,
 ) -> None:
     """Compress A to block low-rank factors, for one of --tol, --rank and --ratio."""
-    if dry_run:
-        show(tr.estimate_compression(tr.open(a, key=key), **choices, **options), as_json)
-    elif output is None:
+    if output is None and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
+    matrix = tr.open(a, key=key, progress=options["progress"], **reading)
+    if output is None or dry_run:
+        show(tr.estimate_compression(matrix, **choices, **options), as_json)
     else:
-        matrix = tr.open(a, key=key)
         show_saved(tr.compress(matrix, output, overwrite=overwrite, **choices, **options), as_json)
 
 
@@ -141,20 +148,27 @@ def random(
     "--dtype", metavar="DTYPE", help="Of the copy. A value that does not fit is an error."
 )
 @click.option("--chunks", type=Sides(), help="Of a Zarr copy.  [default: near 1024x1024]")
+@click.option("--codec", metavar="NAME", help="For a Zarr copy: zstd, blosc or gzip.")
+@click.option("--labels/--no-labels", default=True, help="Keep the names of rows and columns.")
+@reads_files(raw=True)
 @overwrite_option
 @runs_work
-def convert(source: str, dest: str, as_json: bool, options: Any, **choices: Any) -> None:
-    """Copy between Zarr, .npy and text (.txt, .csv, .tsv, .dat)."""
-    show_saved(tr.convert(source, dest, **choices, **options), as_json)
+def convert(
+    source: str, dest: str, as_json: bool, options: Any, reading: Any, **choices: Any
+) -> None:
+    """Copy any matrix to Zarr, .npy or text (.txt, .csv, .tsv, .dat)."""
+    show_saved(tr.convert(source, dest, **choices, **reading, **options), as_json)
 
 
 @tilerank.command()
 @click.argument("path")
 @key_option
+@click.option("--dtype", metavar="DTYPE", help="Of raw binary.")
+@reads_files(raw=True)
 @json_option
-def info(path: str, key: str | None, as_json: bool) -> None:
+def info(path: str, key: str | None, dtype: str | None, as_json: bool, reading: Any) -> None:
     """Show a matrix's shape, dtype, chunks, size and completeness."""
-    found = tr.info(path, key=key)
+    found = tr.info(path, key=key, dtype=dtype, **reading)
     show(found, as_json)
     if found.status.startswith("damaged"):
         raise DamagedError(f"{found.path} is {found.status}. `tilerank verify` lists them all.")
@@ -165,6 +179,7 @@ def info(path: str, key: str | None, as_json: bool) -> None:
 @click.option("--product", nargs=2, metavar="A B", help="Also probe that PATH is A @ B.")
 @_transpose_a
 @_transpose_b
+@reads_files()
 @runs_work
 def verify(
     path: str,
@@ -173,12 +188,14 @@ def verify(
     transpose_b: bool,
     as_json: bool,
     options: Any,
+    reading: Any,
 ) -> None:
     """Check every chunk against its checksum."""
     if not product and (transpose_a or transpose_b):
         raise click.UsageError("--transpose-a and --transpose-b need --product A B.")
-    operands = map(_operand, product or (), (transpose_a, transpose_b))
-    show(tr.verify(path, *operands, **options), as_json)
+    operands = _operands(product or (), (transpose_a, transpose_b), reading, options)
+    stored = tr.open(path, **reading) if reading and not product else path
+    show(tr.verify(stored, *operands, **options), as_json)
 
 
 @tilerank.command()
@@ -221,5 +238,8 @@ def doctor(as_json: bool, **flags: Any) -> None:
         raise TilerankError("Some checks failed: see the lines marked PROBLEM.")
 
 
-def _operand(path: str, transpose: bool) -> "tr.Matrix":
-    return tr.open(path).T if transpose else tr.open(path)
+def _operands(
+    paths: tuple[str, ...], transposed: tuple[bool, bool], reading: Any, options: Any
+) -> "list[tr.Matrix]":
+    opened = {p: tr.open(p, progress=options["progress"], **reading) for p in dict.fromkeys(paths)}
+    return [opened[p].T if flag else opened[p] for p, flag in zip(paths, transposed, strict=False)]

@@ -36,7 +36,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 device_option = click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), default="auto")
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
-key_option = click.option("--key", metavar="NAME", help="The array to take from a Zarr group.")
+key_option = click.option("--key", metavar="NAME", help="The array to take from a container.")
 
 _RUN_OPTIONS: list[Callable[[Command], Command]] = [
     click.option(

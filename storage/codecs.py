@@ -1,0 +1,43 @@
+"""The compression that a stored matrix's chunks may have."""
+
+from typing import Any
+
+from tilerank.buffers import Array
+from tilerank.errors import ArgumentError
+
+CODECS = "zstd", "blosc", "gzip"
+
+
+def checked(codec: str | None) -> str | None:
+    if codec not in (None, "none", *CODECS):
+        raise ArgumentError(f"codec={codec!r} is unknown. Use {', '.join(CODECS)} or none.")
+    if codec in CODECS:
+        _library(codec, 1)  # The plan must count its memory.
+    return None if codec == "none" else codec
+
+
+def described(codec: str, itemsize: int) -> dict[str, Any]:
+    """As in Zarr v3's metadata."""
+    blosc = {"cname": "zstd", "clevel": 3, "shuffle": "shuffle", "typesize": itemsize}
+    settings: dict[str, dict[str, Any]] = {
+        "zstd": {"level": 3, "checksum": False},
+        "blosc": blosc | {"blocksize": 0},
+        "gzip": {"level": 5},
+    }
+    return {"name": codec, "configuration": settings[codec]}
+
+
+def encoded(codec: str, chunk: Array) -> bytes:
+    return bytes(_library(codec, chunk.itemsize).encode(chunk))
+
+
+def decode(codec: str, data: Array, out: Array) -> None:
+    _library(codec, 1).decode(data, out)
+
+
+def _library(codec: str, itemsize: int) -> Any:
+    import numcodecs
+
+    if codec == "blosc":
+        return numcodecs.Blosc("zstd", 3, numcodecs.Blosc.SHUFFLE, typesize=itemsize)
+    return numcodecs.Zstd(3) if codec == "zstd" else numcodecs.GZip(5)

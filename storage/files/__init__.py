@@ -1,0 +1,1 @@
+"""Matrices in files that other programs wrote: one module for each format."""

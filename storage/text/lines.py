@@ -1,0 +1,102 @@
+"""A stream in segments of whole lines, and the lines of a segment that hold something."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tilerank.errors import DamagedError, FormatError
+from tilerank.storage.files.stream import Stream
+from tilerank.storage.text.syntax import Syntax, masked
+from tilerank.units import MiB, format_size
+
+LONGEST_LINE = 64 * MiB
+_LONGEST_QUOTE = MiB
+"""Of quoted text with line breaks."""
+_BOM = b"\xef\xbb\xbf"
+
+
+class Lines:
+    """Their `starts` and `ends`. Blank ones and comments are left out."""
+
+    def __init__(self, data: bytes, syntax: Syntax) -> None:
+        self.data = data = data if data.endswith((b"\n", b"\r")) else data + b"\n"
+        self.syntax, self.masked = syntax, masked(data, syntax)[0]
+        self.is_end = self.masked == ord("\n")
+        if b"\r" in data:
+            self.is_end |= self.masked == ord("\r")
+        ends = np.flatnonzero(self.is_end)
+        starts = np.concatenate([[0], ends[:-1] + 1])
+        self.breaks, self.hollow = len(ends), 0
+        starts, ends = starts[starts < ends], ends[starts < ends]
+        delimiter = ord(syntax.delimiter or b" ")
+        edges = self.masked[[starts, ends - 1]]
+        kept = ((edges > ord(" ")) & (edges != delimiter)).any(axis=0)
+        if not kept.all():
+            kept = np.logical_or.reduceat(
+                (self.masked > ord(" ")) & (self.masked != delimiter), starts
+            )
+        if syntax.delimiter and not kept.all():
+            separators = np.add.reduceat(self.masked == delimiter, starts, dtype=np.int32)
+            self.hollow = int((~kept & (separators > 0)).sum())
+            kept |= separators >= (syntax.hollow or len(data))
+        self.starts, self.ends = starts[kept], ends[kept]
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+
+def segments(
+    stream: Stream,
+    syntax: Syntax | None = None,
+    start: int = 0,
+    advance: Callable[[float], None] | None = None,
+) -> Iterator[tuple[int, bytes]]:
+    """Each with its offset, from `start` on."""
+    pending: list[bytes | memoryview] = []
+    offset = size = seen = 0
+    for piece in stream.pieces(advance):
+        start = max(start, len(_BOM)) if not seen and piece.startswith(_BOM) else start
+        offset, piece, seen = max(offset, start), piece[max(0, start - seen) :], seen + len(piece)
+        if b"\0" in piece:
+            line = line_number(stream, seen - len(piece) + piece.index(b"\0"))
+            raise DamagedError(f"{stream}, line {line} holds a zero byte. Copy or write it again.")
+        # A final CR may be half of a CRLF.
+        end = piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1
+        if size + (min(end, piece.find(b"\n") % (end + 1)) if end else len(piece)) > LONGEST_LINE:
+            raise FormatError(
+                f"{stream} has a line longer than the limit of {format_size(LONGEST_LINE)}. Save "
+                "the matrix as .npy or Zarr, or with one row on each line."
+            )
+        if end:
+            data = b"".join([*pending, memoryview(piece)[:end]])
+            whole = _before_open_quote(data, syntax) if syntax else len(data)
+            pending, size, piece = [data[whole:]], len(data) - whole, piece[end:]
+            if whole:
+                yield offset, data[:whole]
+                offset += whole
+        pending.append(piece)
+        size += len(piece)
+    if size:
+        yield offset, b"".join(pending)
+
+
+def _before_open_quote(data: bytes, syntax: Syntax) -> int:
+    if not syntax.delimiter or b'"' not in data:
+        return len(data)
+    plain, unclosed = masked(data, syntax)
+    if unclosed is None or len(data) - unclosed > _LONGEST_QUOTE:
+        return len(data)
+    before = plain[:unclosed].tobytes()
+    return max(before.rfind(b"\n"), before.rfind(b"\r")) + 1
+
+
+def line_number(stream: Stream, offset: int) -> int:
+    """As an editor counts. It takes a pass, so it is for errors."""
+    number, last = 1, b""
+    for piece in stream.pieces():
+        piece, offset = piece[:offset], offset - len(piece)
+        number += piece.count(b"\n") + piece.count(b"\r") - (last + piece).count(b"\r\n")
+        last = piece[-1:] or last
+        if offset <= 0:
+            break
+    return number

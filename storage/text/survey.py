@@ -1,0 +1,117 @@
+"""One fast pass over a text, for what its first lines cannot show: rows, dtype and decimal mark."""
+
+import re
+from array import array
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tilerank.buffers import DType
+from tilerank.errors import FormatError
+from tilerank.storage.files.stream import Stream
+from tilerank.storage.text.dialect import Dialect
+from tilerank.storage.text.lines import Lines, segments
+from tilerank.storage.text.table import Table
+from tilerank.storage.text.words import SWAPPED
+
+_IN_INTEGERS = b"0123456789+- \n'\xc2\xa0\xe2\x80\xaf\x99\x88\x92"
+"""With what may group thousands, and the minus sign."""
+_LONG_INTEGER = re.compile(rb"(?<![-\d])\d{19,20}(?!\d)")
+_POINT = re.compile(
+    rb"^ *[-+]?(?:(?![1-9]\d{0,2}\.\d{3} *$)[\d ']*\.[^.,\n]*|[\d,]+,\d{3}(?:,\d{3}|\.\d*) *)$",
+    re.M,
+)
+"""A number that cannot be read with a decimal comma."""
+_PAIR = re.compile(rb"^\([^,\n]+,[^,\n]+\)$", re.M)
+
+
+class Survey:
+    """Segment k is `sizes[k]` bytes at `offsets[k]`, and has the rows from `tops[k]` on."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        dialect: Dialect,
+        dtype: DType | None,
+        advance: Callable[[float], None],
+    ) -> None:
+        self.offsets, self.sizes, self.tops = array("q"), array("q"), array("q", [0])
+        self.memory = self.hollow = variables = 0
+        evidence, syntax = _Evidence(dialect.syntax.decimal), dialect.syntax
+        for offset, data in segments(stream, syntax, dialect.start, advance):
+            lines = Lines(data, syntax)
+            self.hollow += lines.hollow
+            if b"#" in data and (variables := variables + data.count(b"# name: ")) > 1:
+                raise FormatError(
+                    f"{stream} is an Octave file of several variables. Save one in it."
+                )
+            if not lines:
+                continue
+            self.offsets.append(offset)
+            self.sizes.append(len(data))
+            self.tops.append(self.tops[-1] + len(lines))
+            fields = len(lines) * dialect.width
+            self.memory = max(self.memory, 7 * len(data) + 120 * fields + 80 * lines.breaks)
+            if dtype is None and evidence.wants(lines.data):
+                evidence.add(Table(lines, offset, dialect, stream))
+        decimal = evidence.decimal_mark(stream, syntax.delimiter)
+        self.dialect = replace(dialect, syntax=replace(syntax, decimal=decimal))
+        self.dtype = evidence.dtype(decimal) if dtype is None else dtype
+
+
+class _Evidence:
+    def __init__(self, decimal: bytes | None) -> None:
+        self.decimal, self.marks = decimal, set[bytes]()
+        self.is_float = self.is_complex = self.is_unsigned = self.has_bare = False
+
+    def wants(self, data: bytes) -> bool:
+        """In most files, the first segment settles everything."""
+        is_open = not self.decimal and (b"," in data or b"." in data)
+        return is_open or not self.is_float or (not self.is_complex and _has_imaginary(data))
+
+    def add(self, table: Table) -> None:
+        text = table.numerals()
+        if b"(" in text and _PAIR.search(text):  # As Octave and Fortran write complex numbers.
+            self.is_complex, self.decimal = True, self.decimal or b"."
+        self.is_complex = self.is_complex or _has_imaginary(text)
+        marks = {mark for mark in (b".", b",") if mark in text}
+        if marks and not self.decimal:
+            spellings = {b".": text}
+            if b"," in text or re.search(rb"\.\d{3}\.", text):
+                spellings[b","] = text.translate(SWAPPED)
+            found = {mark: _POINT.search(spelled) for mark, spelled in spellings.items()}
+            proofs = {mark: proof.start() for mark, proof in found.items() if proof}
+            self.decimal = min(proofs, key=proofs.__getitem__, default=None)
+        if not self.decimal:
+            self.has_bare = self.has_bare or bool(re.search(rb"^-?\d+$", text, re.M))
+        self.marks |= marks
+        self.is_float = self.is_float or self.decimal in self.marks or table.has_empty_cells
+        self.is_float = self.is_float or bool(text.translate(None, _IN_INTEGERS + b".,"))
+        if not self.is_float and np.subtract(*table.bounds).min() <= -19:
+            self.is_unsigned |= any(int(word) >= 2**63 for word in _LONG_INTEGER.findall(text))
+
+    def decimal_mark(self, stream: Stream, delimiter: bytes | None) -> bytes:
+        if self.decimal:
+            return self.decimal
+        if b"," in self.marks or (self.marks and delimiter == b";" and self.has_bare):
+            example = "1,234" if b"," in self.marks else "1.234"
+            raise FormatError(
+                f"{stream} has numbers like {example}, which may be fractions or thousands. Name "
+                "its decimal mark: decimal=',' or '.' (--decimal)."
+            )
+        return b"."
+
+    def dtype(self, decimal: bytes) -> DType:
+        if self.is_complex or self.is_float or decimal in self.marks:
+            return np.dtype("c16" if self.is_complex else "f8")
+        return np.dtype("u8" if self.is_unsigned else "i8")
+
+
+def _has_imaginary(data: bytes) -> bool:
+    if b"i" not in data and b"j" not in data:
+        return False
+    plain = np.frombuffer(data, np.uint8)
+    places = np.flatnonzero((plain == ord("i")) | (plain == ord("j")))
+    follows_digit = np.isin(plain[places - 1], list(b"0123456789.")).any()
+    return bool(follows_digit) or any(w in data for w in (b"nanj", b"infj", b"NaNi", b"Infi\n"))
