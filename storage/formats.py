@@ -70,9 +70,7 @@ def _finished(path: Place, opening: Callable[[], Found]) -> Found:
 def _open(path: Place, reading: Reading) -> Opened:
     key = reading.key
     with storage_errors(f"read {path}"):
-        if path.is_file():
-            return open_file(path, reading)
-        if reading.shape is not None and path.exists():
+        if reading.shape is not None and path.exists() and not path.is_file():
             raise ArgumentError(f"{path} is not a file of raw values. Omit shape= (--shape).")
         if holds_factors(folder_at(path)) and (key is None or holds_network(path)):
             source = FactorSource(FactorStore(folder_at(path), key), (path,))
@@ -83,6 +81,8 @@ def _open(path: Place, reading: Reading) -> Opened:
             if key is not None:
                 raise ArgumentError(f"{path} is not a group, so it has no key {key!r}. Omit it.")
             return _open_array(path)
+        if path.is_file():  # Only now, since a web server answers for a folder too.
+            return open_file(path, reading)
         if path.exists():
             if checkpoint := checkpoint_in(path):
                 return open_file(checkpoint, reading)

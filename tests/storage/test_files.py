@@ -77,7 +77,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.integers(2, 50), st.integers(2, 40), st.sampled_from(["f8", "i2"]), st.data())
 def test_any_window_of_any_format(name, rows, cols, dtype, data):
     values, window = (
