@@ -29,7 +29,9 @@ class Fields:
         """The starts and ends inside any spaces and quotes."""
         plain, has_quotes = self.lines.masked, b'"' in self.data
         if not self.lines.syntax.delimiter:
-            quoted = plain[self.starts] == QUOTE if has_quotes else 0
+            if not has_quotes:
+                return self.starts, self.ends
+            quoted = plain[self.starts] == QUOTE
             return self.starts + quoted, np.maximum(self.starts + quoted, self.ends - quoted)
         is_padding = (plain <= ord(" ")) & ~self.is_separator
         if has_quotes:
