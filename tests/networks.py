@@ -1,8 +1,12 @@
 """Small models and their inputs, built here."""
 
+import copy
+
 import torch
 import transformers
 from torch import nn
+
+import tilerank as tr
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{k}" for k in range(198))]
 SIZES = {"vocab_size": len(WORDS), "max_position_embeddings": 40}
@@ -67,6 +71,13 @@ def text_batches(count=6, seed=0):
 
 def random_batches(*shape, count=6, seed=0):
     return list(torch.randn(count, *shape, generator=torch.Generator().manual_seed(seed)))
+
+
+def compressed(model, batches, **options):
+    report = tr.compress_model(model, "m.bllr", calibration=batches, overwrite=True, **options)
+    loaded = tr.load_model("m.bllr", copy.deepcopy(model).to("meta"))
+    assert parameter_bytes(loaded) == report.bytes_after
+    return loaded, report
 
 
 def distance(found, wanted):

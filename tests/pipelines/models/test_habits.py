@@ -1,7 +1,5 @@
 """Ways in which people write, feed and use their models, beyond the plainest."""
 
-import copy
-
 import pytest
 import torch
 import transformers
@@ -10,21 +8,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import networks
 import tilerank as tr
-from networks import decaying, distance, random_batches, sentences, text_batches
+from networks import compressed, decaying, distance, random_batches, sentences, text_batches
 from tilerank import errors
 from tilerank.pipelines.models.adapter.scoring import Task
 from tilerank.pipelines.models.samples import Samples
 
-
-@pytest.fixture(autouse=True)
-def inference(here):
-    with torch.no_grad():
-        yield
-
-
-def compressed(model, batches, **options):
-    report = tr.compress_model(model, "m.bllr", calibration=batches, overwrite=True, **options)
-    return tr.load_model("m.bllr", copy.deepcopy(model).to("meta")), report
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 class Frozen(nn.Module):

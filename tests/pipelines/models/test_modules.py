@@ -9,22 +9,11 @@ import torch
 from torch import nn
 
 import tilerank as tr
-from networks import decaying, distance, parameter_bytes, random_batches
+from networks import compressed, decaying, distance, random_batches
 from tilerank import errors
 from tilerank.pipelines.models.adapter import integer_kernels
 
-
-@pytest.fixture(autouse=True)
-def inference(here):
-    with torch.no_grad():
-        yield
-
-
-def compressed(model, batches, **options):
-    report = tr.compress_model(model, "m.bllr", calibration=batches, overwrite=True, **options)
-    loaded = tr.load_model("m.bllr", copy.deepcopy(model).to("meta"))
-    assert parameter_bytes(loaded) == report.bytes_after
-    return loaded, report
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 LAYERS = {

@@ -15,11 +15,7 @@ import tilerank as tr
 from networks import distance, random_batches, sentences, text_batches
 from tilerank.cli.main import main
 
-
-@pytest.fixture(autouse=True)
-def inference(here):
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 class Shapes(TorchDispatchMode):

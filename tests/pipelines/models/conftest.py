@@ -1,0 +1,8 @@
+import pytest
+import torch
+
+
+@pytest.fixture
+def inference(here):
+    with torch.no_grad():
+        yield
