@@ -10,7 +10,9 @@ SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 demo: $(VENV)/.has-package
 	$(BIN)/tilerank demo
 
+# Tests start hundreds of processes, which may be forbidden to cache what they compile.
 test: lint $(VENV)/real-cupy
+	$(BIN)/python -m compileall -q src/tilerank src/tilerank/pipelines/ src/tilerank/storage/ src/tilerank/cluster/
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Needs root, for network namespaces. It installs what is missing from Debian's packages.

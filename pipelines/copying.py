@@ -67,7 +67,9 @@ def plan_elementwise(
         memory = memory + costs.bookkeeping(tasks, tiles.files(shape), resources)
         memory = memory + source.profile.library * resources.remote
         rounds = np.ceil(tasks / (at_once * resources.workers))
-        price = costs.duration(work / tasks, longest, read / resources.workers, held, rounds)
+        # A ragged tile is soon done, and leaves its core idle in the last round.
+        each = np.where(at_once * resources.workers > 1, longest, work / tasks)
+        price = costs.duration(each, longest, read / resources.workers, held, rounds)
         # Large tiles save nothing here, and would make progress and resuming coarse.
         price = price * tiles.handicap * (1 + area * entry_bytes / GiB)
         if best := costs.cheapest(price, memory <= resources.budget):

@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 
 from servers import CREDENTIALS, s3_server
 
+# OpenBLAS's idle threads would spin in every process that a test starts, on the others' cores.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
 settings.register_profile(
     "seeded",
     derandomize=True,

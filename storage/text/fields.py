@@ -20,7 +20,7 @@ class Fields:
             self.ends = np.flatnonzero(self.is_separator)
             self.starts = np.concatenate([[0], self.ends[:-1] + 1])
         else:
-            self.starts, self.ends = _runs(plain > ord(" "))
+            self.starts, self.ends = _between(plain <= ord(" "))
         self.first = np.searchsorted(self.ends, lines.starts)
         self.counts = np.searchsorted(self.ends, lines.ends, "right") - self.first
 
@@ -38,7 +38,7 @@ class Fields:
             is_padding |= plain == QUOTE
         if not is_padding.any():
             return self.starts, self.ends
-        starts, ends = _runs(~(is_padding | self.is_separator))
+        starts, ends = _between(is_padding | self.is_separator)
         starts, ends = np.append(starts, len(plain)), np.append(0, ends)
         starts = np.minimum(starts[np.searchsorted(starts, self.starts)], self.ends)
         return starts, np.maximum(starts, ends[np.searchsorted(ends, self.ends, "right") - 1])
@@ -72,10 +72,13 @@ def as_array(columns: Sequence[int] | Array) -> Array:
     return np.asarray(columns, np.intp)
 
 
-def _runs(solid: Array) -> tuple[Array, Array]:
-    """The starts and ends of the runs of True. The last entry is False."""
-    changes = np.empty(len(solid), bool)
-    changes[0] = solid[0]
-    np.not_equal(solid[1:], solid[:-1], out=changes[1:])
+def _between(gaps: Array) -> tuple[Array, Array]:
+    """The starts and ends of the runs of False. The last entry is True."""
+    if not (gaps[0] or (gaps[1:] & gaps[:-1]).any()):  # Each gap is one byte.
+        ends = np.flatnonzero(gaps)
+        return np.concatenate([[0], ends[:-1] + 1]), ends
+    changes = np.empty(len(gaps), bool)
+    changes[0] = not gaps[0]
+    np.not_equal(gaps[1:], gaps[:-1], out=changes[1:])
     edges = np.flatnonzero(changes)
     return edges[::2], edges[1::2]

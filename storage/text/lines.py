@@ -1,9 +1,11 @@
 """A stream in segments of whole lines, and the lines of a segment that hold something."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import numpy as np
 
+from tilerank.buffers import Array
 from tilerank.errors import DamagedError, FormatError
 from tilerank.storage.files.stream import Stream
 from tilerank.storage.text.syntax import Syntax, masked
@@ -12,6 +14,7 @@ from tilerank.units import MiB, format_size
 LONGEST_LINE = 64 * MiB
 _LONGEST_QUOTE = MiB
 """Of quoted text with line breaks."""
+_LONG_LINE = 1000
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -21,10 +24,7 @@ class Lines:
     def __init__(self, data: bytes, syntax: Syntax) -> None:
         self.data = data = data if data.endswith((b"\n", b"\r")) else data + b"\n"
         self.syntax, self.masked = syntax, masked(data, syntax)[0]
-        self.is_end = self.masked == ord("\n")
-        if b"\r" in data:
-            self.is_end |= self.masked == ord("\r")
-        ends = np.flatnonzero(self.is_end)
+        ends = self._ends()
         starts = np.concatenate([[0], ends[:-1] + 1])
         self.breaks, self.hollow = len(ends), 0
         starts, ends = starts[starts < ends], ends[starts < ends]
@@ -43,6 +43,24 @@ class Lines:
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    @cached_property
+    def is_end(self) -> Array:
+        found: Array = self.masked == ord("\n")
+        if b"\r" in self.data:
+            found |= self.masked == ord("\r")
+        return found
+
+    def _ends(self) -> Array:
+        """A few long lines are found several times faster one by one."""
+        data, found = self.data, [-1]
+        for _ in range(0 if b"\r" in data else len(data) // _LONG_LINE):
+            found.append(data.find(b"\n", found[-1] + 1))
+            if found[-1] == len(data) - 1:
+                return np.compress(self.masked[found[1:]] == ord("\n"), found[1:])
+            if found[-1] < (len(found) - 3) * _LONG_LINE:
+                break
+        return np.flatnonzero(self.is_end)
 
 
 def segments(

@@ -52,7 +52,7 @@ class TextSource(FileSource):
                 f"{stream} has {count(self.shape[0], 'row')}, and its first line calls for "
                 f"{dialect.rows:,}. Copy it again, or pass over that line with skip=1 (--skip 1)."
             )
-        if survey.sizes and survey.sizes[0] <= 2 * PIECE:  # A longer one must wait for the plan.
+        if survey.sizes and survey.sizes[0] <= 8 * PIECE:  # A longer one must wait for the plan.
             self._values(0)  # What is not a matrix at all is refused before any work.
         if survey.hollow and reading.empty_rows != "keep":
             self._check_hollow(reading)

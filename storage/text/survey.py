@@ -14,6 +14,9 @@ from tilerank.storage.text.dialect import Dialect
 from tilerank.storage.text.lines import Lines, segments
 from tilerank.storage.text.table import Table
 from tilerank.storage.text.words import SWAPPED
+from tilerank.units import MiB
+
+JOINED_MEMORY = 26 * MiB
 
 _IN_INTEGERS = b"0123456789+- \n'\xc2\xa0\xe2\x80\xaf\x99\x88\x92"
 """With what may group thousands, and the minus sign."""
@@ -37,7 +40,10 @@ class Survey:
         advance: Callable[[float], None],
     ) -> None:
         self.offsets, self.sizes, self.tops = array("q"), array("q"), array("q", [0])
-        self.memory = self.hollow = variables = 0
+        self.memory = self._last_memory = self.hollow = variables = 0
+        # Once a block of this size is freed, glibc keeps the temporaries of one segment for the
+        # next. Otherwise it gives their pages back each time, which adds a quarter to the parsing.
+        np.empty(JOINED_MEMORY // 4, np.uint8)
         evidence, syntax = _Evidence(dialect.syntax.decimal), dialect.syntax
         for offset, data in segments(stream, syntax, dialect.start, advance):
             lines = Lines(data, syntax)
@@ -48,16 +54,29 @@ class Survey:
                 )
             if not lines:
                 continue
-            self.offsets.append(offset)
-            self.sizes.append(len(data))
-            self.tops.append(self.tops[-1] + len(lines))
             fields = len(lines) * dialect.width
-            self.memory = max(self.memory, 7 * len(data) + 120 * fields + 80 * lines.breaks)
+            self._add(
+                offset, len(data), len(lines), 7 * len(data) + 120 * fields + 80 * lines.breaks
+            )
             if dtype is None and evidence.wants(lines.data):
                 evidence.add(Table(lines, offset, dialect, stream))
         decimal = evidence.decimal_mark(stream, syntax.delimiter)
         self.dialect = replace(dialect, syntax=replace(syntax, decimal=decimal))
         self.dtype = evidence.dtype(decimal) if dtype is None else dtype
+
+    def _add(self, offset: int, size: int, rows: int, memory: int) -> None:
+        """Small segments are joined: threads take turns at the GIL for each step of each."""
+        follows = bool(self.sizes) and self.offsets[-1] + self.sizes[-1] == offset
+        if follows and self._last_memory + memory <= JOINED_MEMORY:
+            self.sizes[-1] += size
+            self.tops[-1] += rows
+            self._last_memory += memory
+        else:
+            self.offsets.append(offset)
+            self.sizes.append(size)
+            self.tops.append(self.tops[-1] + rows)
+            self._last_memory = memory
+        self.memory = max(self.memory, self._last_memory)
 
 
 class _Evidence:

@@ -72,6 +72,15 @@ def test_groups(here):
             tr.open("g", key=key)
 
 
+def test_the_one_matrix_of_a_group_is_taken_among_vectors_and_without_a_root(here):
+    group = zarr.create_group("g.zarr")
+    for name, values in {"x": np.arange(3), "y": np.arange(3), "field": np.eye(3)}.items():
+        group.create_array(name, data=values)
+    assert "took the array field" in tr.info("g.zarr").detected
+    Path("g.zarr/zarr.json").unlink()
+    assert np.array_equal(tr.open("g.zarr").compute(), np.eye(3))
+
+
 @pytest.mark.parametrize("metadata", ["", "[1]", "{}", '{"zarr_format": 3, "node_type": "array"}'])
 def test_invalid_metadata(here, metadata):
     Path("zarr.json").write_text(metadata)

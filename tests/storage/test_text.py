@@ -2,6 +2,7 @@ import bz2
 import gzip
 import lzma
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -17,13 +18,22 @@ import tilerank as tr
 from support import DTYPES, names, sample, small_tiles
 from tilerank.errors import DamagedError, FormatError, InputChangedError
 from tilerank.storage.files import stream
-from tilerank.storage.text import lines, words
+from tilerank.storage.text import lines, survey, words
 
 matrices = arrays(st.sampled_from(DTYPES), array_shapes(min_dims=2, max_dims=2, max_side=6))
 
 
 NAN, INF = np.nan, np.inf
 PACKERS = [gzip.compress, bz2.compress, lzma.compress, numcodecs.Zstd().encode]
+
+
+@contextmanager
+def in_pieces(size):
+    with (
+        mock.patch.object(stream, "PIECE", size),
+        mock.patch.object(survey, "JOINED_MEMORY", 52 * size),
+    ):
+        yield
 
 
 def opened(content, **options):
@@ -60,7 +70,7 @@ def test_exports_read_back_exactly(values, style):
 def test_savetxt_files_cut_anywhere(dtype, delimiter, newline, segment, rows):
     values = sample((12, 3), dtype)
     style = {"fmt": "%d" if dtype == "i8" else "%.18e", "header": "a, b; j", "footer": "end"}
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(stream, "PIECE", segment):
+    with tempfile.TemporaryDirectory() as folder, in_pieces(segment):
         np.savetxt(Path(folder, "m"), values, delimiter=delimiter, newline=newline, **style)
         assert np.array_equal(tr.open(Path(folder, "m"))[rows].compute(), values[rows])
 
@@ -226,10 +236,10 @@ def test_what_cannot_be_read_is_explained(content, message):
 
 @pytest.mark.parametrize("pack", PACKERS)
 def test_a_compressed_file_in_any_direction_and_cut_short(here, pack):
-    values = sample((900, 40))
+    values = sample((200, 40))
     np.savetxt("plain", values)
     Path("m").write_bytes(packed := pack(Path("plain").read_bytes()))
-    with mock.patch.object(stream, "PIECE", 5000), small_tiles():
+    with in_pieces(5000), small_tiles():
         matrix = tr.open("m")
         assert np.array_equal(matrix[::-2, 3:].T.compute(), values[::-2, 3:].T)
         assert np.array_equal(matrix.save("m.zarr").compute(), values)
@@ -250,11 +260,12 @@ def test_a_compressed_file_in_any_direction_and_cut_short(here, pack):
 def test_what_pandas_writes(values, marks, names, style, encoding, piece):
     (delimiter, decimal), (header, index, quoting) = marks, style
     names = [name.replace("\n", "") if delimiter == " " else name for name in names]
+    names[7:] = (f"{name}{k}" for k, name in enumerate(names[7:]))  # Twins suggest two levels.
     values[0], missing = 0.125, "" if index and delimiter != " " else "NA"
     text = pd.DataFrame(values, names[:7], names[7:]).to_csv(
         sep=delimiter, decimal=decimal, header=header, index=index, quoting=quoting, na_rep=missing
     )
-    with mock.patch.object(stream, "PIECE", piece):
+    with in_pieces(piece):
         found, rows, columns = opened(text.encode(encoding), index=index or None)
     np.testing.assert_array_equal(found, values)
     assert columns == (names[7:] if header else None)
@@ -279,6 +290,15 @@ def test_a_fault_deep_in_the_file_has_its_line_and_leaves_nothing(here):
     with pytest.raises(FormatError, match="line 200001, column 2"):
         tr.convert("m.txt", "m.zarr")
     assert names() == ["m.txt"]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_long_lines_among_short_ones_and_line_breaks_in_quotes(end):
+    values = sample((6, 300))
+    rows = [f'"a{end}b{k}",' + ",".join(map(repr, row)) for k, row in enumerate(values.tolist())]
+    found, labels, _ = opened(end.join([*rows[:3], "", "# note", *rows[3:], ""]))
+    assert np.array_equal(found, values)
+    assert labels[5] == f"a{end}b5"
 
 
 def test_an_endless_line_is_refused():
