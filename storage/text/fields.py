@@ -16,8 +16,9 @@ class Fields:
     def __init__(self, lines: Lines) -> None:
         self.lines, self.data, plain = lines, lines.data, lines.masked
         if delimiter := lines.syntax.delimiter:
-            self.is_separator = lines.is_end | (plain == ord(delimiter))
-            self.ends = np.flatnonzero(self.is_separator)
+            is_separator = plain == ord(delimiter)
+            is_separator[lines.breaks] = True
+            self.ends = np.flatnonzero(is_separator)
             self.starts = np.concatenate([[0], self.ends[:-1] + 1])
         else:
             self.starts, self.ends = _between(plain <= ord(" "))
@@ -33,12 +34,13 @@ class Fields:
                 return self.starts, self.ends
             quoted = plain[self.starts] == QUOTE
             return self.starts + quoted, np.maximum(self.starts + quoted, self.ends - quoted)
-        is_padding = (plain <= ord(" ")) & ~self.is_separator
+        is_gap = plain <= ord(" ")
+        is_gap[self.ends] = True
         if has_quotes:
-            is_padding |= plain == QUOTE
-        if not is_padding.any():
+            is_gap |= plain == QUOTE
+        if np.count_nonzero(is_gap) == len(self.ends):
             return self.starts, self.ends
-        starts, ends = _between(is_padding | self.is_separator)
+        starts, ends = _between(is_gap)
         starts, ends = np.append(starts, len(plain)), np.append(0, ends)
         starts = np.minimum(starts[np.searchsorted(starts, self.starts)], self.ends)
         return starts, np.maximum(starts, ends[np.searchsorted(ends, self.ends, "right") - 1])

@@ -1,7 +1,6 @@
 """A stream in segments of whole lines, and the lines of a segment that hold something."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 
 import numpy as np
 
@@ -19,14 +18,14 @@ _BOM = b"\xef\xbb\xbf"
 
 
 class Lines:
-    """Their `starts` and `ends`. Blank ones and comments are left out."""
+    """Their `starts` and `ends`. Blank ones and comments are left out, except from `breaks`."""
 
     def __init__(self, data: bytes, syntax: Syntax) -> None:
         self.data = data = data if data.endswith((b"\n", b"\r")) else data + b"\n"
         self.syntax, self.masked = syntax, masked(data, syntax)[0]
         ends = self._ends()
         starts = np.concatenate([[0], ends[:-1] + 1])
-        self.breaks, self.hollow = len(ends), 0
+        self.breaks, self.hollow = ends, 0
         starts, ends = starts[starts < ends], ends[starts < ends]
         delimiter = ord(syntax.delimiter or b" ")
         edges = self.masked[[starts, ends - 1]]
@@ -44,13 +43,6 @@ class Lines:
     def __len__(self) -> int:
         return len(self.starts)
 
-    @cached_property
-    def is_end(self) -> Array:
-        found: Array = self.masked == ord("\n")
-        if b"\r" in self.data:
-            found |= self.masked == ord("\r")
-        return found
-
     def _ends(self) -> Array:
         """A few long lines are found several times faster one by one."""
         data, found = self.data, [-1]
@@ -60,7 +52,10 @@ class Lines:
                 return np.compress(self.masked[found[1:]] == ord("\n"), found[1:])
             if found[-1] < (len(found) - 3) * _LONG_LINE:
                 break
-        return np.flatnonzero(self.is_end)
+        is_end = self.masked == ord("\n")
+        if b"\r" in data:
+            is_end |= self.masked == ord("\r")
+        return np.flatnonzero(is_end)
 
 
 def segments(

@@ -16,7 +16,7 @@ from tilerank.storage.text.table import Table
 from tilerank.storage.text.words import SWAPPED
 from tilerank.units import MiB
 
-JOINED_MEMORY = 26 * MiB
+JOINED_MEMORY = 20 * MiB
 
 _IN_INTEGERS = b"0123456789+- \n'\xc2\xa0\xe2\x80\xaf\x99\x88\x92"
 """With what may group thousands, and the minus sign."""
@@ -54,10 +54,7 @@ class Survey:
                 )
             if not lines:
                 continue
-            fields = len(lines) * dialect.width
-            self._add(
-                offset, len(data), len(lines), 7 * len(data) + 120 * fields + 80 * lines.breaks
-            )
+            self._add(offset, len(data), len(lines), _parsing_memory(lines, dialect.width))
             if dtype is None and evidence.wants(lines.data):
                 evidence.add(Table(lines, offset, dialect, stream))
         decimal = evidence.decimal_mark(stream, syntax.delimiter)
@@ -77,6 +74,14 @@ class Survey:
             self.tops.append(self.tops[-1] + rows)
             self._last_memory = memory
         self.memory = max(self.memory, self._last_memory)
+
+
+def _parsing_memory(lines: Lines, width: int) -> int:
+    """Masks and copies of the text, and the bounds and values of its fields."""
+    is_masked = any(mark in lines.data for mark in (b'"', b"#", b"%"))
+    is_padded = lines.syntax.delimiter and (b" " in lines.data or b"\t" in lines.data)
+    copies = 8 if is_masked or is_padded else 5
+    return copies * len(lines.data) + 96 * len(lines) * width + 80 * len(lines.breaks)
 
 
 class _Evidence:

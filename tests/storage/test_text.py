@@ -3,6 +3,7 @@ import gzip
 import lzma
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -24,7 +25,7 @@ matrices = arrays(st.sampled_from(DTYPES), array_shapes(min_dims=2, max_dims=2, 
 
 
 NAN, INF = np.nan, np.inf
-PACKERS = [gzip.compress, bz2.compress, lzma.compress, numcodecs.Zstd().encode]
+PACKERS = [partial(gzip.compress, mtime=0), bz2.compress, lzma.compress, numcodecs.Zstd().encode]
 
 
 @contextmanager
