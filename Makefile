@@ -41,6 +41,7 @@ bench: $(VENV)/.has-bench $(if $(MODEL_DATA),$(VENV)/.has-models)
 	$(BIN)/python benchmarks/compression.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/files.py
+	$(BIN)/python benchmarks/similarity.py
 	$(if $(MODEL_DATA),$(BIN)/python benchmarks/models.py --data $(MODEL_DATA))
 
 clean:

@@ -128,6 +128,31 @@ def cp(source, copy):
     return lambda: [subprocess.run(line, check=True) for line in (["cp", source, copy], ["sync"])]
 
 
+def faiss(x, y, k, found):
+    """The exact flat index, on rows that are in memory. Building the index counts."""
+    import faiss
+    import numpy as np
+
+    queries, rows = np.load(x), np.load(y)
+
+    def run():
+        index = faiss.IndexFlatIP(rows.shape[1])
+        index.add(rows)
+        np.save(found, index.search(queries, int(k) + (x == y))[1][:, x == y :])
+
+    return run
+
+
+def scikit_learn(x, y, k, found):
+    """On unit rows, its fastest metric gives the neighbours by cosine."""
+    import numpy as np
+    from sklearn.neighbors import NearestNeighbors
+
+    queries, rows = None if x == y else np.load(x), np.load(y)
+    search = NearestNeighbors(n_neighbors=int(k), algorithm="brute", n_jobs=-1)
+    return lambda: np.save(found, search.fit(rows).kneighbors(queries, return_distance=False))
+
+
 def huge(what):
     import tilerank as tr
 

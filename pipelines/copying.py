@@ -35,7 +35,7 @@ class Copy:
 def plan_copy(name: str, window: Window, target: Target, resources: Resources) -> Stage:
     widening = target.dtype.itemsize > window.dtype.itemsize
     entry = window.dtype.itemsize + widening * target.dtype.itemsize
-    triangle = is_symmetric(window) and target.can_mirror and target.kind != "text"
+    triangle = is_symmetric(window) and target.can_mirror and not target.in_whole_rows
     return plan_elementwise(name, Copy(target.dtype), [window], entry, target, resources, triangle)
 
 

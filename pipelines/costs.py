@@ -61,7 +61,7 @@ class Candidates:
             _multiples(length, chunk) | (set() if target.chunks else _parts(chunk, base, smallest))
             for length, chunk, base in zip(shape, chunks, bases, strict=True)
         ]
-        if target.kind == "text":  # It is written in whole rows.
+        if target.in_whole_rows:
             edges[1] = {max(1, shape[1])}
         elif whole_rows:
             edges[1] = {max(edges[1])}
@@ -106,6 +106,8 @@ class Candidates:
             held = held * 4 + 8 * MiB if target.codec else held
         elif target.kind == "text":  # The finished file is scanned, to be returned as a matrix.
             held = self.cols * (7 * longest_value(target.dtype) + 120) + 24 * MiB
+        elif target.kind == "png":
+            held = self.cols * 32 + 4 * MiB
         elif resources.remote:  # One tile being sent, and one that waits for it.
             held = 2 * self.rows * self.cols * target.dtype.itemsize
         return held + 2 * MiB + request_memory(resources)

@@ -8,12 +8,17 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilerank.buffers import DType, Shape
+from tilerank.errors import ArgumentError
+from tilerank.pipelines.product.comparison import Comparison
+from tilerank.storage.grid import as_slice
 from tilerank.storage.labels import labels_of
 from tilerank.storage.paths import Place
 from tilerank.storage.source import Source
 from tilerank.storage.view import View
 
 Expression: TypeAlias = "View[Source | Product]"
+
+_DEEPEST = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,14 +29,34 @@ class Product:
     rounded: bool
     """Whether the user named the dtype, so that a longer chain must not be reordered across it."""
     depth: int
+    comparison: Comparison | None = None
+    labelled: bool = False
+    """Whether it takes the labels of the left operand's rows and the right one's columns."""
 
     @property
     def shape(self) -> Shape:
         return self.left.shape[0], self.right.shape[1]
 
 
-def depth(expression: Expression) -> int:
-    return expression.base.depth if isinstance(expression.base, Product) else 0
+def nesting(*operands: Expression) -> int:
+    """The depth of their product."""
+    depth = 1 + max(o.base.depth if isinstance(o.base, Product) else 0 for o in operands)
+    if depth > _DEEPEST:
+        raise ArgumentError(
+            f"Lazy products nest at most {_DEEPEST} deep. Save or compute an intermediate result."
+        )
+    return depth
+
+
+def halves(expression: Expression) -> tuple[Expression, Expression]:
+    """The operands of a window of a product, cut down to what that window needs."""
+    product = expression.base
+    assert isinstance(product, Product)
+    left, right = (
+        product.left[as_slice(expression.rows), :],
+        product.right[:, as_slice(expression.cols)],
+    )
+    return (right.T, left.T) if expression.transposed else (left, right)
 
 
 def bases(expression: Expression) -> list[Source | Product]:
@@ -58,9 +83,9 @@ def paths(expression: Expression) -> list[Place]:
 
 
 def labels(expression: Expression, axis: int) -> Iterator[str] | None:
-    """A product has none."""
-    base = expression.base
-    return None if isinstance(base, Product) else labels_of(expression.over(base), axis)
+    if isinstance(base := expression.base, Product):
+        return labels(halves(expression)[axis], axis) if base.labelled else None
+    return labels_of(expression.over(base), axis)
 
 
 def digest(*parts: object) -> str:
@@ -79,7 +104,8 @@ def fingerprint(expression: Expression, identities: Mapping[Source, str | None])
     for base in bases(expression):
         if isinstance(base, Product):
             operands = describe(base.left, names), describe(base.right, names)
-            names[base] = digest(operands, base.dtype.name, base.rounded)
+            metric = [base.comparison.name] if base.comparison else []
+            names[base] = digest(operands, base.dtype.name, base.rounded, *metric)
         else:
             names[base] = identities[base]
     return digest(describe(expression, names))

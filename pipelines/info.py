@@ -15,6 +15,7 @@ from tilerank.storage.bllr.network import NetworkStore, holds_network
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
 from tilerank.storage.formats import checksummed, open_path
+from tilerank.storage.group import Group, is_no_matrix
 from tilerank.storage.labels import AXES, labels_of
 from tilerank.storage.native import NativeSource
 from tilerank.storage.paths import Location, StorageOptions, locate, stored_size
@@ -75,6 +76,8 @@ def info(
     place = locate(path, storage_options)
     if key is None and holds_network(place):
         return _network(NetworkStore(place))
+    if key is None and is_no_matrix(place):
+        return _matches(Group(place))
     try:
         opened = open_path(place, Reading.parse(key, dtype, Progress(None).stage, reading))
     except IncompleteError:
@@ -115,6 +118,15 @@ def _network(store: NetworkStore) -> Info:
     what = f"compressed {fields['architecture'] or 'model'}, by tilerank"
     sizes = fields["report"]["bytes_after"], stored_size(store.place)
     return Info(name, what, (), "", None, *sizes, *_completeness(store.members.values(), name))
+
+
+def _matches(group: Group) -> Info:
+    fields, arrays, name = group.fields, group.members.values(), str(group.place)
+    layout = group.members["scores"].manifest.layout
+    what = f"{fields['kind']} by {fields['metric']}, as the arrays {', '.join(group.members)}"
+    sizes = sum(prod(a.shape) * a.dtype.itemsize for a in arrays), stored_size(group.place)
+    shape = layout.shape[: layout.ndim]
+    return Info(name, what, shape, layout.dtype.name, None, *sizes, *_completeness(arrays, name))
 
 
 def _factors(store: FactorStore) -> dict[str, Any]:

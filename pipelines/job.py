@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -19,10 +18,11 @@ from tilerank.pipelines.planner import make_plan
 from tilerank.pipelines.report import Report
 from tilerank.pipelines.runner import Receiver
 from tilerank.pipelines.stage import Stage, Target
-from tilerank.pipelines.work import Work, temporary_folder
+from tilerank.pipelines.work import Work
 from tilerank.storage.destination import Destination
 from tilerank.storage.files.npy import NpyWriter
 from tilerank.storage.folder import LocalFolder
+from tilerank.storage.images.png import PngWriter
 from tilerank.storage.journal import CHUNKS
 from tilerank.storage.labels import write_labels
 from tilerank.storage.paths import Place
@@ -78,9 +78,7 @@ class Job:
         *earlier, last = self.stages
         work = self.work
         with work.temporary():
-            work.add(earlier)
-            for stage in earlier:
-                work.runner.store(stage)
+            work.store_all(earlier)
             work.runner.assemble(last, place)
 
     def check(self, destination: Destination) -> None:
@@ -100,7 +98,12 @@ class Job:
         with storage_errors(f"write {destination.path}"):
             destination.check_capacity(self.expression.size * target.dtype.itemsize)
         options = digest(
-            target.chunks, target.kind, destination.delimiter, target.codec, self.keeps_labels
+            target.chunks,
+            target.kind,
+            destination.delimiter,
+            target.codec,
+            self.keeps_labels,
+            *(target.scale or ()),
         )
         asked = Record(options, list(self.expression.shape[: target.ndim]), target.dtype.name)
         ran = self.work.commit(
@@ -123,23 +126,14 @@ class Job:
             replace(manifest, labels=pages).write(folder / CHUNKS)
             (folder / CHUNKS).create()  # Sweeps up after tasks whose worker died.
             return folder.path / CHUNKS
-        if isinstance(folder, LocalFolder):
-            self._export(last, folder.path / "export", destination.delimiter)
-        else:  # Files are written by offset, which an object store does not offer.
-            scratch = self.options.scratch
-            with temporary_folder(scratch if isinstance(scratch, Path) else None) as local:
-                assert isinstance(local, Path)
-                self._export(last, local / "export", destination.delimiter)
-                (folder / "export").upload(local / "export")
-        return folder.path / "export"
+        return self.work.export(folder, partial(self._export, last, destination.delimiter))
 
-    def _export(self, stage: Stage, path: Path, delimiter: str) -> None:
-        shape, runner = self.expression.shape[: self.target.ndim], self.work.runner
-        with path.open("wb") as file:
-            if self.target.kind == "npy":
-                runner.assemble(stage, NpyWriter(file, shape, self.target.dtype).write)
-            else:
-                writer = TextWriter(file, delimiter, self.labels(0), self.labels(1))
-                runner.assemble(stage, writer.write)
-            file.flush()
-            os.fsync(file.fileno())
+    def _export(self, stage: Stage, delimiter: str, file: BinaryIO) -> None:
+        target, shape = self.target, self.expression.shape[: self.target.ndim]
+        if target.kind == "npy":
+            write = NpyWriter(file, shape, target.dtype).write
+        elif target.scale:
+            write = PngWriter(file, shape, target.scale).write
+        else:
+            write = TextWriter(file, delimiter, self.labels(0), self.labels(1)).write
+        self.work.runner.assemble(stage, write)

@@ -16,7 +16,7 @@ from tilerank.buffers import Array, DType
 from tilerank.cluster.progress import Progress
 from tilerank.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from tilerank.pipelines.dask_operand import DaskSource
-from tilerank.pipelines.expression import Expression, Product, depth, labels
+from tilerank.pipelines.expression import Expression, Product, labels, nesting
 from tilerank.pipelines.factored.tiling import is_factored
 from tilerank.pipelines.job import Job
 from tilerank.pipelines.options import Options, RunOptions
@@ -33,8 +33,6 @@ from tilerank.storage.remote.url import Url
 from tilerank.storage.source import numeric_dtype
 from tilerank.storage.view import View
 from tilerank.units import format_shape, format_size
-
-_DEEPEST = 100
 
 
 class Matrix:
@@ -149,7 +147,10 @@ class Matrix:
 
     def __repr__(self) -> str:
         base = self._expression.base
-        origin = "a lazy product" if isinstance(base, Product) else f"from {base.name}"
+        if isinstance(base, Product):
+            origin = f"a lazy {base.comparison.name + ' matrix' if base.comparison else 'product'}"
+        else:
+            origin = f"from {base.name}"
         size = format_size(self.nbytes)
         return f"<tilerank.Matrix {format_shape(self.shape)} {self.dtype}, {size}, {origin}>"
 
@@ -249,14 +250,9 @@ def matmul(a: Any, b: Any, dtype: DTypeLike | None = None) -> Matrix:
             "or transpose one with .T (--transpose-a, --transpose-b)."
         )
     first, second = left._expression if left.ndim == 2 else left._expression.T, right._expression
-    nesting = 1 + max(depth(first), depth(second))
-    if nesting > _DEEPEST:
-        raise ArgumentError(
-            f"Lazy products nest at most {_DEEPEST} deep. Save or compute an intermediate result."
-        )
     asked = None if dtype is None else numeric_dtype(dtype)
     result = result_dtype(left.dtype, right.dtype, asked)
-    product = View.of(Product(first, second, result, asked is not None, nesting))
+    product = View.of(Product(first, second, result, asked is not None, nesting(first, second)))
     return Matrix(product if left.ndim == 2 else product.T, left.ndim + right.ndim - 2)
 
 

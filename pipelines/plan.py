@@ -106,6 +106,7 @@ def bytes_written(stage: Stage | PartStage) -> int:
         "zarr": stage.layout.stored_bytes * len(stage.tiling.inner),
         "npy": entries * dtype.itemsize,
         "text": entries * longest_value(dtype),
+        "png": entries,
         "memory": 0,
     }[stage.target.kind]
 

@@ -21,11 +21,13 @@ from tilerank.pipelines.factored.tiling import is_factored, plan_factored
 from tilerank.pipelines.plan import Plan
 from tilerank.pipelines.product import chain as chains
 from tilerank.pipelines.product.arithmetic import carried_dtype
+from tilerank.pipelines.product.comparison import Comparison
 from tilerank.pipelines.product.cpu_tiling import CpuSearch
 from tilerank.pipelines.product.gpu_tiling import GpuSearch
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.product.summing import plan_sum
 from tilerank.pipelines.product.tiling import plan_product
+from tilerank.pipelines.similarity.pixels import MapSource, plan_map
 from tilerank.pipelines.stage import PartStage, Pending, Stage, Target
 from tilerank.storage.source import Source
 from tilerank.storage.view import View, Window
@@ -131,11 +133,17 @@ class Planner:
         A product that is much larger than its operands is computed as it is read.
         """
         if isinstance(expression.base, Product):
-            sides = chains.last_product(chains.factors(expression))
-            if 4 * sides[1][0].shape[0] * sum(expression.shape) <= expression.size:
-                left, right = (self._operand(side, expression.dtype) for side in sides)
-                return View.of(ProductSource(left, right, expression.dtype))
+            inner = chains.last_product(chains.factors(expression))[1][0].shape[0]
+            if 4 * inner * sum(expression.shape) <= expression.size:
+                return View.of(self.lazy_product(expression))
         return self._operand((expression,), expression.dtype)
+
+    def lazy_product(self, expression: Expression) -> ProductSource:
+        """A product, over operands that tasks can read."""
+        assert isinstance(expression.base, Product)
+        sides = chains.last_product(chains.factors(expression))
+        left, right = (self._operand(side, expression.dtype) for side in sides)
+        return ProductSource(left, right, expression.dtype, expression.base.comparison)
 
     def staged(self, window: Window, name: str | None = None) -> Window:
         """A copy in scratch, in square chunks."""
@@ -146,7 +154,7 @@ class Planner:
         """Add the stages that put an expression into a target."""
         base = expression.base
         if isinstance(base, Product) and target.dtype == base.dtype and not target.is_file:
-            return self._multiply(chains.factors(expression), target)
+            return self._multiply(chains.factors(expression), target, base.comparison)
         if isinstance(base, Product) or (isinstance(base, DaskSource) and target.is_file):
             expression = self._store((expression,), expression.dtype)
         assert isinstance(expression.base, Source)
@@ -184,9 +192,11 @@ class Planner:
         stored = self._store((View.of(ingredient),), ingredient.dtype)
         return window.over(base.resolved({ingredient: stored.base}))
 
-    def _multiply(self, chain: chains.Chain, target: Target) -> Window:
+    def _multiply(
+        self, chain: chains.Chain, target: Target, comparison: Comparison | None = None
+    ) -> Window:
         left, right = (self._operand(side, target.dtype) for side in chains.last_product(chain))
-        *staging, product = self._cheapest_layouts(left, right, target)
+        *staging, product = self._cheapest_layouts(left, right, target, comparison)
         for stage in staging:
             self.stored[(stage.operands[0].window,), stage.target.dtype] = self._add(stage)
         result = self._add(product)
@@ -224,15 +234,20 @@ class Planner:
         self.stored[chain, dtype] = window
         return window
 
-    def _cheapest_layouts(self, left: Window, right: Window, target: Target) -> list[Stage]:
+    def _cheapest_layouts(
+        self, left: Window, right: Window, target: Target, comparison: Comparison | None
+    ) -> list[Stage]:
         """The product, after copies of those operands whose layout makes a copy worth its cost."""
-        direct = self._try({}, left, right, target)
+        plan = partial(plan_product, GpuSearch if self.workers.gpu else CpuSearch, comparison)
+        by_factors = not comparison and (is_factored(left) or is_factored(right))
+        attempt = partial(self._try, plan_factored if by_factors else plan, left, right, target)
+        direct = attempt({})
         once = sum(side.size * side.dtype.itemsize for side in (left, right))
         if direct and (self.driver is None or direct[0].cost.read <= 1.1 * once):
             return direct
         copies: dict[Window, Stage] = {}
         for window in {side.T if side.transposed else side: None for side in (left, right)}:
-            if is_factored(window):
+            if by_factors and is_factored(window):
                 continue
             try:
                 copy = self._staging(window, *copies.values())
@@ -243,13 +258,18 @@ class Planner:
         options = [direct]
         for wanted in list(combinations((False, True), repeat=len(copies)))[1:]:
             some = {w: copies[w] for w, take in zip(copies, wanted, strict=True) if take}
-            options.append(self._try(some, left, right, target))
+            options.append(attempt(some))
         if not any(options):
             raise costs.NoRoomError
         return min(filter(None, options), key=_seconds)
 
     def _try(
-        self, copies: dict[Window, Stage], left: Window, right: Window, target: Target
+        self,
+        plan: Callable[[Window, Window, Target, Resources], Stage],
+        left: Window,
+        right: Window,
+        target: Target,
+        copies: dict[Window, Stage],
     ) -> list[Stage] | None:
         def staged(window: Window) -> Window:
             if window.transposed:
@@ -257,9 +277,6 @@ class Planner:
             return View.of(copies[window].outputs[0]) if window in copies else window
 
         resources = self.free(False, *copies.values())
-        plan = partial(plan_product, GpuSearch if resources.gpu else CpuSearch)
-        if is_factored(left) or is_factored(right):
-            plan = partial(plan_factored)
         try:
             product = plan(staged(left), staged(right), target, resources)
         except costs.NoRoomError:
@@ -280,7 +297,8 @@ class Planner:
         if isinstance(window.base, DaskSource):
             return plan_dask_copy(name, window, target, self.free())
         on_driver = target.is_file or window.base.sequential or self._stays_here(window.base)
-        stage = plan_copy(name, window, target, self.free(on_driver, *planned))
+        plan = plan_map if isinstance(window.base, MapSource) else plan_copy
+        stage = plan(name, window, target, self.free(on_driver, *planned))
         return replace(stage, schedule=replace(stage.schedule, on_driver=on_driver))
 
     def _stays_here(self, source: Source) -> bool:

@@ -76,7 +76,7 @@ class Runner:
             return self.awaited or self.doing, None, None
         return self.doing, *watcher.position()
 
-    def store(self, stage: Stage, member: str = "") -> Manifest:
+    def store(self, stage: Stage, member: Folder | None = None) -> Manifest:
         """Write the stage's outputs as chunks, keeping what an earlier run left."""
         layout = stage.layout
         journals = [Journal(self.folders[output], layout, member) for output in stage.outputs]

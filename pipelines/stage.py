@@ -26,15 +26,21 @@ class Target:
     """Where a stage's tiles go, as far as planning cares."""
 
     dtype: DType
-    kind: Literal["zarr", "npy", "text", "memory"] = "zarr"
+    kind: Literal["zarr", "npy", "text", "png", "memory"] = "zarr"
     ndim: int = 2
     chunks: Shape | None = None
     """None leaves them to the planner."""
     codec: str | None = None
+    scale: tuple[float, float] | None = None
+    """Of a picture: the values of black and white."""
 
     @property
     def is_file(self) -> bool:
-        return self.kind in ("npy", "text")
+        return self.kind in ("npy", "text", "png")
+
+    @property
+    def in_whole_rows(self) -> bool:
+        return self.kind in ("text", "png")
 
     @property
     def can_mirror(self) -> bool:
@@ -73,14 +79,15 @@ class Tiling:
 
     def __iter__(self) -> Iterator[Tile]:
         """The longest tasks come first, so that workers finish together."""
-        rows, cols = (cut(range(n), size) for n, size in zip(self.shape, self.tile, strict=True))
-        parts = range(len(self.inner))
+        (height, width), parts = self.tile, range(len(self.inner))
+        every, cols = range(self.shape[0]), cut(range(self.shape[1]), width)
+        rows = (every[top : top + height] for top in every[::height])
         if not self.triangle:
             yield from (Tile(r, c, part) for r in rows for c in cols for part in parts)
             return
         for i, r in enumerate(rows):
             yield from (Tile(r, c, part, "mirrored") for c in cols[i + 1 :] for part in parts)
-        yield from (Tile(r, r, part, "diagonal") for r in rows for part in parts)
+        yield from (Tile(c, c, part, "diagonal") for c in cols for part in parts)
 
     def __len__(self) -> int:
         grid = grid_shape(self.shape, self.tile)

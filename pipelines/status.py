@@ -10,8 +10,8 @@ from tqdm import tqdm
 from tilerank.errors import ClusterError, IncompleteError, StorageError, TilerankError
 from tilerank.storage import locking
 from tilerank.storage.activity import CANCEL, STATUS, Activity
-from tilerank.storage.bllr.network import holds_network
 from tilerank.storage.formats import open_path
+from tilerank.storage.group import is_no_matrix
 from tilerank.storage.paths import Location, Place, StorageOptions, locate
 from tilerank.storage.workspace import Workspace
 from tilerank.units import count
@@ -96,7 +96,7 @@ def cancel(dest: Location, *, storage_options: StorageOptions = None) -> Status:
 
 def _opens(place: Place) -> bool:
     with suppress(TilerankError):
-        return holds_network(place) or bool(open_path(place))
+        return is_no_matrix(place) or bool(open_path(place))
     return False
 
 
@@ -109,7 +109,7 @@ def _status(place: Place) -> Status:
     ended = found or workspace.record
     if not ended or workspace.is_published():
         with suppress(IncompleteError):  # A job has just begun.
-            if not holds_network(place):
+            if not is_no_matrix(place):
                 open_path(place)
             return Status(path, "complete")
         return _status(place)

@@ -21,9 +21,10 @@ from tilerank.pipelines.stage import Stage, Target
 from tilerank.pipelines.work import Work
 from tilerank.storage.bllr.network import NetworkStore, holds_network
 from tilerank.storage.formats import checksummed
+from tilerank.storage.group import Group, is_no_matrix
 from tilerank.storage.manifest import damaged
 from tilerank.storage.native import NativeSource, Receipt
-from tilerank.storage.paths import Location, locate
+from tilerank.storage.paths import Location, Place, locate
 from tilerank.storage.remote.url import Url
 from tilerank.storage.source import Source
 from tilerank.storage.view import View
@@ -66,8 +67,8 @@ def verify(
         raise ArgumentError("Checking a product takes both operands. Give a and b, or neither.")
     parsed = Options.parse(**options)
     place = isinstance(path, str | PathLike | Url) and locate(path, parsed.storage_options)
-    if place and a is None and holds_network(place):
-        return _verify_network(NetworkStore(place), parsed)
+    if place and a is None and is_no_matrix(place):
+        return _verify_group(place, parsed)
     opened = partial(open, storage_options=parsed.storage_options)
     stored = opened(path)
     source, checksums = stored._expression.base, None
@@ -80,8 +81,10 @@ def verify(
     return Verification(getattr(source, "name", "The product"), checksums, error)
 
 
-def _verify_network(store: NetworkStore, options: Options) -> Verification:
-    store.files()
+def _verify_group(place: Place, options: Options) -> Verification:
+    if holds_network(place):
+        NetworkStore(place).files()
+    store = Group(place)
     arrays = [NativeSource(a.folder, a.manifest, (a.folder.path,)) for a in store.members.values()]
     chunks = sum(_check_chunks(array, View.of(array), options) for array in arrays)
     return Verification(str(store.place), chunks, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import tempfile
 import time
 import uuid
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
 from pathlib import Path
+from typing import BinaryIO
 
 from tilerank.cluster.budget import Limits, Resources
 from tilerank.cluster.local import LocalExecutor
@@ -162,6 +164,33 @@ class Work:
         check_space({folder.path: size for folder, size in zip(folders, sizes, strict=True)})
         self.runner.folders.update(zip(keys, folders, strict=True))
         return folders
+
+    def store_all(self, stages: Sequence[Stage | PartStage]) -> None:
+        """Add and run those of the stages that make matrices."""
+        self.add(matrices := [stage for stage in stages if isinstance(stage, Stage)])
+        for stage in matrices:
+            self.runner.store(stage)
+
+    def result_folder(self) -> LocalFolder | Url:
+        """For a result that no stage makes."""
+        self.counts[name := digest("result", len(self.counts))] = 0
+        return self._place([name], name)[0]
+
+    def export(self, folder: LocalFolder | Url, write: Callable[[BinaryIO], None]) -> Place:
+        """Make a result that is one file, in the result's folder."""
+        with ExitStack() as stack:
+            local = folder.path
+            if isinstance(folder, Url):  # Files are written by offset, which it does not offer.
+                scratch = self.options.scratch if isinstance(self.options.scratch, Path) else None
+                local = stack.enter_context(temporary_folder(scratch))
+            assert isinstance(local, Path)
+            with (local / "export").open("wb") as file:
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+            if isinstance(folder, Url):
+                (folder / "export").upload(local / "export")
+        return folder.path / "export"
 
     def report(self, path: Place, plan: Plan, ran: bool) -> Report:
         runner, seconds = self.runner, time.perf_counter() - self.started

@@ -12,31 +12,25 @@ from pathlib import Path
 from typing import Literal
 
 from tilerank.errors import ArgumentError, DiskSpaceError, OutputExistsError
-from tilerank.storage.bllr.header import (
-    FACTORS,
-    INDEX,
-    LOOSE_FILE,
-    ORDERS,
-    holds_factors,
-    loose_files,
-)
+from tilerank.storage.group import LOOSE_FILE, MEMBERS, kind_of, loose_files
 from tilerank.storage.labels import PAGE
 from tilerank.storage.manifest import CHECKSUMS, METADATA
 from tilerank.storage.paths import Location, Place, StorageOptions, folder_at, is_inside, locate
 from tilerank.storage.remote.url import Url
 from tilerank.units import format_size
 
-Format = Literal["zarr", "npy", "text"]
+Format = Literal["zarr", "npy", "text", "png"]
 
 DELIMITERS = {".txt": " ", ".dat": " ", ".csv": ",", ".tsv": "\t"}
 _OTHER_FORMATS = re.compile(
-    r"\.(npz|h5|hdf5?|nc|mat|mtx|parquet|safetensors|xlsx?|json|pkl|pt|bin|raw|zip|gz|bz2|xz|zst)"
+    r"\.(npz|h5|hdf5?|nc|mat|mtx|parquet|safetensors|xlsx?|json|pkl|pt|bin|raw|zip|gz|bz2|xz|zst"
+    r"|png|jpe?g|tiff?|bmp|gif|webp)"
 )
 _PART_OF_AN_ARRAY = re.compile(
     rf"{re.escape(METADATA)}|{re.escape(CHECKSUMS)}|\.z(array|attrs|metadata)|\.DS_Store|{PAGE}"
     r"|(c|\d+)(\.\d+)*(\.\w+\.partial|-[0-9a-f]{16})?"
 )
-_MEMBERS = {FACTORS, INDEX, *ORDERS}
+_MEMBERS = {name for names in MEMBERS.values() for name in names}
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,7 @@ class Destination:
     delimiter: str = " "
 
     @staticmethod
-    def at(location: Location, options: StorageOptions = None) -> Destination:
+    def at(location: Location, options: StorageOptions = None, png: bool = False) -> Destination:
         """The suffix decides the format; any that names no other format means Zarr."""
         path = locate(location, options)
         suffix = (path if isinstance(path, Url) else Path(str(location))).suffix.lower()
@@ -54,10 +48,12 @@ class Destination:
             raise ArgumentError(
                 f"Cannot write {path}. Give a name inside a bucket, such as s3://bucket/C.zarr."
             )
+        if png and suffix == ".png":
+            return Destination(path, "png")
         if _OTHER_FORMATS.fullmatch(suffix):
             raise ArgumentError(
                 f"Cannot write {path}: {suffix} output is not supported. "
-                f"Use .zarr, .npy or text ({', '.join(DELIMITERS)})."
+                f"Use {'.png, ' * png}.zarr, .npy or text ({', '.join(DELIMITERS)})."
             )
         if suffix in DELIMITERS:
             return Destination(path, "text", DELIMITERS[suffix])
@@ -127,16 +123,16 @@ class Destination:
             return "is a mount point or the current folder"
         if folder_at(path).names() and not _is_array(path):
             return "is a folder that is not a Zarr array"
-        stranger = self._stranger(holds_factors(folder_at(path)), loose_files(folder_at(path)))
+        stranger = self._stranger(bool(kind_of(folder_at(path))), loose_files(folder_at(path)))
         return stranger and f"holds {stranger}, which is no part of a Zarr array"
 
-    def _stranger(self, factors: bool, files: Collection[str]) -> str | None:
+    def _stranger(self, is_group: bool, files: Collection[str]) -> str | None:
         if isinstance(self.path, Url):
             keys = list(self.path.entries())
         else:
             keys = [str(inner.relative_to(self.path)) for inner in self.path.rglob("*")]
         for key in sorted(set(keys).difference(files)):
-            parts = set(key.split("/")) - (_MEMBERS if factors else set())
+            parts = set(key.split("/")) - (_MEMBERS if is_group else set())
             if not all(map(_PART_OF_AN_ARRAY.fullmatch, parts)):
                 return key
         return None
@@ -148,7 +144,7 @@ class Destination:
             described = any((path / name).is_file() for name in (METADATA, ".zarray"))
             files = [name for name in path.names() if LOOSE_FILE.fullmatch(name)]
             if not described and not self._stranger(
-                True, files if (path / FACTORS).exists() else ()
+                True, files if (path / "factors").exists() else ()
             ):
                 path.remove()
 
@@ -166,11 +162,11 @@ def _linked(one: Place, other: Place) -> bool:
 
 
 def _is_array(path: Place) -> bool:
-    """A store of factors counts as one."""
+    """A group that tilerank wrote counts as one."""
     try:
         if (path / ".zarray").is_file() or (path / CHECKSUMS).is_file():
             return True
-        if holds_factors(folder_at(path)):
+        if kind_of(folder_at(path)):
             return True
         return bool(json.loads(folder_at(path).get(METADATA) or b"")["node_type"] == "array")
     except (ValueError, KeyError, TypeError, OSError):

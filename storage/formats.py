@@ -17,12 +17,12 @@ from tilerank.errors import (
     NotFoundError,
     storage_errors,
 )
-from tilerank.storage.bllr.header import holds_factors
 from tilerank.storage.bllr.network import NetworkStore, holds_network
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
 from tilerank.storage.files.recognition import open_file
 from tilerank.storage.files.safetensors import checkpoint_in
+from tilerank.storage.group import MATCHES, kind_of
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest
 from tilerank.storage.native import NativeSource
 from tilerank.storage.opened import Opened, chosen, oriented
@@ -72,7 +72,8 @@ def _open(path: Place, reading: Reading) -> Opened:
     with storage_errors(f"read {path}"):
         if reading.shape is not None and path.exists() and not path.is_file():
             raise ArgumentError(f"{path} is not a file of raw values. Omit shape= (--shape).")
-        if holds_factors(folder_at(path)) and (key is None or holds_network(path)):
+        is_factors = kind_of(folder_at(path)) not in (None, *MATCHES)
+        if is_factors and (key is None or holds_network(path)):
             source = FactorSource(FactorStore(folder_at(path), key), (path,))
             return Opened(View.of(source), 2, "block low-rank factors, by tilerank")
         if _is_group(path):

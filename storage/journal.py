@@ -19,12 +19,12 @@ CHUNKS, RECEIPTS = "chunks", "receipts"
 class Journal:
     folder: Folder
     layout: Layout
-    member: str = ""
-    """The array's name, if the result is a group."""
+    member: Folder | None = None
+    """Where the chunks go, if the array is one of a group."""
 
     @property
     def chunks(self) -> Folder:
-        return self.folder / CHUNKS / self.member if self.member else self.folder / CHUNKS
+        return self.member or self.folder / CHUNKS
 
     def write(self, *streams: Iterable[Block]) -> Receipt:
         """Store a tile, a thread for each stream, and only once it is durable, its receipt."""

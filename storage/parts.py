@@ -1,6 +1,6 @@
 """Scratch objects of any size, one for each task: a payload, and a small summary of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,9 +58,13 @@ class PartJournal:
                 found.append((i, j, checksum))
         return found
 
-    def read_into(self, key: str, start: int, buffer: Array, checksum: int) -> None:
-        if xxhash.xxh3_64_intdigest(self._read(key, _HEAD + start, buffer).data) != checksum:
-            raise self._damaged(key)
+    def read_into(
+        self, key: str, start: int, buffer: Array, checksums: Sequence[int], size: int
+    ) -> None:
+        self._read(key, _HEAD + start, buffer)
+        for k, checksum in enumerate(checksums):
+            if xxhash.xxh3_64_intdigest(buffer[k * size :][:size].data) != checksum:
+                raise self._damaged(key)
 
     def summary(self, key: str, checksum: int) -> tuple[int, int, bytes]:
         """The payload's size and checksum, and the summary."""
@@ -97,9 +101,12 @@ class Parts:
         parts = self.checksums.items()
         return (self.journal.summary(_key(*part), part[1])[2] for part in parts)
 
-    def read_into(self, corner: Corner, start: int, buffer: Array, checksum: int) -> None:
-        """A stretch of a payload, whose checksum the caller took from the summary."""
-        self.journal.read_into(_key(corner, self.checksums[corner]), start, buffer, checksum)
+    def read_into(
+        self, corner: Corner, start: int, buffer: Array, checksums: Sequence[int], size: int
+    ) -> None:
+        """Stretches of a payload, of that size, with checksums taken from the summary."""
+        key = _key(corner, self.checksums[corner])
+        self.journal.read_into(key, start, buffer, checksums, size)
 
 
 def _key(corner: Corner, checksum: int) -> str:

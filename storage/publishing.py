@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from tilerank.sharing import share
-from tilerank.storage.bllr.header import holds_factors, loose_files, read_fields
+from tilerank.storage.group import kind_of, loose_files, read_fields
 from tilerank.storage.labels import page_names
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest, tagged
 from tilerank.storage.paths import Place, folder_at
@@ -103,7 +103,7 @@ class Copying:
         share(delete, list(old - marks - set(chunks.values())), REQUESTS)
         share(copy, list(chunks.items()), REQUESTS)
         last = [f"{prefix}{name}" for prefix in arrays for name in (CHECKSUMS, METADATA)]
-        labels = page_names(arrays[""].labels) if "" in arrays else []
+        labels = [prefix + name for prefix in arrays for name in page_names(arrays[prefix].labels)]
         for key in dict.fromkeys([*loose_files(result), *labels, *last, METADATA]):
             copy((key, key))
 
@@ -115,7 +115,7 @@ def publisher(destination: Place) -> Renaming | Copying:
 def _arrays(result: Place) -> dict[str, Manifest]:
     """By the prefix of their keys."""
     folder, found = folder_at(result), {}
-    for name in read_fields(folder)["members"] if holds_factors(folder) else [""]:
+    for name in read_fields(folder)["members"] if kind_of(folder) else [""]:
         manifest = Manifest.read(folder / name)
         assert manifest is not None
         found[f"{name}/" if name else ""] = manifest

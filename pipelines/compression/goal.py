@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass
 from math import floor, isfinite
 from numbers import Real
 from typing import Any, Literal
 
 from tilerank.errors import ArgumentError
+from tilerank.units import whole_number
 
 SMALLEST_TOLERANCE = 1e-30
 
@@ -60,15 +60,6 @@ class Aim:
 def coarse(level: float) -> float:
     """Rounded down, so that the last bits of a sum never change what a rerun aims at."""
     return floor(8 * level) / 8 if isfinite(level) else 0.0
-
-
-def whole_number(value: Any, name: str, least: int = 1) -> int:
-    try:
-        if not isinstance(value, bool) and operator.index(value) >= least:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise ArgumentError(f"{name}={value!r} cannot be used. Give a whole number from {least} up.")
 
 
 def _real(value: Any) -> float:

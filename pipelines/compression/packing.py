@@ -40,7 +40,7 @@ class Packed(Source):
         )
         ends = self.ends[first : last + 1].tolist()
         for part, start, length, checksum, size, end in zip(*fields, ends, strict=True):
-            self.parts.read_into(tuple(part), start, workspace[:length], checksum)
+            self.parts.read_into(tuple(part), start, workspace[:length], [checksum], length)
             low, high = max(rows.start, end - size), min(rows.stop, end)
             out[low - rows.start : high - rows.start, 0] = workspace[
                 low - end + size : high - end + size
@@ -65,4 +65,4 @@ def pack(
     planner.include(stage := plan_packing(source, resources))
     folder = work.add([stage], final=True)[-1] / CHUNKS
     (folder / FACTORS).create()
-    return folder, work.runner.store(stage, FACTORS)
+    return folder, work.runner.store(stage, folder / FACTORS)

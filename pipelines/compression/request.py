@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from tilerank.buffers import DType, Shape
 from tilerank.errors import ArgumentError, DTypeError, ShapeError, UnreachableError
-from tilerank.pipelines.compression.goal import Aim, Goal, whole_number
+from tilerank.pipelines.compression.goal import Aim, Goal
 from tilerank.pipelines.compression.ordering import cluster_order
 from tilerank.pipelines.expression import Expression, Product, digest
 from tilerank.pipelines.kernel_matrix import KernelSource, as_points
@@ -26,7 +26,7 @@ from tilerank.storage.bllr.writing import Orders, overhead
 from tilerank.storage.grid import as_slice, grid_shape
 from tilerank.storage.source import numeric_dtype
 from tilerank.storage.view import View, is_symmetric
-from tilerank.units import format_shape, format_size
+from tilerank.units import format_shape, format_size, whole_number
 
 _SIDES = (64, 128, 256, 512, 1024, 2048)
 _MOST_BLOCKS = 10_000_000

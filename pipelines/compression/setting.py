@@ -19,7 +19,7 @@ from tilerank.pipelines.compression.request import Request
 from tilerank.pipelines.compression.tiling import plan_factoring
 from tilerank.pipelines.costs import NoRoomError
 from tilerank.pipelines.planner import Planner, fit
-from tilerank.pipelines.stage import PartStage, Stage
+from tilerank.pipelines.stage import PartStage
 from tilerank.pipelines.work import Work
 from tilerank.storage.bllr.grid import BlockGrid
 from tilerank.storage.paths import Place
@@ -68,10 +68,7 @@ class Setting:
     @contextmanager
     def prepared(self) -> Iterator[None]:
         """Run the stages that make the matrix readable."""
-        stages = [stage for stage in self.planner.stages if isinstance(stage, Stage)]
-        self.work.add(stages)
-        for stage in stages:
-            self.work.runner.store(stage)
+        self.work.store_all(self.planner.stages)
         try:
             yield
         except NotFiniteEntryError as error:

@@ -35,5 +35,5 @@ class Bundles:
     def __getitem__(self, name: str) -> Array:
         corner, start, checksum, dtype, shape = self.table[name]
         array = empty((1, int(np.prod(shape))), np.dtype(dtype))
-        self.parts.read_into(corner, start, as_bytes(array), checksum)
+        self.parts.read_into(corner, start, as_bytes(array), [checksum], array.nbytes)
         return array.reshape(shape)

@@ -3,9 +3,8 @@
 from functools import lru_cache
 from typing import TypeAlias
 
-from tilerank.pipelines.expression import Expression, Product
+from tilerank.pipelines.expression import Expression, Product, halves
 from tilerank.pipelines.product.arithmetic import same_algebra
-from tilerank.storage.grid import as_slice
 
 Chain: TypeAlias = "tuple[Expression, ...]"
 
@@ -16,24 +15,19 @@ _STORING = 100
 
 def factors(expression: Expression) -> Chain:
     """The factors of a window of a product, cut down to what that window needs."""
-    chain = _halves(expression)
+    chain: Chain = halves(expression)
+    if isinstance(expression.base, Product) and expression.base.comparison:
+        return chain
     while True:
         longer: list[Expression] = []
         for factor in chain:
             base = factor.base
             free = isinstance(base, Product) and not base.rounded
             free = free and same_algebra(base.dtype, expression.dtype)
-            longer.extend(_halves(factor) if free else [factor])
+            longer.extend(halves(factor) if free else [factor])
         if not len(chain) < len(longer) <= _LONGEST:
             return chain
         chain = tuple(longer)
-
-
-def _halves(expression: Expression) -> Chain:
-    product = expression.base
-    assert isinstance(product, Product)
-    halves = product.left[as_slice(expression.rows), :], product.right[:, as_slice(expression.cols)]
-    return transposed(halves) if expression.transposed else halves
 
 
 def transposed(chain: Chain) -> Chain:

@@ -69,7 +69,7 @@ class CpuSearch(Search):
         reading = max(p.workspace for p in profiles) + max(p.overhead for p in profiles)
         moving = schedule.movers * (reading + tiles.write_memory(self.target, resources))
         returned = schedule.movers > 1 and self.target.kind == "memory"  # Assembled from pieces.
-        held = accumulator * (1 + returned) + panels + moving
+        held = accumulator * (1 + returned) + panels + moving + self._comparing(schedule.movers)
         tasks = np.maximum(1, self.full + self.diagonal)
         at_once = np.minimum(schedule.tasks, tasks)
         files = tiles.files(self.shape) * self.parts

@@ -69,7 +69,7 @@ class GpuSearch(Search):
         held = movers * (reading + writing + widening) + piece + 9 * lines
         if self.target.kind == "memory" and (resources.remote or resources.task_per_core):
             held = held + 3 * area * arithmetic.result.itemsize  # Returned whole.
-        held = held + area * arithmetic.entry_bytes * arithmetic.guarded
+        held = held + area * arithmetic.entry_bytes * arithmetic.guarded + self._comparing(movers)
         files = tiles.files(self.shape) * self.parts
         memory = at_once * held + 2 * movers * piece + costs.bookkeeping(tasks, files, resources)
 

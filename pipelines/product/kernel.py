@@ -14,6 +14,7 @@ from tilerank.cluster.executor import Tick
 from tilerank.pipelines.casting import cast, does_not_fit
 from tilerank.pipelines.product import integers
 from tilerank.pipelines.product.arithmetic import Arithmetic
+from tilerank.pipelines.product.comparison import Comparison, Finish
 from tilerank.pipelines.product.panels import Panels, Watch, steps
 from tilerank.pipelines.stage import Lender, Tile
 from tilerank.storage.grid import as_slice
@@ -24,6 +25,12 @@ from tilerank.storage.view import Window, cover, read
 class Multiply:
     arithmetic: Arithmetic
     panels: Panels
+    comparison: Comparison | None = None
+
+    def memory(self, lines: int, inner: int, threads: int) -> int:
+        """What the comparison holds."""
+        work = self.arithmetic.work
+        return int(self.comparison.memory(lines, inner, work, threads)) if self.comparison else 0
 
     def __call__(
         self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
@@ -32,8 +39,11 @@ class Multiply:
         task = _Task(self, left, right, device, tick)
         if self.arithmetic.guarded:
             return task.exactly(diagonal)
+        if self.comparison:
+            left, right, task.finish = self.comparison.around(left, right, self.arithmetic.work)
         total = task.accumulate(left, right, diagonal)
-        suspect = self.arithmetic.result.kind in "fc" and not device.surely_finite(total)
+        is_plain = self.arithmetic.result.kind in "fc" and not self.comparison
+        suspect = is_plain and not device.surely_finite(total)
         lend = partial(task.finished, total, suspect)
         if self.panels.piece:
             return lend
@@ -49,6 +59,7 @@ class _Task:
     right: Window
     device: Device
     tick: Tick
+    finish: Finish | None = None
 
     def __post_init__(self) -> None:
         self.lock = threading.Lock()
@@ -75,6 +86,9 @@ class _Task:
         rows, cols, result = as_slice(part.rows), as_slice(part.cols), self.kernel.arithmetic.result
         self.tick(0)
         with self.device.reading(total[rows, cols]) as values:
+            if self.finish:
+                with np.errstate(all="ignore"):
+                    self.finish(values, rows, cols, part.symmetry == "diagonal")
             if part.symmetry == "diagonal":
                 mirrored(values)
             if result.kind == "b":

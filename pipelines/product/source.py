@@ -6,6 +6,7 @@ from tilerank.buffers import Array, DType, copy_into
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.executor import ignore_ticks
 from tilerank.pipelines.product.arithmetic import Arithmetic
+from tilerank.pipelines.product.comparison import Comparison
 from tilerank.pipelines.product.kernel import Multiply
 from tilerank.pipelines.product.panels import Panels
 from tilerank.storage.grid import as_slice, cut
@@ -17,19 +18,24 @@ _SIDE = 1024
 
 
 class ProductSource(Source):
-    def __init__(self, left: Window, right: Window, dtype: DType) -> None:
+    def __init__(
+        self, left: Window, right: Window, dtype: DType, comparison: Comparison | None
+    ) -> None:
         self.left, self.right, self.dtype = left, right, dtype
         self.shape, inner = (left.shape[0], right.shape[1]), left.shape[1]
-        self.name, self.key = "the product", (left, right, dtype)
+        self.name, self.key = "the product", (left, right, dtype, comparison)
         self.paths = (*left.base.paths, *right.base.paths)
         self.symmetric = left == right.T
         arithmetic = Arithmetic.of(left.dtype, right.dtype, dtype, inner)
         depth = max(1, min(inner, _SIDE))
-        self.kernel = Multiply(arithmetic, Panels(_SIDE, depth, _SIDE, read_ahead=False))
+        self.kernel = Multiply(
+            arithmetic, Panels(_SIDE, depth, _SIDE, read_ahead=False), comparison
+        )
         rows, cols = (min(_SIDE, length) for length in self.shape)
         held = (
             rows * cols * arithmetic.entry_bytes + (rows + cols) * depth * arithmetic.work.itemsize
         )
+        held += self.kernel.memory(rows + cols, inner, 1)
         reading = left.base.profile.memory + right.base.profile.memory
         self.profile = ReadProfile(
             grain=(1, 1),
@@ -44,7 +50,9 @@ class ProductSource(Source):
         for down in map(as_slice, cut(range(len(rows)), _SIDE)):
             for across in map(as_slice, cut(range(len(cols)), _SIDE)):
                 operands = self.left[as_slice(rows[down]), :], self.right[:, as_slice(cols[across])]
-                values = self.kernel(operands, False, CPU, ignore_ticks)
+                values = self.kernel(
+                    operands, self.symmetric and rows[down] == cols[across], CPU, ignore_ticks
+                )
                 assert not callable(values)
                 copy_into(out[down, across], values)
 
@@ -52,4 +60,5 @@ class ProductSource(Source):
         return "product"  # It is made inside a job, whose own identity covers the operands.
 
     def resolved(self, stored: Mapping[Source, Source]) -> Source:
-        return ProductSource(resolved(self.left, stored), resolved(self.right, stored), self.dtype)
+        left, right = resolved(self.left, stored), resolved(self.right, stored)
+        return ProductSource(left, right, self.dtype, self.kernel.comparison)

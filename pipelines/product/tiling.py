@@ -18,6 +18,7 @@ from tilerank.cluster.budget import Resources
 from tilerank.pipelines import costs
 from tilerank.pipelines.costs import Candidates, Numbers
 from tilerank.pipelines.product.arithmetic import Arithmetic, carried_dtype
+from tilerank.pipelines.product.comparison import Comparison, passes
 from tilerank.pipelines.product.kernel import Multiply
 from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.stage import Cost, Operand, Schedule, Stage, Target, Tiling
@@ -32,16 +33,22 @@ _LONGEST_SIDE = 2**22
 
 
 def plan_product(
-    kind: type[Search], left: Window, right: Window, target: Target, resources: Resources
+    kind: type[Search],
+    comparison: Comparison | None,
+    left: Window,
+    right: Window,
+    target: Target,
+    resources: Resources,
 ) -> Stage:
     """If the stage has several outputs, their sum is the product."""
     triangle = left == right.T and left.shape[0] > 1 and target.can_mirror
     found: list[Stage] = []
-    for length in _part_lengths(left, right, resources):
+    for length in _part_lengths(left, right, resources)[: 1 if comparison else None]:
         split = length < left.shape[1]
         partial = Target(carried_dtype([left.dtype, right.dtype], target.dtype))
         try:
-            search = kind(left, right, partial if split else target, resources, length, triangle)
+            made = partial if split else target
+            search = kind(left, right, made, resources, length, triangle, comparison)
         except costs.NoRoomError:
             continue
         found += filter(None, map(search.best, search.schedules()))
@@ -78,13 +85,15 @@ class Search(ABC):
     length: int
     """Of a part of the inner dimension."""
     triangle: bool
+    comparison: Comparison | None
 
     depths: ClassVar[tuple[int, ...]]
     rows: Array = field(init=False)
     cols: Array = field(init=False)
 
     def __post_init__(self) -> None:
-        left, right, gpu = self.left, self.right, bool(self.resources.gpu)
+        left, right = self.left, self.right
+        gpu = bool(self.resources.gpu) and not self.comparison  # Prepared rows need all their bits.
         self.shape = m, n = left.shape[0], right.shape[1]
         self.inner = left.shape[1]
         self.parts = max(1, ceil_div(self.inner, self.length))
@@ -122,7 +131,13 @@ class Search(ABC):
         b = costs.read_cost(self.right, slabs, (tiles.cols, self.cols))
         if self.triangle:  # A tile on the diagonal reads only B.
             along, down = (down - 1) / 2, (down + 1) / 2
-        return a[0] * along + b[0] * down, a[1] * along + b[1] * down
+        times = passes(self.comparison, self.inner, self.depth)
+        return times * (a[0] * along + b[0] * down), times * (a[1] * along + b[1] * down)
+
+    def _comparing(self, movers: int) -> Numbers:
+        """What a task holds for the comparison."""
+        lines, work = self.height + self.width, self.arithmetic.work
+        return self.comparison.memory(lines, self.inner, work, movers) if self.comparison else 0
 
     @abstractmethod
     def schedules(self) -> list[Schedule]: ...
@@ -153,7 +168,6 @@ class Search(ABC):
         if self.arithmetic.guarded:
             notes.append("tiles whose sums might pass 2^53 take further passes to stay exact")
         operands = Operand(self.left, (True, False)), Operand(self.right, (False, True))
-        kernel = Multiply(self.arithmetic, panels)
-        return Stage(
-            "multiply", kernel, operands, self.target, tiling, schedule, cost, tuple(notes)
-        )
+        kernel = Multiply(self.arithmetic, panels, self.comparison)
+        name = self.comparison.name if self.comparison else "multiply"
+        return Stage(name, kernel, operands, self.target, tiling, schedule, cost, tuple(notes))

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from tilerank.pipelines.plan import Plan
     from tilerank.pipelines.random import random
     from tilerank.pipelines.report import Report
+    from tilerank.pipelines.similarity.maps import similarity_map
+    from tilerank.pipelines.similarity.matrix import similarity
+    from tilerank.pipelines.similarity.neighbours import top_k
+    from tilerank.pipelines.similarity.pairs import similar_pairs
     from tilerank.pipelines.status import cancel, status
     from tilerank.pipelines.verify import verify
 
@@ -50,7 +54,11 @@ __all__ = [
     "matmul",
     "open",
     "random",
+    "similar_pairs",
+    "similarity",
+    "similarity_map",
     "status",
+    "top_k",
     "verify",
 ]
 
@@ -65,6 +73,10 @@ _HOMES = {
     "local_cluster": "cluster.remote.launch",
     "matmul": "pipelines.matrix",
     "open": "pipelines.matrix",
+    "similar_pairs": "pipelines.similarity.pairs",
+    "similarity": "pipelines.similarity.matrix",
+    "similarity_map": "pipelines.similarity.maps",
+    "top_k": "pipelines.similarity.neighbours",
 }
 # These need PyTorch, so `import *` leaves them out.
 _OPTIONAL = {

@@ -1,8 +1,10 @@
 """Sizes, shapes and counts, as users write and read them."""
 
+import operator
 import re
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 from tilerank.errors import ArgumentError
 
@@ -50,3 +52,12 @@ def _scaled(value: float, base: int, units: list[str]) -> str:
         value, units = value / base, units[1:]
     digits = f"{value:.0f}" if value >= 100 else f"{value:.3g}"
     return f"{digits} {units[0]}"
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    try:
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise ArgumentError(f"{name}={value!r} cannot be used. Give a whole number from {least} up.")

@@ -13,7 +13,7 @@ import numpy as np
 from tilerank.buffers import Array, allocate
 from tilerank.errors import FormatError, NotFoundError, storage_errors
 from tilerank.storage.bllr.grid import BlockGrid
-from tilerank.storage.bllr.header import FACTORS, INDEX, holds_factors, read_fields
+from tilerank.storage.bllr.header import FACTORS, INDEX
 from tilerank.storage.bllr.records import (
     COLUMNS,
     WIDTHS,
@@ -22,7 +22,7 @@ from tilerank.storage.bllr.records import (
     encode_terms,
     term_bytes,
 )
-from tilerank.storage.bllr.store import member
+from tilerank.storage.group import Group, kind_of, read_fields
 from tilerank.storage.manifest import damaged
 from tilerank.storage.paths import Place, folder_at
 from tilerank.storage.view import View, load, read_into
@@ -97,19 +97,17 @@ class Draft:
         )
 
 
-class NetworkStore:
+class NetworkStore(Group):
     def __init__(self, place: Place) -> None:
-        self.place, self.folder = place, folder_at(place)
         with storage_errors(f"read {place}"):
-            if not holds_factors(self.folder) and not place.exists():
+            if not kind_of(folder_at(place)) and not place.exists():
                 raise NotFoundError(f"{place} does not exist. Check the path.")
             if not holds_network(place):
                 raise FormatError(
                     f"{place} is not a compressed model. Make one with compress_model (tilerank "
                     "model compress), or open a matrix with tr.open."
                 )
-        self.fields = read_fields(self.folder)
-        self.members = {n: member(self.folder, n, self.fields["members"]) for n in (FACTORS, INDEX)}
+        super().__init__(place)
 
     def network(self) -> Network:
         source = self.members[FACTORS]
@@ -131,7 +129,7 @@ class NetworkStore:
 
 def holds_network(place: Place) -> bool:
     folder = folder_at(place)
-    return holds_factors(folder) and read_fields(folder)["kind"] == "model"
+    return bool(kind_of(folder)) and read_fields(folder)["kind"] == "model"
 
 
 def file_digest(content: bytes) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS, Header
 from tilerank.storage.bllr.records import COLUMNS, DENSE, WIDTHS, Terms
 from tilerank.storage.folder import Folder
 from tilerank.storage.grid import round_up
-from tilerank.storage.manifest import Manifest, damaged
+from tilerank.storage.group import member
+from tilerank.storage.manifest import damaged
 from tilerank.storage.native import NativeSource
 from tilerank.storage.source import changed
 from tilerank.storage.view import View, load
@@ -128,13 +129,6 @@ class FactorStore:
             else:
                 values = records.decode_terms(record, tuple(counts), shape, dtype)
             yield Block(int(i), int(j), values, exponent)
-
-
-def member(folder: Folder, name: str, digests: Mapping[str, str]) -> NativeSource:
-    manifest = Manifest.read(folder / name)
-    if manifest is None or manifest.digest != digests[name]:
-        raise damaged(folder, f"its array {name} is missing or belongs to another store")
-    return NativeSource(folder / name, manifest)
 
 
 class _Reader:

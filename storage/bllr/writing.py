@@ -8,11 +8,12 @@ import numpy as np
 
 from tilerank.buffers import Array, DType
 from tilerank.storage.bllr.grid import BlockGrid
-from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS, encoded
+from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS
 from tilerank.storage.bllr.records import COLUMNS
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.grid import ceil_div
-from tilerank.storage.manifest import CRC_BYTES, METADATA, Layout, Manifest
+from tilerank.storage.group import write_group
+from tilerank.storage.manifest import CRC_BYTES, Layout, Manifest
 from tilerank.storage.native import write_chunks
 from tilerank.storage.remote.url import Url
 from tilerank.units import MiB
@@ -42,12 +43,7 @@ def finish(
         (folder / name).create()
         receipt = write_chunks(folder / name, layout, [(0, 0, values)])
         manifests[name] = Manifest(layout, np.array(receipt, np.uint64)[:, 2:])
-    for name, manifest in manifests.items():
-        manifest.write(folder / name)
-        (folder / name).create()  # Sweeps up after tasks whose worker died.
-    folder.create()
-    members = {name: manifest.digest for name, manifest in manifests.items()}
-    folder.put([(METADATA, [encoded({**fields, "members": members})])])
+    write_group(folder, fields, manifests)
 
 
 def overhead(grid: BlockGrid, orders: Orders, factors: int) -> int:

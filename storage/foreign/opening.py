@@ -1,5 +1,7 @@
 """Choose the reader for a foreign array."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,20 +16,28 @@ from tilerank.storage.remote.url import Url
 
 def open_foreign(path: Place) -> ForeignSource:
     metadata = read_metadata(path)
-    _refuse_pickles(metadata, str(path))
-    try:
+    with _explained(path, metadata):
         if encoding := Encoding.of(metadata):
             return DirectSource(metadata, path, encoding)
-        import zarr
+        return LibrarySource(zarr_array(path, metadata), metadata, path)
 
+
+def zarr_array(path: Place, metadata: dict[str, Any]) -> Any:
+    import zarr
+
+    with _explained(path, metadata):
         opened = partial(zarr.open_array, mode="r", zarr_format=metadata["zarr_format"])
-        if isinstance(path, Url):
-            options = dict(path.access.options) or None
-            whole = path.access.url(path.location)
-            array = path.request("open", lambda *_: opened(whole, storage_options=options))
-        else:
-            array = opened(path)
-        return LibrarySource(array, metadata, path)
+        if not isinstance(path, Url):
+            return opened(path)
+        options, whole = dict(path.access.options) or None, path.access.url(path.location)
+        return path.request("open", lambda *_: opened(whole, storage_options=options))
+
+
+@contextmanager
+def _explained(path: Place, metadata: dict[str, Any]) -> Iterator[None]:
+    _refuse_pickles(metadata, str(path))
+    try:
+        yield
     except TilerankError:
         raise
     except Exception as error:  # Zarr and its codecs raise every kind.

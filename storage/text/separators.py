@@ -13,7 +13,7 @@ _FIELDS = 12
 
 def sniffed(lines: Sequence[bytes], decimal: str | None, name: str) -> bytes | None:
     """The one that leaves the most digits as numbers. None, for spaces, is the last resort."""
-    rows = [line for line in lines if re.search(rb"\d", line)] or list(lines)
+    rows = [line for line in lines if re.search(rb"(?<!\w)\d", line)] or list(lines)
     rows = [row for row in rows if row.count(b'"') % 2 == 0] or rows  # Not halves of a field.
     rows = rows[len(rows) // 4 :][:40]  # Titles come first.
     scores = {}

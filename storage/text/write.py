@@ -33,6 +33,12 @@ def check_writable(shape: Shape, dtype: DType) -> None:
     import_module("tilerank.storage.text.spelling")  # The plan must count Arrow's memory.
 
 
+def quoted(label: str, delimiter: bytes, heads_data: bool = False) -> bytes:
+    if delimiter != b",":  # Only CSV has line breaks in quotes.
+        label = label.replace("\r", " ").replace("\n", " ")
+    return words.written(label, heads_data)
+
+
 class TextWriter:
     """Takes blocks of whole rows, from top to bottom."""
 
@@ -46,8 +52,8 @@ class TextWriter:
         self.file, self.delimiter, self.rows = file, delimiter.encode(), rows
         self.is_bare, self.is_first = rows is None and columns is None, columns is None
         if columns is not None:
-            first = b'""' if rows else self._name(next(columns), heads_data=True)
-            others = (self.delimiter + self._name(name) for name in columns)
+            first = b'""' if rows else quoted(next(columns), self.delimiter, True)
+            others = (self.delimiter + quoted(name, self.delimiter) for name in columns)
             file.writelines(chain([first], others, [b"\n"]))
 
     def write(self, top: int, left: int, block: Array) -> None:
@@ -61,13 +67,9 @@ class TextWriter:
                 self.file.write(text)
                 continue
             for line in text.splitlines(keepends=True):
-                self.file.write(self._name(next(self.rows), self.is_first) + self.delimiter + line)
+                name = quoted(next(self.rows), self.delimiter, self.is_first)
+                self.file.write(name + self.delimiter + line)
                 self.is_first = False
-
-    def _name(self, text: str, heads_data: bool = False) -> bytes:
-        if self.delimiter != b",":  # Only CSV has line breaks in quotes.
-            text = text.replace("\r", " ").replace("\n", " ")
-        return words.written(text, heads_data)
 
     def _seems_a_header(self, block: Array) -> bool:
         """A first row of 0, 1, 2 would read as pandas' column numbers, unless it has a sign."""

@@ -16,6 +16,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 import zarr
+from PIL import Image
 
 import tilerank as tr
 from support import run
@@ -34,6 +35,12 @@ def data(tmp_path_factory):
     tr.random((40, 1_000_000)).save(folder / "wide")
     np.save(folder / "f4.npy", values)
     np.save(folder / "points.npy", values[:, :2])
+    np.save(folder / "twin.npy", values[:2000, 2:4])
+    np.save(folder / "crowds.npy", values[:, :600] + 100 * (np.arange(5000) % 3)[:, None])
+    np.save(
+        folder / "image.npy", image := (values[:3000, :4998] * 9).astype("u1").reshape(-1, 4998, 3)
+    )
+    Image.fromarray(image).save(folder / "image.png", compress_level=0)
     kernel = tr.kernel_matrix(values[:, :2], length_scale=0.1)
     kernel.save(folder / "kernel")
     tr.compress(kernel, folder / "kernel.bllr", tol=1e-8)
@@ -114,6 +121,13 @@ def peak_within_plan(line, mebibytes):
         "matmul kernel.bllr f4 -o out",
         "matmul f4 kernel.bllr -o out",
         "convert kernel.bllr out",
+        "similarity f2 -o out --metric correlation",
+        "similarity wide -o out --metric euclidean",
+        "similarity crowds.npy -o out --metric euclidean --top-k 3",
+        "similarity points.npy -o out --top-k 3000",
+        "similarity points.npy twin.npy -o out --threshold 0",
+        "similarity points.npy -o out.csv --threshold 0.9999",
+        "similarity-map image.png image.npy -o out.png --metric cosine",
     ],
 )
 def test_commands(line):

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import tilerank as tr
-from tilerank.cli import models, placement
+from tilerank.cli import models, placement, similarity
 from tilerank.cli.reading import reads_files
 from tilerank.cli.shared import (
     Sides,
@@ -36,6 +36,8 @@ def tilerank() -> None:
 
 
 tilerank.add_command(models.model)
+tilerank.add_command(similarity.similarity)
+tilerank.add_command(similarity.similarity_map)
 
 
 @tilerank.command()

@@ -112,12 +112,15 @@ def show(result: Result, as_json: bool) -> None:
 
 
 def show_saved(matrix: Any, as_json: bool) -> None:
+    show_report(matrix.report, as_json, shape=matrix.shape, dtype=matrix.dtype.name)
+
+
+def show_report(report: Any, as_json: bool, **facts: Any) -> None:
     from tilerank.cluster.budget import peak_resident_memory
 
-    report, peak = matrix.report, peak_resident_memory()
+    peak = peak_resident_memory()
     if as_json:
-        stored = {"shape": matrix.shape, "dtype": matrix.dtype.name, "peak_memory": peak}
-        click.echo(json.dumps(stored | report.to_dict(), indent=2))
+        click.echo(json.dumps(facts | {"peak_memory": peak} | report.to_dict(), indent=2))
     else:
         click.echo(f"{report}\nPeak memory {peak_beside_limit(peak, report.plan)}")
 

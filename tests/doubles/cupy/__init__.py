@@ -15,6 +15,7 @@ from cupy.arrays import (
     concatenate,
     empty,
     matmul,
+    multiply,
     ndarray,
     stack,
     subtract,
@@ -22,8 +23,8 @@ from cupy.arrays import (
 )
 
 __all__ = [
-    "ascontiguousarray", "concatenate", "cuda", "empty", "linalg", "matmul", "ndarray", "stack",
-    "subtract", "zeros",
+    "ascontiguousarray", "concatenate", "cuda", "empty", "linalg", "matmul", "multiply", "ndarray",
+    "stack", "subtract", "zeros",
 ]  # fmt: skip
 __version__ = "0+double"
 linalg = SimpleNamespace(qr=libraries.qr)

@@ -112,6 +112,10 @@ def matmul(x1, x2, out=None):
     return queued(np.matmul, x1, x2, out=out)
 
 
+def multiply(x1, x2, out=None):
+    return queued(np.multiply, x1, x2, out=out)
+
+
 def subtract(x1, x2, out=None):
     return queued(np.subtract, x1, x2, out=out)
 

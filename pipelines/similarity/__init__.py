@@ -1,0 +1,1 @@
+"""Rows compared with rows: whole matrices, neighbours and pairs; and pixels with pixels."""

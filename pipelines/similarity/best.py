@@ -1,0 +1,105 @@
+"""Each row's best k of the scores that stream past it. Arrays in, arrays out.
+
+Inside, lower keys are better and NaN is worst. A row's candidates must arrive in ascending order
+of index, and are kept in that order, so that a stable sort gives ties to the lower one.
+"""
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, empty, is_column_major, pieces
+from tilerank.units import MiB
+
+_BAND = 2**16
+_MOST_HITS = 2**17
+
+
+def slots(k: int) -> int:
+    """Room for a row's candidates. The spare ones spread the cost of choosing among them."""
+    return 2 * k + 16
+
+
+def selecting_memory(k: int, piece: int) -> int:
+    """Temporaries, for blocks of so many scores."""
+    return 3 * piece + 48 * slots(k) + 10 * MiB
+
+
+class Best:
+    def __init__(self, rows: int, k: int, record: DType, sign: int) -> None:
+        """`record` has an index and a score. `sign` is 1 if low scores are best, or else −1."""
+        self.k, self.sign, self.is_better = k, sign, np.less if sign > 0 else np.greater
+        self.keys, self.indices = (empty((rows, slots(k)), record[n]) for n in ("score", "index"))
+        self.keys.fill(np.nan)
+        self.filled = np.zeros(rows, np.intp)
+        self.bars = np.full(rows, np.nan, record["score"])
+        """The key that a further candidate must beat. NaN admits all."""
+
+    def offer(self, top: int, left: int, scores: Array) -> None:
+        """A block of scores, from that row on, for candidates from that index on."""
+        bars, spare = self.bars[top : top + len(scores)], slots(self.k) - self.k
+        hits = self.is_better(scores, self.sign * bars[:, None])
+        hits[np.isnan(bars)] = True
+        if np.count_nonzero(hits) > spare * len(hits):
+            self._narrow(scores, hits, bars, np.arange(len(hits)))
+        if np.count_nonzero(hits) <= _MOST_HITS:
+            self._admit(top, left, scores, hits)
+            return
+        for band, _ in pieces(hits.shape, max(_MOST_HITS, hits.shape[1])):
+            self._admit(top + band.start, left, scores[band], hits[band])
+
+    def write(self, records: Array) -> None:
+        """Fill each row of records with the best, best first."""
+        for band, _ in pieces(self.keys.shape, max(_BAND, self.keys.shape[1])):
+            order = np.argsort(self.keys[band], axis=1, kind="stable")[:, : self.k]
+            records["index"][band] = np.take_along_axis(self.indices[band], order, 1)
+            records["score"][band] = self.sign * np.take_along_axis(self.keys[band], order, 1)
+
+    def _admit(self, top: int, left: int, scores: Array, hits: Array) -> None:
+        rows, room = slice(top, top + len(hits)), slots(self.k)
+        down, across = positions(hits)
+        counts = np.bincount(down, minlength=len(hits))
+        if len(crowded := np.flatnonzero(counts > room - self.k)):
+            self._narrow(scores, hits, self.bars[rows], crowded)
+            down, across = down[kept := hits[down, across]], across[kept]
+            counts = np.bincount(down, minlength=len(hits))
+        self._compact(top + np.flatnonzero(self.filled[rows] + counts > room))
+        self.filled[rows] += counts
+        places = (self.filled[rows] - counts.cumsum())[down] + np.arange(len(down))
+        self.keys[rows][down, places] = self.sign * scores[down, across]
+        self.indices[rows][down, places] = left + across
+
+    def _narrow(self, scores: Array, hits: Array, bars: Array, rows: Array) -> None:
+        """In those rows, leave no hits but the block's own best k."""
+        for band, _ in pieces((len(rows), hits.shape[1]), max(_BAND, hits.shape[1])):
+            some = rows[band]
+            chosen, last = _lowest(np.multiply(scores[some], self.sign, order="C"), self.k)
+            hits[some] &= chosen
+            bars[some] = np.fmin(bars[some], last)
+
+    def _compact(self, rows: Array) -> None:
+        k, room = self.k, slots(self.k)
+        for band, _ in pieces((len(rows), room), max(_BAND, room)):
+            some = rows[band]
+            chosen, last = _lowest(keys := self.keys[some], k)
+            self.keys[some, :k], self.keys[some, k:] = keys[chosen].reshape(-1, k), np.nan
+            self.indices[some, :k] = self.indices[some][chosen].reshape(-1, k)
+            self.bars[some], self.filled[some] = np.fmin(self.bars[some], last), k
+
+
+def positions(hits: Array) -> tuple[Array, Array]:
+    """As `np.nonzero`, which takes ten times as long on a matrix with few."""
+    if not is_column_major(hits):
+        return np.divmod(np.flatnonzero(hits), hits.shape[1])
+    across, down = np.divmod(np.flatnonzero(hits.T), len(hits))
+    order = np.argsort(down.astype(np.min_scalar_type(len(hits))), kind="stable")
+    return down[order], across[order]
+
+
+def _lowest(keys: Array, k: int) -> tuple[Array, Array]:
+    """A mask of exactly k in each row, and the k-th."""
+    last = np.partition(keys, k - 1, axis=1)[:, k - 1]
+    chosen = keys <= last[:, None]
+    if np.count_nonzero(chosen) != k * len(keys) or np.isnan(last).any():
+        tied = np.flatnonzero(np.count_nonzero(chosen, axis=1) != k)
+        chosen[tied] = False
+        chosen[tied[:, None], np.argsort(keys[tied], axis=1, kind="stable")[:, :k]] = True
+    return chosen, last

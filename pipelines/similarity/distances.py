@@ -1,0 +1,119 @@
+"""Euclidean distances from inner products, by ‖x − y‖² = ‖x‖² + ‖y‖² − 2 x·y.
+
+That difference loses the digits that x and y share. So the rows are first shifted to a point among
+them, and a pair that is still close is computed again: a crowd of such pairs by another product,
+around one of their own rows, and the others from their differences.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, pieces
+from tilerank.cluster.cpu import CPU
+from tilerank.pipelines.casting import does_not_fit
+from tilerank.pipelines.similarity.rows import Rows, norms
+from tilerank.storage.grid import as_slice, cut
+from tilerank.storage.view import Window, load
+from tilerank.units import MiB
+
+MEMORY = 24 * MiB
+_SIDE = 512
+"""Of the blocks that are mended, and of the slabs in which their rows are read."""
+_CLOSE = 1 / 8
+"""Of ‖x‖². Above this, a squared distance has lost about four bits at most."""
+_CROWD = 512
+"""Fewer pairs, or pairs of narrower rows than the next, are not worth a product."""
+_NARROW = 8
+_SAMPLED = 9
+
+
+def central_point(rows: Window, work: DType) -> Array:
+    """The medians of a few rows. They are values of the data, so integers stay exact."""
+    point = np.empty(rows.shape[1], work)
+    for slab in map(as_slice, cut(range(len(point)), 2**15)):
+        sample = np.sort(load(rows[:_SAMPLED, slab], work), axis=0)
+        point[slab] = sample[(len(sample) - 1) // 2]
+    return np.nan_to_num(point, copy=False, posinf=0, neginf=0)
+
+
+def to_distances(x: Rows, y: Rows, values: Array, rows: slice, cols: slice, diagonal: bool) -> None:
+    squares = x.squares[rows], y.squares[cols]
+    finite = ~np.isnan(x.norms[rows]), ~np.isnan(y.norms[cols])
+    reader = _Reader(x.raw[rows, :], y.raw[cols, :], values.dtype)
+    for i in map(as_slice, cut(range(values.shape[0]), _SIDE)):
+        for j in map(as_slice, cut(range(values.shape[1]), _SIDE)):
+            if diagonal and j.start < i.start:
+                continue
+            doubtful = _expand(block := values[i, j], squares[0][i], squares[1][j])
+            if diagonal and i == j:
+                doubtful = np.triu(doubtful, 1)
+                np.fill_diagonal(block, np.where(finite[0][i], 0, np.nan))
+            if doubtful.any() and (doubtful := doubtful & finite[0][i, None] & finite[1][j]).any():
+                _mend(block, doubtful, reader, i, j)
+
+
+def _expand(products: Array, left: Array, right: Array) -> Array:
+    """Products to distances, given the rows' squares. Returns which cannot be trusted."""
+    limits = np.finfo(products.dtype)
+    left, right = (
+        np.where(squares < limits.max / 8, squares, np.nan).astype(products.dtype)
+        for squares in (left, right)
+    )
+    products *= -2
+    products += left[:, None]
+    products += right
+    doubtful: Array = ~(products > (_CLOSE * left + limits.tiny / limits.eps)[:, None])
+    np.sqrt(products, out=products)
+    return doubtful
+
+
+class _Reader:
+    """The rows as they were given. It remembers the last slab of each side."""
+
+    def __init__(self, left: Window, right: Window, work: DType) -> None:
+        self.sides, self.width, self.work = (left, right), left.shape[1], work
+        self.loaders = lru_cache(1)(load), lru_cache(1)(load)
+
+    def slabs(self, rows: slice, cols: slice) -> Iterator[tuple[Array, Array]]:
+        (left, right), (first, second) = self.sides, self.loaders
+        for slab in map(as_slice, cut(range(self.width), _SIDE)):
+            yield first(left[rows, slab], self.work), second(right[cols, slab], self.work)
+
+
+def _mend(distances: Array, doubtful: Array, reader: _Reader, rows: slice, cols: slice) -> None:
+    left = np.count_nonzero(doubtful)
+    while left >= _CROWD and reader.width > _NARROW:
+        settled = _settle_crowd(distances, doubtful, reader.slabs(rows, cols))
+        left = (left - settled) * (settled >= _CROWD)
+    down, across = np.nonzero(doubtful)
+    found = np.zeros(len(down))
+    for a, b in reader.slabs(rows, cols) if len(down) else ():
+        for some, _ in pieces((len(down), a.shape[1])):
+            differences = np.subtract(a[down[some]], b[across[some]], order="C")
+            found[some] = np.hypot(found[some], norms(differences)[1])
+    distances[down, across] = found
+    if not np.isfinite(distances[down, across]).all():
+        raise does_not_fit("A distance", distances.dtype)
+
+
+def _settle_crowd(distances: Array, doubtful: Array, slabs: Iterator[tuple[Array, Array]]) -> int:
+    """Around the row with the most doubtful pairs. Returns how many that has settled."""
+    anchor = np.count_nonzero(doubtful, axis=1).argmax()
+    across = np.flatnonzero(doubtful[anchor])
+    down = np.flatnonzero(doubtful[:, across].any(axis=1))
+    if np.count_nonzero(wanted := doubtful[crowd := np.ix_(down, across)]) < _CROWD:
+        return 0
+    found = np.zeros(wanted.shape, distances.dtype)
+    squares = [np.zeros(len(side)) for side in (down, across)]
+    differs = [np.zeros(len(side), bool) for side in (down, across)]
+    for a, b in slabs:
+        shifted = [np.subtract(side, a[anchor], order="C") for side in (a[down], b[across])]
+        CPU.gemm(shifted[0], shifted[1].T, found)
+        for total, flags, side in zip(squares, differs, shifted, strict=True):
+            total += np.vecdot(side, side)
+            flags |= side.any(axis=1)
+    settled = wanted & ~(_expand(found, *squares) & (differs[0][:, None] | differs[1]))
+    distances[crowd], doubtful[crowd] = np.where(settled, found, distances[crowd]), wanted ^ settled
+    return int(np.count_nonzero(settled))

@@ -1,0 +1,127 @@
+"""`tilerank.similarity_map`: how alike two images are at each pixel."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import isfinite
+from typing import Any, Unpack
+
+import numpy as np
+
+from tilerank.buffers import Array
+from tilerank.errors import ArgumentError, DTypeError, ShapeError
+from tilerank.pipelines.job import Job
+from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.similarity.metrics import metric_name
+from tilerank.pipelines.similarity.pixels import Colours, MapSource
+from tilerank.pipelines.stage import Target
+from tilerank.storage.destination import Destination
+from tilerank.storage.images.opening import open_image
+from tilerank.storage.images.pixels import Pixels
+from tilerank.storage.images.png import described_scale
+from tilerank.storage.paths import Location, StorageOptions
+from tilerank.storage.view import View
+from tilerank.units import count, format_shape
+
+Scale = tuple[float, float]
+
+
+def similarity_map(
+    a: Any,
+    b: Any,
+    metric: str = "dot",
+    *,
+    alpha: bool | None = None,
+    storage_options: StorageOptions = None,
+) -> SimilarityMap:
+    """The lazy H × W matrix of the "dot" product or "cosine" of two images' colours at each pixel.
+
+    An image is a file, or an array of H × W × C values. 8-bit and 16-bit values are scaled to 0..1.
+    Alpha is ignored: in an array, that is the last of four channels, unless `alpha` says otherwise.
+    """
+    name = metric_name(metric, ("dot", "cosine"))
+    x, y = (
+        _colours(open_image(image, f"the {which} image", storage_options), alpha)
+        for image, which in ((a, "first"), (b, "second"))
+    )
+    if x.pixels.shape != y.pixels.shape:
+        raise ShapeError(
+            f"The images differ in size: {x.pixels.name} is {format_shape(x.pixels.shape)} pixels "
+            f"(rows × columns), and {y.pixels.name} {format_shape(y.pixels.shape)}. Crop or "
+            "resize one."
+        )
+    if x.count != y.count and {x.count, y.count} != {1, 3}:
+        raise ShapeError(
+            f"The images differ in channels: {x.pixels.name} has {x.count} besides any alpha, and "
+            f"{y.pixels.name} {y.count}. Give both the same, or set alpha= (--alpha, --no-alpha)."
+        )
+    source = MapSource(x, y, name == "cosine")
+    source.note = f"{name} of {count(source.channels, 'channel')} at each pixel"
+    return SimilarityMap(View.of(source), 2)
+
+
+def _colours(pixels: Pixels, alpha: bool | None) -> Colours:
+    if pixels.dtype.kind == "c":
+        raise DTypeError(f"{pixels.name} is complex, so it is no image. Give real values.")
+    if alpha is None:
+        alpha = pixels.channels == 4 or (pixels.channels == 2 and pixels.dtype.kind == "u")
+    return Colours(
+        pixels, pixels.channels - bool(alpha and not pixels.is_picture and pixels.channels > 1)
+    )
+
+
+class SimilarityMap(Matrix):
+    """A `Matrix` that can also be saved as a picture."""
+
+    def save(
+        self,
+        dest: Location,
+        *,
+        overwrite: bool = False,
+        scale: Scale | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Matrix:
+        """As for any matrix, or to .png in 256 greys: then this map is returned, with its report.
+
+        `scale` is the values of black and white. By default they are the least and the greatest
+        that the metric can give, or where those are not known, that the map has.
+        """
+        destination = Destination.at(dest, options.get("storage_options"), png=True)
+        if destination.format != "png":
+            if scale is not None:
+                raise ArgumentError(
+                    f"{destination.path} is not a PNG, so it has no scale. Omit it."
+                )
+            return self._save(destination, overwrite, options)
+        source = self._expression.base
+        assert isinstance(source, MapSource)
+        destination.check_replaceable(overwrite)
+        scale = source.bounds or self._extremes(options) if scale is None else _checked(scale)
+        report = self._job(destination, options, scale=scale).save(overwrite)
+        notes = (*report.notes, described_scale(scale))
+        return SimilarityMap(self._expression, 2, replace(report, notes=notes))
+
+    def _extremes(self, options: RunOptions) -> Scale:
+        found: list[float] = []
+
+        def note(top: int, left: int, block: Array) -> None:
+            for row in block:
+                if len(finite := row[np.isfinite(row)]):
+                    found.extend([float(finite.min()), float(finite.max())])
+
+        Job(self._expression, Target(self.dtype, "memory"), Options.parse(**options)).stream(note)
+        low, high = min(found, default=0.0), max(found, default=0.0)
+        return (low, high) if low < high else (min(low, 0.0), max(high, 0.0) + (low == 0))
+
+
+def _checked(scale: Any) -> Scale:
+    try:
+        low, high = map(float, scale)
+    except (TypeError, ValueError):
+        low = high = 0.0
+    if not (low < high and isfinite(high - low)):
+        raise ArgumentError(
+            f"scale={scale!r} cannot be used. Give the value of black, and a greater one for white."
+        )
+    return low, high

@@ -1,0 +1,161 @@
+"""What a search has found, read back from its parts in the order of the result."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, Shape
+from tilerank.pipelines.similarity.records import STRETCH, Stored
+from tilerank.pipelines.similarity.scan import by_row
+from tilerank.storage.grid import as_slice, overlaps
+from tilerank.storage.source import ReadProfile, Source
+
+_BAND = 4 * STRETCH
+_INDEX = np.dtype("i8")
+
+
+class Matches(ABC):
+    """A table of records. Without parts, it serves only for planning."""
+
+    shape: Shape
+    record: DType
+    arrays: dict[str, str]
+    """The field behind each array of the result."""
+    ndim: int
+
+    @property
+    def memory(self) -> int:
+        """What reading a band holds."""
+        return 128 * max(_BAND, self.shape[1] + STRETCH)
+
+    @property
+    def band(self) -> int:
+        return max(1, _BAND // self.shape[1])
+
+    def dtype(self, array: str) -> DType:
+        return self.record["score"] if array == "scores" else _INDEX
+
+    @abstractmethod
+    def read(self, rows: range) -> Array:
+        """At most a band of consecutive rows."""
+
+    @abstractmethod
+    def columns(self, rows: range, records: Array) -> dict[str, Array]:
+        """Those rows as columns of text, with a line for each record."""
+
+    def bands(self, rows: range) -> Iterator[range]:
+        """Ranges without a step that together hold those rows."""
+        for _, _, some in overlaps(rows, self.band):
+            yield range(rows[some][0], rows[some][-1] + 1)
+
+
+@dataclass
+class Neighbours(Matches):
+    """Each row's best, merged from those that each tile of its rows has kept."""
+
+    shape: Shape
+    record: DType
+    sign: int
+    kept: int
+    """One more than the result has, if the row itself is to be left out."""
+    candidates: int
+    tile: Shape
+    triangle: bool
+    parts: dict[tuple[int, int], Stored] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.arrays, self.ndim = {"indices": "index", "scores": "score"}, 2
+
+    def read(self, rows: range) -> Array:
+        best = np.concatenate([self._merged(*cell[:2]) for cell in overlaps(rows, self.tile[0])])
+        if self.kept == self.shape[1]:
+            return best
+        others = best["index"] != np.arange(rows.start, rows.stop)[:, None]
+        others[others.all(axis=1), -1] = False
+        found: Array = best[others].reshape(len(rows), -1)
+        return found
+
+    def columns(self, rows: range, records: Array) -> dict[str, Array]:
+        down, rank = np.indices(records.shape).reshape(2, -1)
+        match, score = records["index"].ravel(), records["score"].ravel()
+        return {"row": down + rows.start, "rank": rank + 1, "match": match, "score": score}
+
+    def _merged(self, stripe: int, rows: range) -> Array:
+        """From left to right, so that a stable sort gives ties to the lower index."""
+        (height, width), best = self.tile, np.empty((len(rows), 0), self.record)
+        top = stripe * height
+        for left in range(0, self.candidates, width):
+            k, is_mirror = (
+                min(self.kept, width, self.candidates - left),
+                self.triangle and left < top,
+            )
+            part = self.parts[(left, top) if is_mirror else (top, left)]
+            start = len(part) - k * min(height, self.shape[0] - top) if is_mirror else 0
+            more = part.read(start + rows.start * k, start + rows.stop * k).reshape(-1, k)
+            best = np.concatenate([best, more], axis=1)
+            if left:
+                order = np.argsort(self.sign * best["score"], axis=1, kind="stable")
+                best = np.take_along_axis(best, order[:, : self.kept], 1)
+        return best
+
+
+class Pairs(Matches):
+    """In row-major order. Each strip is the parts of some rows, from left to right."""
+
+    def __init__(self, record: DType, strips: Sequence[Sequence[Stored]], sorting: int) -> None:
+        self.record, self.strips, self.sorting = record, strips, sorting
+        self.starts = np.array([*accumulate((sum(map(len, s)) for s in strips), initial=0)])
+        self.shape, self.ndim = (int(self.starts[-1]), 1), 1
+        self.arrays = {"rows": "row", "columns": "column", "scores": "score"}
+        self.last: tuple[int, Array] | None = None
+
+    @property
+    def memory(self) -> int:
+        return super().memory + self.sorting
+
+    def read(self, rows: range) -> Array:
+        first, last = self.starts.searchsorted([rows[0], rows[-1]], "right") - 1
+        found = []
+        for number, start in enumerate(self.starts[first : last + 1].tolist(), first):
+            strip = self.strips[number]
+            wanted = max(0, rows.start - start), min(rows.stop - start, sum(map(len, strip)))
+            if len(strip) == 1:
+                found.append(strip[0].read(*wanted))
+            else:
+                found.append(self._sorted(number)[slice(*wanted)].copy())
+        return np.concatenate(found)[:, None]
+
+    def columns(self, rows: range, records: Array) -> dict[str, Array]:
+        row, match, score = (records[name].ravel() for name in self.arrays.values())
+        return {"row": row, "match": match, "score": score}
+
+    def _sorted(self, number: int) -> Array:
+        if not (last := self.last) or last[0] != number:
+            last = self.last = None
+            parts = self.strips[number]
+            last = self.last = number, by_row(np.concatenate([p.read(0, len(p)) for p in parts]))
+        return last[1]
+
+
+class Field(Source):
+    """One array of the result, which an ordinary copy can store."""
+
+    def __init__(self, matches: Matches, array: str, origin: str) -> None:
+        self.matches, self.field, self.origin = matches, matches.arrays[array], origin
+        self.shape, self.dtype = matches.shape, matches.dtype(array)
+        self.name, self.key = f"the {array}", (id(matches), array)
+        width = self.shape[1]
+        self.profile = ReadProfile(
+            (1, width), (matches.band, width), overhead=matches.memory, byte_seconds=10e-9
+        )
+
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        for band in self.matches.bands(rows):
+            values = self.matches.read(band)[self.field][:: rows.step, as_slice(cols)]
+            out[rows.index(band.start) :][: len(values)] = values
+
+    def identity(self) -> str:
+        return f"{self.origin}:{self.field}"

@@ -1,0 +1,63 @@
+"""`tilerank.similarity`: the lazy matrix of a metric between rows."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tilerank.errors import DTypeError, ShapeError
+from tilerank.pipelines.expression import Expression, Product, nesting
+from tilerank.pipelines.matrix import Matrix, open
+from tilerank.pipelines.options import Options
+from tilerank.pipelines.similarity.metrics import METRICS, metric_name
+from tilerank.storage.source import numeric_dtype
+from tilerank.storage.view import View
+from tilerank.units import count
+
+
+def similarity(
+    X: Any, Y: Any = None, metric: str = "cosine", *, dtype: DTypeLike | None = None
+) -> Matrix:
+    """The lazy matrix of `metric` between each row of X and each row of Y, which defaults to X.
+
+    The metrics are "dot", "cosine", "correlation", "covariance" and "euclidean". The operands are
+    anything that `open` takes, and a vector is one row. `dtype` is float32 for operands of half or
+    single precision, and otherwise float64.
+    """
+    comparison, x = METRICS[name := metric_name(metric)], _rows(open(X), "X")
+    y = x if Y is None or Y is X else _rows(open(Y), "Y")
+    if x.shape[1] != y.shape[1]:
+        raise ShapeError(
+            f"The rows of X have {count(x.shape[1], 'value')}, and those of Y {y.shape[1]:,}. "
+            "Rows are compared with rows: give both the same width, or transpose them with .T "
+            "(--transpose)."
+        )
+    if x.shape[1] < (least := 2 if comparison and comparison.centred else 1):
+        raise ShapeError(
+            f"Rows of {count(x.shape[1], 'value')} have no {name}: that takes {least} or more. "
+            "To compare columns, transpose with .T (--transpose)."
+        )
+    is_single = all(side.dtype.kind == "f" and side.dtype.itemsize <= 4 for side in (x, y))
+    result = np.dtype("f4" if is_single else "f8") if dtype is None else numeric_dtype(dtype)
+    if result.kind != "f":
+        raise DTypeError(f"Scores cannot be {result}. Use float16, float32 or float64.")
+    return Matrix(View.of(Product(x, y.T, result, True, nesting(x, y), comparison, True)), 2)
+
+
+def opened_similarity(X: Any, Y: Any, metric: str, options: Options) -> tuple[Expression, str]:
+    """With the metric's name, for a call that has options of its own for the paths."""
+    name = metric_name(metric)
+    opened = partial(open, progress=options.progress, storage_options=options.storage_options)
+    return similarity(opened(X), None if Y is None or Y is X else opened(Y), name)._expression, name
+
+
+def _rows(matrix: Matrix, name: str) -> Expression:
+    if not matrix.ndim:
+        raise ShapeError(f"{name} is a scalar, so it has no rows. Give a matrix or a vector.")
+    if matrix.dtype.kind == "c":
+        raise DTypeError(
+            f"{name} is complex, and the metrics are for real rows. Put the real and imaginary "
+            "parts side by side, or multiply with @."
+        )
+    return matrix._expression if matrix.ndim == 2 else matrix._expression.T

@@ -1,0 +1,71 @@
+"""Each metric as steps around a product: how rows are prepared, and how scores are finished."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, pieces
+from tilerank.errors import ArgumentError
+from tilerank.pipelines.casting import does_not_fit
+from tilerank.pipelines.product.comparison import Finish
+from tilerank.pipelines.similarity import distances
+from tilerank.pipelines.similarity.rows import MEASURED, ROW_BYTES, Rows
+from tilerank.storage.view import Window
+from tilerank.units import MiB
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    centred: bool = False
+    scaled: bool = False
+    is_distance: bool = False
+
+    def around(self, left: Window, right: Window, work: DType) -> tuple[Window, Window, Finish]:
+        origin = distances.central_point(right.T, work) if self.is_distance else None
+        y = Rows(right.T, work, self.centred, self.scaled, origin)
+        x = y if left == right.T else Rows(left, work, self.centred, self.scaled, origin)
+        finish = _to_cosines if self.scaled else _to_covariances
+        finish = distances.to_distances if self.is_distance else finish
+        return left.over(x), right.over(y), partial(finish, x, y)
+
+    def memory(self, lines: Any, inner: int, work: DType, threads: int) -> Any:
+        held = lines * ROW_BYTES + np.minimum(MEASURED, lines * float(inner)) * work.itemsize
+        if self.is_distance:
+            held = held + inner * work.itemsize + threads * distances.MEMORY
+        return held + threads * 2 * MiB
+
+
+METRICS = {
+    "dot": None,
+    "cosine": Metric("cosine", scaled=True),
+    "correlation": Metric("correlation", centred=True, scaled=True),
+    "covariance": Metric("covariance", centred=True),
+    "euclidean": Metric("euclidean", is_distance=True),
+}
+
+
+def metric_name(metric: object, known: Collection[str] = METRICS) -> str:
+    if not isinstance(metric, str) or metric.lower() not in known:
+        raise ArgumentError(f"metric={metric!r} is unknown here. Use {', '.join(known)}.")
+    return metric.lower()
+
+
+def _to_cosines(x: Rows, y: Rows, values: Array, rows: slice, cols: slice, diagonal: bool) -> None:
+    np.clip(values, -1, 1, out=values)
+    if diagonal:
+        np.fill_diagonal(values, np.where(x.norms[rows] > 0, 1, values.diagonal()))
+
+
+def _to_covariances(
+    x: Rows, y: Rows, values: Array, rows: slice, cols: slice, diagonal: bool
+) -> None:
+    left, right = x.norms[rows], y.norms[cols]
+    if np.fmax.reduce(left) * np.fmax.reduce(right) > np.finfo(values.dtype).max / 2:
+        for i, j in pieces(values.shape):
+            if (~np.isfinite(values[i, j]) & ~np.isnan(left[i, None] + right[j])).any():
+                raise does_not_fit("A sum of products", values.dtype)
+    values /= x.raw.shape[1] - 1

@@ -1,0 +1,109 @@
+"""`tilerank.top_k`: each row's best matches, without the matrix of all scores."""
+
+from dataclasses import dataclass
+from typing import Any, Unpack, overload
+
+from tilerank.buffers import Array
+from tilerank.errors import ArgumentError
+from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.planner import Planner
+from tilerank.pipelines.product.source import ProductSource
+from tilerank.pipelines.report import Report
+from tilerank.pipelines.similarity.matches import Neighbours
+from tilerank.pipelines.similarity.matrix import opened_similarity
+from tilerank.pipelines.similarity.records import Stored, record_dtype
+from tilerank.pipelines.similarity.scan import KeepBest
+from tilerank.pipelines.similarity.search import Search
+from tilerank.pipelines.similarity.tiling import plan_best
+from tilerank.pipelines.stage import PartStage, Tiling
+from tilerank.storage.paths import Location
+from tilerank.units import count, whole_number
+
+
+@overload
+def top_k(
+    X: Any,
+    Y: Any = None,
+    k: int = 10,
+    metric: str = "cosine",
+    *,
+    include_self: bool = False,
+    dest: None = None,
+    **options: Unpack[RunOptions],
+) -> tuple[Array, Array]: ...
+@overload
+def top_k(
+    X: Any,
+    Y: Any = None,
+    k: int = 10,
+    metric: str = "cosine",
+    *,
+    include_self: bool = False,
+    dest: Location,
+    overwrite: bool = False,
+    **options: Unpack[RunOptions],
+) -> Report: ...
+def top_k(
+    X: Any,
+    Y: Any = None,
+    k: int = 10,
+    metric: str = "cosine",
+    *,
+    include_self: bool = False,
+    dest: Location | None = None,
+    overwrite: bool = False,
+    **options: Unpack[RunOptions],
+) -> tuple[Array, Array] | Report:
+    """For each row of X, the indices and scores of the best k rows of Y, best first.
+
+    The best are the highest, or for "euclidean" the nearest. Equal scores go to the lower index,
+    and NaN comes last. If Y is X, as by default, a row is not its own match unless `include_self`.
+    With `dest`, a Zarr group or a table such as .csv is written instead, and its report returned.
+    """
+    parsed, k = Options.parse(**options), whole_number(k, "k")
+    search = _Nearest(*opened_similarity(X, Y, metric, parsed), parsed, k, bool(include_self))
+    if k > (candidates := max(0, search.scores.shape[1] - search.leaves_out)):
+        raise ArgumentError(
+            f"k={k:,} is more than the {count(candidates, 'candidate')} that each row has"
+            f"{', itself left out' * search.leaves_out}. Give a smaller k (--top-k)."
+        )
+    if dest is not None:
+        return search.save(dest, overwrite)
+    indices, scores = search.compute()
+    return indices, scores
+
+
+@dataclass
+class _Nearest(Search):
+    k: int
+    include_self: bool
+
+    @property
+    def leaves_out(self) -> bool:
+        return self.meets_itself and not self.include_self
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return {
+            "kind": "neighbours",
+            "metric": self.metric,
+            "k": self.k,
+            "self_left_out": self.leaves_out,
+        }
+
+    def plan(self, source: ProductSource, planner: Planner) -> tuple[PartStage, Neighbours]:
+        record = record_dtype(["index"], source.shape, source.dtype)
+        stage = plan_best(source, self.k + self.leaves_out, record, self.sign, planner.free())
+        return stage, self._neighbours(stage)
+
+    def run(self, stage: PartStage) -> Neighbours:
+        found = self._neighbours(stage)
+        found.parts = {part.corner: part for part in Stored.each(self.scan(stage), found.record)}
+        return found
+
+    def _neighbours(self, stage: PartStage) -> Neighbours:
+        (m, n), tiling, kernel = self.scores.shape, stage.tiling, stage.kernel
+        assert isinstance(tiling, Tiling)
+        assert isinstance(kernel, KeepBest)
+        shape, kept = (m, self.k), kernel.k
+        return Neighbours(shape, kernel.record, self.sign, kept, n, tiling.tile, tiling.triangle)

@@ -1,0 +1,150 @@
+"""Tasks that pass over a tile of scores, block by block, and keep only what is asked for."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, allocate, carve, pieces
+from tilerank.cluster.device import Device
+from tilerank.cluster.executor import Tick
+from tilerank.pipelines.product.kernel import Multiply
+from tilerank.pipelines.product.source import ProductSource
+from tilerank.pipelines.similarity.best import Best, positions
+from tilerank.pipelines.similarity.records import part_of, unstored
+from tilerank.pipelines.stage import Tile
+from tilerank.storage.grid import as_slice, cut
+from tilerank.storage.parts import Part
+from tilerank.storage.view import Window
+
+_PIECE_SIDE = 1024
+
+
+@dataclass(frozen=True)
+class Scan:
+    product: Multiply
+    """A block has the rows and columns of its panels, and is lent in its pieces."""
+    triangle: bool
+    """Whether X meets itself, and pieces under the diagonal are left out."""
+
+    def __call__(
+        self,
+        window: Window,
+        tile: Tile,
+        device: Device,
+        tick: Tick,
+        visit: Callable[[Tile, Array], None],
+    ) -> None:
+        """Each row meets its columns in ascending order, and each column its rows."""
+        source = window.base
+        assert isinstance(source, ProductSource)
+        work = sum(block.work for block in self._blocks(tile))
+        for block in self._blocks(tile):
+            rows, cols, share = block.rows, block.cols, block.work / work
+            operands = source.left[as_slice(rows), :], source.right[:, as_slice(cols)]
+            lend = self.product(
+                operands,
+                block.symmetry == "diagonal",
+                device,
+                lambda fraction, share=share: tick(fraction * share),  # type: ignore[misc]
+            )
+            assert callable(lend)
+            for piece in self._pieces(block):
+                with lend(piece) as scores:
+                    place = rows[as_slice(piece.rows)], cols[as_slice(piece.cols)]
+                    visit(Tile(*place, symmetry=piece.symmetry), scores)
+            del lend, scores  # The next block needs their memory.
+
+    def _blocks(self, tile: Tile) -> Iterator[Tile]:
+        for rows in cut(tile.rows, self.product.panels.rows):
+            cols = tile.cols
+            if self.triangle and cols.start <= rows.start:
+                yield Tile(rows, rows, symmetry="diagonal")
+                cols = range(rows.stop, cols.stop)
+            yield from (Tile(rows, some) for some in cut(cols, self.product.panels.cols))
+
+    def _pieces(self, block: Tile) -> Iterator[Tile]:
+        size, is_diagonal = self.product.panels.piece, block.symmetry == "diagonal"
+        height = min(len(block.rows), _PIECE_SIDE, int(size**0.5))
+        for rows in cut(range(len(block.rows)), height):
+            if is_diagonal:
+                yield Tile(rows, rows, symmetry="diagonal")
+            cols = range(rows.stop if is_diagonal else 0, len(block.cols))
+            yield from (Tile(rows, some) for some in cut(cols, size // height))
+
+
+@dataclass(frozen=True)
+class KeepBest:
+    """Its part has the best of each row of the tile, and if that is mirrored, of each column."""
+
+    scan: Scan
+    k: int
+    record: DType
+    sign: int
+
+    def __call__(self, window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
+        def best(own: range, others: range) -> Best:
+            return Best(len(own), min(self.k, len(others)), self.record, self.sign)
+
+        sides = [best(tile.rows, tile.cols)]
+        sides += [best(tile.cols, tile.rows)] if tile.symmetry == "mirrored" else []
+
+        def visit(piece: Tile, scores: Array) -> None:
+            top, left = piece.rows.start, piece.cols.start
+            sides[0].offer(top - tile.rows.start, left, scores)
+            if self.scan.triangle and piece.symmetry != "diagonal":
+                sides[-1].offer(left - tile.cols.start, top, scores.T)
+
+        self.scan(window, tile, device, tick, visit)
+        sizes = [len(side.keys) * side.k for side in sides]
+        records = carve(allocate(sum(sizes) * self.record.itemsize), (sum(sizes),), self.record)
+        for side, own in zip(sides, np.split(records, sizes[:1]), strict=False):
+            side.write(own.reshape(-1, side.k))
+        return part_of(records)
+
+
+class _TooManyError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class KeepPairs:
+    """Its part has the tile's pairs in row-major order, unless they exceed the capacity."""
+
+    scan: Scan
+    threshold: float
+    """A value of the scores' dtype."""
+    record: DType
+    sign: int
+    capacity: int
+
+    def __call__(self, window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
+        room = min(self.capacity, len(tile.rows) * len(tile.cols))
+        records = carve(allocate(room * self.record.itemsize), (room,), self.record)
+        count = seen = 0
+
+        def visit(piece: Tile, scores: Array) -> None:
+            nonlocal count, seen
+            hits = scores <= self.threshold if self.sign > 0 else scores >= self.threshold
+            hits = np.triu(hits, 1) if piece.symmetry == "diagonal" else hits
+            seen, start = seen + hits.size, count
+            if (count := count + int(np.count_nonzero(hits))) > room:
+                raise _TooManyError
+            for i, j in pieces(hits.shape, hits.size if count - start < 2**16 else 2**16):
+                down, across = positions(hits[i, j])
+                found, start = records[start : start + len(down)], start + len(down)
+                found["row"], found["score"] = (
+                    down + piece.rows[i.start],
+                    scores[i, j][down, across],
+                )
+                found["column"] = across + piece.cols[j.start]
+
+        try:
+            self.scan(window, tile, device, tick, visit)
+        except _TooManyError:
+            return unstored(max(count, count * len(tile.rows) * len(tile.cols) // seen))
+        return part_of(by_row(records[:count]))
+
+
+def by_row(records: Array) -> Array:
+    return np.take(records, np.argsort(records["row"], kind="stable"))

@@ -1,0 +1,218 @@
+"""A search from plan to result: scan the scores, and deliver what was kept."""
+
+from __future__ import annotations
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilerank.buffers import Array
+from tilerank.errors import ArgumentError
+from tilerank.pipelines.copying import plan_copy
+from tilerank.pipelines.costs import NoRoomError
+from tilerank.pipelines.expression import Expression, Product, digest, labels, paths
+from tilerank.pipelines.options import Options
+from tilerank.pipelines.planner import Planner, fit
+from tilerank.pipelines.product.source import ProductSource
+from tilerank.pipelines.report import Report
+from tilerank.pipelines.similarity.matches import Field, Matches
+from tilerank.pipelines.stage import PartStage, Stage, Target
+from tilerank.pipelines.work import Work
+from tilerank.storage.destination import Destination
+from tilerank.storage.group import FORMAT_VERSION, write_group
+from tilerank.storage.journal import CHUNKS
+from tilerank.storage.labels import write_labels
+from tilerank.storage.parts import Parts
+from tilerank.storage.paths import Location, Place
+from tilerank.storage.view import View
+from tilerank.storage.workspace import Record
+from tilerank.units import MiB
+
+_TEXT_MEMORY = 24 * MiB
+_LINES = 2**14
+
+
+@dataclass
+class Search(ABC):
+    """A subclass says what is kept."""
+
+    scores: Expression
+    metric: str
+    options: Options
+
+    def __post_init__(self) -> None:
+        self.work, self.sign = (
+            Work(self.options, self.scores),
+            1 if self.metric == "euclidean" else -1,
+        )
+        self.found: list[Parts] = []
+
+    @property
+    def meets_itself(self) -> bool:
+        product = self.scores.base
+        return isinstance(product, Product) and product.left == product.right.T
+
+    @property
+    @abstractmethod
+    def about(self) -> dict[str, Any]:
+        """Its kind, and all that decides the result besides the operands."""
+
+    @abstractmethod
+    def plan(self, source: ProductSource, planner: Planner) -> tuple[PartStage, Matches]:
+        """The first scan, and the largest result. It may be called again under another limit."""
+
+    @abstractmethod
+    def run(self, stage: PartStage) -> Matches:
+        """By `scan`, as often as it takes."""
+
+    def scan(self, stage: PartStage) -> Parts:
+        self.planner.include(stage)
+        self.work.add([stage])
+        self.found.append(self.work.runner.keep(stage))
+        return self.found[-1]
+
+    def compute(self) -> list[Array]:
+        """The arrays of the result, which are outside the memory limit."""
+        find = self._planned(None)
+        with self.work.temporary():
+            matches = find()
+            arrays = [np.empty(matches.shape, matches.dtype(name)) for name in matches.arrays]
+            for rows, records in self._read(matches):
+                for array, field in zip(arrays, matches.arrays.values(), strict=True):
+                    array[rows.start : rows.stop] = records[field]
+        return arrays
+
+    def save(self, dest: Location, overwrite: bool) -> Report:
+        destination = Destination.at(dest, self.options.storage_options)
+        if destination.format == "npy" or destination.path.suffix.lower() == ".bllr":
+            raise ArgumentError(
+                f"The {self.about['kind']} are several arrays, which {destination.path} cannot "
+                "hold. Use .zarr or .csv."
+            )
+        destination.check_apart_from(paths(self.scores), self.options.scratch)
+        if destination.format == "text":
+            import_module("tilerank.storage.text.matches")  # The plan must count Arrow's memory.
+        deliver = (
+            self._store if destination.format == "zarr" else partial(self._export, destination)
+        )
+
+        def prepare() -> Callable[[], Place]:
+            find = self._planned(destination)
+            return lambda: deliver(find())
+
+        options = digest(self.about, destination.format, destination.delimiter)
+        asked = Record(options, list(self.scores.shape), self.scores.dtype.name)
+        ran = self.work.commit(destination, overwrite, asked, prepare)
+        plan = self.planner.plan(f"the {self.about['kind']} by {self.metric}")
+        return self.work.report(destination.path, plan, ran)
+
+    def _planned(self, destination: Destination | None) -> Callable[[], Matches]:
+        """Reads nothing. Refuses a memory limit under which any stage would not fit."""
+        form = destination and destination.format
+
+        def attempt(planner: Planner) -> tuple[Planner, PartStage]:
+            stage, largest = self._first_scan(planner)
+            trial = replace(planner, stages=[*planner.stages, stage])
+            if form == "zarr":
+                self._copies(largest, trial)
+                return planner, stage
+            held = largest.memory
+            if form == "text":
+                named = (self.scores.shape[a] for a in (0, 1) if labels(self.scores, a) is not None)
+                held += _TEXT_MEMORY + 9 * sum(named)
+            if held > (here := trial.free(on_driver=True)).budget:
+                raise NoRoomError
+            planner.peak = max(planner.peak, here.baseline + here.kept + held)
+            return planner, stage
+
+        resources = self.work.resources(destination.path if destination else None, computes=True)
+        self.planner, first = fit(attempt, self.scores, *resources)
+
+        def find() -> Matches:
+            self.work.store_all(self.planner.stages)
+            return self.run(first)
+
+        return find
+
+    def _first_scan(self, planner: Planner) -> tuple[PartStage, Matches]:
+        """Over the operands as they are, or over copies if that pays."""
+        source, options = planner.lazy_product(self.scores), []
+        for staged in (False, True):
+            trial = replace(planner, stages=list(planner.stages))
+            with suppress(NoRoomError):
+                if staged:
+                    x = trial.staged(source.left)
+                    y = x if source.symmetric else trial.staged(source.right.T)
+                    source = ProductSource(x, y.T, source.dtype, source.kernel.comparison)
+                stage, _ = self.plan(source, trial)
+                seconds = sum(each.cost.seconds for each in (*trial.stages, stage))
+                options.append((seconds * (1 + 0.25 * staged), trial, source))
+        if not options:
+            raise NoRoomError
+        _, trial, source = min(options, key=lambda option: option[0])
+        planner.stages, planner.peak = trial.stages, trial.peak
+        return self.plan(source, planner)
+
+    def _copies(self, matches: Matches, planner: Planner) -> dict[str, Stage]:
+        origin = digest([parts.checksums for parts in self.found])
+        return {
+            name: plan_copy(
+                f"write {name}",
+                View.of(Field(matches, name, origin)),
+                Target(matches.dtype(name), ndim=matches.ndim),
+                planner.free(),
+            )
+            for name in matches.arrays
+        }
+
+    def _store(self, matches: Matches) -> Place:
+        stages, manifests = self._copies(matches, self.planner), {}
+        folder = self.work.add(list(stages.values()), final=True)[-1] / CHUNKS
+        for name, stage in stages.items():
+            self.planner.include(stage)
+            (folder / name).create()
+            manifest = self.work.runner.store(stage, folder / name)
+            named = [labels(self.scores, 0)] if matches.ndim == 2 else []
+            manifests[name] = replace(manifest, labels=write_labels(folder / name, named))
+        fields = {"format": FORMAT_VERSION, **self.about, "shape": self.scores.shape}
+        write_group(folder, fields, manifests)
+        return folder.path
+
+    def _export(self, destination: Destination, matches: Matches) -> Place:
+        from tilerank.storage.text.matches import MatchWriter, Names
+
+        delimiter, names = destination.delimiter.encode(), dict[str, Names]()
+
+        def write(file: Any) -> None:
+            with ExitStack() as stack:
+                for axis, column in enumerate(("row", "match")):
+                    if axis and self.meets_itself and names:
+                        names[column] = names["row"]
+                    elif (found := labels(self.scores, axis)) is not None:
+                        spool = tempfile.TemporaryFile(dir=Path(file.name).parent)  # noqa: SIM115
+                        names[column] = Names(found, delimiter, stack.enter_context(spool))
+                nothing = matches.columns(range(0), np.empty((0, 1), matches.record))
+                writer = MatchWriter(file, delimiter, nothing, names)
+                for rows, records in self._read(matches):
+                    columns = matches.columns(rows, records)
+                    for start in range(0, records.size, _LINES):
+                        writer.write({n: c[start : start + _LINES] for n, c in columns.items()})
+
+        return self.work.export(self.work.result_folder(), write)
+
+    def _read(self, matches: Matches) -> Iterator[tuple[range, Array]]:
+        runner, rows = self.work.runner, range(matches.shape[0])
+        runner.doing, runner.watcher = "merge", None
+        with runner.progress.stage("merge", len(rows), 0, " rows") as advance:
+            for band in matches.bands(rows):
+                runner.check()
+                yield band, matches.read(band)
+                advance(len(band))

@@ -1,0 +1,246 @@
+"""Choose the blocks and tiles of a scan. Arithmetic only: no I/O.
+
+A block is one call of the product's kernel, so its size decides what is read. A tile is the blocks
+of one task, and decides the balance of the load and how much is left to merge.
+"""
+
+from collections.abc import Iterator, Sequence, Sized
+from dataclasses import dataclass, replace
+from heapq import heapreplace
+from itertools import islice
+from math import log2
+
+from tilerank.buffers import DType, Shape
+from tilerank.cluster.budget import Resources
+from tilerank.cluster.gpu.processor import Gpu
+from tilerank.pipelines import costs
+from tilerank.pipelines.product.comparison import passes
+from tilerank.pipelines.product.panels import Panels
+from tilerank.pipelines.product.source import ProductSource
+from tilerank.pipelines.similarity.best import selecting_memory, slots
+from tilerank.pipelines.similarity.scan import KeepBest, KeepPairs, Scan
+from tilerank.pipelines.stage import Cost, PartKernel, PartStage, Schedule, Tile, Tiling
+from tilerank.storage.grid import ceil_div, cut, round_up
+from tilerank.storage.view import View, Window
+from tilerank.units import GiB, KiB, MiB, count, format_shape
+
+MOST_TILES = 4096
+"""Of a stage, unless memory allows no larger ones."""
+
+_SIDES = (4096, 2048, 1024, 256, 32, 4, 1)
+_CAPACITIES = (2**21, 2**18, 2**15)
+_NARROWEST = 256
+"""Of a block or a panel, since only a large k calls for smaller ones, and those are of few rows."""
+_PIECE = 2**20
+_PANEL = 2**22
+_BLOCK_SECONDS = 1e-3
+_SCORE_SECONDS = 1.5e-9
+_FLOP_SECONDS = 1e-11
+_CANDIDATE_SECONDS = 60e-9
+
+Strip = tuple[Tile, ...]
+"""Tiles of the same rows, from left to right."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """One way to pass over the scores, and what that takes."""
+
+    source: ProductSource
+    resources: Resources
+    scan: Scan
+    at_once: int
+
+    @staticmethod
+    def each(
+        source: ProductSource, resources: Resources, triangle: bool, found: Sized
+    ) -> Iterator["Blocks"]:
+        """From the largest, until well past the first for which the caller has `found` a plan."""
+        (m, n), inner = source.shape, source.left.shape[1]
+        before, further = len(found), 2
+        for side in _SIDES:
+            if (further := further - (len(found) > before)) < 0 or (side < 256 and further < 2):
+                return
+            rows = _side(source.left, side)
+            depth = min(inner, max(_NARROWEST, min(_PANEL // side, side * side // rows)))
+            cols = _side(
+                source.right.T, max(side, min(side * side // rows, _PANEL // depth), _NARROWEST)
+            )
+            piece = min(_PIECE, max(rows * cols, rows * rows, max(rows, cols) * depth))
+            product = replace(source.kernel, panels=Panels(rows, depth, cols, False, piece))
+            for at_once in costs.task_counts(resources):
+                yield Blocks(source, resources, Scan(product, triangle), at_once if m * n else 1)
+
+    @property
+    def shape(self) -> Shape:
+        return self.scan.product.panels.rows, self.scan.product.panels.cols
+
+    @property
+    def slots(self) -> int:
+        return self.at_once * self.resources.workers
+
+    def stage(
+        self, kernel: PartKernel, tiles: Tiling | tuple[Tile, ...], held: int, more: float
+    ) -> PartStage | None:
+        """If it fits, when each task holds so much besides, and all take so many more seconds."""
+        source, resources, (rows, cols) = self.source, self.resources, self.shape
+        product, inner = self.scan.product, source.left.shape[1]
+        panels, itemsize = product.panels, product.arithmetic.work.itemsize
+        lines, at_once = rows + cols, max(1, min(self.at_once, len(tiles)))
+        arrays = (rows * max(rows * self.scan.triangle, cols) + lines * panels.depth) * itemsize
+        packed = min(panels.depth, 448) * lines * itemsize + 3 * MiB
+        profiles = source.left.base.profile, source.right.base.profile
+        held += max(p.memory for p in profiles) + costs.request_memory(resources) + 2 * MiB
+        held += 2 * panels.piece * itemsize if resources.gpu else arrays
+        held += packed + product.memory(lines, inner, 1)
+        memory = at_once * held + int(costs.bookkeeping(len(tiles), 0, resources))
+        on_card = arrays + 2 * lines * itemsize + 8 * KiB
+        if not costs.fits(resources, memory, at_once * on_card):
+            return None
+
+        areas, (read, seconds) = [*map(self._area, islice(tiles, 16 * self.slots))], self._reading()
+        if isinstance(tiles, Tiling):
+            scores = tiles.shape[0] * (
+                (tiles.shape[1] + 1) / 2 if tiles.triangle else tiles.shape[1]
+            )
+        else:
+            scores = sum(map(self._area, tiles))
+        part = scores / max(1, source.shape[0] * source.shape[1])
+        seconds = seconds * part + more + scores / (rows * cols) * _BLOCK_SECONDS
+        seconds += scores * (_SCORE_SECONDS + inner * itemsize / 2 * _FLOP_SECONDS)
+        each = seconds / max(1.0, scores)
+        busiest = each * (_longest_share(areas, self.slots) + (scores - sum(areas)) / self.slots)
+        price = costs.duration(busiest, each * max(areas, default=0), read * part, 0, 1)
+        price += len(tiles) / self.slots * 2 * _BLOCK_SECONDS
+        retained = at_once * (packed + max(p.retained for p in profiles))
+        cost = Cost(memory, int(read * part), float(price), int(2 * scores * inner), retained)
+        schedule = Schedule(at_once)
+        if gpu := resources.gpu:
+            rounds = gpu.tf32 and product.arithmetic.may_round
+            share = Gpu(on_card, gpu.limit, at_once, panels.piece * itemsize, 2 * at_once, rounds)
+            schedule = replace(schedule, processor=share)
+        notes = [f"blocks of {format_shape(self.shape)} scores in {product.arithmetic.work}"]
+        notes += ["X meets itself, so each pair is computed once"] * self.scan.triangle
+        first = next(iter(tiles), Tile(range(0), range(0)))
+        tile, window = (len(first.rows), len(first.cols)), View.of(source)
+        return PartStage(
+            "search", kernel, window, tiles, tile, schedule, cost, tuple(notes), kernel
+        )
+
+    def _area(self, tile: Tile) -> float:
+        meets = self.scan.triangle and tile.cols.start <= tile.rows.start
+        return len(tile.rows) * (len(tile.cols) - meets * (len(tile.rows) - 1) / 2)
+
+    def _reading(self) -> tuple[float, float]:
+        """Bytes and seconds for all the scores."""
+        source, (rows, cols), product = self.source, self.shape, self.scan.product
+        slabs = source.left.shape[1], product.panels.depth
+        a = costs.read_cost(source.left, (rows, rows), slabs)
+        b = costs.read_cost(source.right, slabs, (cols, cols))
+        down, along = ceil_div(source.shape[0], rows), ceil_div(source.shape[1], cols)
+        times = passes(product.comparison, *slabs)
+        read, seconds = (times * float(x * along + y * down) for x, y in zip(a, b, strict=True))
+        return read, seconds + self.resources.networked * read * costs.NETWORK_SECONDS
+
+
+def plan_best(
+    source: ProductSource, k: int, record: DType, sign: int, resources: Resources
+) -> PartStage:
+    """One triangle halves the arithmetic, and leaves k candidates for each row in every tile."""
+    m, n = source.shape
+    found: list[PartStage] = []
+    operands = sum(side.size * side.dtype.itemsize for side in (source.left, source.right))
+    for triangle in (False, True)[: 1 + source.symmetric]:
+        for blocks in Blocks.each(source, resources, triangle, found):
+            for tile in _tiles(blocks, k):
+                kept, parts = min(k, tile[1]), ceil_div(n, tile[1])
+                if parts > 1 and m * parts * kept * record.itemsize > max(GiB, operands):
+                    continue
+                rows = min(m, tile[0]) * (2 if triangle and parts > 1 else 1)
+                held = rows * ((slots(kept) + kept) * record.itemsize + 16)
+                held += selecting_memory(kept, blocks.scan.product.panels.piece)
+                candidates = m * parts * (kept * (2 + log2(tile[1] / kept)) + 100)
+                kernel = KeepBest(blocks.scan, k, record, sign)
+                tiling = Tiling(source.shape, tile, tile, triangle=triangle)
+                if len(tiling) <= 16 * MOST_TILES or parts == 1:
+                    more = candidates * _CANDIDATE_SECONDS
+                    found += filter(None, [blocks.stage(kernel, tiling, held, more)])
+    if not found:
+        raise costs.NoRoomError
+    return min(found, key=lambda stage: stage.cost.seconds)
+
+
+def _tiles(blocks: Blocks, k: int) -> set[Shape]:
+    (m, n), (rows, cols) = blocks.source.shape, blocks.shape
+    if blocks.scan.triangle:
+        least = int((2 * blocks.slots) ** 0.5)
+        counts = {1, *range(least, least + 4), *(least * 2**step for step in range(1, 6))}
+        grain = _grain(blocks.source.left, rows)
+        sides = {round_up(ceil_div(n, parts), grain) for parts in counts}
+        return {(side, side) for side in sides if side >= min(n, 8 * k)}
+    found = set()
+    for height in {rows, _height(m, rows)}:
+        for waves in (0, 1, 4, 16):
+            parts = max(1, ceil_div(waves * blocks.slots, ceil_div(max(1, m), height)))
+            found.add((height, max(round_up(ceil_div(n, parts), cols), min(n, 8 * k))))
+    return found
+
+
+def plan_pairs(
+    source: ProductSource, threshold: float, record: DType, sign: int, resources: Resources
+) -> tuple[Blocks, KeepPairs, list[Strip]]:
+    """With the strips to try first."""
+    options: dict[float, tuple[Blocks, KeepPairs, list[Strip]]] = {}
+    for blocks in Blocks.each(source, resources, source.symmetric, options):
+        (m, n), (rows, cols) = source.shape, blocks.shape
+        stripes = cut(range(m * bool(n)), _height(m, rows))
+        width = round_up(ceil_div(n, ceil_div(4 * blocks.slots, max(1, len(stripes)))), cols)
+        if source.symmetric:
+            strips: list[Strip] = [(Tile(rows, range(rows.start, n)),) for rows in stripes]
+        else:
+            strips = [tuple(Tile(rows, some) for some in cut(range(n), width)) for rows in stripes]
+        for capacity in _CAPACITIES:
+            kernel = KeepPairs(blocks.scan, threshold, record, sign, min(capacity, max(1, m * n)))
+            if stage := pairs_stage(blocks, kernel, strips):
+                # Less room is more likely to need a second try.
+                options[stage.cost.seconds * (1 + 2**16 / capacity)] = blocks, kernel, strips
+                break
+    if not options:
+        raise costs.NoRoomError
+    return options[min(options)]
+
+
+def pairs_stage(blocks: Blocks, kernel: KeepPairs, strips: Sequence[Strip]) -> PartStage | None:
+    tiles = tuple(tile for strip in strips for tile in strip)
+    held = sorting_memory(kernel) + 4 * blocks.scan.product.panels.piece + 4 * MiB
+    stage = blocks.stage(kernel, tiles, held, 0)
+    note = f"a tile with more than {count(kernel.capacity, 'pair')} is divided and tried again"
+    return stage and replace(stage, notes=(*stage.notes, note))
+
+
+def sorting_memory(kernel: KeepPairs) -> int:
+    return kernel.capacity * (2 * kernel.record.itemsize + 24)
+
+
+def _grain(rows: Window, most: int) -> int:
+    grain = rows.orient(rows.base.profile.grain)[0]
+    return grain if grain <= most else 1
+
+
+def _side(rows: Window, most: int) -> int:
+    """Nearly equal lengths, in whole chunks where those are shorter."""
+    length, grain = max(1, rows.shape[0]), _grain(rows, most)
+    parts = ceil_div(length, most // grain * grain)
+    return min(length, round_up(ceil_div(length, parts), grain))
+
+
+def _height(m: int, rows: int) -> int:
+    return rows * max(1, ceil_div(m, rows * MOST_TILES // 2))
+
+
+def _longest_share(areas: list[float], slots: int) -> float:
+    """Of the work, when each of so many slots takes the next tile as it comes free."""
+    loads = [0.0] * slots
+    for area in areas:
+        heapreplace(loads, loads[0] + area)
+    return max(loads)

@@ -1,0 +1,88 @@
+"""What every readable image offers, and those that are arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, Shape
+from tilerank.errors import DamagedError, TilerankError
+from tilerank.storage.foreign.source import kept_by_malloc
+from tilerank.storage.paths import Place
+from tilerank.storage.source import numeric_dtype
+from tilerank.storage.stamp import stamp
+from tilerank.storage.view import Window, load
+from tilerank.units import MiB, format_shape
+
+
+class Pixels(ABC):
+    """The attributes that a `Source` has too mean the same here."""
+
+    name: str
+    shape: Shape
+    channels: int
+    dtype: DType
+    grain: Shape = (1, 1)
+    memory: int = 0
+    """What a read holds, besides twice its result."""
+    unit: str = ""
+    paths: tuple[Place, ...] = ()
+    in_memory: bool = False
+    sequential: bool = False
+    is_picture: bool = False
+    """Whether its file has said what the channels are. Alpha is then not among them."""
+
+    @abstractmethod
+    def read(self, rows: slice, cols: slice) -> Array:
+        """Rows × columns × channels. Both slices have bounds, and no step."""
+
+    def identity(self) -> str | None:
+        return stamp(self.paths[0]) if self.paths else None
+
+
+class MatrixPixels(Pixels):
+    """In matrices of H rows, which each have the same number of the channels, pixel by pixel."""
+
+    def __init__(self, name: str, windows: Sequence[Window], each: int) -> None:
+        self.name, self.windows, self.each = name, windows, each
+        source, (height, width) = windows[0].base, windows[0].shape
+        self.shape, self.channels = (height, width // each), each * len(windows)
+        self.dtype, self.paths, self.in_memory = source.dtype, source.paths, source.in_memory
+        down, across = windows[0].orient(source.profile.grain)
+        self.grain, self.sequential = (down, max(1, across // each)), source.sequential
+        self.memory, self.unit = source.profile.memory, source.profile.unit
+
+    def read(self, rows: slice, cols: slice) -> Array:
+        values = slice(cols.start * self.each, cols.stop * self.each)
+        shape = rows.stop - rows.start, -1, self.each
+        return np.dstack([load(window[rows, values]).reshape(shape) for window in self.windows])
+
+    def identity(self) -> str | None:
+        found = [(w.base.identity(), w.rows, w.cols, w.transposed) for w in self.windows]
+        return None if found[0][0] is None else ascii((found, self.each))
+
+
+class LibraryPixels(Pixels):
+    """In a Zarr, HDF5 or dask array, which is read by slicing it."""
+
+    def __init__(self, name: str, array: Any, path: Place | None) -> None:
+        self.name, self.array, self.paths = name, array, (path,) if path else ()
+        self.shape, self.channels, self.in_memory = array.shape[:2], array.shape[2], not path
+        self.dtype = numeric_dtype(array.dtype, f"The dtype of {name}")
+        chunks = getattr(array, "chunksize", None) or getattr(array, "chunks", None) or (1, 1, 1)
+        self.grain = max(1, chunks[0]), max(1, chunks[1])
+        size = max(prod(self.grain) * self.channels * self.dtype.itemsize, 2 * MiB)
+        self.memory = 5 * size + 3 * kept_by_malloc(size) + 4 * MiB
+        self.unit = f"a {format_shape(chunks)} chunk of {name}"
+
+    def read(self, rows: slice, cols: slice) -> Array:
+        try:
+            return np.asarray(self.array[rows, cols])
+        except Exception as error:  # Zarr and its codecs raise every kind.
+            if self.in_memory or isinstance(error, TilerankError | MemoryError):
+                raise
+            raise DamagedError(
+                f"{self.name} cannot be decoded ({error}). Restore it, or write it again."
+            ) from error
