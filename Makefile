@@ -2,10 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 CUPY ?= cupy-cuda13x
+OTHER_PYTHON ?= python3.13
 GPU_PYTHON ?= $(BIN)/python
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
+# Unless the programs $(1) are there, install Debian's packages $(2).
+provide = PATH="$$PATH:/usr/sbin:/sbin"; for program in $(1); do command -v $$program >/dev/null \
+	|| $(SUDO) sh -c 'apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+	apt-get install -qq -y --no-install-recommends $(2)' || exit; done
 
-.PHONY: demo test test-cluster gpu-check lint bench clean
+.PHONY: demo notebook test test-manual test-versions test-cluster gpu-check lint bench clean
 
 demo: $(VENV)/.has-package
 	$(BIN)/tilerank demo
@@ -15,11 +20,22 @@ test: lint $(VENV)/real-cupy
 	$(BIN)/python -m compileall -q src/tilerank src/tilerank/pipelines/ src/tilerank/storage/ src/tilerank/cluster/
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-# Needs root, for network namespaces. It installs what is missing from Debian's packages.
+notebook: $(VENV)/.has-notebooks $(VENV)/.has-models
+	$(BIN)/jupyter lab --ip 127.0.0.1 notebooks
+
+# The examples and notebooks, and what a browser shows.
+test-manual: $(VENV)/.has-dev $(VENV)/.has-notebooks $(VENV)/.has-browser
+	$(call provide,chromium,chromium)
+	$(BIN)/pytest tests/manual
+
+# Python 3.11 and 3.13 get different versions of Zarr.
+test-versions: $(VENV)/.has-dev
+	$(MAKE) PYTHON=$(OTHER_PYTHON) VENV=.venv-other .venv-other/.has-package
+	TILERANK_OTHER_PYTHON=$(abspath .venv-other/bin/python) $(BIN)/pytest tests/test_versions.py
+
+# Needs root, for network namespaces.
 test-cluster: $(VENV)/.has-dev
-	$(SUDO) sh -c 'for program in ip ss munged slurmctld slurmd sbatch; do command -v $$program; done \
-		| wc -l | grep -qx 6 || { apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
-		apt-get install -qq -y --no-install-recommends iproute2 munge slurmctld slurmd slurm-client; }'
+	$(call provide,ip ss munged slurmctld slurmd sbatch,iproute2 munge slurmctld slurmd slurm-client)
 	$(SUDO) $(BIN)/pytest -p no:cacheprovider tests/sites
 
 # With GPU_PYTHON=python3, it uses an environment that has tilerank[models], CuPy, pytest, hypothesis.
@@ -37,12 +53,7 @@ lint: $(VENV)/.has-dev
 
 # With MODEL_DATA=DIR, the networks too; benchmarks/models.py says what DIR holds.
 bench: $(VENV)/.has-bench $(if $(MODEL_DATA),$(VENV)/.has-models)
-	$(BIN)/python benchmarks/product.py
-	$(BIN)/python benchmarks/compression.py
-	$(BIN)/python benchmarks/cluster.py
-	$(BIN)/python benchmarks/files.py
-	$(BIN)/python benchmarks/similarity.py
-	$(if $(MODEL_DATA),$(BIN)/python benchmarks/models.py --data $(MODEL_DATA))
+	$(BIN)/python benchmarks/targets.py $(if $(MODEL_DATA),--model-data $(MODEL_DATA))
 
 clean:
 	rm -rf $(VENV) dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -15,6 +15,7 @@ from math import ceil, sqrt
 import numpy as np
 import zarr
 from product import MEMORY, main, ratio
+from targets import judge
 
 import tilerank as tr
 from tilerank.cluster.budget import Resources
@@ -65,7 +66,7 @@ def kills(bench):
                 and tr.verify(bench.out, progress=False).ok
             )
             killed += len(victims)
-    print(f"  {correct} of 20 results correct, with {killed} workers killed  (target: all)")
+    judge(f"correct results of 20, with {killed} workers killed", correct, 20)
 
 
 def _kill(client, seed, over, victims):
@@ -77,7 +78,7 @@ def _kill(client, seed, over, victims):
             victims.append(pid)
 
 
-def _stand_in(path, n):
+def stand_in(path, n):
     """A stored matrix as the planner sees it, without the data."""
     layout = Layout((n, n), np.dtype("f8"), preferred_chunks((n, n), 8))
     source = NativeSource(LocalFolder(path), Manifest(layout, np.zeros(layout.grid, np.uint64)))
@@ -87,7 +88,7 @@ def _stand_in(path, n):
 def projection(bench):
     """From the planner's counts alone. Nothing runs."""
     n = 100_000
-    a, b = (_stand_in(bench.folder / name, n) for name in "AB")
+    a, b = (stand_in(bench.folder / name, n) for name in "AB")
     for count, cores, memory in ((64, 1, 4), (1024, 1, 4), (64, 16, 64), (1024, 16, 64)):
         each = Resources(memory * GiB, cores, count, 128 * MiB, share=0.7, remote=True)
         plan = make_plan((a @ b)._expression, Target(a.dtype), each, each)
@@ -113,10 +114,11 @@ def projection(bench):
         )
         print(
             f"  projection for {count} {cores}-core workers of {memory} GiB: {plan.tasks:,} "
-            f"tiles, {occupied:.1%} occupied  (target 90%), {ceil(seconds):,} s\n"
+            f"tiles, {ceil(seconds):,} s\n"
             f"    moves {format_size(moved)}, {moved / bound:.2f} times the lower bound of "
             f"{format_size(bound)}; needs {format_size(moved / seconds)}/s from storage"
         )
+        judge(f"share of {count} × {cores} cores occupied, projected", occupied, 0.9)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from functools import partial
 
 import numpy as np
 from scipy.sparse.linalg import cg
+from targets import judge
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tilerank as tr
@@ -83,9 +84,9 @@ def size(arguments):
     ):
         factors = compress(matrix, **options)
         error, norm = measured_error(factors, matrix)
+        judge(f"times smaller {name}", factors.report.ratio, target)
         print(
-            f"  {name}: {factors.report.ratio:.2f} times smaller (target {target}), blocks of "
-            f"{factors.block_shape[0]}, error {error:.4g}, reported {factors.error:.4g}"
+            f"    blocks of {factors.block_shape}, error {error:.4g}, reported {factors.error:.4g}"
         )
     side = factors.block_shape[0]
     spectra = np.array(each_block(np.linalg.svdvals, in_block_order(matrix, factors), side))
@@ -97,7 +98,7 @@ def size(arguments):
         kept = errors[np.arange(len(errors)), choice].sum() <= (TOL * norm) ** 2
         low, high = (price, high) if kept else (low, price)
     ideal = sizes[np.argmin(errors + low * sizes, axis=1)].sum()
-    print(f"  bytes over those of exact SVD: {factors.nbytes / ideal:.3f} (target 1.1 at most)")
+    judge("bytes over those of exact SVD", factors.nbytes / ideal, most=1.1)
 
 
 def speed(arguments):
@@ -116,7 +117,8 @@ def speed(arguments):
     )
     for name in ("lazy", "stored", "without_symmetry"):
         shared, loop = (times[peer] / times[name] for peer in ("exact", "exact_in_a_loop"))
-        print(f"  {name}: {shared:.1f} times faster (target 8); than the loop, {loop:.1f}")
+        judge(f"{name}, times faster than exact SVD on all cores", shared, 8)
+        judge(f"{name}, than the loop", loop)
 
 
 def apply(arguments):
@@ -128,7 +130,7 @@ def apply(arguments):
         calls = {"dense": partial(np.matmul, dense, x), "factors": partial(factors.apply, x)}
         times = race(arguments.rounds, 3 if columns else 20, **calls)
         gain = times["dense"] / times["factors"]
-        print(f"  x of shape {x.shape}: {gain:.1f} times faster (target {target})")
+        judge(f"times faster for x of shape {x.shape}", gain, target)
 
 
 def large(arguments):
@@ -140,8 +142,10 @@ def _large(folder, n=100_000, nugget=10.0):
     os.chdir(folder)
     matrix = covariance(n, nugget=nugget)
     factors = compress(matrix, memory="2GiB")
-    print(f"{factors.report}\n  (targets: 600 s, 1.5 GiB)")
-    print(f"  peak {peak_resident_memory() / MiB:,.0f} MiB", flush=True)
+    print(factors.report)
+    judge("seconds", factors.report.seconds, most=600)
+    judge("MiB stored", factors.report.bytes_after / MiB, most=1536)
+    judge("peak MiB", peak_resident_memory() / MiB, most=2048)
     rng, steps, start = np.random.default_rng(1), [], time.perf_counter()
     b = rng.standard_normal(n)
     operator = factors.as_linear_operator(memory="2GiB")

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import zarr
 from product import main, ratio
+from targets import judge
 
 import tilerank as tr
 
@@ -27,6 +28,7 @@ def text(shape, bench):
     timings = bench.race(loadtxt=bench.contender("loadtxt", path), command=convert(bench, path))
     assert zarr.open_array(bench.out, mode="r")[...].tobytes() == values.tobytes()
     ratio(timings, "loadtxt", "command", target=3)
+    judge("peak MiB", timings["command"].peak / 2**20, most=int(MEMORY[:-3]))
 
 
 def npy(bench):
@@ -43,7 +45,8 @@ def scaling(suffix, rows, cols, bench):
         print(f"  {path.stat().st_size / 1e9:.2f} GB")
     timings = bench.race(small=convert(bench, small), large=convert(bench, large))
     one, ten = timings.values()
-    print(f"  {ten.seconds / one.seconds:.1f} times the time, {ten.peak / one.peak:.2f} the memory")
+    judge("times the time", ten.seconds / one.seconds, most=10)
+    judge("times the memory, to the nearest tenth", round(ten.peak / one.peak, 1), most=1)
 
 
 def product(bench):

@@ -18,6 +18,7 @@ from unittest import mock
 import cupy
 import numpy as np
 import psutil
+from targets import judge
 
 import tilerank as tr
 from tilerank.cluster.gpu.card import working_card
@@ -99,9 +100,9 @@ def product(dtype, share, target, arguments, **options):
     print(
         f"  {n}², {format_size(3 * a.nbytes)} of data: {took:.2f} s at "
         f"{2 * n**3 / took / 1e12:.1f} TFLOP/s, resident {peer:.2f} s; error {error:.1g}\n"
-        f"  pool at most {format_size(max(peaks))} of {format_size(limit)}\n"
-        f"  rate over resident's: {peer / took:.2f}" + (f"  (target {target})" if target else "")
+        f"  pool at most {format_size(max(peaks))} of {format_size(limit)}"
     )
+    judge("rate over resident's", peer / took, target)
 
 
 def factors(arguments):

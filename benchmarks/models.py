@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 from finetune import finetuned
+from targets import judge
 
 import tilerank as tr
 from tilerank.pipelines.models.adapter import hub, measuring
@@ -40,6 +41,12 @@ MODELS = {
     "resnet": ("microsoft/resnet-50", "imagenet/{}", "20,40,10-int8,plain,int8"),
     "distilgpt2": ("distilbert/distilgpt2", "wikitext2/{}.txt", "10,20,30,plain,int8"),
 }
+_TEXT_TARGETS = {"30": (0.8, 1.3), "blocks-2": (0.8, None)}
+TARGETS = {
+    **dict.fromkeys(("bert-sst2", "bert-ner", "distilbert"), _TEXT_TARGETS),
+    "resnet": {"20": (0.5, None), "40": (5, None), "10-int8": (0.5, 1.5)},
+}
+"""By row: the most points to lose, and the least speed."""
 LINES = {"bert-ner": 3, "distilgpt2": 4}
 """Of these, one line in so many is scored."""
 
@@ -74,6 +81,11 @@ def compare(case, rows, arguments, folder):
             f"{len(grids)} layers factored, {sum(n > 1 for n in grids)} in several blocks",
             flush=True,
         )
+        if targets := TARGETS.get(case, {}).get(row):
+            judge(f"{row}, points lost", before.value - after.value, most=targets[0])
+            judge(f"{row}, speed", min(speeds), targets[1])
+        if case.startswith("bert") and row == "30":
+            judge("seconds to compress", report.seconds, most=300)
         if case == "distilgpt2":
             tokenizer = hub.processor_of(model)
             prompt = tokenizer("The lobster is", return_tensors="pt")

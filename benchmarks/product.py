@@ -22,12 +22,13 @@ from pathlib import Path
 import numpy as np
 import zarr
 from contenders import files
+from targets import judge
 from threadpoolctl import threadpool_info
 
 import tilerank as tr
 
 MEMORY = "512MiB"
-PEER_PATIENCE = 400
+PATIENCE = 1200
 
 
 @dataclass
@@ -75,7 +76,7 @@ class Bench:
         os.sync()
         start = time.perf_counter()
         command = [sys.executable, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PEER_PATIENCE)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
         elapsed = time.perf_counter() - start
         if done.returncode:
             raise RuntimeError(done.stderr.strip().splitlines()[-1])
@@ -108,11 +109,12 @@ class Bench:
             numpy=self.contender("numpy", a, b), call=self.call(a, b), command=self.command(a, b)
         )
         self.check(a, b)
+        judge("peak MiB", timings["command"].peak / 2**20, most=int(MEMORY[:-3]))
         for peer in ("dask", "cubed") if self.peers else ():
             try:
                 timings |= self.race(1, **{peer: self.contender(peer, a, b, self.out)})
             except subprocess.TimeoutExpired:
-                print(f"  {peer:<14} stopped after {PEER_PATIENCE} s")
+                print(f"  {peer:<14} stopped after {PATIENCE} s")
             except RuntimeError as error:
                 print(f"  {peer:<14} failed: {str(error)[:150]}")
         for peer in ("numpy", "dask", "cubed"):
@@ -121,10 +123,10 @@ class Bench:
 
 
 def ratio(timings, peer, *ours, target=None):
-    figures = ", ".join(
-        f"{name} {timings[peer].seconds / timings[name].seconds:.2f}" for name in ours
-    )
-    print(f"  rate over {peer}'s: {figures}" + (f"  (target {target})" if target else ""))
+    """The target is for the first of ours."""
+    for name in ours:
+        judge(f"{name}, rate over {peer}'s", timings[peer].seconds / timings[name].seconds, target)
+        target = None
 
 
 def square(n, dtype, bench):
@@ -182,7 +184,27 @@ def vector(bench):
 
 
 def huge(bench):
-    bench.race(plan=bench.contender("huge", "plan"), window=bench.contender("huge", "window"))
+    timings = bench.race(**{name: bench.contender("huge", name) for name in ("plan", "window")})
+    judge("seconds to plan", timings["plan"].seconds, most=1)
+    judge("seconds for the window", timings["window"].seconds, most=10)
+
+
+def strassen(bench):
+    a, b = (bench.stored(name, (16384, 16384), "f4", seed) for seed, name in enumerate("AB"))
+    line, errors = ("matmul", a, b, "-o", bench.out, "--memory", "1GiB", "--algorithm"), {}
+    exact = tr.matmul(tr.open(a)[::1001], b, "f8").compute(progress=False)
+
+    def measured(algorithm):
+        found = bench.whole(*line, algorithm)()
+        rows = tr.open(bench.out)[::1001].compute(progress=False)
+        errors[algorithm] = np.abs(rows / exact - 1).max()
+        return found
+
+    ours = {name: partial(measured, name) for name in ("classical", "strassen")}
+    timings = bench.race(numpy=bench.contender("numpy", a, b), **ours)
+    print("  largest relative errors:", *(f"{name} {e:.1e}" for name, e in errors.items()))
+    ratio(timings, "classical", "strassen", target=1.08)
+    ratio(timings, "numpy", "strassen", target=1)
 
 
 def shape(m, k, n, bench):
@@ -203,6 +225,7 @@ CASES = {
     "8192-512": partial(foreign, 8192, (512, 512), {}),
     "4096-rows": partial(foreign, 4096, (64, 4096), {}),
     "symmetric": symmetric,
+    "strassen": strassen,
     "float16": half,
     "vector": vector,
     "huge": huge,

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 from product import MEMORY, main, ratio
+from targets import judge
 
 import tilerank as tr
 
@@ -45,7 +46,7 @@ def neighbours(queries, rows, metric, target, bench):
     faster = min(found, key=lambda peer: timings[peer].seconds)
     ratio(timings, faster, "command", target=target)
     share = timings["command"].peak / timings[faster].peak
-    print(f"  memory over {faster}'s: {share:.2f}" + "  (target 0.33)" * bool(queries))
+    judge(f"memory over {faster}'s", share, most=0.333 if queries else None)
 
 
 def matrix(bench):

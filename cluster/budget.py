@@ -62,6 +62,8 @@ class Resources:
     present: int = 0
     """Workers that have joined. `workers` counts those that may, and large ones as several."""
     networked: bool = False
+    strassen: bool = False
+    """Whether the caller allows that method."""
     gpu: Accelerator | None = None
     note: str = ""
     """Why no GPU is used, where one might have been."""

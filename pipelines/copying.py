@@ -47,14 +47,15 @@ def plan_elementwise(
     target: Target,
     resources: Resources,
     triangle: bool = False,
+    more: int = 0,
 ) -> Stage:
-    """The windows are laid out alike, and the kernel holds `entry_bytes` per entry of a tile."""
+    """The windows are laid out alike. The kernel holds `entry_bytes` per entry, and `more`."""
     shape, source = windows[0].shape, windows[0].base
     in_order = target.is_file or source.sequential
     tiles = costs.Candidates.of(shape, target, 1, triangle, source.sequential)
     area = np.minimum(tiles.rows, shape[0]) * np.minimum(tiles.cols, shape[1]).astype(float)
     tasks = np.maximum(1, np.multiply(*tiles.grid(shape)))
-    held = area * entry_bytes + source.profile.memory
+    held = area * entry_bytes + source.profile.memory + more
     held = held + tiles.write_memory(target, resources)
     read, seconds = costs.read_cost(windows[0], (tiles.rows,) * 2, (tiles.cols,) * 2)
     read = np.broadcast_to(read * len(windows), area.shape)

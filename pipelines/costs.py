@@ -106,7 +106,7 @@ class Candidates:
             held = held * 4 + 8 * MiB if target.codec else held
         elif target.kind == "text":  # The finished file is scanned, to be returned as a matrix.
             held = self.cols * (7 * longest_value(target.dtype) + 120) + 24 * MiB
-        elif target.kind == "png":
+        elif target.kind == "picture":
             held = self.cols * 32 + 4 * MiB
         elif resources.remote:  # One tile being sent, and one that waits for it.
             held = 2 * self.rows * self.cols * target.dtype.itemsize

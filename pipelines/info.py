@@ -130,15 +130,15 @@ def _matches(group: Group) -> Info:
 
 
 def _factors(store: FactorStore) -> dict[str, Any]:
-    dense, ranks = store.dense | store.dense.T if store.symmetric else store.dense, store.ranks
     return {
         "goal": dict(store.header.goal),
         "error": store.header.error,
         "grid": store.grid.counts,
         "block_shape": store.grid.block,
-        "zero_blocks": int((ranks == 0).sum()),
-        "dense_blocks": int(dense.sum()),
+        "zero_blocks": int((store.ranks == 0).sum()),
+        "dense_blocks": int(store.all_dense.sum()),
         "largest_rank": int(store.terms.max()),
+        "kinds": store.census,
         "symmetric": store.symmetric,
         "reordered": store.orders[0] is not None,
     }
@@ -146,15 +146,11 @@ def _factors(store: FactorStore) -> dict[str, Any]:
 
 def _factor_rows(factors: dict[str, Any]) -> dict[str, str]:
     goal = "".join(f"{kind}={value:g}" for kind, value in factors["goal"].items())
-    zero, dense = factors["zero_blocks"], factors["dense_blocks"]
-    kinds = [f"{zero:,} zero", f"{dense:,} dense"]
-    if others := prod(factors["grid"]) - zero - dense:
-        kinds.append(f"{others:,} of rank up to {factors['largest_rank']:,}")
     traits = ["one triangle stored"] * factors["symmetric"] + ["reordered"] * factors["reordered"]
     return {
         "error": f"{factors['error']:.3g}, for {goal}",
         "blocks": f"{format_shape(factors['grid'])} of {format_shape(factors['block_shape'])}: "
-        + ", ".join(kinds),
+        + factors["kinds"],
         "layout": ", ".join(traits),
     }
 

@@ -16,6 +16,7 @@ from tilerank.buffers import Array, DType
 from tilerank.cluster.progress import Progress
 from tilerank.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from tilerank.pipelines.dask_operand import DaskSource
+from tilerank.pipelines.display import cards
 from tilerank.pipelines.expression import Expression, Product, labels, nesting
 from tilerank.pipelines.factored.tiling import is_factored
 from tilerank.pipelines.job import Job
@@ -39,7 +40,8 @@ class Matrix:
     """A matrix or vector that is read or computed only when a result is asked for.
 
     Get one from `tilerank.open`, `tilerank.random` or `@`. The methods that run work take the
-    options `memory`, `device`, `gpu_memory`, `tf32`, `progress`, `scratch` and `storage_options`.
+    options `memory`, `device`, `gpu_memory`, `tf32`, `algorithm`, `progress`, `scratch` and
+    `storage_options`.
     """
 
     __array_ufunc__ = None  # Makes `ndarray @ matrix` ours, and lazy.
@@ -69,7 +71,7 @@ class Matrix:
 
     @property
     def row_labels(self) -> list[str] | None:
-        """The names that its file gives the rows, or a vector's entries. A product has none."""
+        """The names that its file gives the rows, or a vector's entries. `@` keeps none."""
         return self._labels(0)
 
     @property
@@ -146,13 +148,17 @@ class Matrix:
         return np.asarray(self.compute(), dtype)
 
     def __repr__(self) -> str:
-        base = self._expression.base
-        if isinstance(base, Product):
-            origin = f"a lazy {base.comparison.name + ' matrix' if base.comparison else 'product'}"
-        else:
-            origin = f"from {base.name}"
         size = format_size(self.nbytes)
-        return f"<tilerank.Matrix {format_shape(self.shape)} {self.dtype}, {size}, {origin}>"
+        return f"<tilerank.Matrix {format_shape(self.shape)} {self.dtype}, {size}, {self._origin}>"
+
+    def _repr_html_(self) -> str:
+        return cards.matrix_card(self._expression, self.ndim, self._origin, self.report)
+
+    @property
+    def _origin(self) -> str:
+        if not isinstance(base := self._expression.base, Product):
+            return f"from {base.name}"
+        return f"a lazy {base.comparison.name} matrix" if base.comparison else "a lazy product"
 
     def _job(
         self,

@@ -18,6 +18,8 @@ class RunOptions(TypedDict, total=False):
     """The limit on a GPU. It has no effect on the CPU."""
     tf32: bool
     """Whether a GPU may round single-precision operands to 11 bits, for speed."""
+    algorithm: str
+    """"classical", or "strassen": faster on large products, with a weaker error bound."""
     progress: bool | None
     """Whether to show progress on standard error. By default, stages show after two seconds."""
     scratch: Location | None
@@ -32,6 +34,7 @@ class Options:
     progress: bool | None
     scratch: Place | None
     storage_options: StorageOptions = field(repr=False)
+    strassen: bool = False
 
     @classmethod
     def parse(cls, **given: Unpack[RunOptions]) -> Self:
@@ -42,6 +45,10 @@ class Options:
         progress, scratch = given.get("progress"), given.get("scratch")
         if (device := given.get("device", "auto")) not in ("auto", "cpu", "gpu"):
             raise ArgumentError(f"device={device!r} is unknown. Use 'auto', 'cpu' or 'gpu'.")
+        if (algorithm := given.get("algorithm", "classical")) not in ("classical", "strassen"):
+            raise ArgumentError(
+                f"algorithm={algorithm!r} is unknown. Use 'classical' or 'strassen'."
+            )
         limits = Limits(
             None if memory is None else parse_size(memory),
             device,
@@ -53,4 +60,5 @@ class Options:
             None if progress is None else bool(progress),
             None if scratch is None else locate(scratch, given.get("storage_options")),
             given.get("storage_options"),
+            algorithm == "strassen",
         )

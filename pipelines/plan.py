@@ -69,14 +69,24 @@ class Plan:
         ]
         return {**{name: getattr(self, name) for name in totals}, **on_card, "stages": stages}
 
-    def __repr__(self) -> str:
+    def _repr_html_(self) -> str:
+        from tilerank.pipelines.display.cards import plan_card
+
+        return plan_card(self)
+
+    @property
+    def _title(self) -> str:
         resources = self._resources
         where, gpu = count(resources.cores, "core"), self.peak_gpu_memory and resources.gpu
         if gpu:
             where += f" and a GPU ({gpu.name})"
         if resources.remote:
             where = f"{count(resources.present or resources.workers, 'worker')} of {where}"
-        lines = [f"Plan for {self._subject}, on {where}"]
+        return f"Plan for {self._subject}, on {where}"
+
+    def __repr__(self) -> str:
+        resources, lines = self._resources, [self._title]
+        gpu = self.peak_gpu_memory and resources.gpu
         for number, stage in enumerate(self._stages, 1):
             lines.append(
                 f"  {number}. {stage.name}: {count(len(stage.tiling), 'task')}, tiles of "
@@ -106,7 +116,7 @@ def bytes_written(stage: Stage | PartStage) -> int:
         "zarr": stage.layout.stored_bytes * len(stage.tiling.inner),
         "npy": entries * dtype.itemsize,
         "text": entries * longest_value(dtype),
-        "png": entries,
+        "picture": entries,
         "memory": 0,
     }[stage.target.kind]
 

@@ -28,16 +28,25 @@ class Report:
         return {**vars(self), "path": str(self.path), "plan": self.plan.to_dict()}
 
     def __repr__(self) -> str:
-        rate = ""
-        if self.flops:
-            rate = f" at {format_flops(self.flops / self.seconds)}/s"
-        elif not self.tasks_resumed and Path(self.path).suffix.lower() not in DELIMITERS:
-            rate = f" at {format_size(self.plan.bytes_written / self.seconds)}/s"
-        return "\n".join(filter(None, [self._headline(rate), self.plan._resources.note]))
+        return "\n".join(filter(None, [self._headline(), self.plan._resources.note]))
 
-    def _headline(self, rate: str) -> str:
+    def _repr_html_(self) -> str:
+        from tilerank.pipelines.display.cards import report_card
+
+        return report_card(self, {})
+
+    @property
+    def _rate(self) -> str:
+        if self.flops:
+            return f" at {format_flops(self.flops / self.seconds)}/s"
+        is_copy = type(self) is Report and not self.tasks_resumed
+        if is_copy and Path(self.path).suffix.lower() not in DELIMITERS:
+            return f" at {format_size(self.plan.bytes_written / self.seconds)}/s"
+        return ""
+
+    def _headline(self) -> str:
         resumed = f", {self.tasks_resumed:,} more resumed" if self.tasks_resumed else ""
         return (
-            f"Wrote {self.path} in {self.seconds:.2f} s{rate} "
+            f"Wrote {self.path} in {self.seconds:.2f} s{self._rate} "
             f"({count(self.tasks_run, 'task')} on the {self.device.upper()}{resumed})"
         )

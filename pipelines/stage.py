@@ -26,7 +26,7 @@ class Target:
     """Where a stage's tiles go, as far as planning cares."""
 
     dtype: DType
-    kind: Literal["zarr", "npy", "text", "png", "memory"] = "zarr"
+    kind: Literal["zarr", "npy", "text", "picture", "memory"] = "zarr"
     ndim: int = 2
     chunks: Shape | None = None
     """None leaves them to the planner."""
@@ -36,11 +36,11 @@ class Target:
 
     @property
     def is_file(self) -> bool:
-        return self.kind in ("npy", "text", "png")
+        return self.kind in ("npy", "text", "picture")
 
     @property
     def in_whole_rows(self) -> bool:
-        return self.kind in ("text", "png")
+        return self.kind in ("text", "picture")
 
     @property
     def can_mirror(self) -> bool:

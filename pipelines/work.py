@@ -69,6 +69,7 @@ class Work:
             replace(limits, networked=networked), self.runner.waiting
         )
         self.runner.waiting("")
+        workers = replace(workers, strassen=self.options.strassen)
         here = Limits(workers.limit, networked=networked)
         return workers, LocalExecutor().resources(here) if workers.remote else workers
 
@@ -125,7 +126,7 @@ class Work:
     ) -> bool:
         identities = {source: source.identity() for source in sources(self.expression)}
         self.names, value = dict(identities), fingerprint(self.expression, identities)
-        rounding = ["tf32"] * self.options.limits.tf32
+        rounding = ["tf32"] * self.options.limits.tf32 + ["strassen"] * self.options.strassen
         scratch = str(self.options.scratch) if self.options.scratch else None
         record = replace(
             asked, fingerprint=value and digest(value, asked, *rounding), scratch=scratch
@@ -176,7 +177,7 @@ class Work:
         self.counts[name := digest("result", len(self.counts))] = 0
         return self._place([name], name)[0]
 
-    def export(self, folder: LocalFolder | Url, write: Callable[[BinaryIO], None]) -> Place:
+    def export(self, folder: LocalFolder | Url, write: Callable[[BinaryIO], object]) -> Place:
         """Make a result that is one file, in the result's folder."""
         with ExitStack() as stack:
             local = folder.path

@@ -19,7 +19,7 @@ from tilerank.storage.paths import Location, Place, StorageOptions, folder_at, i
 from tilerank.storage.remote.url import Url
 from tilerank.units import format_size
 
-Format = Literal["zarr", "npy", "text", "png"]
+Format = Literal["zarr", "npy", "text", "picture"]
 
 DELIMITERS = {".txt": " ", ".dat": " ", ".csv": ",", ".tsv": "\t"}
 _OTHER_FORMATS = re.compile(
@@ -49,7 +49,7 @@ class Destination:
                 f"Cannot write {path}. Give a name inside a bucket, such as s3://bucket/C.zarr."
             )
         if png and suffix == ".png":
-            return Destination(path, "png")
+            return Destination(path, "picture")
         if _OTHER_FORMATS.fullmatch(suffix):
             raise ArgumentError(
                 f"Cannot write {path}: {suffix} output is not supported. "

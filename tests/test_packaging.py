@@ -1,7 +1,6 @@
 """What users install holds every source file, and runs outside the checkout."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -51,14 +50,3 @@ def test_a_git_url(here):
     if not shutil.which("git") or not (ROOT / ".git").exists():
         pytest.skip("needs git and a checkout")
     install_and_multiply(f"git+{ROOT.as_uri()}", here)
-
-
-def test_the_python_examples_in_the_manual_run(here):
-    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    examples = re.findall(r"```python\n(.*?)```", "".join(map(Path.read_text, pages)), re.S)
-    assert len(examples) >= 3
-    for number, example in enumerate(examples):
-        folder = here / str(number)
-        folder.mkdir()
-        (folder / "example.py").write_text(example)
-        check(sys.executable, "example.py", cwd=folder)

@@ -81,9 +81,13 @@ def estimate_compression(
     request = Request.parse(
         matrix, goal, block, blocks, dtype, opened_points(points, options), symmetry, seed
     )
-    work = Work(Options.parse(**options), request.matrix)
+    return estimated(request, _TOLERANCES, Options.parse(**options))
+
+
+def estimated(request: Request, tolerances: Sequence[float], options: Options) -> Estimate:
+    work, goal = Work(options, request.matrix), request.goal
     setting, predictions = Setting.plan(request, work), []
-    goals = dict.fromkeys(filter(None, [goal, *(Goal("tol", value) for value in _TOLERANCES)]))
+    goals = dict.fromkeys(filter(None, [goal, *(Goal("tol", value) for value in tolerances)]))
     with work.temporary(), setting.prepared():
         chosen = Survey(setting).best_size(goal) if goal else None
         survey = Survey(setting, effort=2)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array, Shape
+from tilerank.pipelines.display.cards import report_card
 from tilerank.pipelines.report import Report
 from tilerank.storage.bllr.store import FactorStore
 from tilerank.storage.paths import Place, stored_size
@@ -64,22 +65,29 @@ class CompressionReport(Report):
     def to_dict(self) -> dict[str, Any]:
         return {**super().to_dict(), "ratio": self.ratio, "ranks": self.ranks.tolist()}
 
-    def __repr__(self) -> str:
+    @property
+    def _results(self) -> dict[str, str]:
         ranks, shares = self.ranks, [f"{self.ratio_from_rank:.3g}× from rank"]
         shares.append(f"{self.ratio_from_types:.3g}× from narrower types")
         if self.ratio_from_symmetry > 1:
             shares.append(f"{self.ratio_from_symmetry:.3g}× from symmetry")
         sizes = f"{format_size(self.bytes_before)} to {format_size(self.bytes_after)}"
         change = f"{self.ratio:.3g}× smaller" if self.ratio > 1 else "no smaller"
-        lines = [
-            self._headline(""),
-            f"  error   {self.error:.3g}",
-            f"  size    {sizes}, {change}",
-            f"          {', '.join(shares) if ranks.any() else 'every block is zero'}",
-            f"  blocks  {format_shape(ranks.shape)} of {format_shape(self.block_shape)}, "
+        return {
+            "error": f"{self.error:.3g}",
+            "size": f"{sizes}, {change}",
+            "": ", ".join(shares) if ranks.any() else "every block is zero",
+            "blocks": f"{format_shape(ranks.shape)} of {format_shape(self.block_shape)}, "
             f"{count(int((ranks == 0).sum()), 'zero block')}",
-            f"  ranks   least {ranks.min():,}, median {np.median(ranks):,g}, most {ranks.max():,}",
-        ]
+            "ranks": f"least {ranks.min():,}, median {np.median(ranks):,g}, most {ranks.max():,}",
+        }
+
+    def _repr_html_(self) -> str:
+        return report_card(self, self._results)
+
+    def __repr__(self) -> str:
+        ranks = self.ranks
+        lines = [self._headline(), *(f"  {name:<8}{text}" for name, text in self._results.items())]
         if max(ranks.shape) <= _SHOWN:
             width = len(str(ranks.max()))
             lines += [" " * 10 + " ".join(f"{rank:{width}}" for rank in row) for row in ranks]

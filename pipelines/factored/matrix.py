@@ -9,6 +9,7 @@ import numpy as np
 
 from tilerank.buffers import Array, Shape, scale
 from tilerank.errors import IndexingError
+from tilerank.pipelines.display import cards
 from tilerank.pipelines.factored.eager import Holder
 from tilerank.pipelines.matrix import Matrix, matmul
 from tilerank.pipelines.options import Options, RunOptions
@@ -125,6 +126,9 @@ class BLLR(Matrix):
             f"<tilerank.BLLR {format_shape(self.shape)} {self.dtype}, {format_size(self.nbytes)} "
             f"of factors, error {self.error:.3g}, from {self._window.base.name}>"
         )
+
+    def _repr_html_(self) -> str:
+        return cards.factors_card(self._window, self.report)
 
     def _stored_position(self, i: int, j: int) -> Shape:
         down, across = self._window.orient(self._store.grid.counts)

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tilerank.pipelines.display import markup
+from tilerank.pipelines.display.cards import report_card
 from tilerank.pipelines.report import Report
 from tilerank.units import count, format_shape, format_size
 
+_HEADINGS = ["layer", "shape", "before", "after", "blocks"]
 UNCALIBRATED = (
     "There is no calibration data, so accuracy will suffer, often badly, and it has not been "
     "measured. Pass calibration= (--calibration) with some typical inputs; no labels are needed."
@@ -69,31 +72,35 @@ class ModelReport(Report):
         layers = [asdict(layer) for layer in self.layers]
         return {**super().to_dict(), "layers": layers, "reduction": self.reduction}
 
-    def __repr__(self) -> str:
+    @property
+    def _results(self) -> dict[str, str]:
         means = [f"{self.saved_by_rank / self.bytes_before:.1%} by rank"]
-        means += [f"{self.saved_by_int8 / self.bytes_before:.1%} by int8"] * bool(
-            self.saved_by_int8
-        )
-        lines = [
-            *table(
-                [
-                    ["layer", "shape", "before", "after", "blocks"],
-                    *map(LayerReport.row, self.layers),
-                ]
-            ),
-            self._headline(""),
-            f"  parameters  {format_size(self.bytes_before)} to {format_size(self.bytes_after)}, "
-            f"{self.reduction:.1%} less: {', '.join(means)}",
-        ]
+        if self.saved_by_int8:
+            means.append(f"{self.saved_by_int8 / self.bytes_before:.1%} by int8")
+        found = {
+            "parameters": f"{format_size(self.bytes_before)} to {format_size(self.bytes_after)}, "
+            f"{self.reduction:.1%} less: {', '.join(means)}"
+        }
         if self.flops_removed is not None:
-            lines.append(f"  arithmetic  {self.flops_removed:.1%} less in the layers")
+            found["arithmetic"] = f"{self.flops_removed:.1%} less in the layers"
         if self.output_error is not None:
             same = "" if self.agreement is None else f"{self.agreement:.1%} "
-            lines.append(
-                f"  agreement   {same}on {count(self.answers, 'answer')} set aside; "
+            found["agreement"] = (
+                f"{same}on {count(self.answers, 'answer')} set aside; "
                 f"the outputs differ by {self.output_error:.2g} of their norm"
             )
-        return "\n".join([*lines, *self.notes])
+        return found
+
+    def _repr_html_(self) -> str:
+        layers = markup.table(_HEADINGS, map(LayerReport.row, self.layers))
+        return report_card(
+            self, self._results, markup.folded(count(len(self.layers), "layer"), layers)
+        )
+
+    def __repr__(self) -> str:
+        layers = table([_HEADINGS, *map(LayerReport.row, self.layers)])
+        results = (f"  {name:<12}{text}" for name, text in self._results.items())
+        return "\n".join([*layers, self._headline(), *results, *self.notes])
 
 
 def table(rows: list[list[str]]) -> list[str]:

@@ -16,6 +16,7 @@ from tilerank.pipelines.product import integers
 from tilerank.pipelines.product.arithmetic import Arithmetic
 from tilerank.pipelines.product.comparison import Comparison, Finish
 from tilerank.pipelines.product.panels import Panels, Watch, steps
+from tilerank.pipelines.product.winograd import Winograd
 from tilerank.pipelines.stage import Lender, Tile
 from tilerank.storage.grid import as_slice
 from tilerank.storage.view import Window, cover, read
@@ -26,6 +27,8 @@ class Multiply:
     arithmetic: Arithmetic
     panels: Panels
     comparison: Comparison | None = None
+    levels: int = 0
+    """Of Strassen's method. The panels then span the tile."""
 
     def memory(self, lines: int, inner: int, threads: int) -> int:
         """What the comparison holds."""
@@ -41,7 +44,8 @@ class Multiply:
             return task.exactly(diagonal)
         if self.comparison:
             left, right, task.finish = self.comparison.around(left, right, self.arithmetic.work)
-        total = task.accumulate(left, right, diagonal)
+        total = task.by_strassen() if self.levels and not diagonal else None
+        total = task.accumulate(left, right, diagonal) if total is None else total
         is_plain = self.arithmetic.result.kind in "fc" and not self.comparison
         suspect = is_plain and not device.surely_finite(total)
         lend = partial(task.finished, total, suspect)
@@ -79,6 +83,18 @@ class _Task:
                     device.gemm(step.a, step.b, total[step.rows, step.cols])
                 self.tick(step.share)
         return total
+
+    def by_strassen(self) -> Array | None:
+        """None if that is not finite, since its sums spread NaN and overflow to other entries."""
+        device, panels, work = self.device, self.kernel.panels, self.kernel.arithmetic.work
+        total = device.zeros((self.left.shape[0], self.right.shape[1]), work)
+        sums = Winograd(total, panels.depth, self.kernel.levels)
+        with closing(steps(self.left, self.right, panels, work, device)) as stream:
+            for step in stream:
+                sums.add(step.a, step.b)
+                self.tick(step.share)
+        sums.finish()
+        return total if device.surely_finite(total) else None
 
     @contextmanager
     def finished(self, total: Resident, suspect: bool, part: Tile) -> Iterator[Array]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from itertools import product
 from typing import ClassVar
 
 import numpy as np
@@ -24,7 +25,7 @@ from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.stage import Cost, Operand, Schedule, Stage, Target, Tiling
 from tilerank.storage.grid import ceil_div, cut, round_up
 from tilerank.storage.view import Window
-from tilerank.units import format_shape
+from tilerank.units import count, format_shape
 
 _STAGE_SECONDS = 15e-3
 _SHORTEST_PART = 2048
@@ -43,12 +44,14 @@ def plan_product(
     """If the stage has several outputs, their sum is the product."""
     triangle = left == right.T and left.shape[0] > 1 and target.can_mirror
     found: list[Stage] = []
-    for length in _part_lengths(left, right, resources)[: 1 if comparison else None]:
+    lengths = _part_lengths(left, right, resources)[: 1 if comparison else None]
+    is_plain = target.dtype.kind in "fc" and not (comparison or resources.gpu)
+    for length, levels in product(lengths, range(3 if resources.strassen and is_plain else 1)):
         split = length < left.shape[1]
         partial = Target(carried_dtype([left.dtype, right.dtype], target.dtype))
         try:
             made = partial if split else target
-            search = kind(left, right, made, resources, length, triangle, comparison)
+            search = kind(left, right, made, resources, length, triangle, comparison, levels)
         except costs.NoRoomError:
             continue
         found += filter(None, map(search.best, search.schedules()))
@@ -86,6 +89,8 @@ class Search(ABC):
     """Of a part of the inner dimension."""
     triangle: bool
     comparison: Comparison | None
+    levels: int
+    """Of Strassen's method."""
 
     depths: ClassVar[tuple[int, ...]]
     rows: Array = field(init=False)
@@ -163,11 +168,15 @@ class Search(ABC):
         ]
         if self.triangle:
             notes.append("the result is symmetric, so one triangle is computed and mirrored")
+        if self.levels:
+            notes.append(f"{count(self.levels, 'level')} of Strassen's method")
+        elif self.resources.strassen:
+            notes.append("Strassen's method does not apply here, or would not pay")
         if self.parts > 1:
             notes.append(f"the result is small, so the inner dimension is split {self.parts} ways")
         if self.arithmetic.guarded:
             notes.append("tiles whose sums might pass 2^53 take further passes to stay exact")
         operands = Operand(self.left, (True, False)), Operand(self.right, (False, True))
-        kernel = Multiply(self.arithmetic, panels, self.comparison)
+        kernel = Multiply(self.arithmetic, panels, self.comparison, self.levels)
         name = self.comparison.name if self.comparison else "multiply"
         return Stage(name, kernel, operands, self.target, tiling, schedule, cost, tuple(notes))

@@ -88,7 +88,7 @@ class SimilarityMap(Matrix):
         that the metric can give, or where those are not known, that the map has.
         """
         destination = Destination.at(dest, options.get("storage_options"), png=True)
-        if destination.format != "png":
+        if destination.format != "picture":
             if scale is not None:
                 raise ArgumentError(
                     f"{destination.path} is not a PNG, so it has no scale. Omit it."

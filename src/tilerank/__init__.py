@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tilerank.pipelines.compression.compress import compress
     from tilerank.pipelines.compression.estimate import estimate_compression
     from tilerank.pipelines.convert import convert
+    from tilerank.pipelines.display.plot import plot
     from tilerank.pipelines.factored.matrix import BLLR
     from tilerank.pipelines.info import info
     from tilerank.pipelines.kernel_matrix import kernel_matrix
@@ -53,6 +54,7 @@ __all__ = [
     "local_cluster",
     "matmul",
     "open",
+    "plot",
     "random",
     "similar_pairs",
     "similarity",
@@ -73,6 +75,7 @@ _HOMES = {
     "local_cluster": "cluster.remote.launch",
     "matmul": "pipelines.matrix",
     "open": "pipelines.matrix",
+    "plot": "pipelines.display.plot",
     "similar_pairs": "pipelines.similarity.pairs",
     "similarity": "pipelines.similarity.matrix",
     "similarity_map": "pipelines.similarity.maps",

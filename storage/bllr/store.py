@@ -68,6 +68,20 @@ class FactorStore:
         return flags
 
     @property
+    def all_dense(self) -> Array:
+        """With the blocks that are only mirrored."""
+        return self.dense | self.dense.T if self.symmetric else self.dense
+
+    @property
+    def census(self) -> str:
+        """How many blocks there are of each kind."""
+        zero, dense = int((self.ranks == 0).sum()), int(self.all_dense.sum())
+        kinds = [f"{zero:,} zero", f"{dense:,} dense"]
+        if others := self.grid.blocks - zero - dense:
+            kinds.append(f"{others:,} of rank up to {self.terms.max():,}")
+        return ", ".join(kinds)
+
+    @property
     def ranks(self) -> Array:
         """Of every block, stored or mirrored. A dense one counts as of full rank."""
         ranks: Array = np.where(self.dense, np.minimum(*self.grid.sides), self.terms)

@@ -134,6 +134,14 @@ def test_commands(line):
     peak_within_plan(line, 256)
 
 
+@pytest.mark.parametrize("line", ["f4", "kernel --kind error"])
+def test_pictures(line):
+    done = run(
+        "plot", *line.split(), "-o", "out.png", "--memory", "256MiB", "--json", "--overwrite"
+    )
+    assert json.loads(done.stdout)["peak_memory"] <= 256 * MiB
+
+
 @pytest.mark.parametrize(
     "line",
     [

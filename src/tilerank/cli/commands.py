@@ -15,6 +15,7 @@ from tilerank.cli.shared import (
     runs_work,
     show,
     show_saved,
+    show_written,
 )
 from tilerank.errors import DamagedError, TilerankError
 
@@ -47,6 +48,12 @@ tilerank.add_command(similarity.similarity_map)
 @_transpose_a
 @_transpose_b
 @click.option("--dtype", metavar="DTYPE", help="Of the result.  [default: as NumPy promotes]")
+@click.option(
+    "--algorithm",
+    type=click.Choice(["classical", "strassen"]),
+    default="classical",
+    help="strassen is faster on large products, with a weaker error bound.",
+)
 @click.option("--dry-run", is_flag=True, help="Print the plan, and compute nothing.")
 @reads_files()
 @overwrite_option
@@ -58,6 +65,7 @@ def matmul(
     transpose_a: bool,
     transpose_b: bool,
     dtype: str | None,
+    algorithm: str,
     dry_run: bool,
     overwrite: bool,
     as_json: bool,
@@ -66,7 +74,7 @@ def matmul(
 ) -> None:
     """Multiply A by B."""
     left, right = _operands((a, b), (transpose_a, transpose_b), reading, options)
-    product = tr.matmul(left, right, dtype)
+    product, options["algorithm"] = tr.matmul(left, right, dtype), algorithm
     if dry_run:
         show(product.plan(output, **options), as_json)
     else:
@@ -198,6 +206,36 @@ def verify(
     operands = _operands(product or (), (transpose_a, transpose_b), reading, options)
     stored = tr.open(path, **reading) if reading and not product else path
     show(tr.verify(stored, *operands, **options), as_json)
+
+
+@tilerank.command()
+@click.argument("path")
+@click.option("-o", "--output", required=True, metavar="PICTURE", help="A .png, .svg or .pdf path.")
+@click.option(
+    "--kind",
+    metavar="KIND",
+    help="mean or max (heat maps), ranks, error or layers.  [default: by what PATH holds]",
+)
+@key_option
+@reads_files()
+@overwrite_option
+@runs_work
+def plot(
+    path: str,
+    output: str,
+    kind: str | None,
+    key: str | None,
+    overwrite: bool,
+    as_json: bool,
+    options: Any,
+    reading: Any,
+) -> None:
+    """Draw a matrix, the ranks of factors, error against size, or a model's bytes."""
+    source = (
+        tr.open(path, key=key, progress=options["progress"], **reading) if key or reading else path
+    )
+    tr.plot(source, output, kind, overwrite=overwrite, **options)
+    show_written(output, as_json)
 
 
 @tilerank.command()

@@ -84,7 +84,7 @@ def _submit(arguments: dict[str, Any]) -> None:
     if not output or arguments.get("dry_run"):
         raise click.UsageError("--detach is for commands that write an output.")
     pid, log = detaching.start_driver(click.get_current_context().obj)
-    output = re.sub(r"(?<=://)[^/]*@|\?.*", "", output) if "://" in output else output
+    output = _without_secrets(output)
     if arguments["as_json"]:
         click.echo(
             json.dumps({"path": output, "state": "running", "pid": pid, "log": log}, indent=2)
@@ -123,6 +123,17 @@ def show_report(report: Any, as_json: bool, **facts: Any) -> None:
         click.echo(json.dumps(facts | {"peak_memory": peak} | report.to_dict(), indent=2))
     else:
         click.echo(f"{report}\nPeak memory {peak_beside_limit(peak, report.plan)}")
+
+
+def show_written(path: str, as_json: bool) -> None:
+    from tilerank.cluster.budget import peak_resident_memory
+
+    facts = {"path": _without_secrets(path), "peak_memory": peak_resident_memory()}
+    click.echo(json.dumps(facts, indent=2) if as_json else f"Wrote {facts['path']}")
+
+
+def _without_secrets(path: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", path) if "://" in path else path
 
 
 def peak_beside_limit(peak: int, plan: Any) -> str:

@@ -1,0 +1,134 @@
+"""`tilerank.plot`: choose the picture that suits a source, gather its figures, and save it."""
+
+import os
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any, Unpack
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from tilerank.errors import ArgumentError, ShapeError
+from tilerank.pipelines.compression.estimate import Estimate, estimated
+from tilerank.pipelines.compression.request import Request
+from tilerank.pipelines.display import drawing
+from tilerank.pipelines.display.reduction import reduced
+from tilerank.pipelines.expression import Product, labels, paths
+from tilerank.pipelines.factored.matrix import BLLR
+from tilerank.pipelines.matrix import Matrix, open
+from tilerank.pipelines.models.report import LayerReport, ModelReport
+from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.work import Work
+from tilerank.storage.arrays import array_window
+from tilerank.storage.bllr.network import NetworkStore, holds_network
+from tilerank.storage.destination import Destination
+from tilerank.storage.paths import Location, Place, locate
+from tilerank.storage.remote.url import Url
+from tilerank.storage.workspace import Record
+from tilerank.units import format_shape, format_size
+
+_KINDS = ("mean", "max", "ranks", "error", "layers")
+_SUFFIXES = (".png", ".svg", ".pdf")
+_TOLERANCES = tuple(10.0**-digits for digits in range(1, 9))
+
+
+def plot(
+    source: Any,
+    dest: Location | None = None,
+    kind: str | None = None,
+    *,
+    overwrite: bool = False,
+    **options: Unpack[RunOptions],
+) -> Figure:
+    """A picture of a matrix, factors or a compressed model, saved as .png, .svg or .pdf if asked.
+
+    "mean" and "max" are heat maps, of each cell's mean or largest magnitude. "ranks" maps the
+    blocks of factors, "error" estimates what compression would reach, and "layers" gives a model's
+    bytes. By default, `kind` is the one that suits the source.
+    """
+    parsed = Options.parse(**options)
+    if kind is not None and kind not in _KINDS:
+        raise ArgumentError(f"kind={kind!r} is unknown. Use {', '.join(_KINDS)}.")
+    destination = None if dest is None else _destination(dest, overwrite, parsed)
+    subject, inputs = _subject(source, parsed)
+    if destination:
+        destination.check_apart_from(inputs, parsed.scratch)
+    kinds = {BLLR: ("ranks", "mean", "max", "error"), Estimate: ("error",)}.get(type(subject))
+    kinds = kinds or (("mean", "max", "error") if isinstance(subject, Matrix) else ("layers",))
+    if (kind := kind or kinds[0]) not in kinds:
+        raise ArgumentError(f"This source has no picture of kind {kind!r}. Use {', '.join(kinds)}.")
+    figure = _drawn(subject, kind, parsed)
+    if destination:
+        assert isinstance(figure, drawing.Picture)
+        _save(figure.encoded(destination.path.suffix.lower()[1:]), destination, overwrite, parsed)
+    return figure
+
+
+def _subject(source: Any, options: Options) -> tuple[Any, list[Place]]:
+    """With the places that it is read from."""
+    if isinstance(source, Estimate | ModelReport):
+        return source, []
+    is_path = isinstance(source, str | os.PathLike | Url)
+    if is_path and holds_network(place := locate(source, options.storage_options)):
+        return NetworkStore(place), [place]
+    matrix = open(source, progress=options.progress, storage_options=options.storage_options)
+    if not matrix._expression.size:
+        raise ShapeError(f"Shape {matrix.shape} has nothing to draw. Give a matrix with entries.")
+    return matrix, paths(matrix._expression)
+
+
+def _drawn(subject: Any, kind: str, options: Options) -> Figure:
+    if isinstance(subject, Estimate):
+        return drawing.error_curves("Error against size", subject)
+    if kind == "layers":
+        is_stored = isinstance(subject, NetworkStore)
+        facts = subject.fields["report"] if is_stored else subject.to_dict()
+        title = PurePath(str(subject.place if is_stored else subject.path)).name
+        layers = [LayerReport(**layer) for layer in facts["layers"]]
+        return drawing.layer_sizes(title, facts["bytes_before"], facts["bytes_after"], layers)
+    expression = subject._expression
+    base = expression.base
+    title = subject._origin if isinstance(base, Product) else PurePath(base.name).name
+    if kind == "error":
+        request = Request.parse(subject, None, None, None, None, None, True, 0)
+        return drawing.error_curves(title, estimated(request, _TOLERANCES, options))
+    if kind == "ranks":
+        return _rank_map(title, subject)
+    cells, meaning = reduced(expression, kind == "max", options), "value"
+    if kind == "max" or subject.dtype.kind == "c":
+        meaning = "magnitude"
+    if cells.cell != (1, 1):
+        meaning = f"{'largest' if kind == 'max' else 'mean'} {meaning}"
+    names = [
+        list(labels(expression, axis) or ()) if length <= drawing.MOST_LABELS else None
+        for axis, length in enumerate(expression.shape)
+    ]
+    return drawing.heat_map(title, expression.shape, cells, meaning, names)
+
+
+def _rank_map(title: str, factors: BLLR) -> Figure:
+    store, window = factors._store, factors._window
+    caption = (
+        f"blocks of {format_shape(factors.block_shape)}, {format_size(factors.nbytes)}, error "
+        f"{factors.error:.2g}" + ", in the stored order" * (store.orders[0] is not None)
+    )
+    dense = store.all_dense.T if window.transposed else store.all_dense
+    edges = (store.grid.row_edges, store.grid.col_edges)[:: -1 if window.transposed else 1]
+    return drawing.rank_map(title, caption, edges, factors.ranks, dense)
+
+
+def _destination(dest: Location, overwrite: bool, options: Options) -> Destination:
+    path = locate(dest, options.storage_options)
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ArgumentError(f"Cannot write a picture to {path}. Use {', '.join(_SUFFIXES)}.")
+    (destination := Destination(path, "picture")).check_replaceable(overwrite)
+    return destination
+
+
+def _save(content: bytes, destination: Destination, overwrite: bool, options: Options) -> None:
+    work = Work(replace(options, progress=False), array_window(np.frombuffer(content, np.uint8)))
+
+    def produce() -> Place:
+        return work.export(work.result_folder(), lambda file: file.write(content))
+
+    work.commit(destination, overwrite, Record("picture", [len(content)], "uint8"), lambda: produce)

@@ -1,0 +1,41 @@
+"""Each page's blocks of `python` and `sh` run in their order, in a folder of that page's own.
+
+A block that needs more than a fresh installation is marked `py` or `shell`.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.S)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, here):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    for language, example in examples(page):
+        Path("example").write_text(example)
+        command = [sys.executable] if language == "python" else ["sh", "-e"]
+        done = subprocess.run(
+            [*command, "example"], env=os.environ | {"PATH": path}, capture_output=True, text=True
+        )
+        assert done.returncode == 0, example + done.stderr
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "notebooks/README.md"], ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
