@@ -13,7 +13,7 @@ if __name__ == "__main__":
     cases = {
         "float32": "16384² float32",
         "float64": "12288² float64",
-        "zarr-default": "6144², as plain Zarr writes it",
+        "zarr-default": "6144², zstd chunks",
     }
     matplotlib.rcParams.update({"svg.hashsalt": "", "svg.fonttype": "none", "font.size": 9})
     figure = Figure((8, 1.9), layout="constrained")

@@ -27,7 +27,7 @@ from tilerank.pipelines.product.gpu_tiling import GpuSearch
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.product.summing import plan_sum
 from tilerank.pipelines.product.tiling import plan_product
-from tilerank.pipelines.similarity.pixels import MapSource, plan_map
+from tilerank.pipelines.similarity.colours import MapSource, plan_map
 from tilerank.pipelines.stage import PartStage, Pending, Stage, Target
 from tilerank.storage.source import Source
 from tilerank.storage.view import View, Window

@@ -22,9 +22,15 @@ from tilerank.units import format_size
 Format = Literal["zarr", "npy", "text", "picture"]
 
 DELIMITERS = {".txt": " ", ".dat": " ", ".csv": ",", ".tsv": "\t"}
+_SUFFIXES: dict[Format, Collection[str]] = {
+    "zarr": [".zarr"],
+    "npy": [".npy"],
+    "text": DELIMITERS,
+    "picture": [".png"],
+}
 _OTHER_FORMATS = re.compile(
     r"\.(npz|h5|hdf5?|nc|mat|mtx|parquet|safetensors|xlsx?|json|pkl|pt|bin|raw|zip|gz|bz2|xz|zst"
-    r"|png|jpe?g|tiff?|bmp|gif|webp)"
+    r"|jpe?g|tiff?|bmp|gif|webp)"
 )
 _PART_OF_AN_ARRAY = re.compile(
     rf"{re.escape(METADATA)}|{re.escape(CHECKSUMS)}|\.z(array|attrs|metadata)|\.DS_Store|{PAGE}"
@@ -40,24 +46,26 @@ class Destination:
     delimiter: str = " "
 
     @staticmethod
-    def at(location: Location, options: StorageOptions = None, png: bool = False) -> Destination:
-        """The suffix decides the format; any that names no other format means Zarr."""
+    def at(
+        location: Location,
+        options: StorageOptions = None,
+        formats: Sequence[Format] = ("zarr", "npy", "text"),
+    ) -> Destination:
+        """The suffix decides among the formats; any that names no other format means Zarr."""
         path = locate(location, options)
         suffix = (path if isinstance(path, Url) else Path(str(location))).suffix.lower()
         if isinstance(path, Url) and (not path.parents or path.protocol.startswith("http")):
             raise ArgumentError(
                 f"Cannot write {path}. Give a name inside a bucket, such as s3://bucket/C.zarr."
             )
-        if png and suffix == ".png":
-            return Destination(path, "picture")
-        if _OTHER_FORMATS.fullmatch(suffix):
+        named = (found for found, suffixes in _SUFFIXES.items() if suffix in suffixes)
+        found = next(named, None if _OTHER_FORMATS.fullmatch(suffix) else "zarr")
+        if found is None or found not in formats:
+            known = ", ".join(name for each in formats for name in _SUFFIXES[each])
             raise ArgumentError(
-                f"Cannot write {path}: {suffix} output is not supported. "
-                f"Use {'.png, ' * png}.zarr, .npy or text ({', '.join(DELIMITERS)})."
+                f"Cannot write {path}: {suffix} output is not supported here. Use one of {known}."
             )
-        if suffix in DELIMITERS:
-            return Destination(path, "text", DELIMITERS[suffix])
-        return Destination(path, "npy" if suffix == ".npy" else "zarr")
+        return Destination(path, found, DELIMITERS.get(suffix, " "))
 
     @staticmethod
     def of_factors(location: Location, options: StorageOptions) -> Destination:

@@ -13,21 +13,23 @@ _BAND = 2**16
 _MOST_HITS = 2**17
 
 
-def slots(k: int) -> int:
+def room_for(k: int) -> int:
     """Room for a row's candidates. The spare ones spread the cost of choosing among them."""
     return 2 * k + 16
 
 
 def selecting_memory(k: int, piece: int) -> int:
     """Temporaries, for blocks of so many scores."""
-    return 3 * piece + 48 * slots(k) + 10 * MiB
+    return 3 * piece + 48 * room_for(k) + 10 * MiB
 
 
 class Best:
     def __init__(self, rows: int, k: int, record: DType, sign: int) -> None:
         """`record` has an index and a score. `sign` is 1 if low scores are best, or else −1."""
         self.k, self.sign, self.is_better = k, sign, np.less if sign > 0 else np.greater
-        self.keys, self.indices = (empty((rows, slots(k)), record[n]) for n in ("score", "index"))
+        self.keys, self.indices = (
+            empty((rows, room_for(k)), record[n]) for n in ("score", "index")
+        )
         self.keys.fill(np.nan)
         self.filled = np.zeros(rows, np.intp)
         self.bars = np.full(rows, np.nan, record["score"])
@@ -35,7 +37,7 @@ class Best:
 
     def offer(self, top: int, left: int, scores: Array) -> None:
         """A block of scores, from that row on, for candidates from that index on."""
-        bars, spare = self.bars[top : top + len(scores)], slots(self.k) - self.k
+        bars, spare = self.bars[top : top + len(scores)], room_for(self.k) - self.k
         hits = self.is_better(scores, self.sign * bars[:, None])
         hits[np.isnan(bars)] = True
         if np.count_nonzero(hits) > spare * len(hits):
@@ -54,7 +56,7 @@ class Best:
             records["score"][band] = self.sign * np.take_along_axis(self.keys[band], order, 1)
 
     def _admit(self, top: int, left: int, scores: Array, hits: Array) -> None:
-        rows, room = slice(top, top + len(hits)), slots(self.k)
+        rows, room = slice(top, top + len(hits)), room_for(self.k)
         down, across = positions(hits)
         counts = np.bincount(down, minlength=len(hits))
         if len(crowded := np.flatnonzero(counts > room - self.k)):
@@ -76,7 +78,7 @@ class Best:
             bars[some] = np.fmin(bars[some], last)
 
     def _compact(self, rows: Array) -> None:
-        k, room = self.k, slots(self.k)
+        k, room = self.k, room_for(self.k)
         for band, _ in pieces((len(rows), room), max(_BAND, room)):
             some = rows[band]
             chosen, last = _lowest(keys := self.keys[some], k)

@@ -6,6 +6,7 @@ around one of their own rows, and the others from their differences.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -15,14 +16,14 @@ from tilerank.cluster.cpu import CPU
 from tilerank.pipelines.casting import does_not_fit
 from tilerank.pipelines.similarity.rows import Rows, norms
 from tilerank.storage.grid import as_slice, cut
-from tilerank.storage.view import Window, load
+from tilerank.storage.view import View, Window, load
 from tilerank.units import MiB
 
 MEMORY = 24 * MiB
 _SIDE = 512
 """Of the blocks that are mended, and of the slabs in which their rows are read."""
-_CLOSE = 1 / 8
-"""Of ‖x‖². Above this, a squared distance has lost about four bits at most."""
+_CLOSE = 1 / 16
+"""Of ‖x‖² + ‖y‖². Above this, a squared distance has lost about four bits at most."""
 _CROWD = 512
 """Fewer pairs, or pairs of narrower rows than the next, are not worth a product."""
 _NARROW = 8
@@ -30,7 +31,10 @@ _SAMPLED = 9
 
 
 def central_point(rows: Window, work: DType) -> Array:
-    """The medians of a few rows. They are values of the data, so integers stay exact."""
+    """The medians of a few rows. They are values of the data, so integers stay exact; and they are
+    the source's first, so equal rows round alike in every tile."""
+    every = View.of(rows.base)
+    rows = replace(rows, cols=every.cols) if rows.transposed else replace(rows, rows=every.rows)
     point = np.empty(rows.shape[1], work)
     for slab in map(as_slice, cut(range(len(point)), 2**15)):
         sample = np.sort(load(rows[:_SAMPLED, slab], work), axis=0)
@@ -62,9 +66,9 @@ def _expand(products: Array, left: Array, right: Array) -> Array:
         for squares in (left, right)
     )
     products *= -2
-    products += left[:, None]
-    products += right
-    doubtful: Array = ~(products > (_CLOSE * left + limits.tiny / limits.eps)[:, None])
+    products += (sums := left[:, None] + right)
+    sums *= _CLOSE
+    doubtful: Array = ~(products > np.maximum(sums, limits.tiny / limits.eps, out=sums))
     np.sqrt(products, out=products)
     return doubtful
 
@@ -83,10 +87,9 @@ class _Reader:
 
 
 def _mend(distances: Array, doubtful: Array, reader: _Reader, rows: slice, cols: slice) -> None:
-    left = np.count_nonzero(doubtful)
-    while left >= _CROWD and reader.width > _NARROW:
-        settled = _settle_crowd(distances, doubtful, reader.slabs(rows, cols))
-        left = (left - settled) * (settled >= _CROWD)
+    while reader.width > _NARROW and np.count_nonzero(doubtful) >= _CROWD:
+        if _settle_crowd(distances, doubtful, reader.slabs(rows, cols)) < _CROWD:
+            break
     down, across = np.nonzero(doubtful)
     found = np.zeros(len(down))
     for a, b in reader.slabs(rows, cols) if len(down) else ():

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import threading
+import warnings
 from dataclasses import replace
 from math import isfinite
 from typing import Any, Unpack
 
 import numpy as np
 
-from tilerank.buffers import Array
+from tilerank.buffers import Array, pieces
 from tilerank.errors import ArgumentError, DTypeError, ShapeError
 from tilerank.pipelines.job import Job
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.plan import Plan
+from tilerank.pipelines.similarity.colours import Colours, MapSource
 from tilerank.pipelines.similarity.metrics import metric_name
-from tilerank.pipelines.similarity.pixels import Colours, MapSource
 from tilerank.pipelines.stage import Target
-from tilerank.storage.destination import Destination
+from tilerank.storage.destination import Destination, Format
 from tilerank.storage.images.opening import open_image
 from tilerank.storage.images.pixels import Pixels
 from tilerank.storage.images.png import described_scale
@@ -25,6 +28,7 @@ from tilerank.storage.view import View
 from tilerank.units import count, format_shape
 
 Scale = tuple[float, float]
+_FORMATS: tuple[Format, ...] = ("picture", "zarr", "npy", "text")
 
 
 def similarity_map(
@@ -64,6 +68,12 @@ def similarity_map(
 def _colours(pixels: Pixels, alpha: bool | None) -> Colours:
     if pixels.dtype.kind == "c":
         raise DTypeError(f"{pixels.name} is complex, so it is no image. Give real values.")
+    if pixels.shape[0] in (3, 4) and min(pixels.channels, pixels.shape[1]) > 16:
+        warnings.warn(
+            f"{pixels.name} is taken to have {pixels.shape[0]} rows and {pixels.channels} "
+            "channels. If its channels come first, pass np.moveaxis(image, 0, -1).",
+            stacklevel=4,
+        )
     if alpha is None:
         alpha = pixels.channels == 4 or (pixels.channels == 2 and pixels.dtype.kind == "u")
     return Colours(
@@ -73,6 +83,21 @@ def _colours(pixels: Pixels, alpha: bool | None) -> Colours:
 
 class SimilarityMap(Matrix):
     """A `Matrix` that can also be saved as a picture."""
+
+    @property
+    def T(self) -> SimilarityMap:
+        return SimilarityMap(self._expression.T, 2)
+
+    def __getitem__(self, index: Any) -> Matrix:
+        window = super().__getitem__(index)
+        return SimilarityMap(window._expression, 2) if window.ndim == 2 else window
+
+    def plan(self, dest: Location | None = None, **options: Unpack[RunOptions]) -> Plan:
+        if dest is None:
+            return super().plan(**options)
+        return self._job(
+            Destination.at(dest, options.get("storage_options"), _FORMATS), options
+        ).plan
 
     def save(
         self,
@@ -87,7 +112,7 @@ class SimilarityMap(Matrix):
         `scale` is the values of black and white. By default they are the least and the greatest
         that the metric can give, or where those are not known, that the map has.
         """
-        destination = Destination.at(dest, options.get("storage_options"), png=True)
+        destination = Destination.at(dest, options.get("storage_options"), _FORMATS)
         if destination.format != "picture":
             if scale is not None:
                 raise ArgumentError(
@@ -96,19 +121,23 @@ class SimilarityMap(Matrix):
             return self._save(destination, overwrite, options)
         source = self._expression.base
         assert isinstance(source, MapSource)
+        if not self._expression.size:
+            raise ShapeError("A PNG cannot be empty. Give a window with pixels in it.")
         destination.check_replaceable(overwrite)
-        scale = source.bounds or self._extremes(options) if scale is None else _checked(scale)
+        scale = (source.bounds or self._extremes(options)) if scale is None else _checked(scale)
         report = self._job(destination, options, scale=scale).save(overwrite)
         notes = (*report.notes, described_scale(scale))
         return SimilarityMap(self._expression, 2, replace(report, notes=notes))
 
     def _extremes(self, options: RunOptions) -> Scale:
-        found: list[float] = []
+        found, lock = list[float](), threading.Lock()
 
         def note(top: int, left: int, block: Array) -> None:
-            for row in block:
-                if len(finite := row[np.isfinite(row)]):
-                    found.extend([float(finite.min()), float(finite.max())])
+            for piece in pieces(block.shape):
+                finite = block[piece][np.isfinite(block[piece])]
+                with lock:
+                    ends = [*found, finite.min(), finite.max()] if len(finite) else found
+                    found[:] = [float(min(ends)), float(max(ends))] if ends else []
 
         Job(self._expression, Target(self.dtype, "memory"), Options.parse(**options)).stream(note)
         low, high = min(found, default=0.0), max(found, default=0.0)

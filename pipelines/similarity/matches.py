@@ -105,10 +105,12 @@ class Neighbours(Matches):
 class Pairs(Matches):
     """In row-major order. Each strip is the parts of some rows, from left to right."""
 
-    def __init__(self, record: DType, strips: Sequence[Sequence[Stored]], sorting: int) -> None:
+    def __init__(
+        self, shape: Shape, record: DType, sorting: int, strips: Sequence[Sequence[Stored]] = ()
+    ) -> None:
         self.record, self.strips, self.sorting = record, strips, sorting
         self.starts = np.array([*accumulate((sum(map(len, s)) for s in strips), initial=0)])
-        self.shape, self.ndim = (int(self.starts[-1]), 1), 1
+        self.shape, self.ndim = shape, 1
         self.arrays = {"rows": "row", "columns": "column", "scores": "score"}
         self.last: tuple[int, Array] | None = None
 

@@ -1,12 +1,13 @@
 """`tilerank.similarity`: the lazy matrix of a metric between rows."""
 
+import os
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tilerank.errors import DTypeError, ShapeError
+from tilerank.errors import ArgumentError, DTypeError, ShapeError
 from tilerank.pipelines.expression import Expression, Product, nesting
 from tilerank.pipelines.matrix import Matrix, open
 from tilerank.pipelines.options import Options
@@ -26,7 +27,7 @@ def similarity(
     single precision, and otherwise float64.
     """
     comparison, x = METRICS[name := metric_name(metric)], _rows(open(X), "X")
-    y = x if Y is None or Y is X else _rows(open(Y), "Y")
+    y = x if Y is None or Y is X else _rows(open(_checked(Y)), "Y")
     if x.shape[1] != y.shape[1]:
         raise ShapeError(
             f"The rows of X have {count(x.shape[1], 'value')}, and those of Y {y.shape[1]:,}. "
@@ -49,7 +50,16 @@ def opened_similarity(X: Any, Y: Any, metric: str, options: Options) -> tuple[Ex
     """With the metric's name, for a call that has options of its own for the paths."""
     name = metric_name(metric)
     opened = partial(open, progress=options.progress, storage_options=options.storage_options)
-    return similarity(opened(X), None if Y is None or Y is X else opened(Y), name)._expression, name
+    return similarity(
+        opened(X), None if Y is None or Y is X else opened(_checked(Y)), name
+    )._expression, name
+
+
+def _checked(Y: Any) -> Any:
+    if isinstance(Y, int) or (isinstance(Y, str) and Y in METRICS and not os.path.exists(Y)):
+        name = "k" if isinstance(Y, int) else "metric"
+        raise ArgumentError(f"The second argument is Y, a matrix. Write {name}={Y!r}.")
+    return Y
 
 
 def _rows(matrix: Matrix, name: str) -> Expression:

@@ -1,21 +1,20 @@
 """`tilerank.top_k`: each row's best matches, without the matrix of all scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack, overload
 
 from tilerank.buffers import Array
+from tilerank.cluster.budget import Resources
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.options import Options, RunOptions
-from tilerank.pipelines.planner import Planner
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.report import Report
 from tilerank.pipelines.similarity.matches import Neighbours
 from tilerank.pipelines.similarity.matrix import opened_similarity
 from tilerank.pipelines.similarity.records import Stored, record_dtype
-from tilerank.pipelines.similarity.scan import KeepBest
-from tilerank.pipelines.similarity.search import Search
+from tilerank.pipelines.similarity.search import Scheme, Search
 from tilerank.pipelines.similarity.tiling import plan_best
-from tilerank.pipelines.stage import PartStage, Tiling
+from tilerank.pipelines.stage import Tiling
 from tilerank.storage.paths import Location
 from tilerank.units import count, whole_number
 
@@ -91,19 +90,16 @@ class _Nearest(Search):
             "self_left_out": self.leaves_out,
         }
 
-    def plan(self, source: ProductSource, planner: Planner) -> tuple[PartStage, Neighbours]:
+    def plan(self, source: ProductSource, resources: Resources) -> Scheme:
+        (m, n), kept = source.shape, self.k + self.leaves_out
         record = record_dtype(["index"], source.shape, source.dtype)
-        stage = plan_best(source, self.k + self.leaves_out, record, self.sign, planner.free())
-        return stage, self._neighbours(stage)
-
-    def run(self, stage: PartStage) -> Neighbours:
-        found = self._neighbours(stage)
-        found.parts = {part.corner: part for part in Stored.each(self.scan(stage), found.record)}
-        return found
-
-    def _neighbours(self, stage: PartStage) -> Neighbours:
-        (m, n), tiling, kernel = self.scores.shape, stage.tiling, stage.kernel
+        stage = plan_best(source, kept, record, self.sign, resources)
+        tiling = stage.tiling
         assert isinstance(tiling, Tiling)
-        assert isinstance(kernel, KeepBest)
-        shape, kept = (m, self.k), kernel.k
-        return Neighbours(shape, kernel.record, self.sign, kept, n, tiling.tile, tiling.triangle)
+        empty = Neighbours((m, self.k), record, self.sign, kept, n, tiling.tile, tiling.triangle)
+
+        def run() -> Neighbours:
+            parts = Stored.each(self.scan(stage), record)
+            return replace(empty, parts={part.corner: part for part in parts})
+
+        return Scheme(stage, empty, run)

@@ -1,26 +1,35 @@
 """`tilerank.similar_pairs`: all pairs of rows whose score reaches a threshold."""
 
+import sys
 from dataclasses import dataclass
-from math import isfinite
+from functools import partial
 from numbers import Real
 from typing import Any, Unpack
 
 import numpy as np
 
+from tilerank.cluster.budget import Resources
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.options import Options, RunOptions
-from tilerank.pipelines.planner import Planner
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.matches import Pairs
 from tilerank.pipelines.similarity.matrix import opened_similarity
 from tilerank.pipelines.similarity.records import Stored, record_dtype
-from tilerank.pipelines.similarity.search import Search
-from tilerank.pipelines.similarity.tiling import Strip, pairs_stage, plan_pairs, sorting_memory
-from tilerank.pipelines.stage import PartStage, Tile
+from tilerank.pipelines.similarity.scan import KeepPairs
+from tilerank.pipelines.similarity.search import Scheme, Search
+from tilerank.pipelines.similarity.tiling import (
+    Blocks,
+    Strip,
+    pairs_stage,
+    plan_pairs,
+    sorting_memory,
+)
+from tilerank.pipelines.stage import Tile
 from tilerank.storage.grid import ceil_div, cut
 from tilerank.storage.paths import Location
 from tilerank.units import count
 
+_LARGEST: Any = sys.float_info.max
 _MOST_PIECES = 16
 """Of a strip at one try. Its first blocks may be far denser than the rest."""
 
@@ -42,7 +51,11 @@ def similar_pairs(
     report returned.
     """
     parsed = Options.parse(**options)
-    if isinstance(threshold, bool) or not isinstance(threshold, Real) or not isfinite(threshold):
+    if (
+        isinstance(threshold, bool)
+        or not isinstance(threshold, Real)
+        or not abs(threshold) <= _LARGEST
+    ):
         raise ArgumentError(f"threshold={threshold!r} cannot be used. Give a finite number.")
     search = _Threshold(*opened_similarity(X, Y, metric, parsed), parsed, float(threshold))
     if dest is not None:
@@ -67,27 +80,22 @@ class _Threshold(Search):
             "self_left_out": self.meets_itself,
         }
 
-    def plan(self, source: ProductSource, planner: Planner) -> tuple[PartStage, Pairs]:
+    def plan(self, source: ProductSource, resources: Resources) -> Scheme:
         record = record_dtype(["row", "column"], source.shape, source.dtype)
         with np.errstate(over="ignore"):
             bar = source.dtype.type(self.threshold)
             if self.sign * (float(bar) - self.threshold) > 0:  # Rounding would let more through.
                 bar = np.nextafter(bar, -self.sign * np.inf)
-        self.layout = plan_pairs(source, float(bar), record, self.sign, planner.free())
-        stage = pairs_stage(*self.layout)
+        blocks, kernel, strips = plan_pairs(source, float(bar), record, self.sign, resources)
+        sorting = sorting_memory(kernel) * any(len(strip) > 1 for strip in strips)
+        stage = pairs_stage(blocks, kernel, strips)
         assert stage is not None
-        largest = Pairs(record, [], self._sorting)
-        largest.shape = min(self.scores.size, self.layout[1].capacity), 1
-        return stage, largest
+        largest = Pairs((min(self.scores.size, kernel.capacity), 1), record, sorting)
+        return Scheme(stage, largest, partial(self._run, blocks, kernel, strips, sorting))
 
-    @property
-    def _sorting(self) -> int:
-        _, kernel, strips = self.layout
-        return sorting_memory(kernel) * any(len(strip) > 1 for strip in strips)
-
-    def run(self, stage: PartStage) -> Pairs:
+    def _run(self, blocks: Blocks, kernel: KeepPairs, waiting: list[Strip], sorting: int) -> Pairs:
         """No plan knows how many pairs there are, so a strip with too many is divided."""
-        (blocks, kernel, waiting), finished = self.layout, []
+        finished = []
         while waiting:
             strips = waiting
             while not (fitting := pairs_stage(blocks, kernel, strips)):
@@ -102,9 +110,9 @@ class _Threshold(Search):
                 else:
                     waiting += self._divided(strip, ceil_div(3 * total // 2, kernel.capacity))
         finished.sort(key=lambda found: found[0].corner)
-        pairs = Pairs(kernel.record, finished, self._sorting)
-        self.work.notes.append(f"Found {count(pairs.shape[0], 'pair')}.")
-        return pairs
+        total = sum(len(part) for found in finished for part in found)
+        self.work.notes.append(f"Found {count(total, 'pair')}.")
+        return Pairs((total, 1), kernel.record, sorting, finished)
 
     def _divided(self, strip: Strip, pieces: int) -> list[Strip]:
         rows, cols = strip[0].rows, range(strip[0].cols.start, strip[-1].cols.stop)

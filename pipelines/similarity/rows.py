@@ -45,7 +45,7 @@ class Rows(Source):
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
         self.raw.base.read_into(rows, cols, out, workspace)
         values, spans = (out.T, (cols, rows)) if self.raw.transposed else (out, (rows, cols))
-        down, across = map(_positions, spans, self.raw.spans)
+        down, across = map(_within, spans, self.raw.spans)
         if across.step < 0:
             values, across = values[:, ::-1], across[::-1]
         with np.errstate(all="ignore"):
@@ -111,7 +111,7 @@ class Rows(Source):
             values /= norm if is_extreme else norm.astype(values.dtype)
 
 
-def _positions(part: range, span: range) -> range:
+def _within(part: range, span: range) -> range:
     """Where in `span` the members of `part` are."""
     start, step = span.index(part[0]), part.step // span.step if len(part) > 1 else 1
     return range(start, start + step * len(part), step)

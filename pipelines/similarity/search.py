@@ -6,15 +6,16 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilerank.buffers import Array
+from tilerank.cluster.budget import Resources
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.copying import plan_copy
 from tilerank.pipelines.costs import NoRoomError
@@ -24,6 +25,7 @@ from tilerank.pipelines.planner import Planner, fit
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.report import Report
 from tilerank.pipelines.similarity.matches import Field, Matches
+from tilerank.pipelines.similarity.metrics import METRICS
 from tilerank.pipelines.stage import PartStage, Stage, Target
 from tilerank.pipelines.work import Work
 from tilerank.storage.destination import Destination
@@ -40,6 +42,16 @@ _TEXT_MEMORY = 24 * MiB
 _LINES = 2**14
 
 
+class Scheme(NamedTuple):
+    """One way to search."""
+
+    first: PartStage
+    largest: Matches
+    """A stand-in for the result, which takes as much memory to read as that could."""
+    run: Callable[[], Matches]
+    """It calls `scan`, as often as it takes."""
+
+
 @dataclass
 class Search(ABC):
     """A subclass says what is kept."""
@@ -48,12 +60,19 @@ class Search(ABC):
     metric: str
     options: Options
 
-    def __post_init__(self) -> None:
-        self.work, self.sign = (
-            Work(self.options, self.scores),
-            1 if self.metric == "euclidean" else -1,
-        )
-        self.found: list[Parts] = []
+    planner: Planner = field(init=False)
+    """With the stages so far, once the search has been planned."""
+    found: list[Parts] = field(init=False, default_factory=list)
+
+    @cached_property
+    def work(self) -> Work:
+        return Work(self.options, self.scores)
+
+    @property
+    def sign(self) -> int:
+        """1 if low scores are best, or else −1."""
+        metric = METRICS[self.metric]
+        return 1 if metric and metric.is_distance else -1
 
     @property
     def meets_itself(self) -> bool:
@@ -66,15 +85,13 @@ class Search(ABC):
         """Its kind, and all that decides the result besides the operands."""
 
     @abstractmethod
-    def plan(self, source: ProductSource, planner: Planner) -> tuple[PartStage, Matches]:
-        """The first scan, and the largest result. It may be called again under another limit."""
-
-    @abstractmethod
-    def run(self, stage: PartStage) -> Matches:
-        """By `scan`, as often as it takes."""
+    def plan(self, source: ProductSource, resources: Resources) -> Scheme: ...
 
     def scan(self, stage: PartStage) -> Parts:
-        self.planner.include(stage)
+        if self.found:  # It reuses what the first has left with BLAS.
+            self.planner.stages.append(stage)
+        else:
+            self.planner.include(stage)
         self.work.add([stage])
         self.found.append(self.work.runner.keep(stage))
         return self.found[-1]
@@ -86,20 +103,17 @@ class Search(ABC):
             matches = find()
             arrays = [np.empty(matches.shape, matches.dtype(name)) for name in matches.arrays]
             for rows, records in self._read(matches):
-                for array, field in zip(arrays, matches.arrays.values(), strict=True):
-                    array[rows.start : rows.stop] = records[field]
+                for array, name in zip(arrays, matches.arrays.values(), strict=True):
+                    array[rows.start : rows.stop] = records[name]
         return arrays
 
     def save(self, dest: Location, overwrite: bool) -> Report:
-        destination = Destination.at(dest, self.options.storage_options)
-        if destination.format == "npy" or destination.path.suffix.lower() == ".bllr":
-            raise ArgumentError(
-                f"The {self.about['kind']} are several arrays, which {destination.path} cannot "
-                "hold. Use .zarr or .csv."
-            )
+        destination = Destination.at(dest, self.options.storage_options, ("zarr", "text"))
+        if destination.path.suffix.lower() == ".bllr":
+            raise ArgumentError(f"{destination.path} would hold no factors. Use .zarr or .csv.")
         destination.check_apart_from(paths(self.scores), self.options.scratch)
         if destination.format == "text":
-            import_module("tilerank.storage.text.matches")  # The plan must count Arrow's memory.
+            import_module("tilerank.storage.text.listing")  # The plan must count Arrow's memory.
         deliver = (
             self._store if destination.format == "zarr" else partial(self._export, destination)
         )
@@ -118,31 +132,31 @@ class Search(ABC):
         """Reads nothing. Refuses a memory limit under which any stage would not fit."""
         form = destination and destination.format
 
-        def attempt(planner: Planner) -> tuple[Planner, PartStage]:
-            stage, largest = self._first_scan(planner)
-            trial = replace(planner, stages=[*planner.stages, stage])
+        def attempt(fresh: Planner) -> tuple[Planner, Scheme]:
+            planner, scheme = self._cheapest(fresh)
+            trial = replace(planner, stages=[*planner.stages, scheme.first])
             if form == "zarr":
-                self._copies(largest, trial)
-                return planner, stage
-            held = largest.memory
+                self._copies(scheme.largest, trial)
+                return planner, scheme
+            held = scheme.largest.memory
             if form == "text":
                 named = (self.scores.shape[a] for a in (0, 1) if labels(self.scores, a) is not None)
                 held += _TEXT_MEMORY + 9 * sum(named)
             if held > (here := trial.free(on_driver=True)).budget:
                 raise NoRoomError
             planner.peak = max(planner.peak, here.baseline + here.kept + held)
-            return planner, stage
+            return planner, scheme
 
         resources = self.work.resources(destination.path if destination else None, computes=True)
-        self.planner, first = fit(attempt, self.scores, *resources)
+        self.planner, scheme = fit(attempt, self.scores, *resources)
 
         def find() -> Matches:
             self.work.store_all(self.planner.stages)
-            return self.run(first)
+            return scheme.run()
 
         return find
 
-    def _first_scan(self, planner: Planner) -> tuple[PartStage, Matches]:
+    def _cheapest(self, planner: Planner) -> tuple[Planner, Scheme]:
         """Over the operands as they are, or over copies if that pays."""
         source, options = planner.lazy_product(self.scores), []
         for staged in (False, True):
@@ -152,14 +166,12 @@ class Search(ABC):
                     x = trial.staged(source.left)
                     y = x if source.symmetric else trial.staged(source.right.T)
                     source = ProductSource(x, y.T, source.dtype, source.kernel.comparison)
-                stage, _ = self.plan(source, trial)
-                seconds = sum(each.cost.seconds for each in (*trial.stages, stage))
-                options.append((seconds * (1 + 0.25 * staged), trial, source))
+                scheme = self.plan(source, trial.free())
+                seconds = sum(each.cost.seconds for each in (*trial.stages, scheme.first))
+                options.append((seconds * (1 + 0.25 * staged), trial, scheme))
         if not options:
             raise NoRoomError
-        _, trial, source = min(options, key=lambda option: option[0])
-        planner.stages, planner.peak = trial.stages, trial.peak
-        return self.plan(source, planner)
+        return min(options, key=lambda option: option[0])[1:]
 
     def _copies(self, matches: Matches, planner: Planner) -> dict[str, Stage]:
         origin = digest([parts.checksums for parts in self.found])
@@ -187,7 +199,7 @@ class Search(ABC):
         return folder.path
 
     def _export(self, destination: Destination, matches: Matches) -> Place:
-        from tilerank.storage.text.matches import MatchWriter, Names
+        from tilerank.storage.text.listing import MatchWriter, Names
 
         delimiter, names = destination.delimiter.encode(), dict[str, Names]()
 

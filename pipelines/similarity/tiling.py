@@ -4,11 +4,12 @@ A block is one call of the product's kernel, so its size decides what is read. A
 of one task, and decides the balance of the load and how much is left to merge.
 """
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from heapq import heapreplace
 from itertools import islice
 from math import log2
+from typing import TypeVar
 
 from tilerank.buffers import DType, Shape
 from tilerank.cluster.budget import Resources
@@ -17,14 +18,14 @@ from tilerank.pipelines import costs
 from tilerank.pipelines.product.comparison import passes
 from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.product.source import ProductSource
-from tilerank.pipelines.similarity.best import selecting_memory, slots
+from tilerank.pipelines.similarity.best import room_for, selecting_memory
 from tilerank.pipelines.similarity.scan import KeepBest, KeepPairs, Scan
 from tilerank.pipelines.stage import Cost, PartKernel, PartStage, Schedule, Tile, Tiling
 from tilerank.storage.grid import ceil_div, cut, round_up
 from tilerank.storage.view import View, Window
 from tilerank.units import GiB, KiB, MiB, count, format_shape
 
-MOST_TILES = 4096
+_MOST_TILES = 4096
 """Of a stage, unless memory allows no larger ones."""
 
 _SIDES = (4096, 2048, 1024, 256, 32, 4, 1)
@@ -38,6 +39,7 @@ _SCORE_SECONDS = 1.5e-9
 _FLOP_SECONDS = 1e-11
 _CANDIDATE_SECONDS = 60e-9
 
+Option = TypeVar("Option")
 Strip = tuple[Tile, ...]
 """Tiles of the same rows, from left to right."""
 
@@ -52,24 +54,20 @@ class Blocks:
     at_once: int
 
     @staticmethod
-    def each(
-        source: ProductSource, resources: Resources, triangle: bool, found: Sized
-    ) -> Iterator["Blocks"]:
-        """From the largest, until well past the first for which the caller has `found` a plan."""
-        (m, n), inner = source.shape, source.left.shape[1]
-        before, further = len(found), 2
-        for side in _SIDES:
-            if (further := further - (len(found) > before)) < 0 or (side < 256 and further < 2):
-                return
-            rows = _side(source.left, side)
-            depth = min(inner, max(_NARROWEST, min(_PANEL // side, side * side // rows)))
-            cols = _side(
-                source.right.T, max(side, min(side * side // rows, _PANEL // depth), _NARROWEST)
-            )
-            piece = min(_PIECE, max(rows * cols, rows * rows, max(rows, cols) * depth))
-            product = replace(source.kernel, panels=Panels(rows, depth, cols, False, piece))
-            for at_once in costs.task_counts(resources):
-                yield Blocks(source, resources, Scan(product, triangle), at_once if m * n else 1)
+    def of(
+        source: ProductSource, resources: Resources, triangle: bool, side: int
+    ) -> list["Blocks"]:
+        """With about `side` rows, for each number of tasks at once."""
+        inner = source.left.shape[1]
+        rows = _side(source.left, side)
+        depth = min(inner, max(_NARROWEST, min(_PANEL // side, side * side // rows)))
+        cols = _side(
+            source.right.T, max(side, min(side * side // rows, _PANEL // depth), _NARROWEST)
+        )
+        piece = min(_PIECE, max(rows * cols, rows * rows, max(rows, cols) * depth))
+        product = replace(source.kernel, panels=Panels(rows, depth, cols, False, piece))
+        scan = Scan(product, triangle)
+        return [Blocks(source, resources, scan, n) for n in costs.task_counts(resources)]
 
     @property
     def shape(self) -> Shape:
@@ -147,27 +145,44 @@ def plan_best(
     source: ProductSource, k: int, record: DType, sign: int, resources: Resources
 ) -> PartStage:
     """One triangle halves the arithmetic, and leaves k candidates for each row in every tile."""
-    m, n = source.shape
-    found: list[PartStage] = []
     operands = sum(side.size * side.dtype.itemsize for side in (source.left, source.right))
-    for triangle in (False, True)[: 1 + source.symmetric]:
-        for blocks in Blocks.each(source, resources, triangle, found):
-            for tile in _tiles(blocks, k):
-                kept, parts = min(k, tile[1]), ceil_div(n, tile[1])
-                if parts > 1 and m * parts * kept * record.itemsize > max(GiB, operands):
-                    continue
-                rows = min(m, tile[0]) * (2 if triangle and parts > 1 else 1)
-                held = rows * ((slots(kept) + kept) * record.itemsize + 16)
-                held += selecting_memory(kept, blocks.scan.product.panels.piece)
-                candidates = m * parts * (kept * (2 + log2(tile[1] / kept)) + 100)
-                kernel = KeepBest(blocks.scan, k, record, sign)
-                tiling = Tiling(source.shape, tile, tile, triangle=triangle)
-                if len(tiling) <= 16 * MOST_TILES or parts == 1:
-                    more = candidates * _CANDIDATE_SECONDS
-                    found += filter(None, [blocks.stage(kernel, tiling, held, more)])
+
+    def options(blocks: Blocks) -> Iterator[tuple[float, PartStage]]:
+        (m, n), triangle = source.shape, blocks.scan.triangle
+        for tile in _tiles(blocks, k):
+            kept, parts = min(k, tile[1]), ceil_div(n, tile[1])
+            tiling = Tiling(source.shape, tile, tile, triangle=triangle)
+            scratch = m * parts * kept * record.itemsize
+            if parts > 1 and (scratch > max(GiB, operands) or len(tiling) > 16 * _MOST_TILES):
+                continue
+            rows = min(m, tile[0]) * (2 if triangle and parts > 1 else 1)
+            held = rows * ((room_for(kept) + kept) * record.itemsize + 16)
+            held += selecting_memory(kept, blocks.scan.product.panels.piece)
+            seconds = m * parts * (kept * (2 + log2(tile[1] / kept)) + 100) * _CANDIDATE_SECONDS
+            if stage := blocks.stage(KeepBest(blocks.scan, k, record, sign), tiling, held, seconds):
+                yield stage.cost.seconds, stage
+
+    return _cheapest(options, source, resources, {False, source.symmetric})
+
+
+def _cheapest(
+    options: Callable[[Blocks], Iterator[tuple[float, Option]]],
+    source: ProductSource,
+    resources: Resources,
+    triangles: set[bool],
+) -> Option:
+    """Among the three largest sizes of block that fit. Tiny ones are only a last resort."""
+    found: list[tuple[float, Option]] = []
+    for triangle in sorted(triangles):
+        fitting = 0
+        for side in _SIDES:
+            if fitting >= (3 if side >= _NARROWEST else 1):
+                break
+            more = [o for b in Blocks.of(source, resources, triangle, side) for o in options(b)]
+            found, fitting = found + more, fitting + bool(more)
     if not found:
         raise costs.NoRoomError
-    return min(found, key=lambda stage: stage.cost.seconds)
+    return min(found, key=lambda option: option[0])[1]
 
 
 def _tiles(blocks: Blocks, k: int) -> set[Shape]:
@@ -190,8 +205,8 @@ def plan_pairs(
     source: ProductSource, threshold: float, record: DType, sign: int, resources: Resources
 ) -> tuple[Blocks, KeepPairs, list[Strip]]:
     """With the strips to try first."""
-    options: dict[float, tuple[Blocks, KeepPairs, list[Strip]]] = {}
-    for blocks in Blocks.each(source, resources, source.symmetric, options):
+
+    def options(blocks: Blocks) -> Iterator[tuple[float, tuple[Blocks, KeepPairs, list[Strip]]]]:
         (m, n), (rows, cols) = source.shape, blocks.shape
         stripes = cut(range(m * bool(n)), _height(m, rows))
         width = round_up(ceil_div(n, ceil_div(4 * blocks.slots, max(1, len(stripes)))), cols)
@@ -203,11 +218,10 @@ def plan_pairs(
             kernel = KeepPairs(blocks.scan, threshold, record, sign, min(capacity, max(1, m * n)))
             if stage := pairs_stage(blocks, kernel, strips):
                 # Less room is more likely to need a second try.
-                options[stage.cost.seconds * (1 + 2**16 / capacity)] = blocks, kernel, strips
-                break
-    if not options:
-        raise costs.NoRoomError
-    return options[min(options)]
+                yield stage.cost.seconds * (1 + 2**16 / capacity), (blocks, kernel, strips)
+                return
+
+    return _cheapest(options, source, resources, {source.symmetric})
 
 
 def pairs_stage(blocks: Blocks, kernel: KeepPairs, strips: Sequence[Strip]) -> PartStage | None:
@@ -235,7 +249,7 @@ def _side(rows: Window, most: int) -> int:
 
 
 def _height(m: int, rows: int) -> int:
-    return rows * max(1, ceil_div(m, rows * MOST_TILES // 2))
+    return rows * max(1, ceil_div(m, rows * _MOST_TILES // 2))
 
 
 def _longest_share(areas: list[float], slots: int) -> float:

@@ -26,6 +26,8 @@ def open_image(image: Any, name: str, options: StorageOptions) -> Pixels:
     library = type(image).__module__.partition(".")[0]
     if library == "zarr" and hasattr(image, "shape"):
         image = zarr_path(image) or image
+    if library == "PIL" and getattr(image, "tile", None) and image.filename and not image.tell():
+        image = os.fsdecode(image.filename)  # It is not yet loaded, which could lose bits.
     if isinstance(image, str | os.PathLike | Url):
         with storage_errors(f"read {image}"):
             return _open_path(locate(image, options))
@@ -38,7 +40,11 @@ def open_image(image: Any, name: str, options: StorageOptions) -> Pixels:
         raise DTypeError(f"A {type(image).__name__} is not an image. Give a path or an array.")
     if library in ("zarr", "dask", "h5py") and len(_checked(image.shape, name)) == 3:
         return LibraryPixels(name, image, None)
-    _checked((array := np.asanyarray(image)).shape, name)
+    try:
+        array = np.asanyarray(image)
+    except ValueError:
+        raise ShapeError(f"The rows of {name} differ in length. Give them one length.") from None
+    _checked(array.shape, name)
     height, _, channels = (array := np.atleast_3d(array)).shape
     if array.flags.c_contiguous:
         return MatrixPixels(name, [array_window(array.reshape(height, -1), name)], channels)

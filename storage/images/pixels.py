@@ -27,6 +27,8 @@ class Pixels(ABC):
     grain: Shape = (1, 1)
     memory: int = 0
     """What a read holds, besides twice its result."""
+    resident: int = 0
+    """What it holds from one read to the next."""
     unit: str = ""
     paths: tuple[Place, ...] = ()
     in_memory: bool = False
@@ -73,13 +75,19 @@ class LibraryPixels(Pixels):
         self.dtype = numeric_dtype(array.dtype, f"The dtype of {name}")
         chunks = getattr(array, "chunksize", None) or getattr(array, "chunks", None) or (1, 1, 1)
         self.grain = max(1, chunks[0]), max(1, chunks[1])
-        size = max(prod(self.grain) * self.channels * self.dtype.itemsize, 2 * MiB)
-        self.memory = 5 * size + 3 * kept_by_malloc(size) + 4 * MiB
+        self.bands = max(1, chunks[2]) if prod(chunks) > 1 else self.channels
+        size = max(prod(self.grain) * self.bands * self.dtype.itemsize, 2 * MiB)
+        self.memory = 3 * size + 2 * kept_by_malloc(size) + 4 * MiB
         self.unit = f"a {format_shape(chunks)} chunk of {name}"
 
     def read(self, rows: slice, cols: slice) -> Array:
         try:
-            return np.asarray(self.array[rows, cols])
+            if self.bands >= self.channels:
+                return np.asarray(self.array[rows, cols])
+            starts = range(0, self.channels, self.bands)  # Or their chunks are all decoded at once.
+            return np.dstack(
+                [np.asarray(self.array[rows, cols, c : c + self.bands]) for c in starts]
+            )
         except Exception as error:  # Zarr and its codecs raise every kind.
             if self.in_memory or isinstance(error, TilerankError | MemoryError):
                 raise

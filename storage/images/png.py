@@ -54,7 +54,8 @@ class PngPixels(Pixels):
         )
         self.shape, self.dtype = (header.height, header.width), np.dtype(f"u{header.depth // 8}")
         self.channels, self.grain = 3 if header.colour & 2 else 1, (1, header.width)
-        self.memory, self.unit = 20 * max(_STRIP, 8 * header.width), f"a row of {stream}"
+        self.resident = 4 * max(_STRIP, 8 * header.width) + 4 * MiB
+        self.memory, self.unit = 16 * max(_STRIP, 8 * header.width), f"a row of {stream}"
 
     @cached_property
     def _cursor(self) -> Cursor:

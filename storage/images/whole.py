@@ -12,13 +12,16 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from tilerank.buffers import Array
 from tilerank.errors import FormatError
 from tilerank.storage.files.stream import Stream, buffered
+from tilerank.storage.grid import ceil_div
 from tilerank.storage.images.pixels import Pixels
 from tilerank.units import MiB
 
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "TGA")
 """Of the others, Pillow narrows some to 8 bits without a sign of it."""
 
-_ORIENTATION = 0x0112
+_BITS, _COMPRESSION, _PHOTOMETRIC, _ORIENTATION = 258, 259, 262, 274
+_SAMPLES, _PLANAR, _SAMPLE_FORMAT = 277, 284, 339
+_OTHERWISE = "Read it with another library, such as tifffile, and give the array, .npy or Zarr."
 _WIDE_COLOURS = re.compile(r"([A-Za-z]+);16([BLN])")
 _lock = threading.Lock()
 
@@ -35,12 +38,16 @@ class WholePixels(Pixels):
             self.is_turned = image.format in ("JPEG", "MPO", "WEBP")  # TIFF turns by itself.
             if self.is_turned and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
                 width, height = height, width
+            if image.format == "TIFF":
+                _check_tiff(image, stream)
             self.is_wide = _has_wide_colours(image, stream)
+            size = {"1": 1, "L": 1, "P": 1}.get(mode, 2 if mode.startswith("I;16") else 4)
+            self.resident = width * height * size * (1 + self.is_wide)
+            self.memory = width * height * _decoding_bytes(image, size) + 8 * MiB
         self.shape, self.grain = (height, width), (1, width)
         self.channels = 1 if Image.getmodebase(mode) == "L" and mode != "P" else 3
         kind = "u2" if self.is_wide or mode.startswith("I;16") else {"I": "i4", "F": "f4"}.get(mode)
         self.dtype, self.decoded = np.dtype(kind or "u1"), list[Any]()
-        self.memory = 20 * width * height + 8 * MiB
         self.unit = f"{stream}, which unlike a plain PNG is decoded whole,"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,18 +78,45 @@ class WholePixels(Pixels):
             return image
 
 
+def _decoding_bytes(image: Any, size: int) -> int:
+    """For each pixel, besides the `size` that it ends up with."""
+    if image.format == "TIFF":  # A strip may be all of it, both packed and unpacked.
+        return size + 2 * ceil_div(image.tag_v2.get(_SAMPLES, 1) * max(_bits(image)), 8)
+    if image.format in ("JPEG", "MPO"):
+        is_turned = image.getexif().get(_ORIENTATION, 1) != 1
+        is_progressive = bool(image.info.get("progressive"))
+        return size * bool(is_turned) + 2 * len(image.getbands()) * is_progressive
+    return {"WEBP": 20, "PNG": 0, "BMP": size // 2}.get(image.format, 2 * size)
+
+
+def _bits(image: Any) -> set[int]:
+    return set(image.tag_v2.get(_BITS, (1,)))
+
+
+def _check_tiff(image: Any, stream: Stream) -> None:
+    """Pillow opens other layouts too, and gets their values wrong."""
+    tags, bits = image.tag_v2, max(_bits(image))
+    samples, kinds = tags.get(_SAMPLES, 1), set(tags.get(_SAMPLE_FORMAT, (1,)))
+    is_grey = samples == 1 and tags.get(_PHOTOMETRIC) == 1
+    if kinds != {1}:  # Signed integers, or floats.
+        is_right = (
+            is_grey and bits >= 16 and (tags.prefix == b"II" or tags.get(_COMPRESSION, 1) == 1)
+        )
+    elif bits == 16:
+        is_right = is_grey or (image.mode.startswith("RGB") and tags.get(_PLANAR, 1) == 1)
+    else:
+        is_right = bits <= 8 and samples <= len(image.getbands()) + (image.mode == "RGB")
+    if not is_right:
+        raise FormatError(f"{stream} is a TIFF whose layout would be misread. {_OTHERWISE}")
+
+
 def _has_wide_colours(image: Any, stream: Stream) -> bool:
     arguments = [tile.args for tile in image.tile[:1]]
     modes = [first if isinstance(first, str) else str(first and first[0]) for first in arguments]
-    found = modes and _WIDE_COLOURS.fullmatch(modes[0])
-    bits = max(getattr(image, "tag_v2", {}).get(258, (8,)))
-    if image.mode[0] in "IF" or not (found or bits > 8):
+    if image.mode[0] in "IF" or not (found := _WIDE_COLOURS.fullmatch("".join(modes))):
         return False
-    if not found or found[1] not in ("RGB", "RGBA", "RGBX"):
-        raise FormatError(
-            f"{stream} has 16-bit colours in a layout that would be read as 8-bit. Save it as a "
-            "PNG that is not interlaced, or as .npy."
-        )
+    if found[1] not in ("RGB", "RGBA", "RGBX"):
+        raise FormatError(f"{stream} has 16-bit colours that would be read as 8-bit. {_OTHERWISE}")
     return True
 
 
@@ -99,8 +133,8 @@ def _opened(stream: Stream) -> Iterator[Any]:
             yield Image.open(file, formats=FORMATS)
         except UnidentifiedImageError:
             raise FormatError(
-                f"{stream} is not an image that tilerank reads. Give {', '.join(FORMATS)}, or an "
-                "array as .npy or Zarr."
+                f"{stream} is not an image in {', '.join(FORMATS)}, or is one with a layout that "
+                f"Pillow does not know. {_OTHERWISE}"
             ) from None
         except SyntaxError as error:
             raise ValueError(error) from None

@@ -44,7 +44,7 @@ def test_the_dashboard_draws_our_tasks_during_a_job(page):
         page.wait_for_function(f"({COLUMN})('worker').length >= 2")
         with ThreadPoolExecutor(1) as pool:
             job = pool.submit(lambda: (a @ a).save("C.zarr"))
-            finished = f"({COLUMN})('key').filter(key => key.includes('tilerank-multiply'))"
+            finished = f"({COLUMN})('name').filter(name => name == 'tilerank-multiply')"
             page.wait_for_function(f"{finished}.length >= 3", timeout=120_000)
             page.wait_for_timeout(300)
             assert not job.done()

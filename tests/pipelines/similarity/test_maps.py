@@ -1,11 +1,13 @@
 import struct
 import zlib
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import dask.array as da
 import numpy as np
 import pytest
+import tifffile
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
@@ -112,7 +114,30 @@ def test_files_as_pillow_saves_them(mode, suffix):
         a = np.asarray(saved if mode == "I;16" else saved.convert("RGB"))
         b = texture((40, 30, 3), seed=1)
         assert np.allclose(tr.similarity_map(path, b).compute(), dots(a, b), rtol=1e-6)
+        saved.load()
         assert np.allclose(tr.similarity_map(saved, b).compute(), dots(a, b), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "u4", "i4", "f4", "f8"])
+def test_a_tiff_is_read_rightly_or_refused(dtype):
+    values, read = texture((20, 30, 3), dtype.replace("f", "u")).astype(dtype), set()
+    layouts = {
+        "grey": (values[..., 0], {}),
+        "inverted": (~values[..., 0] if "u" in dtype else -values[..., 0], {"photometric": 0}),
+        "rgb": (values, {"photometric": 2}),
+        "planes": (np.moveaxis(values, 2, 0), {"photometric": 2, "planarconfig": 2}),
+        "bands": (np.moveaxis(values, 2, 0), {"photometric": 1, "planarconfig": 2}),
+    }
+    for (name, (data, tags)), order, packing in product(layouts.items(), "<>", [None, "zlib"]):
+        tifffile.imwrite("a.tif", data, byteorder=order, compression=packing, **tags)
+        meant = values if data.ndim == 3 else values[..., 0]
+        with suppress(FormatError):
+            found = tr.similarity_map("a.tif", "a.tif").compute()
+            assert np.allclose(found, tr.similarity_map(meant, meant).compute()), (name, order)
+            read.add(name)
+    assert read >= {"u1": {"grey", "rgb", "planes"}, "u2": {"grey", "rgb"}, "f4": {"grey"}}.get(
+        dtype, set()
+    )
 
 
 def test_a_photograph_is_turned_as_a_viewer_shows_it():
@@ -152,6 +177,8 @@ def test_a_png_states_its_scale():
         assert "black is 0 and white is 3" in picture.text["Description"]
         assert picture.text["Description"] in said
         assert np.abs(np.asarray(picture) - dots(a, b) * 85).max() <= 0.5001
+    window = tr.similarity_map("a.png", "b.png")[10:].T
+    assert window.plan("part.png").tasks == window.save("part.png").report.tasks_run
     field = sample((70, 50, 3))
     squares = np.vecdot(field, field)
     for scale in (None, (1, 2)):
@@ -167,7 +194,7 @@ def test_refusals():
     Path("cut.png").write_bytes((whole := Path("a.png").read_bytes())[:-300])
     Path("flipped.png").write_bytes(whole[:-400] + bytes([whole[-400] ^ 1]) + whole[-399:])
     Path("notes.png").write_text("not a picture")
-    Image.new("L", (4000, 4000)).save("large.jpg")
+    Image.new("RGB", (4000, 4000)).save("large.jpg")
     for error, message, images in [
         (ShapeError, "30 × 20 pixels .* 20 × 30", ("a.png", a.swapaxes(0, 1))),
         (ShapeError, "differ in channels", (a, sample((30, 20, 5)))),

@@ -84,6 +84,11 @@ def test_as_planned_at_two_limits(metric, k):
         assert np.allclose(scores, wanted[1], rtol=1e-12, atol=1e-13)
 
 
+def test_exact_duplicates_are_at_distance_zero():
+    twins = np.repeat(sample((300, 100), "f4"), 2, axis=0)
+    assert tr.similar_pairs(twins, threshold=0, metric="euclidean").nnz == 300
+
+
 def test_a_threshold_is_not_rounded_to_let_more_through():
     below = np.float32(0.9)
     column = np.array([[below], [np.nextafter(below, 1, dtype="f4")]])
@@ -192,8 +197,9 @@ def test_refusals():
         ("170 candidates", lambda: tr.top_k(X, Y, k=171)),
         ("whole number", lambda: tr.top_k(X, k=0)),
         ("unknown", lambda: tr.top_k(X, metric="l1")),
+        ("k=5", lambda: tr.top_k(X, 5)),
         ("finite", lambda: tr.similar_pairs(X, threshold=np.nan)),
-        (".zarr or .csv", lambda: tr.top_k(X, dest="n.npy")),
+        ("one of .zarr, .txt", lambda: tr.top_k(X, dest="n.npy")),
     ]:
         with pytest.raises(ArgumentError, match=message):
             call()

@@ -63,11 +63,12 @@ class MapSource(Source):
         self.batch = max(prod(grain), _READ // size)
         self.profile = ReadProfile(
             *(grain, grain),
-            overhead=sum(image.memory for image in images)
+            overhead=sum(image.resident for image in images)
+            + max(image.memory for image in images)
             + 3 * size * self.batch
             + self.step_bytes,
             byte_seconds=3e-9,
-            unit=max(images, key=lambda image: image.memory).unit,
+            unit=max(images, key=lambda image: image.resident + image.memory).unit,
         )
 
     @property
@@ -156,7 +157,7 @@ class _Map:
 def plan_map(name: str, window: Window, target: Target, resources: Resources) -> Stage:
     assert isinstance(window.base, MapSource)
     entry, on_card = window.dtype.itemsize + target.dtype.itemsize, window.base.step_bytes
-    stage = plan_elementwise("map", _Map(target.dtype), [window], entry, target, resources)
+    stage = plan_elementwise(name, _Map(target.dtype), [window], entry, target, resources)
     if not costs.fits(resources, 0, stage.schedule.tasks * on_card):
         raise costs.NoRoomError
     processor = costs.schedule(resources, stage.schedule.tasks, on_card).processor
