@@ -19,7 +19,7 @@ from targets import judge
 
 import tilerank as tr
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines.planner import make_plan
+from tilerank.pipelines.fitting import make_plan
 from tilerank.pipelines.stage import Target
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.grid import preferred_chunks

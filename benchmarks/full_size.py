@@ -20,7 +20,7 @@ from targets import judge
 import tilerank as tr
 from cluster import stand_in  # noqa: TID251
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines.planner import make_plan
+from tilerank.pipelines.fitting import make_plan
 from tilerank.pipelines.stage import Target
 from tilerank.units import GiB, MiB, format_size
 

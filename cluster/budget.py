@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from tilerank.errors import ArgumentError
 from tilerank.units import MiB
 
 _SMALLEST_DEFAULT = 256 * MiB
@@ -26,6 +27,12 @@ class Limits:
     tf32: bool = False
     networked: bool = False
     """Whether the job reads or writes an object store."""
+
+
+def checked_device(device: str) -> str:
+    if device not in ("auto", "cpu", "gpu"):
+        raise ArgumentError(f"device={device!r} is unknown. Use 'auto', 'cpu' or 'gpu'.")
+    return device
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from tilerank.buffers import Array
 from tilerank.cluster.executor import ignore_ticks
 from tilerank.pipelines.dask_operand import READERS, DaskSource, sliced
 from tilerank.pipelines.expression import Expression, Product
+from tilerank.pipelines.fitting import make_plan
 from tilerank.pipelines.options import Options
-from tilerank.pipelines.planner import make_plan
 from tilerank.pipelines.stage import Stage, Target, Tile
 from tilerank.pipelines.work import Work
 from tilerank.storage.arrays import array_window

@@ -12,9 +12,9 @@ import numpy as np
 from tilerank.buffers import Array, copy_into
 from tilerank.errors import ArgumentError, MemoryLimitError, storage_errors
 from tilerank.pipelines.expression import Expression, Product, digest, labels, paths
+from tilerank.pipelines.fitting import make_plan
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.plan import Plan
-from tilerank.pipelines.planner import make_plan
 from tilerank.pipelines.report import Report
 from tilerank.pipelines.runner import Receiver
 from tilerank.pipelines.stage import Stage, Target

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Self, TypedDict, Unpack
 
-from tilerank.cluster.budget import Limits
+from tilerank.cluster.budget import Limits, checked_device
 from tilerank.errors import ArgumentError
 from tilerank.storage.paths import Location, Place, StorageOptions, locate
 from tilerank.units import parse_size
@@ -43,15 +43,13 @@ class Options:
             raise ArgumentError(f"Unknown option {unknown[0]!r}. Use {', '.join(known)}.")
         memory, gpu_memory = given.get("memory"), given.get("gpu_memory")
         progress, scratch = given.get("progress"), given.get("scratch")
-        if (device := given.get("device", "auto")) not in ("auto", "cpu", "gpu"):
-            raise ArgumentError(f"device={device!r} is unknown. Use 'auto', 'cpu' or 'gpu'.")
         if (algorithm := given.get("algorithm", "classical")) not in ("classical", "strassen"):
             raise ArgumentError(
                 f"algorithm={algorithm!r} is unknown. Use 'classical' or 'strassen'."
             )
         limits = Limits(
             None if memory is None else parse_size(memory),
-            device,
+            checked_device(given.get("device", "auto")),
             None if gpu_memory is None else parse_size(gpu_memory, "gpu_memory"),
             bool(given.get("tf32")),
         )

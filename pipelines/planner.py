@@ -8,15 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product as combinations
 from pathlib import PurePath
-from typing import TypeVar
 
 from tilerank.buffers import DType
 from tilerank.cluster.budget import Resources
-from tilerank.errors import MemoryLimitError
 from tilerank.pipelines import costs
 from tilerank.pipelines.copying import plan_copy
 from tilerank.pipelines.dask_operand import DaskSource, plan_dask_copy
-from tilerank.pipelines.expression import Expression, Product, sources
+from tilerank.pipelines.expression import Expression, Product
 from tilerank.pipelines.factored.tiling import is_factored, plan_factored
 from tilerank.pipelines.plan import Plan
 from tilerank.pipelines.product import chain as chains
@@ -30,87 +28,10 @@ from tilerank.pipelines.product.tiling import plan_product
 from tilerank.pipelines.similarity.colours import MapSource, plan_map
 from tilerank.pipelines.stage import PartStage, Pending, Stage, Target
 from tilerank.storage.source import Source
-from tilerank.storage.view import View, Window
-from tilerank.units import KiB, MiB, format_shape, format_size
-
-Planned = TypeVar("Planned")
+from tilerank.storage.view import Base, View, Window
+from tilerank.units import KiB
 
 _TRAVELS_IN_TASKS = 256 * KiB
-_BOUNDLESS = 2**70
-
-
-def make_plan(
-    expression: Expression, target: Target, resources: Resources, driver: Resources | None
-) -> Plan:
-    """`driver` describes the calling process. It is None for a graph that the caller will run,
-    where an intermediate would be held in memory and so is made only if there is no other way."""
-
-    def attempt(planner: Planner) -> Plan:
-        planner.finish(expression, target)
-        shape = format_shape(expression.shape[: target.ndim])
-        return planner.plan(f"a {shape} {target.dtype} result")
-
-    return fit(attempt, expression, resources, driver)
-
-
-def fit(
-    attempt: Callable[[Planner], Planned],
-    expression: Expression,
-    resources: Resources,
-    driver: Resources | None,
-    advice: str = "",
-) -> Planned:
-    """What `attempt` plans under the limit, or a refusal with the smallest limit that would do."""
-
-    def under(limit: int, on_card: int) -> Planned | None:
-        gpu = resources.gpu and replace(resources.gpu, limit=on_card)
-        here = driver and replace(driver, limit=limit, gpu=driver.gpu and gpu)
-        try:
-            return attempt(Planner(replace(resources, limit=limit, gpu=gpu), here))
-        except costs.NoRoomError:
-            return None
-
-    on_card = resources.gpu.limit if resources.gpu else 0
-    if planned := under(resources.limit, on_card):
-        return planned
-    if on_card and under(resources.limit, _BOUNDLESS):
-        least = _least_mebibytes(partial(under, resources.limit), on_card)
-        raise MemoryLimitError(
-            f"This job does not fit {format_size(on_card)} of GPU memory. The smallest limit that "
-            f"would do is {least}MiB: pass gpu_memory='{least}MiB' (--gpu-memory {least}MiB), if "
-            f"the card has that much free.{advice}"
-        )
-    least = _least_mebibytes(lambda limit: under(limit, _BOUNDLESS), resources.limit)
-    raise MemoryLimitError(_refusal(expression, resources, least) + advice)
-
-
-def _least_mebibytes(admits: Callable[[int], object], refused: int) -> int:
-    low = refused // MiB
-    high = max(64, 2 * low)
-    while not admits(high * MiB):
-        assert high * MiB < _BOUNDLESS, "no amount of memory admits a plan"
-        low, high = high, 2 * high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if admits(middle * MiB) else (middle, high)
-    return high
-
-
-def _refusal(expression: Expression, resources: Resources, mebibytes: int) -> str:
-    profile = max((source.profile for source in sources(expression)), key=lambda p: p.memory)
-    cause = ""
-    if profile.unit and profile.memory > mebibytes * MiB // 4:
-        cause = (
-            f" Reading {profile.unit} takes {format_size(profile.memory)} and cannot be divided; "
-            "if that is too much, store it in smaller pieces."
-        )
-    where = f"--memory {mebibytes}MiB"
-    if resources.remote:
-        where = "and workers with that much, or with fewer threads"
-    return (
-        f"This job does not fit a memory limit of {format_size(resources.limit)}. The smallest "
-        f"limit that would do is {mebibytes}MiB: pass memory='{mebibytes}MiB' ({where}).{cause}"
-    )
 
 
 @dataclass
@@ -175,10 +96,9 @@ class Planner:
         is_wasteful = not options or options[0][0].cost.read > 2 * once
         if is_wasteful and self.driver and not isinstance(window.base, Pending | DaskSource):
             with suppress(costs.NoRoomError):
-                own = (window.T if window.transposed else window)[:: _sign(window.rows), :]
+                own, turned = _as_stored(window)
                 copy = self._staging(own)
-                staged = View.of(copy.outputs[0])[:: _sign(window.rows), :]
-                staged = staged.T if window.transposed else staged
+                staged = turned(View.of(copy.outputs[0]))
                 options.append([copy, self._copy(name, staged, target, copy)])
         if not options:
             raise costs.NoRoomError
@@ -223,10 +143,8 @@ class Planner:
         first = chain[0]
         if len(chain) > 1:
             window = self._multiply(chain, Target(dtype))
-        elif first.transposed:  # Copy it in its own order; BLAS transposes for free.
-            return self._store((first.T,), dtype).T
-        elif isinstance(first.base, Source) and first.base.sequential and first.rows.step < 0:
-            return self._store((first[::-1, :],), dtype)[::-1, :]
+        elif (stored := _as_stored(first))[0] != first:
+            return stored[1](self._store((stored[0],), dtype))
         elif isinstance(first.base, Product):
             window = self.finish(first, Target(dtype))
         else:
@@ -326,8 +244,13 @@ class Planner:
         return View.of(stage.outputs[0])
 
 
-def _sign(span: range) -> int:
-    return -1 if span.step < 0 else 1
+def _as_stored(view: View[Base]) -> tuple[View[Base], Callable[[Window], Window]]:
+    """The view in the order in which it is read fastest, and what turns a copy of that back."""
+    is_backwards = isinstance(view.base, Source) and view.base.sequential and view.rows.step < 0
+    rows = slice(None, None, -1 if is_backwards else 1), slice(None)
+    if view.transposed:
+        return view.T[rows], lambda copy: copy[rows].T
+    return view[rows], lambda copy: copy[rows]
 
 
 def _seconds(stages: list[Stage]) -> float:

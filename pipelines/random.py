@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilerank.buffers import Array, DType, Shape, copy_into
-from tilerank.errors import ArgumentError, ShapeError
+from tilerank.errors import ShapeError
 from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.chunked import ChunkedSource
 from tilerank.storage.grid import as_slice, ceil_div
 from tilerank.storage.source import ReadProfile, matrix_shape, numeric_dtype
 from tilerank.storage.view import View
-from tilerank.units import MiB, format_shape
+from tilerank.units import MiB, format_shape, whole_number
 
 _SIDE = 256
 _LONGEST = 2**40
@@ -31,9 +31,8 @@ def random(shape: int | Sequence[int], dtype: DTypeLike = "float32", seed: int =
         lengths = (-1,)
     if not all(0 <= length <= _LONGEST for length in lengths):
         raise ShapeError(f"shape={shape!r} is not a shape. Give whole numbers from 0 to 2**40.")
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise ArgumentError(f"seed={seed!r} is not a seed. Give a whole number from 0 up.")
-    source = RandomSource(matrix_shape(lengths, "The shape"), numeric_dtype(dtype), int(seed))
+    seed = whole_number(seed, "seed", 0)
+    source = RandomSource(matrix_shape(lengths, "The shape"), numeric_dtype(dtype), seed)
     return Matrix(View.of(source), len(lengths))
 
 

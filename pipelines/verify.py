@@ -12,10 +12,10 @@ import numpy as np
 from tilerank.buffers import allocate
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.expression import Expression, paths
+from tilerank.pipelines.fitting import make_plan
 from tilerank.pipelines.job import Job
 from tilerank.pipelines.matrix import Matrix, open
 from tilerank.pipelines.options import Options, RunOptions
-from tilerank.pipelines.planner import make_plan
 from tilerank.pipelines.probe import check_product
 from tilerank.pipelines.stage import Stage, Target
 from tilerank.pipelines.work import Work

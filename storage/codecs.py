@@ -38,6 +38,7 @@ def decode(codec: str, data: Array, out: Array) -> None:
 def _library(codec: str, itemsize: int) -> Any:
     import numcodecs
 
+    settings = described(codec, itemsize)["configuration"]
     if codec == "blosc":
-        return numcodecs.Blosc("zstd", 3, numcodecs.Blosc.SHUFFLE, typesize=itemsize)
-    return numcodecs.Zstd(3) if codec == "zstd" else numcodecs.GZip(5)
+        settings["shuffle"] = numcodecs.Blosc.SHUFFLE
+    return numcodecs.get_codec({"id": codec, **settings})

@@ -10,7 +10,7 @@ from distributed import Client
 
 from tilerank.cluster.budget import Limits, Resources
 from tilerank.cluster.gpu.choice import DEFAULT_SHARE
-from tilerank.cluster.remote.worker import Process, describe, this_process
+from tilerank.cluster.remote.worker import Process, describe, host_and_pid
 from tilerank.errors import ClusterError, TilerankError
 
 _UNBOUNDED = 8
@@ -23,7 +23,7 @@ def survey(client: Client, limits: Limits) -> Resources | None:
     if not present:
         return None
     asked: dict[str, Any] = {"workers": present, "on_error": "return"}
-    answers = client.run(describe, limits, this_process(), **asked).values()
+    answers = client.run(describe, limits, host_and_pid(), **asked).values()
     workers = [answer for answer in answers if isinstance(answer, tuple)]
     errors = [answer for answer in answers if isinstance(answer, Exception)]
     for error in errors:

@@ -31,7 +31,7 @@ from tilerank.cluster.remote.worker import (
     MEMORY,
     TOPIC,
     Assignment,
-    this_process,
+    host_and_pid,
 )
 from tilerank.errors import ClusterError, TilerankError
 
@@ -109,7 +109,7 @@ class ClientExecutor:
             client.subscribe_topic(TOPIC, _deliver)
             _subscribed.add(client)
         stamps = {source: stamp for source in batch.unchecked if (stamp := self.stamp(source))}
-        assignment = Assignment(name, replace(batch, graph={}), self.limits, this_process(), stamps)
+        assignment = Assignment(name, replace(batch, graph={}), self.limits, host_and_pid(), stamps)
         plugin = courier(name, TOPIC, version("tilerank"), cloudpickle.dumps(assignment))
         try:
             for attempts_left in range(8, -1, -1):

@@ -1,7 +1,6 @@
 """Starting worker processes on this machine, and reaching a scheduler that is already there."""
 
 import logging
-import operator
 import os
 import socket
 import subprocess
@@ -16,12 +15,12 @@ import dask.config
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 from distributed.deploy.cluster import Cluster
 
-from tilerank.cluster.budget import default_limit
+from tilerank.cluster.budget import checked_device, default_limit
 from tilerank.cluster.gpu import card
 from tilerank.cluster.local import local_cores
 from tilerank.cluster.remote.guard import REMEDY, check_main_guard
 from tilerank.errors import ArgumentError, ClusterError, DeviceError, TilerankError
-from tilerank.units import MiB, format_size, parse_size
+from tilerank.units import MiB, format_size, parse_size, whole_number
 
 LOOPBACK = "127.0.0.1"
 _SMALLEST_WORKER = 224 * MiB
@@ -79,11 +78,12 @@ def local_cluster(
     `device` is "cpu". The cores are shared out, unless `threads` gives each worker's number.
     Everything listens on loopback, unless `host` or `dashboard_address` says otherwise.
     """
-    if device not in ("auto", "cpu", "gpu"):
-        raise ArgumentError(f"device={device!r} is unknown. Use 'auto', 'cpu' or 'gpu'.")
+    checked_device(device)
     cards = [] if device == "cpu" else _visible_cards(required=device == "gpu")
     count = (
-        (len(cards) or min(4, local_cores())) if workers is None else _whole(workers, "workers", 0)
+        (len(cards) or min(4, local_cores()))
+        if workers is None
+        else whole_number(workers, "workers", 0)
     )
     if device == "gpu" and count > len(cards):
         raise DeviceError(
@@ -99,7 +99,7 @@ def local_cluster(
         )
     shared = max(1 + bool(cards), local_cores() // max(1, count))
     options: dict[str, Any] = {
-        "nthreads": shared if threads is None else _whole(threads, "threads", 1)
+        "nthreads": shared if threads is None else whole_number(threads, "threads", 1)
     }
     protocol = "tls" if Security().require_encryption else "tcp"
     options |= {"memory_limit": limit, "protocol": protocol}
@@ -210,10 +210,3 @@ def _visible_cards(required: bool) -> list[str]:
     if required:
         raise DeviceError(f"Cannot start GPU workers: {problem}, or use device='cpu'.")
     return []
-
-
-def _whole(value: Any, name: str, least: int) -> int:
-    with suppress(TypeError):
-        if operator.index(value) >= least:
-            return operator.index(value)
-    raise ArgumentError(f"{name}={value!r} cannot be used. Give a whole number from {least} up.")

@@ -42,7 +42,7 @@ _held: dict[str, int] = {}
 _compared: set[tuple[Process, str]] = set()
 
 
-def this_process() -> Process:
+def host_and_pid() -> Process:
     return socket.gethostname(), os.getpid()
 
 
@@ -56,7 +56,7 @@ async def describe(limits: Limits, driver: Process, dask_worker: Any) -> tuple[P
     resources = _resources(dask_worker, limits, driver)
     own = _own_gpu_limit(dask_worker)
     limits = replace(limits, gpu_memory=min(filter(None, [own, limits.gpu_memory]), default=None))
-    return this_process(), await asyncio.to_thread(with_gpu, resources, limits, CPU_COUNT)
+    return host_and_pid(), await asyncio.to_thread(with_gpu, resources, limits, CPU_COUNT)
 
 
 def _resources(worker: Any, limits: Limits, driver: Process) -> Resources:
@@ -65,7 +65,7 @@ def _resources(worker: Any, limits: Limits, driver: Process) -> Resources:
         limit=min(own, limits.memory or own),
         cores=worker.state.nthreads,
         # In the caller's own process, the limit is on what the call adds.
-        baseline=0 if driver == this_process() else _baseline(worker, limits.networked),
+        baseline=0 if driver == host_and_pid() else _baseline(worker, limits.networked),
         share=_SHARE,
         remote=True,
         networked=limits.networked,
@@ -112,7 +112,7 @@ class Assignment:
         offer = {CORES: worker.state.nthreads * CORE, MEMORY: int(_SHARE * _own_limit(worker))}
         if self.batch.gpu_memory and await self._has_gpu():
             offer[GPU_MEMORY] = _own_gpu_limit(worker) or card.describe_card().total
-        if self.driver != this_process():
+        if self.driver != host_and_pid():
             offer[MEMORY] = max(0, offer[MEMORY] - IDLE)
         if is_new := not offer.items() <= worker.state.total_resources.items():
             await worker.set_resources(**offer)

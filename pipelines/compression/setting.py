@@ -18,7 +18,8 @@ from tilerank.pipelines.compression.packing import Packed, plan_packing
 from tilerank.pipelines.compression.request import Request
 from tilerank.pipelines.compression.tiling import plan_factoring
 from tilerank.pipelines.costs import NoRoomError
-from tilerank.pipelines.planner import Planner, fit
+from tilerank.pipelines.fitting import fit
+from tilerank.pipelines.planner import Planner
 from tilerank.pipelines.stage import PartStage
 from tilerank.pipelines.work import Work
 from tilerank.storage.bllr.grid import BlockGrid

@@ -8,8 +8,8 @@ from tilerank.cluster.local import LocalExecutor
 from tilerank.errors import TilerankError
 from tilerank.pipelines.display import markup
 from tilerank.pipelines.expression import Expression, Product, labels
+from tilerank.pipelines.fitting import make_plan
 from tilerank.pipelines.plan import Plan
-from tilerank.pipelines.planner import make_plan
 from tilerank.pipelines.report import Report
 from tilerank.pipelines.stage import PartStage, Stage, Target, Tiling
 from tilerank.storage.bllr.source import FactorSource

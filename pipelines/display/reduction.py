@@ -10,8 +10,9 @@ from tilerank.cluster.executor import Tick
 from tilerank.pipelines.copying import Copy, plan_elementwise
 from tilerank.pipelines.costs import NoRoomError
 from tilerank.pipelines.expression import Expression, Product
+from tilerank.pipelines.fitting import fit
 from tilerank.pipelines.options import Options
-from tilerank.pipelines.planner import Planner, fit
+from tilerank.pipelines.planner import Planner
 from tilerank.pipelines.stage import PartStage, Target, Tile
 from tilerank.pipelines.work import Work
 from tilerank.storage.grid import as_slice, ceil_div, grid_shape

@@ -1,10 +1,8 @@
 """`tilerank.compress_model`."""
 
-import operator
 import os
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from numbers import Real
@@ -33,6 +31,7 @@ from tilerank.storage.bllr.network import NetworkStore
 from tilerank.storage.destination import Destination
 from tilerank.storage.paths import Location, locate
 from tilerank.storage.workspace import Record
+from tilerank.units import whole_number
 
 
 @with_gradients
@@ -61,7 +60,10 @@ def compress_model(
     """
     flops = reduce if reduce_flops is None else reduce_flops
     request = Request(
-        _share(reduce, "reduce"), _share(flops, "reduce_flops"), _blocks(blocks), bool(int8)
+        _share(reduce, "reduce"),
+        _share(flops, "reduce_flops"),
+        None if blocks is None else whole_number(blocks, "blocks"),
+        bool(int8),
     )
     parsed = Options.parse(**options)
     destination = Destination.of_factors(dest, parsed.storage_options)
@@ -95,10 +97,3 @@ def _share(value: Any, name: str) -> float:
     if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) <= 1:
         raise ArgumentError(f"{name}={value!r} cannot be used. Give a share, such as 0.3 for 30%.")
     return float(value)
-
-
-def _blocks(value: Any) -> int | None:
-    with suppress(TypeError):
-        if value is None or operator.index(value) >= 1:
-            return None if value is None else operator.index(value)
-    raise ArgumentError(f"blocks={value!r} cannot be used. Give a whole number from 1 up.")

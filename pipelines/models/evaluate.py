@@ -14,7 +14,7 @@ from tilerank.pipelines.models.report import table
 from tilerank.pipelines.models.samples import Samples
 from tilerank.storage.formats import open_network
 from tilerank.storage.paths import Location, locate
-from tilerank.units import count, format_size
+from tilerank.units import count, format_size, whole_number
 
 _BATCHES = (1, 8)
 
@@ -89,9 +89,7 @@ def evaluate_model(
     name = store.fields["source"] if original is None else os.fspath(original)
     if not name:
         raise ArgumentError(f"{path} does not name its original. Pass original= (--original).")
-    if samples is not None and not (isinstance(samples, int) and samples > 0):
-        raise ArgumentError(f"samples={samples!r} cannot be used. Give a whole number from 1 up.")
-    given = given.part(slice(samples))
+    given = given.part(slice(None if samples is None else whole_number(samples, "samples")))
     compressed, dense = load_model(store.place).to(place), hub.model_of(name).to(place)
     shapes = {n: list(p.shape) for n, p in dense.named_parameters(remove_duplicate=False)}
     if shapes != store.fields["parameters"]:

@@ -21,11 +21,12 @@ from tilerank.pipelines.compression.ledger import OFFER
 from tilerank.pipelines.compression.packing import Packed, pack, plan_packing
 from tilerank.pipelines.costs import NoRoomError
 from tilerank.pipelines.expression import digest
+from tilerank.pipelines.fitting import fit
 from tilerank.pipelines.models import stages
 from tilerank.pipelines.models.budget import Budget, Curves
 from tilerank.pipelines.models.bundles import Bundles, bundle
 from tilerank.pipelines.models.forms import Choice, Form, Layer
-from tilerank.pipelines.planner import Planner, fit
+from tilerank.pipelines.planner import Planner
 from tilerank.pipelines.stage import Cost, PartKernel, PartStage, Schedule, Tile
 from tilerank.pipelines.work import Work
 from tilerank.storage.bllr.writing import finish

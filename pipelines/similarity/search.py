@@ -20,8 +20,9 @@ from tilerank.errors import ArgumentError
 from tilerank.pipelines.copying import plan_copy
 from tilerank.pipelines.costs import NoRoomError
 from tilerank.pipelines.expression import Expression, Product, digest, labels, paths
+from tilerank.pipelines.fitting import fit
 from tilerank.pipelines.options import Options
-from tilerank.pipelines.planner import Planner, fit
+from tilerank.pipelines.planner import Planner
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.report import Report
 from tilerank.pipelines.similarity.matches import Field, Matches

@@ -32,6 +32,11 @@ def allocate(nbytes: int) -> Array:
     return np.frombuffer(mapping, np.uint8)
 
 
+def kept_by_malloc(size: int) -> int:
+    """What a thread's arena may hold on to after it has freed blocks of this size."""
+    return 2 * size if size <= 32 * MiB else 16 * MiB  # Larger blocks are mapped, and go back.
+
+
 def carve(buffer: Array, shape: tuple[int, ...], dtype: DType) -> Array:
     """A C-ordered array over the start of a byte buffer."""
     return buffer[: prod(shape) * dtype.itemsize].view(dtype).reshape(shape)

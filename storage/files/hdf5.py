@@ -9,11 +9,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tilerank.buffers import Array, copy_into
+from tilerank.buffers import Array, copy_into, kept_by_malloc
 from tilerank.errors import DamagedError, FormatError, TilerankError, storage_errors
 from tilerank.storage.files.source import FileSource, RawSource
 from tilerank.storage.files.stream import Stream, buffered
-from tilerank.storage.foreign.source import kept_by_malloc
 from tilerank.storage.opened import Opened, chosen, oriented
 from tilerank.storage.paths import Place
 from tilerank.storage.raw import RawLayout

@@ -9,10 +9,10 @@ import numcodecs
 import numpy as np
 from numcodecs.compat import ensure_contiguous_ndarray
 
-from tilerank.buffers import Array, as_bytes, copy_into
+from tilerank.buffers import Array, as_bytes, copy_into, kept_by_malloc
 from tilerank.errors import storage_errors
 from tilerank.storage.foreign.encoding import BYTE_CODECS, Encoding
-from tilerank.storage.foreign.source import ForeignSource, kept_by_malloc
+from tilerank.storage.foreign.source import ForeignSource
 from tilerank.storage.grid import CHUNK_BYTES, as_slice, grid_shape, overlaps, round_up
 from tilerank.storage.paths import Place, file_size, read_at
 from tilerank.storage.raw import RawLayout

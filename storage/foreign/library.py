@@ -3,9 +3,9 @@
 from math import prod
 from typing import Any
 
-from tilerank.buffers import Array, copy_into, pieces
+from tilerank.buffers import Array, copy_into, kept_by_malloc, pieces
 from tilerank.storage.foreign.encoding import BYTE_CODECS, codec_names
-from tilerank.storage.foreign.source import ForeignSource, kept_by_malloc
+from tilerank.storage.foreign.source import ForeignSource
 from tilerank.storage.grid import overlaps
 from tilerank.storage.paths import Place, folder_at
 from tilerank.storage.remote.url import Url

@@ -13,7 +13,7 @@ from tilerank.storage.foreign.encoding import sharding
 from tilerank.storage.paths import Place, folder_at
 from tilerank.storage.source import matrix_shape, numeric_dtype
 from tilerank.storage.stamp import stamp
-from tilerank.units import MiB, format_shape
+from tilerank.units import format_shape
 
 
 class ForeignSource(ChunkedSource):
@@ -83,8 +83,3 @@ def read_metadata(path: Place) -> dict[str, Any]:
         raise FormatError(f"The Zarr metadata of {path} is invalid: {error}. Restore it.") from None
     metadata.pop("attributes", None)
     return metadata
-
-
-def kept_by_malloc(size: int) -> int:
-    """What a thread's arena may hold on to after it has freed blocks of this size."""
-    return 2 * size if size <= 32 * MiB else 16 * MiB  # Larger blocks are mapped, and go back.

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, Shape
+from tilerank.buffers import Array, DType, Shape, kept_by_malloc
 from tilerank.errors import DamagedError, TilerankError
-from tilerank.storage.foreign.source import kept_by_malloc
 from tilerank.storage.paths import Place
-from tilerank.storage.source import numeric_dtype
+from tilerank.storage.source import changed, numeric_dtype
 from tilerank.storage.stamp import stamp
 from tilerank.storage.view import Window, load
 from tilerank.units import MiB, format_shape
@@ -40,15 +39,25 @@ class Pixels(ABC):
     def read(self, rows: slice, cols: slice) -> Array:
         """Rows × columns × channels. Both slices have bounds, and no step."""
 
+    def __init__(self, name: str, path: Place | None) -> None:
+        self.name, self.paths, self._stamp = (
+            name,
+            (path,) if path else (),
+            stamp(path) if path else None,
+        )
+
     def identity(self) -> str | None:
-        return stamp(self.paths[0]) if self.paths else None
+        if self.paths and stamp(self.paths[0]) != self._stamp:
+            raise changed(self.name)
+        return self._stamp
 
 
 class MatrixPixels(Pixels):
     """In matrices of H rows, which each have the same number of the channels, pixel by pixel."""
 
     def __init__(self, name: str, windows: Sequence[Window], each: int) -> None:
-        self.name, self.windows, self.each = name, windows, each
+        super().__init__(name, None)
+        self.windows, self.each = windows, each
         source, (height, width) = windows[0].base, windows[0].shape
         self.shape, self.channels = (height, width // each), each * len(windows)
         self.dtype, self.paths, self.in_memory = source.dtype, source.paths, source.in_memory
@@ -70,7 +79,8 @@ class LibraryPixels(Pixels):
     """In a Zarr, HDF5 or dask array, which is read by slicing it."""
 
     def __init__(self, name: str, array: Any, path: Place | None) -> None:
-        self.name, self.array, self.paths = name, array, (path,) if path else ()
+        super().__init__(name, path)
+        self.array = array
         self.shape, self.channels, self.in_memory = array.shape[:2], array.shape[2], not path
         self.dtype = numeric_dtype(array.dtype, f"The dtype of {name}")
         chunks = getattr(array, "chunksize", None) or getattr(array, "chunks", None) or (1, 1, 1)

@@ -46,12 +46,8 @@ class PngPixels(Pixels):
     sequential = is_picture = True
 
     def __init__(self, stream: Stream, header: Header) -> None:
-        self.stream, self.header, self.name, self.paths = (
-            stream,
-            header,
-            str(stream),
-            (stream.path,),
-        )
+        super().__init__(str(stream), stream.path)
+        self.stream, self.header = stream, header
         self.shape, self.dtype = (header.height, header.width), np.dtype(f"u{header.depth // 8}")
         self.channels, self.grain = 3 if header.colour & 2 else 1, (1, header.width)
         self.resident = 4 * max(_STRIP, 8 * header.width) + 4 * MiB

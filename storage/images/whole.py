@@ -32,7 +32,8 @@ class WholePixels(Pixels):
     sequential = is_picture = True
 
     def __init__(self, stream: Stream) -> None:
-        self.stream, self.name, self.paths = stream, str(stream), (stream.path,)
+        super().__init__(str(stream), stream.path)
+        self.stream = stream
         with _opened(stream) as image:
             (width, height), mode = image.size, image.mode
             self.is_turned = image.format in ("JPEG", "MPO", "WEBP")  # TIFF turns by itself.

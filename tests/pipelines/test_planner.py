@@ -15,7 +15,7 @@ import tilerank as tr
 from support import DTYPES, stages
 from tilerank.cluster.budget import Resources
 from tilerank.errors import MemoryLimitError
-from tilerank.pipelines.planner import make_plan
+from tilerank.pipelines.fitting import make_plan
 from tilerank.pipelines.stage import Target
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.manifest import Layout

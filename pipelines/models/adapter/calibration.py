@@ -21,6 +21,7 @@ from tilerank.pipelines.models.adapter.gradients import backpropagate
 from tilerank.pipelines.models.adapter.inventory import Member
 from tilerank.pipelines.models.adapter.layers import gain, padded
 from tilerank.pipelines.models.stages import LONGEST_METRIC
+from tilerank.storage.grid import ceil_div
 
 _DAMPING, _SHRINKAGE, _FLOOR = 0.01, 0.1, 1e-3
 _EVEN_SHARE = 0.2
@@ -34,7 +35,7 @@ def statistics(
     model: nn.Module, batches: Sequence[Batch], members: Sequence[Member], tick: Tick
 ) -> dict[str, Array]:
     """For each layer its weight W, the metrics G and C, and the mean input of each module."""
-    quota = -(-_PATCHES // max(1, len(batches)))
+    quota = ceil_div(_PATCHES, max(1, len(batches)))
     uses = {m: _Use(m, member, quota) for member in members for m in member.modules.values()}
     if batches:
         backpropagate(model, batches, uses, lambda m, x, y: uses[m].watch(x), tick)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from PIL import Image, ImageOps
 
 from tilerank.errors import ArgumentError, FormatError
 from tilerank.pipelines.models.adapter.batches import Batch
-from tilerank.pipelines.models.adapter.hub import optional
 from tilerank.pipelines.models.samples import Samples
 
 _TOKENS, _IMAGES = 15_000, 256
@@ -104,11 +104,10 @@ def image_batches(paths: Sequence[str], processor: Any) -> Iterator[tuple[list[i
 
 
 def _image(path: str) -> Any:
-    library = optional("PIL.Image")
     try:
-        with library.open(path) as image:
-            return optional("PIL.ImageOps").exif_transpose(image).convert("RGB")
-    except (OSError, ValueError, library.DecompressionBombError) as error:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise FormatError(f"Cannot read the image {path}: {error}. Remove or replace it.") from None
 
 

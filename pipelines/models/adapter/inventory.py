@@ -19,6 +19,7 @@ from tilerank.pipelines.models.adapter.batches import Batch, answers, check_fini
 from tilerank.pipelines.models.adapter.gradients import backpropagate
 from tilerank.pipelines.models.adapter.layers import is_scaled, is_transposed, replacement_class
 from tilerank.pipelines.models.forms import Layer
+from tilerank.storage.grid import ceil_div
 
 _TRACED = 3
 
@@ -123,7 +124,7 @@ class _Trace(TorchFunctionMode):
         self.read = {id(module.out_proj.weight) for module in attention}
         self.felt: set[nn.Module] = set()
         modules = list(filter(replacement_class, model.modules()))
-        batches = batches[:: -(-len(batches) // _TRACED) or 1]
+        batches = batches[:: ceil_div(len(batches), _TRACED) or 1]
         with ExitStack() as stack, torch.no_grad(), self:
             for module in modules:
                 stack.enter_context(module.register_forward_pre_hook(self._enter))

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from tilerank.cluster.budget import checked_device
 from tilerank.errors import ArgumentError, DeviceError, MemoryLimitError
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.storing import filled, memory_needed
 from tilerank.storage.formats import open_network
+from tilerank.storage.grid import ceil_div
 from tilerank.storage.paths import Location, StorageOptions, locate
 from tilerank.units import MiB, format_size, parse_size
 
@@ -45,8 +47,7 @@ def channels_last(model: Any) -> nn.Module:
 
 
 def torch_device(device: str) -> str:
-    if device not in ("auto", "cpu", "gpu"):
-        raise ArgumentError(f"device={device!r} is unknown. Use 'auto', 'cpu' or 'gpu'.")
+    checked_device(device)
     if device != "cpu" and torch.cuda.is_available():
         return "cuda"
     if device == "gpu":
@@ -72,6 +73,6 @@ def _device(device: str | None, gpu_memory: int | str | None, needed: int) -> st
 
 def _refusal(needed: int, limit: str) -> MemoryLimitError:
     return MemoryLimitError(
-        f"The model's tensors need {-(-needed // MiB)}MiB, and {limit}. Allow that and more for "
-        "activations, compress it further, or use device='cpu'."
+        f"The model's tensors need {ceil_div(needed, MiB)}MiB, and {limit}. Allow that and more "
+        "for activations, compress it further, or use device='cpu'."
     )

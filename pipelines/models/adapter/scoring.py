@@ -16,6 +16,7 @@ from tilerank.pipelines.models.adapter.agreement import Agreement
 from tilerank.pipelines.models.adapter.batches import answers, called
 from tilerank.pipelines.models.samples import Samples
 from tilerank.pipelines.models.scores import Score, entities
+from tilerank.storage.grid import ceil_div
 
 _BY_WORD = "accuracy by word"
 _COMPARED = 8
@@ -66,7 +67,7 @@ class Task:
     def closeness(self, dense: nn.Module, compressed: nn.Module) -> Agreement:
         """On a few of the batches."""
         found = Agreement()
-        for _, batch in self.batches[:: -(-len(self.batches) // _COMPARED)]:
+        for _, batch in self.batches[:: ceil_div(len(self.batches), _COMPARED)]:
             found.add(answers(dense, dict(batch)), answers(compressed, dict(batch)))
         return found
 

@@ -19,6 +19,7 @@ from tilerank.pipelines.models.forms import Layer
 from tilerank.storage.bllr.grid import BlockGrid
 from tilerank.storage.bllr.network import Draft, Network
 from tilerank.storage.bllr.records import Terms
+from tilerank.storage.grid import round_up
 
 
 def raw(tensor: Tensor) -> Array:
@@ -69,7 +70,7 @@ def memory_needed(fields: Mapping[str, Any]) -> int:
     for layer in (layer for layer in fields["layers"] if layer["matrix"]):
         each = layer["blocks"] ** 2 * layer["rank"] * _dtype(layer).itemsize
         sizes += [each * layer["matrix"][name][1] for name in ("row_edges", "column_edges")]
-    return sum(-(-size // 512) * 512 for size in sizes)
+    return sum(round_up(size, 512) for size in sizes)
 
 
 def filled(model: nn.Module, network: Network, device: torch.device | str) -> nn.Module:

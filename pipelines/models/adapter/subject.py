@@ -28,6 +28,7 @@ from tilerank.pipelines.models.forms import Choice, Form, Layer, Request
 from tilerank.pipelines.models.report import UNCALIBRATED, LayerReport
 from tilerank.pipelines.models.stages import factors_in
 from tilerank.storage.bllr.network import Draft, Network, file_digest
+from tilerank.storage.grid import ceil_div
 from tilerank.storage.group import FORMAT_VERSION
 
 _ASIDE, _TRIED = 10, 6
@@ -146,7 +147,7 @@ class Subject:
             for name, module in member.modules.items():
                 model = surgery.replaced(model, model.get_submodule(name), new[module])
             changed[layer] = new[member.modules[layer.name]]
-        some = self.batches[:: -(-len(self.batches) // _FINISHING_BATCHES) or 1]
+        some = self.batches[:: ceil_div(len(self.batches), _FINISHING_BATCHES) or 1]
         if self.request.int8:
             dtypes = {layer: self._dtype(f"{layer.name}.weight") for layer in changed}
             weights = {w: dtypes[layer] for layer, m in changed.items() for w in m.weights}

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from tilerank.cli.shared import Command, Sides
+from tilerank.storage.reading import ReadOptions
 
 _TABLES: list[Callable[[Command], Command]] = [
     click.option("--delimiter", metavar="CHAR", help="Of text: a character, tab or space."),
@@ -28,7 +29,6 @@ _RAW: list[Callable[[Command], Command]] = [
     click.option("--order", type=click.Choice(["C", "F"]), help="Of raw binary.  [default: C]"),
     click.option("--offset", type=int, metavar="BYTES", help="Where raw binary starts."),
 ]
-_NAMES = "delimiter decimal header index columns skip empty_rows encoding shape order offset"
 
 
 def reads_files(raw: bool = False) -> Callable[[Command], Command]:
@@ -37,7 +37,8 @@ def reads_files(raw: bool = False) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @wraps(command)
         def wrapper(*, index_column: str | None, **arguments: Any) -> None:
-            reading = {name: arguments.pop(name) for name in _NAMES.split() if name in arguments}
+            names = ReadOptions.__annotations__.keys() & arguments.keys()
+            reading = {name: arguments.pop(name) for name in names}
             reading["index"] = index_column or reading["index"]
             command(reading={n: v for n, v in reading.items() if v is not None}, **arguments)
 

@@ -20,6 +20,7 @@ from tilerank.errors import (
     DamagedError,
     DoesNotFitError,
     FormatError,
+    InputChangedError,
     MemoryLimitError,
     ShapeError,
 )
@@ -187,6 +188,14 @@ def test_a_png_states_its_scale():
         levels = np.interp(squares, scale or (squares.min(), squares.max()), (0, 255))
         with Image.open("map.png") as picture:
             assert np.abs(np.asarray(picture) - levels).max() <= 0.5001
+
+
+def test_an_image_that_changed_after_it_was_opened_is_noticed():
+    write_png("a.png", texture((30, 20, 3)))
+    found = tr.similarity_map("a.png", "a.png")
+    write_png("a.png", texture((20, 30, 3)))
+    with pytest.raises(InputChangedError):
+        found.compute()
 
 
 def test_refusals():

@@ -128,6 +128,17 @@ def test_a_group_is_plain_zarr_and_the_other_commands_know_it(call):
         tr.verify("s.zarr")
 
 
+def test_stores_of_version_1_open():
+    """Of the rows (0), (1) and (3), labelled a, b and c."""
+    folder = Path(__file__).parents[2] / "storage"
+    nearest, pairs = folder / "version-1-neighbours.zarr", folder / "version-1-pairs.zarr"
+    assert tr.verify(nearest).checksums == 2
+    assert tr.open(nearest, key="indices").compute().tolist() == [[1], [0], [1]]
+    assert tr.open(nearest, key="scores").row_labels == ["a", "b", "c"]
+    found = [tr.open(pairs, key=name).compute().tolist() for name in ("rows", "columns", "scores")]
+    assert found == [[0, 1], [1, 2], [1, 2]]
+
+
 def test_results_with_nothing_in_them():
     for dest in ("s.zarr", "s.csv"):
         assert tr.similar_pairs(X, threshold=2, dest=dest).notes[-1] == "Found 0 pairs."
