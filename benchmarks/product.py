@@ -191,7 +191,7 @@ def huge(bench):
 
 def strassen(bench):
     a, b = (bench.stored(name, (16384, 16384), "f4", seed) for seed, name in enumerate("AB"))
-    line, errors = ("matmul", a, b, "-o", bench.out, "--memory", "1GiB", "--algorithm"), {}
+    line, errors = ("matmul", a, b, "-o", bench.out, "--memory", "2GiB", "--algorithm"), {}
     exact = tr.matmul(tr.open(a)[::1001], b, "f8").compute(progress=False)
 
     def measured(algorithm):

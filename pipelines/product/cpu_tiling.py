@@ -18,7 +18,7 @@ _CORE_FLOPS = 100e9
 """In single precision."""
 _STEP_SECONDS = 60e-6
 _SUM_SECONDS = 0.2e-9
-_SMALLEST_HALF = 512
+_WORTH_STRASSEN = 4096
 _STRIPS = (8, 64, 256, 1024, 2048, 4096, 2**15, 2**18)
 
 
@@ -32,23 +32,18 @@ class CpuSearch(Search):
         return [replace(s, movers=m) for s in costs.schedules(self.resources) for m in movers]
 
     def _room(self, tiles: Candidates) -> Numbers:
-        is_large = (
-            np.minimum(tiles.rows, tiles.cols).clip(0, min(self.shape))
-            >= _SMALLEST_HALF << self.levels
-        )
-        return (self._accumulator(tiles) < self.resources.budget) & (is_large | (not self.levels))
+        is_large = np.minimum(tiles.rows, tiles.cols).clip(0, min(self.shape)) >= _WORTH_STRASSEN
+        return (self._accumulator(tiles) < self.resources.budget) & (is_large | (not self.strassen))
 
     def _accumulator(self, tiles: Candidates) -> Numbers:
-        return self._area(tiles) * self.arithmetic.entry_bytes * 1.75**self.levels
+        return self._area(tiles) * self.arithmetic.entry_bytes * (1.75 if self.strassen else 1)
 
     def _choose_panels(self) -> None:
         """The longer side of the tile streams in strips; the panel of the shorter one is held."""
         left, right, height, width = self.left, self.right, self.height, self.width
-        if self.levels:  # Only the last slab may leave a remainder.
+        if self.strassen:  # Only the last slab may leave a remainder.
             self.rows, self.cols = height, width
-            self.depth = self.depth[
-                (self.depth % 2**self.levels == 0) | (self.depth == self.length)
-            ][:, None]
+            self.depth = self.depth[(self.depth % 2 == 0) | (self.depth == self.length)][:, None]
             return
         across = left.orient(left.base.profile.grain)[0], right.orient(right.base.profile.grain)[1]
         strip = self._sides(max(*self.shape, 1), _STRIPS, across)
@@ -61,17 +56,21 @@ class CpuSearch(Search):
         precision = np.finfo(self.arithmetic.work).bits / 32
         # Each call packs both panels and passes over the accumulator, except for a vector.
         # Past a certain size BLAS cuts the call up itself, and nothing more is gained.
-        rows, depth, cols = (side / 2**self.levels for side in (self.rows, self.depth, self.cols))
+        rows, depth, cols = (
+            side / (1 + self.strassen) for side in (self.rows, self.depth, self.cols)
+        )
         packing = 32 / np.minimum(rows, 4096) + 48 / np.minimum(cols, 4096)
         packing = np.where(np.minimum(rows, cols) > 1, packing, 4)
         passes = 24 / np.minimum(depth, 1024)
-        blas = self.flops * precision / _CORE_FLOPS * (1 + packing + passes) * 0.875**self.levels
+        blas = (
+            self.flops * precision / _CORE_FLOPS * (1 + packing + passes) * (1 - self.strassen / 8)
+        )
         volume = self.rows * self.cols.astype(float) * self.depth
         other = self.flops / self.arithmetic.flops / volume * _STEP_SECONDS
-        # Strassen's sums make that many passes over the panels, and thrice as many over the tile.
-        sums = (1.75**self.levels - 1) / 0.75 * self.arithmetic.work.itemsize * _SUM_SECONDS
-        entries = self.inner * (1 / self.rows + 1 / self.cols) + 3 * self.parts
-        other = other + sums * entries * self.flops / self.arithmetic.flops / max(1, self.inner)
+        if self.strassen:  # Its sums pass once over the panels, and thrice over the tile.
+            entries = self.inner * (1 / self.rows + 1 / self.cols) + 3 * self.parts
+            size = entries * prod(self.shape) * self.arithmetic.work.itemsize
+            other = other + size * _SUM_SECONDS
         # Partial products are written, read and added.
         writing = self.tiles.write_seconds(self.shape, self.target)
         return blas, other + writing * (1 if self.parts == 1 else 2 * self.parts + 1)
@@ -83,7 +82,7 @@ class CpuSearch(Search):
         read_ahead = min(self.shape) > 8 or schedule.threads > 1
         accumulator = self._accumulator(tiles)
         depth = self.depth * float(itemsize)
-        panels = (1 + read_ahead + bool(self.levels) / 3) * depth * (self.rows + self.cols)
+        panels = (1 + read_ahead + self.strassen / 4) * depth * (self.rows + self.cols)
         packed = self._blas_buffers(schedule.threads)
         profiles = self.left.base.profile, self.right.base.profile
         reading = max(p.workspace for p in profiles) + max(p.overhead for p in profiles)

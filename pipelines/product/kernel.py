@@ -27,8 +27,8 @@ class Multiply:
     arithmetic: Arithmetic
     panels: Panels
     comparison: Comparison | None = None
-    levels: int = 0
-    """Of Strassen's method. The panels then span the tile."""
+    strassen: bool = False
+    """The panels then span the tile."""
 
     def memory(self, lines: int, inner: int, threads: int) -> int:
         """What the comparison holds."""
@@ -44,7 +44,7 @@ class Multiply:
             return task.exactly(diagonal)
         if self.comparison:
             left, right, task.finish = self.comparison.around(left, right, self.arithmetic.work)
-        total = task.by_strassen() if self.levels and not diagonal else None
+        total = task.by_strassen() if self.strassen and not diagonal else None
         total = task.accumulate(left, right, diagonal) if total is None else total
         is_plain = self.arithmetic.result.kind in "fc" and not self.comparison
         suspect = is_plain and not device.surely_finite(total)
@@ -88,7 +88,7 @@ class _Task:
         """None if that is not finite, since its sums spread NaN and overflow to other entries."""
         device, panels, work = self.device, self.kernel.panels, self.kernel.arithmetic.work
         total = device.zeros((self.left.shape[0], self.right.shape[1]), work)
-        sums = Winograd(total, panels.depth, self.kernel.levels)
+        sums = Winograd(total, panels.depth)
         with closing(steps(self.left, self.right, panels, work, device)) as stream:
             for step in stream:
                 sums.add(step.a, step.b)

@@ -25,7 +25,7 @@ from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.stage import Cost, Operand, Schedule, Stage, Target, Tiling
 from tilerank.storage.grid import ceil_div, cut, round_up
 from tilerank.storage.view import Window
-from tilerank.units import count, format_shape
+from tilerank.units import format_shape
 
 _STAGE_SECONDS = 15e-3
 _SHORTEST_PART = 2048
@@ -46,12 +46,12 @@ def plan_product(
     found: list[Stage] = []
     lengths = _part_lengths(left, right, resources)[: 1 if comparison else None]
     is_plain = target.dtype.kind in "fc" and not (comparison or resources.gpu)
-    for length, levels in product(lengths, range(3 if resources.strassen and is_plain else 1)):
+    for length, strassen in product(lengths, sorted({False, resources.strassen and is_plain})):
         split = length < left.shape[1]
         partial = Target(carried_dtype([left.dtype, right.dtype], target.dtype))
         try:
             made = partial if split else target
-            search = kind(left, right, made, resources, length, triangle, comparison, levels)
+            search = kind(left, right, made, resources, length, triangle, comparison, strassen)
         except costs.NoRoomError:
             continue
         found += filter(None, map(search.best, search.schedules()))
@@ -89,8 +89,7 @@ class Search(ABC):
     """Of a part of the inner dimension."""
     triangle: bool
     comparison: Comparison | None
-    levels: int
-    """Of Strassen's method."""
+    strassen: bool
 
     depths: ClassVar[tuple[int, ...]]
     rows: Array = field(init=False)
@@ -168,8 +167,8 @@ class Search(ABC):
         ]
         if self.triangle:
             notes.append("the result is symmetric, so one triangle is computed and mirrored")
-        if self.levels:
-            notes.append(f"{count(self.levels, 'level')} of Strassen's method")
+        if self.strassen:
+            notes.append("one level of Strassen's method")
         elif self.resources.strassen:
             notes.append("Strassen's method does not apply here, or would not pay")
         if self.parts > 1:
@@ -177,6 +176,6 @@ class Search(ABC):
         if self.arithmetic.guarded:
             notes.append("tiles whose sums might pass 2^53 take further passes to stay exact")
         operands = Operand(self.left, (True, False)), Operand(self.right, (False, True))
-        kernel = Multiply(self.arithmetic, panels, self.comparison, self.levels)
+        kernel = Multiply(self.arithmetic, panels, self.comparison, self.strassen)
         name = self.comparison.name if self.comparison else "multiply"
         return Stage(name, kernel, operands, self.target, tiling, schedule, cost, tuple(notes))

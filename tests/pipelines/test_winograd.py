@@ -13,13 +13,12 @@ from tilerank.pipelines.product.winograd import Winograd
 @given(
     st.tuples(*[st.integers(1, 45)] * 3),
     st.sampled_from([4, 7, 16, 50]),
-    st.integers(1, 2),
     st.tuples(*[st.sampled_from("CF")] * 2),
 )
-def test_integers_come_out_exactly_at_any_size(sides, depth, levels, orders):
+def test_integers_come_out_exactly_at_any_size(sides, depth, orders):
     (m, k, n), c = sides, np.zeros(sides[::2])
     a, b = map(np.asarray, (sample((m, k), "i1"), sample((k, n), "i1", 1)), "dd", orders)
-    sums = Winograd(c, depth, levels)
+    sums = Winograd(c, depth)
     for start in range(0, k, depth):
         sums.add(a[:, start : start + depth], b[start : start + depth])
     sums.finish()
@@ -30,7 +29,7 @@ def test_integers_come_out_exactly_at_any_size(sides, depth, levels, orders):
 def eager(monkeypatch):
     """Arithmetic seems so slow that the method pays on small matrices."""
     monkeypatch.setattr(cpu_tiling, "_CORE_FLOPS", 1e6)
-    monkeypatch.setattr(cpu_tiling, "_SMALLEST_HALF", 16)
+    monkeypatch.setattr(cpu_tiling, "_WORTH_STRASSEN", 16)
     return {"algorithm": "strassen"}
 
 
