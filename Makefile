@@ -21,7 +21,7 @@ test: lint $(VENV)/real-cupy
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 notebook: $(VENV)/.has-notebooks $(VENV)/.has-models
-	$(BIN)/jupyter lab --ip 127.0.0.1 notebooks
+	$(BIN)/jupyter lab --ip 127.0.0.1 $(if $(SUDO),,--allow-root) notebooks
 
 # The examples and notebooks, and what a browser shows.
 test-manual: $(VENV)/.has-dev $(VENV)/.has-notebooks $(VENV)/.has-browser
