@@ -24,7 +24,7 @@ def matrix_card(expression: Expression, ndim: int, origin: str, report: Report |
     """A product shows the tiles that this machine's CPU would take under the default limit."""
     base, tile, triangle = expression.base, expression.shape, False
     rows: dict[str, object] = {
-        "shape": f"{format_shape(expression.shape[:ndim]) or 'scalar'}, {expression.dtype}",
+        "shape": f"{format_shape(expression.shape[:ndim])}, {expression.dtype}",
         "size": format_size(expression.size * expression.dtype.itemsize),
     }
     try:

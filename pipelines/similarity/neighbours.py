@@ -99,7 +99,6 @@ class _Nearest(Search):
         empty = Neighbours((m, self.k), record, self.sign, kept, n, tiling.tile, tiling.triangle)
 
         def run() -> Neighbours:
-            parts = Stored.each(self.scan(stage), record)
-            return replace(empty, parts={part.corner: part for part in parts})
+            return replace(empty, parts=Stored.by_corner(self.scan(stage), record))
 
         return Scheme(stage, empty, run)

@@ -101,7 +101,7 @@ class _Threshold(Search):
             while not (fitting := pairs_stage(blocks, kernel, strips)):
                 strips = strips[: len(strips) // 2]
                 assert strips, "one tile takes no more memory than the first try's"
-            parts = {part.corner: part for part in Stored.each(self.scan(fitting), kernel.record)}
+            parts = Stored.by_corner(self.scan(fitting), kernel.record)
             waiting = waiting[len(strips) :]
             for strip in strips:
                 found = [parts[tile.rows.start, tile.cols.start] for tile in strip]

@@ -1,13 +1,12 @@
 """Parts that hold an array of records, any stretch of which can be read back and checked."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import xxhash
 
 from tilerank.buffers import Array, DType, Shape, as_bytes
-from tilerank.storage.grid import round_up
+from tilerank.storage.grid import ceil_div
 from tilerank.storage.parts import Corner, Part, Parts
 
 STRETCH = 2**14
@@ -41,14 +40,15 @@ class Stored:
     dtype: DType
 
     @staticmethod
-    def each(parts: Parts, dtype: DType) -> Iterator["Stored"]:
-        return (Stored(parts, *found, dtype) for found in zip(parts.checksums, parts, strict=True))
+    def by_corner(parts: Parts, dtype: DType) -> dict[Corner, "Stored"]:
+        found = zip(parts.checksums, parts, strict=True)
+        return {corner: Stored(parts, corner, summary, dtype) for corner, summary in found}
 
     def __len__(self) -> int:
         return int.from_bytes(self.summary[:8], "little")
 
     def read(self, start: int, stop: int) -> Array:
-        first, last = start // STRETCH, round_up(stop, STRETCH) // STRETCH
+        first, last = start // STRETCH, ceil_div(stop, STRETCH)
         records = np.empty(min(len(self), last * STRETCH) - first * STRETCH, self.dtype)
         checksums = np.frombuffer(self.summary, "<u8")[1:][first:last].tolist()
         size = STRETCH * self.dtype.itemsize
