@@ -15,6 +15,9 @@ from scipy.linalg import cython_blas
 
 from tilerank.buffers import Array
 
+PACKED_DEPTH = 448
+"""The most terms of a product that OpenBLAS copies into its own buffers at a time."""
+
 _PREFIX = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _ONE = {code: np.ones(1, code).tobytes() for code in _PREFIX}
 _LARGEST = 2**31 - 1

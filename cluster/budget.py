@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from tilerank.errors import ArgumentError
-from tilerank.units import MiB
+from tilerank.units import MiB, round_up
 
 _SMALLEST_DEFAULT = 256 * MiB
 _owned: ContextVar[bool] = ContextVar("tilerank_owns_the_process", default=False)
@@ -102,7 +102,7 @@ def local_resources(limit: int | None, cores: int, runtime: int = 0) -> Resource
 def process_baseline(usual: int) -> int:
     """What this process holds now, in coarse steps, so that a rerun makes the same plan."""
     step = 16 * MiB
-    return max(usual, -(-psutil.Process().memory_info().rss // step) * step)
+    return max(usual, round_up(psutil.Process().memory_info().rss, step))
 
 
 def default_limit() -> int:

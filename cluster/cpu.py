@@ -19,7 +19,7 @@ from tilerank.cluster.device import Device
 class Cpu:
     """Both the processor and its device: host memory is its own, so nothing is ever copied."""
 
-    name, memory, xp = "cpu", 0, np
+    memory, xp = 0, np
 
     def __reduce__(self) -> str:
         return "CPU"

@@ -66,9 +66,6 @@ class Processor(Protocol):
     """Where a stage computes. It travels inside tasks."""
 
     @property
-    def name(self) -> str: ...
-
-    @property
     def memory(self) -> int:
         """Bytes of its own memory that a task takes, apart from the host's."""
 

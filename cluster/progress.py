@@ -23,6 +23,11 @@ class Progress:
     def __init__(self, show: bool | None) -> None:
         self.show = show
 
+    @property
+    def brief(self) -> "Progress":
+        """For steps that are many or mostly short, so that only the long ones show."""
+        return Progress(None if self.show else self.show)
+
     def say(self, message: str) -> None:
         if self.show is not False:
             print(message, file=sys.stderr, flush=True)

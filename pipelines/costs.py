@@ -13,10 +13,10 @@ from tilerank.buffers import Array, Shape
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.gpu.processor import Gpu
 from tilerank.pipelines.stage import Schedule, Target
-from tilerank.storage.grid import CHUNK_BYTES, ceil_div, chunk_edge, preferred_chunks, round_up
+from tilerank.storage.grid import CHUNK_BYTES, chunk_edge, preferred_chunks
 from tilerank.storage.text.write import longest_value
 from tilerank.storage.view import Window
-from tilerank.units import KiB, MiB
+from tilerank.units import KiB, MiB, ceil_div, round_up
 
 Numbers: TypeAlias = Any
 """A number, or an array with one for each candidate."""

@@ -16,11 +16,11 @@ from tilerank.pipelines.costs import NoRoomError
 from tilerank.pipelines.stage import Cost, Operand, Schedule, Stage, Target, Tiling
 from tilerank.storage.arrays import array_window
 from tilerank.storage.formats import zarr_path
-from tilerank.storage.grid import as_slice, preferred_chunks, round_up
+from tilerank.storage.grid import as_slice, preferred_chunks
 from tilerank.storage.paths import Place
 from tilerank.storage.source import ReadProfile, Source, matrix_shape, numeric_dtype
 from tilerank.storage.view import Window
-from tilerank.units import MiB
+from tilerank.units import MiB, round_up
 
 READERS: WeakValueDictionary[str, Any] = WeakValueDictionary()
 """The tasks that `to_dask` has made, by the name of their layer. Each has `paths`."""

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from tilerank.buffers import Array, copy_into
-from tilerank.errors import ArgumentError, MemoryLimitError, storage_errors
+from tilerank.errors import MemoryLimitError
 from tilerank.pipelines.expression import Expression, Product, digest, labels, paths
 from tilerank.pipelines.fitting import make_plan
 from tilerank.pipelines.options import Options
@@ -20,6 +20,7 @@ from tilerank.pipelines.runner import Receiver
 from tilerank.pipelines.stage import Stage, Target
 from tilerank.pipelines.work import Work
 from tilerank.storage.destination import Destination
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.files.npy import NpyWriter
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.images.png import PngWriter
@@ -84,11 +85,7 @@ class Job:
     def check(self, destination: Destination) -> None:
         """Refuse an output that this job could never write."""
         destination.check_apart_from(paths(self.expression), self.options.scratch)
-        if destination.path.suffix.lower() == ".bllr":
-            raise ArgumentError(
-                f"{destination.path} would hold a dense matrix. Use compress to write factors, or "
-                "a suffix such as .zarr."
-            )
+        destination.check_not_for_factors()
         if self.target.kind == "text":
             check_writable(self.expression.shape, self.target.dtype)
 

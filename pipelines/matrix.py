@@ -208,7 +208,7 @@ def open(
     `encoding` override what is detected. Raw binary takes `shape` and `dtype`, and perhaps `order`
     and `offset`.
     """
-    how = Reading.parse(key, dtype, Progress(None if progress else progress).stage, reading)
+    how = Reading.parse(key, dtype, Progress(progress).brief.stage, reading)
     if isinstance(source, str | os.PathLike | Url):
         opened = open_path(locate(source, storage_options), how)
         if is_factored(opened.window):

@@ -25,10 +25,10 @@ from tilerank.pipelines.matrix import Matrix, matmul
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.product.arithmetic import carried_dtype
 from tilerank.pipelines.random import random
-from tilerank.pipelines.work import temporary_folder
 from tilerank.storage.grid import as_slice, cut
 from tilerank.storage.paths import Place
 from tilerank.storage.source import Source
+from tilerank.storage.temporary import temporary_folder
 
 _PROBES = 8
 _ROWS_AT_ONCE = 2**14

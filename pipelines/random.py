@@ -10,10 +10,10 @@ from tilerank.buffers import Array, DType, Shape, copy_into
 from tilerank.errors import ShapeError
 from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.chunked import ChunkedSource
-from tilerank.storage.grid import as_slice, ceil_div
+from tilerank.storage.grid import as_slice
 from tilerank.storage.source import ReadProfile, matrix_shape, numeric_dtype
 from tilerank.storage.view import View
-from tilerank.units import MiB, format_shape, whole_number
+from tilerank.units import MiB, ceil_div, format_shape, whole_number
 
 _SIDE = 256
 _LONGEST = 2**40

@@ -136,7 +136,9 @@ class Runner:
     def summarise(self, stage: PartStage) -> list[bytes]:
         """The summaries of the stage's parts, tile by tile. Nothing is written."""
         found: dict[Tile, bytes] = {}
-        self._run(self._part_task(stage, None), list(stage.tiling), found.__setitem__, self._brief)
+        self._run(
+            self._part_task(stage, None), list(stage.tiling), found.__setitem__, self.progress.brief
+        )
         return [found[tile] for tile in stage.tiling]
 
     def inspect(
@@ -162,12 +164,9 @@ class Runner:
 
     def _recover(self, stage: Stage | PartStage, journal: Journal | PartJournal) -> Receipt:
         recorded, places = recorded_chunks(journal.folder), [journal.folder.path]
-        return sorted(self.inspect("recover", stage, journal.intact, recorded, places, self._brief))
-
-    @property
-    def _brief(self) -> Progress:
-        """For steps that are many or mostly short, so that only the long ones show."""
-        return Progress(None if self.progress.show else self.progress.show)
+        return sorted(
+            self.inspect("recover", stage, journal.intact, recorded, places, self.progress.brief)
+        )
 
     def _part_task(self, stage: PartStage, journal: PartJournal | None) -> PartTask:
         return PartTask(replace(stage, window=resolved(stage.window, self.finished)), journal)

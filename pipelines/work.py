@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-import tempfile
 import time
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -18,13 +16,7 @@ from typing import BinaryIO
 from tilerank.cluster.budget import Limits, Resources
 from tilerank.cluster.local import LocalExecutor
 from tilerank.cluster.progress import Progress
-from tilerank.errors import (
-    DoesNotFitError,
-    InputChangedError,
-    RefusedError,
-    StorageError,
-    storage_errors,
-)
+from tilerank.errors import DoesNotFitError, InputChangedError, RefusedError, StorageError
 from tilerank.pipelines.expression import Expression, describe, digest, fingerprint, paths, sources
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.plan import Plan, bytes_written
@@ -33,10 +25,12 @@ from tilerank.pipelines.runner import Runner
 from tilerank.pipelines.stage import PartStage, Stage
 from tilerank.pipelines.supervision import supervised
 from tilerank.storage.destination import Destination
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.paths import Place
 from tilerank.storage.remote.url import Url
 from tilerank.storage.source import Source
+from tilerank.storage.temporary import temporary_folder
 from tilerank.storage.view import Window
 from tilerank.storage.workspace import Record, Workspace, check_space, prepare_journal
 
@@ -258,22 +252,6 @@ class Work:
     def _warn(self, note: str) -> None:
         self.notes.append(note)
         _log.warning(note)
-
-
-@contextmanager
-def temporary_folder(parent: Place | None) -> Iterator[Place]:
-    if isinstance(parent, Url):
-        try:
-            yield (url := parent / f"tilerank-{uuid.uuid4().hex}")
-        finally:
-            url.remove()
-        return
-    with storage_errors(f"create a scratch folder in {parent or tempfile.gettempdir()}"):
-        if parent:
-            parent.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory("", "tilerank-", parent, ignore_cleanup_errors=True)
-    with folder as name:
-        yield Path(name).resolve()
 
 
 def _fleeting(place: Place) -> LocalFolder | Url:

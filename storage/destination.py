@@ -15,7 +15,15 @@ from tilerank.errors import ArgumentError, DiskSpaceError, OutputExistsError
 from tilerank.storage.group import LOOSE_FILE, MEMBERS, kind_of, loose_files
 from tilerank.storage.labels import PAGE
 from tilerank.storage.manifest import CHECKSUMS, METADATA
-from tilerank.storage.paths import Location, Place, StorageOptions, folder_at, is_inside, locate
+from tilerank.storage.paths import (
+    Location,
+    Place,
+    StorageOptions,
+    folder_at,
+    is_described,
+    is_inside,
+    locate,
+)
 from tilerank.storage.remote.url import Url
 from tilerank.units import format_size
 
@@ -76,6 +84,13 @@ class Destination:
             )
         return found
 
+    def check_not_for_factors(self) -> None:
+        if self.path.suffix.lower() == ".bllr":
+            raise ArgumentError(
+                f"{self.path} would hold no factors. Use compress to write those, or a suffix "
+                "such as .zarr."
+            )
+
     def check_apart_from(self, inputs: Sequence[Place], scratch: Place | None) -> None:
         for path in (self.path, workspace_path(self.path), *inputs):
             if scratch and is_inside(scratch, path):
@@ -90,7 +105,7 @@ class Destination:
                     "overwritten: choose another output path."
                 )
         for parent in self.path.parents:
-            if (isinstance(parent, Path) and parent.is_file()) or _is_array(parent):
+            if (isinstance(parent, Path) and parent.is_file()) or _holds_array(parent):
                 raise ArgumentError(
                     f"The output {self.path} lies inside {parent}, which is a file or a Zarr "
                     "array. Choose another output path."
@@ -129,7 +144,7 @@ class Destination:
             return "is a file, not a Zarr array"
         if isinstance(path, Path) and (os.path.ismount(path) or path == Path.cwd()):
             return "is a mount point or the current folder"
-        if folder_at(path).names() and not _is_array(path):
+        if folder_at(path).names() and not _holds_array(path):
             return "is a folder that is not a Zarr array"
         stranger = self._stranger(bool(kind_of(folder_at(path))), loose_files(folder_at(path)))
         return stranger and f"holds {stranger}, which is no part of a Zarr array"
@@ -149,9 +164,8 @@ class Destination:
         """After a run was stopped between removing the old metadata and writing the new."""
         path = self.path
         if isinstance(path, Url) and self.format == "zarr" and not path.is_file():
-            described = any((path / name).is_file() for name in (METADATA, ".zarray"))
             files = [name for name in path.names() if LOOSE_FILE.fullmatch(name)]
-            if not described and not self._stranger(
+            if not is_described(path) and not self._stranger(
                 True, files if (path / "factors").exists() else ()
             ):
                 path.remove()
@@ -169,7 +183,7 @@ def _linked(one: Place, other: Place) -> bool:
     return one.exists() and other.exists() and one.samefile(other)
 
 
-def _is_array(path: Place) -> bool:
+def _holds_array(path: Place) -> bool:
     """A group that tilerank wrote counts as one."""
     try:
         if (path / ".zarray").is_file() or (path / CHECKSUMS).is_file():

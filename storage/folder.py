@@ -1,7 +1,7 @@
 """The few operations that the write path asks of storage, and their local implementation.
 
-Objects are written whole, never appended to, and never moved one by one, so an object store can
-serve the same protocol.
+Objects are written whole, and the protocol neither appends nor renames, so an object store can
+serve it too.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 from tilerank.buffers import Array
-from tilerank.errors import storage_errors
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.posix import read_at, start_writeback, sync_directory, write_directly
 from tilerank.units import MiB
 

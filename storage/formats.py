@@ -9,24 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilerank.errors import (
-    ArgumentError,
-    DamagedError,
-    FormatError,
-    IncompleteError,
-    NotFoundError,
-    storage_errors,
-)
+from tilerank.errors import ArgumentError, DamagedError, FormatError, IncompleteError, NotFoundError
 from tilerank.storage.bllr.network import NetworkStore, holds_network
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.files.recognition import open_file
 from tilerank.storage.files.safetensors import checkpoint_in
 from tilerank.storage.group import MATCHES, kind_of
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest
 from tilerank.storage.native import NativeSource
 from tilerank.storage.opened import Opened, chosen, oriented
-from tilerank.storage.paths import Place, folder_at, locate
+from tilerank.storage.paths import Place, folder_at, is_described, locate
 from tilerank.storage.reading import Reading
 from tilerank.storage.source import Source
 from tilerank.storage.view import View
@@ -58,8 +52,7 @@ def _finished(path: Place, opening: Callable[[], Found]) -> Found:
     except (DamagedError, FormatError, NotFoundError):
         record = Workspace(path).record
         # In an object store, a result that is being published has chunks and no metadata.
-        described = (path / name for name in ("", METADATA, ".zarray", ".zgroup"))
-        if record is None or any(place.is_file() for place in described):
+        if record is None or path.is_file() or is_described(path) or _is_group(path):
             raise
     raise IncompleteError(
         f"{path} is incomplete: the job that writes it has not finished. Wait for it, or run the "
@@ -150,7 +143,7 @@ def _is_group(path: Place) -> bool:
 
 
 def _is_array(path: Place) -> bool:
-    return any((path / name).is_file() for name in (METADATA, ".zarray", CHECKSUMS))
+    return is_described(path) or (path / CHECKSUMS).is_file()
 
 
 def _open_member(group: Place, key: str | None) -> Opened:

@@ -3,18 +3,10 @@
 from collections.abc import Iterator
 
 from tilerank.buffers import Shape
-from tilerank.units import MiB
+from tilerank.units import MiB, ceil_div, round_up
 
 CHUNK_BYTES = 4 * MiB
 """Large enough that a file's cost is its bytes, small enough to hold several under any limit."""
-
-
-def ceil_div(length: int, size: int) -> int:
-    return -(-length // size)
-
-
-def round_up(length: int, multiple: int) -> int:
-    return ceil_div(length, multiple) * multiple
 
 
 def cut(span: range, size: int) -> list[range]:

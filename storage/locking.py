@@ -8,8 +8,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from tilerank.errors import StorageError, storage_errors
+from tilerank.errors import StorageError
 from tilerank.storage import posix
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.holder import is_dead, this_process
 from tilerank.storage.remote.url import Url
 

@@ -4,22 +4,16 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from tilerank.buffers import Array
 from tilerank.errors import ArgumentError
 from tilerank.storage import posix
 from tilerank.storage.folder import LocalFolder
-from tilerank.storage.remote.url import RemoteFile, Url
-from tilerank.units import MiB
+from tilerank.storage.remote.url import ARRAY_METADATA, Url
 
 Location: TypeAlias = str | os.PathLike[str] | Url
 Place: TypeAlias = Path | Url
 StorageOptions: TypeAlias = Mapping[str, Any] | None
-
-_LARGEST_REQUEST = 4 * MiB
 
 
 def locate(location: Location, options: StorageOptions = None) -> Place:
@@ -41,6 +35,11 @@ def folder_at(place: Place) -> LocalFolder | Url:
     return place if isinstance(place, Url) else LocalFolder(place)
 
 
+def is_described(place: Place) -> bool:
+    """Whether it has the metadata of a Zarr array, or of a group of version 3."""
+    return any((place / name).is_file() for name in ARRAY_METADATA)
+
+
 def is_inside(place: Place, other: Place) -> bool:
     """Or the same. Two endpoints may be one store, so they are not told apart."""
     return f"{place}/".startswith(f"{str(other).rstrip('/')}/")
@@ -50,19 +49,3 @@ def stored_size(place: Place) -> int:
     if isinstance(place, Url):
         return sum(entry.size for entry in place.entries().values())
     return posix.size_on_disk(place)
-
-
-def file_size(file: BinaryIO) -> int:
-    return file.size if isinstance(file, RemoteFile) else os.fstat(file.fileno()).st_size
-
-
-def read_at(file: BinaryIO, buffer: Array, offset: int) -> int:
-    """Fill a byte buffer from an offset. Returns fewer bytes only at the end of the file."""
-    if not isinstance(file, RemoteFile):
-        return posix.read_at(file.fileno(), buffer, offset)
-    file.seek(offset)
-    done = 0
-    while done < len(buffer) and (data := file.read(min(_LARGEST_REQUEST, len(buffer) - done))):
-        buffer[done : done + len(data)] = np.frombuffer(data, np.uint8)
-        done += len(data)
-    return done

@@ -13,12 +13,12 @@ from tilerank.storage.labels import page_names
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest, tagged
 from tilerank.storage.paths import Place, folder_at
 from tilerank.storage.posix import exchange, sync_directory
-from tilerank.storage.remote.url import REQUESTS, Url
+from tilerank.storage.remote.url import ARRAY_METADATA, REQUESTS, Url
 
 Signature = list[int]
 """Recorded before publishing, it tells afterwards whether that was finished."""
 
-MARKS = (METADATA, ".zarray", ".zmetadata", CHECKSUMS)
+_MARKS = (*ARRAY_METADATA, ".zmetadata")
 """While a folder has none of these, no reader takes it for an array."""
 
 
@@ -98,7 +98,7 @@ class Copying:
         arrays = _arrays(result)
         chunks = _chunks(arrays)
         old = target.entries().keys()
-        marks = {key for key in old if key.rpartition("/")[2] in MARKS[:-1]}
+        marks = {key for key in old if key.rpartition("/")[2] in _MARKS}
         share(delete, list(marks), REQUESTS)
         share(delete, list(old - marks - set(chunks.values())), REQUESTS)
         share(copy, list(chunks.items()), REQUESTS)

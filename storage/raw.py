@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilerank.buffers import Array, DType, Shape, as_bytes, carve, copy_into, pieces
-from tilerank.errors import DamagedError, storage_errors
+from tilerank.errors import DamagedError
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.grid import as_slice
-from tilerank.storage.paths import Place, file_size, read_at
+from tilerank.storage.handles import file_size, read_at
+from tilerank.storage.paths import Place
 from tilerank.storage.remote.url import Url
 from tilerank.storage.source import ReadProfile, matrix_shape
 from tilerank.units import KiB, MiB

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import xxhash
 
-from tilerank.errors import storage_errors
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.paths import Place
 from tilerank.storage.posix import files_under
 from tilerank.storage.remote.url import Url

@@ -1,1 +1,1 @@
-"""The CuPy device. Only `card` and `processor` may be imported where CuPy is not installed."""
+"""The CuPy device. Without CuPy, only `card`, `choice` and `processor` may be imported."""

@@ -13,6 +13,7 @@ from tilerank.cluster.gpu.processor import Gpu
 from tilerank.errors import DeviceError
 from tilerank.units import GiB, KiB, MiB
 
+NO_CUPY = "CuPy is not installed. Install cupy-cuda12x or cupy-cuda13x"
 RUNTIME = GiB
 """Host memory that CuPy, the driver, cuBLAS and cuSOLVER hold once they have run."""
 CHECKING = Gpu(memory=64 * MiB, limit=256 * MiB, piece=64 * KiB, buffers=2)
@@ -48,7 +49,7 @@ def is_started() -> bool:
 def count_cards() -> int:
     """At least one, or an error that says why there is none."""
     if not has_cupy():
-        raise DeviceError("CuPy is not installed. Install cupy-cuda12x or cupy-cuda13x")
+        raise DeviceError(NO_CUPY)
     try:
         if count := int(import_module("cupy").cuda.runtime.getDeviceCount()):
             return count

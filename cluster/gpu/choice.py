@@ -8,7 +8,7 @@ from functools import cache
 from tilerank.cluster.budget import Accelerator, Limits, Resources
 from tilerank.cluster.gpu import card
 from tilerank.errors import DeviceError, MemoryLimitError
-from tilerank.units import MiB, format_size
+from tilerank.units import MiB, ceil_div, format_size
 
 _LEAST_BUDGET = 128 * MiB
 _IMPORT = 256 * MiB
@@ -31,7 +31,7 @@ def with_gpu(resources: Resources, limits: Limits, cores: int) -> Resources:
     starting = card.RUNTIME - runtime_memory()
     lacking = starting + _LEAST_BUDGET - resources.budget if starting and card.has_cupy() else 0
     if lacking > 0:
-        least = -(-int(resources.limit + (lacking + 64 * MiB) / resources.share) // MiB)
+        least = ceil_div(int(resources.limit + (lacking + 64 * MiB) / resources.share), MiB)
         problem = (
             f"CUDA's libraries take {format_size(card.RUNTIME)} of host memory, which does not fit "
             f"a limit of {format_size(resources.limit)}. Allow {least}MiB or more (--memory)"

@@ -22,10 +22,6 @@ class Gpu:
     """How many of those the tasks share."""
     tf32: bool = False
 
-    @property
-    def name(self) -> str:
-        return "gpu"
-
     @contextmanager
     def task(self, threads: int) -> Iterator[Device]:
         from tilerank.cluster.gpu.station import occupied

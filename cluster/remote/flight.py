@@ -129,7 +129,7 @@ class Flight:
             if all(offer.get(name, 0) >= amount for name, amount in self.claim.items()):
                 self._wake()
                 return ""
-        owned: Any = getattr(self.client, "owned", None)
+        owned: Any = getattr(self.client, "_owned", None)
         asked, is_fixed = getattr(owned, "worker_spec", None), not getattr(owned, "_adaptive", None)
         if asked and is_fixed and not owned.workers:  # Nobody else would start more.
             raise ClusterError(

@@ -33,10 +33,10 @@ Spec = dict[str, Any]
 class OwningClient(Client):
     """Closing it closes its cluster."""
 
-    owned: Any = None
+    _owned: Any = None
 
     def close(self, *arguments: Any, **options: Any) -> Any:
-        cluster, self.owned = self.owned, None
+        cluster, self._owned = self._owned, None
         try:
             return Client.close(self, *arguments, **options)
         finally:
@@ -46,14 +46,14 @@ class OwningClient(Client):
 
 class ProcessCluster(SpecCluster):
     def __init__(self, count: int, worker: Callable[[int], Spec], scheduler: Spec) -> None:
-        self.numbered = worker
+        self._numbered = worker
         workers = {number: worker(number) for number in range(count)}
         SpecCluster.__init__(self, workers, scheduler, worker(0), silence_logs=logging.ERROR)
 
     def new_worker_spec(self) -> dict[int, Spec]:
         """For `scale` and `adapt`: the lowest free number, and with it that GPU."""
         number = min(set(range(len(self.worker_spec) + 1)) - self.worker_spec.keys())
-        return {number: self.numbered(number)}
+        return {number: self._numbered(number)}
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
         """Nannies restart their workers. `SpecCluster` would close one for good if its worker was
@@ -127,7 +127,7 @@ def start(make: Callable[[], Any], quiet: bool, ready: int = 0) -> Client:
         with _environment_kept():
             cluster = make()
             client = OwningClient(cluster)  # type: ignore[no-untyped-call]
-            client.owned = cluster
+            client._owned = cluster
             if ready:
                 client.wait_for_workers(ready, timeout=120)
     except BaseException as error:
@@ -199,7 +199,7 @@ def _environment_kept() -> Iterator[None]:
 
 def _visible_cards(required: bool) -> list[str]:
     """Counted in another process, so that this one need not hold CUDA's libraries."""
-    problem = "CuPy is not installed. Install cupy-cuda12x or cupy-cuda13x"
+    problem = card.NO_CUPY
     if card.has_cupy():
         script = "import cupy; print(cupy.cuda.runtime.getDeviceCount())"
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

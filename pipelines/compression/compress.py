@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.compression.goal import Goal
 from tilerank.pipelines.compression.job import Compression
-from tilerank.pipelines.compression.report import CompressionReport
+from tilerank.pipelines.compression.report import compression_report
 from tilerank.pipelines.compression.request import Request, opened_points
 from tilerank.pipelines.compression.setting import Setting
 from tilerank.pipelines.expression import paths
@@ -71,7 +71,7 @@ def compress(
     plan = setting().planner.plan(
         f"the factors of a {format_shape(matrix.shape)} {matrix.dtype} matrix"
     )
-    factors.report = CompressionReport.of(
+    factors.report = compression_report(
         work.report(destination.path, plan, ran), factors._store, destination.path
     )
     return factors

@@ -6,9 +6,10 @@ import numpy as np
 import xxhash
 
 from tilerank.buffers import Array, allocate
-from tilerank.storage.grid import as_slice, round_up
+from tilerank.storage.grid import as_slice
 from tilerank.storage.source import ReadProfile, Source
 from tilerank.storage.view import View, Window, read, resolved
+from tilerank.units import round_up
 
 _PIECE = 2**18
 

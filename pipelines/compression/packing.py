@@ -5,6 +5,7 @@ import xxhash
 
 from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
+from tilerank.pipelines.compression.ledger import OFFER
 from tilerank.pipelines.copying import plan_copy
 from tilerank.pipelines.planner import Planner
 from tilerank.pipelines.stage import Stage, Target
@@ -51,7 +52,14 @@ class Packed(Source):
         return xxhash.xxh3_128_hexdigest(content.tobytes())
 
 
-def plan_packing(source: Source, resources: Resources) -> Stage:
+def check_room_to_pack(size: int, longest: int, resources: Resources) -> None:
+    """For `size` bytes in all, from records of up to `longest`."""
+    worst = np.zeros(1, OFFER)
+    worst["size"], worst["length"] = size, longest
+    _plan(Packed(worst, None), resources)
+
+
+def _plan(source: Source, resources: Resources) -> Stage:
     layout = member_layout(*source.shape, source.dtype)
     return plan_copy(
         "pack", View.of(source), Target(layout.dtype, "zarr", 1, layout.chunks), resources
@@ -62,7 +70,7 @@ def pack(
     source: Packed, resources: Resources, planner: Planner, work: Work
 ) -> tuple[LocalFolder | Url, Manifest]:
     """Store the factors. Returns the folder that will be published, and their manifest."""
-    planner.include(stage := plan_packing(source, resources))
+    planner.include(stage := _plan(source, resources))
     folder = work.add([stage], final=True)[-1] / CHUNKS
     (folder / FACTORS).create()
     return folder, work.runner.store(stage, folder / FACTORS)

@@ -31,33 +31,6 @@ class CompressionReport(Report):
     block_shape: Shape
     ranks: Array
 
-    @staticmethod
-    def of(report: Report, store: FactorStore, place: Place) -> "CompressionReport":
-        itemsize, entries = store.header.dtype.itemsize, prod(store.grid.shape)
-        numbers = store.numbers + store.terms
-        whole = stored = int(numbers.sum())
-        if store.symmetric:
-            sides = store.grid.sides[0].ravel()
-            whole += int(np.triu(numbers, 1).sum())
-            stored -= int((sides * (sides - 1) // 2)[store.dense.diagonal()].sum())
-        before, after, notes = entries * itemsize, stored_size(place), list(report.notes)
-        if whole > 0.98 * entries:
-            how = " by rank" * (after < before)
-            notes.append(f"The matrix did not compress{how}: its blocks do not have low rank.")
-        elif after >= before:
-            notes.append("The matrix did not compress: the metadata outweighs what was saved.")
-        return CompressionReport(
-            **{**vars(report), "notes": tuple(notes)},
-            error=store.header.error,
-            bytes_before=before,
-            bytes_after=after,
-            ratio_from_rank=entries / max(1, whole),
-            ratio_from_types=stored * itemsize / store.nbytes if stored else 1.0,
-            ratio_from_symmetry=whole / stored if stored else 1.0,
-            block_shape=store.grid.block,
-            ranks=store.ranks,
-        )
-
     @property
     def ratio(self) -> float:
         return self.bytes_before / self.bytes_after
@@ -92,3 +65,30 @@ class CompressionReport(Report):
             width = len(str(ranks.max()))
             lines += [" " * 10 + " ".join(f"{rank:{width}}" for rank in row) for row in ranks]
         return "\n".join([*lines, *self.notes])
+
+
+def compression_report(report: Report, store: FactorStore, place: Place) -> CompressionReport:
+    itemsize, entries = store.header.dtype.itemsize, prod(store.grid.shape)
+    numbers = store.numbers + store.terms
+    whole = stored = int(numbers.sum())
+    if store.symmetric:
+        sides = store.grid.sides[0].ravel()
+        whole += int(np.triu(numbers, 1).sum())
+        stored -= int((sides * (sides - 1) // 2)[store.dense.diagonal()].sum())
+    before, after, notes = entries * itemsize, stored_size(place), list(report.notes)
+    if whole > 0.98 * entries:
+        how = " by rank" * (after < before)
+        notes.append(f"The matrix did not compress{how}: its blocks do not have low rank.")
+    elif after >= before:
+        notes.append("The matrix did not compress: the metadata outweighs what was saved.")
+    return CompressionReport(
+        **{**vars(report), "notes": tuple(notes)},
+        error=store.header.error,
+        bytes_before=before,
+        bytes_after=after,
+        ratio_from_rank=entries / max(1, whole),
+        ratio_from_types=stored * itemsize / store.nbytes if stored else 1.0,
+        ratio_from_symmetry=whole / stored if stored else 1.0,
+        block_shape=store.grid.block,
+        ranks=store.ranks,
+    )

@@ -7,14 +7,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from math import prod
 
-import numpy as np
-
 from tilerank.cluster.budget import Resources
 from tilerank.pipelines.compression.factoring import Factor, NotFiniteEntryError
 from tilerank.pipelines.compression.goal import Aim
 from tilerank.pipelines.compression.ledger import OFFER
 from tilerank.pipelines.compression.ordering import reordered
-from tilerank.pipelines.compression.packing import Packed, plan_packing
+from tilerank.pipelines.compression.packing import check_room_to_pack
 from tilerank.pipelines.compression.request import Request
 from tilerank.pipelines.compression.tiling import plan_factoring
 from tilerank.pipelines.costs import NoRoomError
@@ -93,11 +91,9 @@ class Setting:
         rank = request.goal.value if request.goal and kind == "rank" else 0
         aim = replace(request.aim, rank=int(rank) or None, narrower=kind == "ratio")
         for grid in request.grids:
-            worst = np.zeros(1, OFFER)
-            worst["size"], worst["length"] = request.nbytes, 32 * prod(grid.block)
             with suppress(NoRoomError):
                 resources = self.free(grid)
-                plan_packing(Packed(worst, None), resources)
+                check_room_to_pack(request.nbytes, 32 * prod(grid.block), resources)
                 stages.append(
                     plan_factoring(self.window, self.kernel(grid, aim, self.checked), resources)
                 )

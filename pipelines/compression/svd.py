@@ -20,6 +20,7 @@ import numpy as np
 from tilerank.buffers import Array
 from tilerank.cluster.device import Device, Resident
 from tilerank.storage.bllr.records import Terms
+from tilerank.units import ceil_div
 
 EPSILON = float(np.finfo(np.float64).eps)
 MARGIN = 16
@@ -201,7 +202,7 @@ class Decomposer:
     def _random(self, which: Array, columns: int) -> Array:
         """Uniform about zero, which sketches as well as Gaussian and is ten times as quick."""
         size = self.blocks.shape[2] * columns
-        bits = np.stack([self.streams[k].random_raw(-(-size // 4)) for k in which])
+        bits = np.stack([self.streams[k].random_raw(ceil_div(size, 4)) for k in which])
         values: Array = bits.view(np.int16)[:, :size].reshape(len(which), -1, columns) + 0.5
         return values
 

@@ -14,9 +14,8 @@ from tilerank.pipelines.compression.ledger import OFFER
 from tilerank.pipelines.costs import Numbers
 from tilerank.pipelines.stage import Cost, PartStage, Tile, Tiling
 from tilerank.storage.bllr.records import parts
-from tilerank.storage.grid import ceil_div
 from tilerank.storage.view import Window
-from tilerank.units import MiB, format_shape
+from tilerank.units import MiB, ceil_div, format_shape
 
 _ENTRY_SECONDS = 15e-9
 _COPY_SECONDS = 2e-9

@@ -28,12 +28,13 @@ _GREY = "#b0b0b0"
 class Picture(Figure):
     """It shows in a notebook without pyplot, whose global state is the user's."""
 
-    def encoded(self, kind: str) -> bytes:
-        self.savefig(file := io.BytesIO(), format=kind)
-        return file.getvalue()
-
     def _repr_png_(self) -> bytes:
-        return self.encoded("png")
+        return encoded(self, "png")
+
+
+def encoded(figure: Figure, kind: str) -> bytes:
+    figure.savefig(file := io.BytesIO(), format=kind)
+    return file.getvalue()
 
 
 def heat_map(

@@ -59,8 +59,8 @@ def plot(
         raise ArgumentError(f"This source has no picture of kind {kind!r}. Use {', '.join(kinds)}.")
     figure = _drawn(subject, kind, parsed)
     if destination:
-        assert isinstance(figure, drawing.Picture)
-        _save(figure.encoded(destination.path.suffix.lower()[1:]), destination, overwrite, parsed)
+        content = drawing.encoded(figure, destination.path.suffix.lower()[1:])
+        _save(content, destination, overwrite, parsed)
     return figure
 
 

@@ -15,10 +15,10 @@ from tilerank.pipelines.options import Options
 from tilerank.pipelines.planner import Planner
 from tilerank.pipelines.stage import PartStage, Target, Tile
 from tilerank.pipelines.work import Work
-from tilerank.storage.grid import as_slice, ceil_div, grid_shape
+from tilerank.storage.grid import as_slice, grid_shape
 from tilerank.storage.parts import Part
 from tilerank.storage.view import Window, load
-from tilerank.units import MiB
+from tilerank.units import MiB, ceil_div
 
 _SIDE = 512
 _PIECE = 2**17

@@ -18,8 +18,8 @@ from tilerank.pipelines.factored import scaling
 from tilerank.pipelines.factored.resident import Stacked, column_memory, resident_memory
 from tilerank.pipelines.product.arithmetic import carried_dtype
 from tilerank.storage.bllr.store import FactorStore
-from tilerank.storage.grid import as_slice, ceil_div, cut
-from tilerank.units import KiB, MiB
+from tilerank.storage.grid import as_slice, cut
+from tilerank.units import KiB, MiB, ceil_div
 
 _SLAB = 256
 """Columns at a time: enough for BLAS to run at its best, few enough to stay in the cache."""

@@ -18,9 +18,9 @@ from tilerank.pipelines.stage import Cost, Operand, Schedule, Stage, Target, Til
 from tilerank.storage.bllr.records import parts
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
-from tilerank.storage.grid import ceil_div, cut
+from tilerank.storage.grid import cut
 from tilerank.storage.view import Window
-from tilerank.units import KiB, MiB, count
+from tilerank.units import KiB, MiB, ceil_div, count
 
 _DECODE_SECONDS = 0.7e-9
 _BLOCK_SECONDS = 50e-6

@@ -29,9 +29,6 @@ class Bundles:
             for name, entry in json.loads(summary).items()
         }
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.table
-
     def __getitem__(self, name: str) -> Array:
         corner, start, checksum, dtype, shape = self.table[name]
         array = empty((1, int(np.prod(shape))), np.dtype(dtype))

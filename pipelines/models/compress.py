@@ -22,7 +22,7 @@ from tilerank.pipelines.models.adapter.surgery import with_gradients
 from tilerank.pipelines.models.budget import Budget, usual_flops
 from tilerank.pipelines.models.forms import Request
 from tilerank.pipelines.models.job import ModelCompression
-from tilerank.pipelines.models.report import UNCALIBRATED, ModelReport
+from tilerank.pipelines.models.report import UNCALIBRATED, ModelReport, model_report
 from tilerank.pipelines.models.samples import Samples
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.work import Work
@@ -90,7 +90,7 @@ def compress_model(
         ran = work.commit(destination, overwrite, asked, lambda: job().produce)
         plan = job().planner.plan(f"the factors of a {type(module).__name__}")
     facts = NetworkStore(destination.path).fields["report"]
-    return ModelReport.of(work.report(destination.path, plan, ran), facts)
+    return model_report(work.report(destination.path, plan, ran), facts)
 
 
 def _share(value: Any, name: str) -> float:

@@ -10,11 +10,10 @@ from tilerank.pipelines.models.adapter import hub, measuring
 from tilerank.pipelines.models.adapter.examples import longest
 from tilerank.pipelines.models.adapter.loading import load_model, torch_device
 from tilerank.pipelines.models.adapter.scoring import Task
-from tilerank.pipelines.models.report import table
 from tilerank.pipelines.models.samples import Samples
 from tilerank.storage.formats import open_network
 from tilerank.storage.paths import Location, locate
-from tilerank.units import count, format_size, whole_number
+from tilerank.units import count, format_size, format_table, whole_number
 
 _BATCHES = (1, 8)
 
@@ -68,7 +67,7 @@ class Evaluation:
             of = f"of {count(self.answers, 'answer')}"
             rows.append(["agreement", "", f"{self.agreement:.1%}", of])
         rows.append(["output error", "", f"{self.output_error:.2g}", "of their norm"])
-        return "\n".join(table(rows))
+        return "\n".join(format_table(rows))
 
 
 def evaluate_model(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array, Shape
-from tilerank.storage.grid import ceil_div
+from tilerank.units import ceil_div
 
 _GRIDS = (1, 2, 4)
 _SMALLEST_BLOCK = 16

@@ -18,7 +18,7 @@ from tilerank.buffers import Array
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.compression.ledger import OFFER
-from tilerank.pipelines.compression.packing import Packed, pack, plan_packing
+from tilerank.pipelines.compression.packing import Packed, check_room_to_pack, pack
 from tilerank.pipelines.costs import NoRoomError
 from tilerank.pipelines.expression import digest
 from tilerank.pipelines.fitting import fit
@@ -61,9 +61,7 @@ class ModelCompression:
         subject: Subject, budget: Budget, work: Work, window: Window, destination: Place
     ) -> ModelCompression:
         def attempt(planner: Planner) -> ModelCompression:
-            worst = np.zeros(1, OFFER)
-            worst["size"], worst["length"] = budget.total, _PIECE
-            plan_packing(Packed(worst, None), planner.free())
+            check_room_to_pack(budget.total, _PIECE, planner.free())
             if budget.layers:
                 stages.room(budget.layers, planner.free())
             groups = _grouped(budget.layers, planner.free(on_driver=True).budget)

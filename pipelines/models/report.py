@@ -9,7 +9,7 @@ from typing import Any
 from tilerank.pipelines.display import markup
 from tilerank.pipelines.display.cards import report_card
 from tilerank.pipelines.report import Report
-from tilerank.units import count, format_shape, format_size
+from tilerank.units import count, format_shape, format_size, format_table
 
 _HEADINGS = ["layer", "shape", "before", "after", "blocks"]
 UNCALIBRATED = (
@@ -31,13 +31,6 @@ class LayerReport:
     reason: str | None = None
     """Why it was left dense."""
 
-    def row(self) -> list[str]:
-        form = [f"dense: {self.reason}"]
-        if self.blocks:
-            form = [f"{self.blocks} × {self.blocks}, rank {self.rank}{', split' * self.split}"]
-        sizes = map(format_size, (self.bytes_before, self.bytes_after))
-        return [self.name or "(the model)", format_shape(self.shape), *sizes, *form]
-
 
 @dataclass(frozen=True, repr=False)
 class ModelReport(Report):
@@ -56,12 +49,6 @@ class ModelReport(Report):
     answers: int
     """How many those were."""
     layers: tuple[LayerReport, ...]
-
-    @staticmethod
-    def of(report: Report, facts: Mapping[str, Any]) -> ModelReport:
-        layers = tuple(LayerReport(**{**f, "shape": tuple(f["shape"])}) for f in facts["layers"])
-        notes = *report.notes, *facts["notes"]
-        return ModelReport(**{**vars(report), **facts, "layers": layers, "notes": notes})
 
     @property
     def reduction(self) -> float:
@@ -92,17 +79,26 @@ class ModelReport(Report):
         return found
 
     def _repr_html_(self) -> str:
-        layers = markup.table(_HEADINGS, map(LayerReport.row, self.layers))
+        layers = markup.table(_HEADINGS, map(_row, self.layers))
         return report_card(
             self, self._results, markup.folded(count(len(self.layers), "layer"), layers)
         )
 
     def __repr__(self) -> str:
-        layers = table([_HEADINGS, *map(LayerReport.row, self.layers)])
+        layers = format_table([_HEADINGS, *map(_row, self.layers)])
         results = (f"  {name:<12}{text}" for name, text in self._results.items())
         return "\n".join([*layers, self._headline(), *results, *self.notes])
 
 
-def table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+def model_report(report: Report, facts: Mapping[str, Any]) -> ModelReport:
+    layers = tuple(LayerReport(**{**f, "shape": tuple(f["shape"])}) for f in facts["layers"])
+    notes = *report.notes, *facts["notes"]
+    return ModelReport(**{**vars(report), **facts, "layers": layers, "notes": notes})
+
+
+def _row(layer: LayerReport) -> list[str]:
+    form = [f"dense: {layer.reason}"]
+    if layer.blocks:
+        form = [f"{layer.blocks} × {layer.blocks}, rank {layer.rank}{', split' * layer.split}"]
+    sizes = map(format_size, (layer.bytes_before, layer.bytes_after))
+    return [layer.name or "(the model)", format_shape(layer.shape), *sizes, *form]

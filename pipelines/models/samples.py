@@ -12,7 +12,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from tilerank.errors import FormatError, NotFoundError, storage_errors
+from tilerank.errors import FormatError, NotFoundError
+from tilerank.storage.failures import storage_errors
 from tilerank.units import MiB
 
 _LARGEST, _TITLES = 256 * MiB, 10

@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from tilerank.cluster.blas import PACKED_DEPTH
 from tilerank.pipelines import costs
 from tilerank.pipelines.costs import Candidates, Numbers
 from tilerank.pipelines.product.panels import Panels
@@ -137,8 +138,8 @@ class CpuSearch(Search):
         return self._stage(index[0], sides, schedule, cost, how)
 
     def _blas_buffers(self, threads: int) -> Numbers:
-        """OpenBLAS packs up to 448 of depth: all rows once, and a block of columns per thread."""
-        depth = np.minimum(self.depth, 448) * float(self.arithmetic.work.itemsize)
+        """OpenBLAS packs all rows once, and a block of columns per thread."""
+        depth = np.minimum(self.depth, PACKED_DEPTH) * float(self.arithmetic.work.itemsize)
         rows = self.cols if self.triangle else self.rows
         return np.minimum(depth * rows, threads * 32 * MiB) + threads * (
             np.minimum(depth * self.cols, 2 * MiB) + MiB / 4

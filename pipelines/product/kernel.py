@@ -45,9 +45,11 @@ class Multiply:
         if self.comparison:
             left, right, task.finish = self.comparison.around(left, right, self.arithmetic.work)
         total = task.by_strassen() if self.strassen and not diagonal else None
-        total = task.accumulate(left, right, diagonal) if total is None else total
-        is_plain = self.arithmetic.result.kind in "fc" and not self.comparison
-        suspect = is_plain and not device.surely_finite(total)
+        suspect = False
+        if total is None:
+            total = task.accumulate(left, right, diagonal)
+            is_plain = self.arithmetic.result.kind in "fc" and not self.comparison
+            suspect = is_plain and not device.surely_finite(total)
         lend = partial(task.finished, total, suspect)
         if self.panels.piece:
             return lend

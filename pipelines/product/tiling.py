@@ -23,9 +23,9 @@ from tilerank.pipelines.product.comparison import Comparison, passes
 from tilerank.pipelines.product.kernel import Multiply
 from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.stage import Cost, Operand, Schedule, Stage, Target, Tiling
-from tilerank.storage.grid import ceil_div, cut, round_up
+from tilerank.storage.grid import cut
 from tilerank.storage.view import Window
-from tilerank.units import format_shape
+from tilerank.units import ceil_div, format_shape, round_up
 
 _STAGE_SECONDS = 15e-3
 _SHORTEST_PART = 2048

@@ -25,9 +25,9 @@ from tilerank.pipelines.similarity.tiling import (
     sorting_memory,
 )
 from tilerank.pipelines.stage import Tile
-from tilerank.storage.grid import ceil_div, cut
+from tilerank.storage.grid import cut
 from tilerank.storage.paths import Location
-from tilerank.units import count
+from tilerank.units import ceil_div, count
 
 _LARGEST: Any = sys.float_info.max
 _MOST_PIECES = 16

@@ -6,8 +6,8 @@ import numpy as np
 import xxhash
 
 from tilerank.buffers import Array, DType, Shape, as_bytes
-from tilerank.storage.grid import ceil_div
 from tilerank.storage.parts import Corner, Part, Parts
+from tilerank.units import ceil_div
 
 STRETCH = 2**14
 """Records under one checksum."""

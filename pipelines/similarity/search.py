@@ -16,7 +16,6 @@ import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
-from tilerank.errors import ArgumentError
 from tilerank.pipelines.copying import plan_copy
 from tilerank.pipelines.costs import NoRoomError
 from tilerank.pipelines.expression import Expression, Product, digest, labels, paths
@@ -110,8 +109,7 @@ class Search(ABC):
 
     def save(self, dest: Location, overwrite: bool) -> Report:
         destination = Destination.at(dest, self.options.storage_options, ("zarr", "text"))
-        if destination.path.suffix.lower() == ".bllr":
-            raise ArgumentError(f"{destination.path} would hold no factors. Use .zarr or .csv.")
+        destination.check_not_for_factors()
         destination.check_apart_from(paths(self.scores), self.options.scratch)
         if destination.format == "text":
             import_module("tilerank.storage.text.listing")  # The plan must count Arrow's memory.

@@ -12,6 +12,7 @@ from math import log2
 from typing import TypeVar
 
 from tilerank.buffers import DType, Shape
+from tilerank.cluster.blas import PACKED_DEPTH
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.gpu.processor import Gpu
 from tilerank.pipelines import costs
@@ -21,9 +22,9 @@ from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.best import room_for, selecting_memory
 from tilerank.pipelines.similarity.scan import KeepBest, KeepPairs, Scan
 from tilerank.pipelines.stage import Cost, PartKernel, PartStage, Schedule, Tile, Tiling
-from tilerank.storage.grid import ceil_div, cut, round_up
+from tilerank.storage.grid import cut
 from tilerank.storage.view import View, Window
-from tilerank.units import GiB, KiB, MiB, count, format_shape
+from tilerank.units import GiB, KiB, MiB, ceil_div, count, format_shape, round_up
 
 _MOST_TILES = 4096
 """Of a stage, unless memory allows no larger ones."""
@@ -86,7 +87,7 @@ class Blocks:
         panels, itemsize = product.panels, product.arithmetic.work.itemsize
         lines, at_once = rows + cols, max(1, min(self.at_once, len(tiles)))
         arrays = (rows * max(rows * self.scan.triangle, cols) + lines * panels.depth) * itemsize
-        packed = min(panels.depth, 448) * lines * itemsize + 3 * MiB
+        packed = min(panels.depth, PACKED_DEPTH) * lines * itemsize + 3 * MiB
         profiles = source.left.base.profile, source.right.base.profile
         held += max(p.memory for p in profiles) + costs.request_memory(resources) + 2 * MiB
         held += 2 * panels.piece * itemsize if resources.gpu else arrays

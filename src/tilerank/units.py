@@ -1,4 +1,4 @@
-"""Sizes, shapes and counts, as users write and read them."""
+"""Sizes, shapes and counts: rounding them, and how users write and read them."""
 
 import operator
 import re
@@ -47,11 +47,24 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def format_table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def _scaled(value: float, base: int, units: list[str]) -> str:
     while value >= base and len(units) > 1:
         value, units = value / base, units[1:]
     digits = f"{value:.0f}" if value >= 100 else f"{value:.3g}"
     return f"{digits} {units[0]}"
+
+
+def ceil_div(length: int, size: int) -> int:
+    return -(-length // size)
+
+
+def round_up(length: int, multiple: int) -> int:
+    return ceil_div(length, multiple) * multiple
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array, allocate
-from tilerank.errors import FormatError, NotFoundError, storage_errors
+from tilerank.errors import FormatError, NotFoundError
 from tilerank.storage.bllr.grid import BlockGrid
 from tilerank.storage.bllr.header import FACTORS, INDEX
 from tilerank.storage.bllr.records import (
@@ -22,6 +22,7 @@ from tilerank.storage.bllr.records import (
     encode_terms,
     term_bytes,
 )
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.group import Group, kind_of, read_fields
 from tilerank.storage.manifest import damaged
 from tilerank.storage.paths import Place, folder_at

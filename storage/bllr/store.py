@@ -14,12 +14,12 @@ from tilerank.storage.bllr import records
 from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS, Header
 from tilerank.storage.bllr.records import COLUMNS, DENSE, WIDTHS, Terms
 from tilerank.storage.folder import Folder
-from tilerank.storage.grid import round_up
 from tilerank.storage.group import member
 from tilerank.storage.manifest import damaged
 from tilerank.storage.native import NativeSource
 from tilerank.storage.source import changed
 from tilerank.storage.view import View, load
+from tilerank.units import round_up
 
 
 class Block(NamedTuple):

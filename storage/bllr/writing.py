@@ -11,12 +11,11 @@ from tilerank.storage.bllr.grid import BlockGrid
 from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS
 from tilerank.storage.bllr.records import COLUMNS
 from tilerank.storage.folder import LocalFolder
-from tilerank.storage.grid import ceil_div
 from tilerank.storage.group import write_group
 from tilerank.storage.manifest import CRC_BYTES, Layout, Manifest
 from tilerank.storage.native import write_chunks
 from tilerank.storage.remote.url import Url
-from tilerank.units import MiB
+from tilerank.units import MiB, ceil_div
 
 Orders = tuple[Array, Array] | None
 

@@ -10,7 +10,8 @@ import h5py
 import numpy as np
 
 from tilerank.buffers import Array, copy_into, kept_by_malloc
-from tilerank.errors import DamagedError, FormatError, TilerankError, storage_errors
+from tilerank.errors import DamagedError, FormatError, TilerankError
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.files.source import FileSource, RawSource
 from tilerank.storage.files.stream import Stream, buffered
 from tilerank.storage.opened import Opened, chosen, oriented

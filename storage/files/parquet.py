@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tilerank.buffers import Array, DType
-from tilerank.errors import ArgumentError, DamagedError, FormatError, TilerankError, storage_errors
+from tilerank.errors import ArgumentError, DamagedError, FormatError, TilerankError
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.files.cursor import Cursor
 from tilerank.storage.files.source import ARROW_BYTES, FileSource
 from tilerank.storage.files.stream import Stream, buffered

@@ -17,9 +17,11 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.errors import DamagedError, FormatError, TilerankError, storage_errors
+from tilerank.errors import DamagedError, FormatError, TilerankError
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.files.cursor import Cursor
-from tilerank.storage.paths import Place, file_size, read_at
+from tilerank.storage.handles import file_size, read_at
+from tilerank.storage.paths import Place
 from tilerank.storage.remote.url import Url
 from tilerank.units import KiB, MiB
 

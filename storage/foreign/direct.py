@@ -10,15 +10,16 @@ import numpy as np
 from numcodecs.compat import ensure_contiguous_ndarray
 
 from tilerank.buffers import Array, as_bytes, copy_into, kept_by_malloc
-from tilerank.errors import storage_errors
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.foreign.encoding import BYTE_CODECS, Encoding
 from tilerank.storage.foreign.source import ForeignSource
-from tilerank.storage.grid import CHUNK_BYTES, as_slice, grid_shape, overlaps, round_up
-from tilerank.storage.paths import Place, file_size, read_at
+from tilerank.storage.grid import CHUNK_BYTES, as_slice, grid_shape, overlaps
+from tilerank.storage.handles import file_size, read_at
+from tilerank.storage.paths import Place
 from tilerank.storage.raw import RawLayout
 from tilerank.storage.remote.url import Url
 from tilerank.storage.source import ReadProfile
-from tilerank.units import KiB, MiB
+from tilerank.units import KiB, MiB, round_up
 
 _ABSENT = 2**64 - 1
 _FAST = {"blosc", "lz4", "zstd"}

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tilerank.errors import DTypeError, FormatError, NotFoundError, ShapeError, storage_errors
+from tilerank.errors import DTypeError, FormatError, NotFoundError, ShapeError
 from tilerank.storage.arrays import array_window
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.files import npy
 from tilerank.storage.files.source import RawSource
 from tilerank.storage.files.stream import Stream
@@ -15,7 +16,7 @@ from tilerank.storage.foreign.source import read_metadata
 from tilerank.storage.formats import open_path, zarr_path
 from tilerank.storage.images.pixels import LibraryPixels, MatrixPixels, Pixels
 from tilerank.storage.images.png import Header, PngPixels
-from tilerank.storage.paths import Place, StorageOptions, locate
+from tilerank.storage.paths import Place, StorageOptions, is_described, locate
 from tilerank.storage.raw import RawLayout
 from tilerank.storage.remote.url import Url
 from tilerank.storage.view import View
@@ -55,8 +56,7 @@ def _open_path(path: Place) -> Pixels:
     if not path.exists():
         raise NotFoundError(f"{path} does not exist. Check the path.")
     if not path.is_file():
-        described = any((path / name).is_file() for name in ("zarr.json", ".zarray"))
-        if described and len((metadata := read_metadata(path)).get("shape", ())) > 2:
+        if is_described(path) and len((metadata := read_metadata(path)).get("shape", ())) > 2:
             _checked(metadata["shape"], str(path))
             return LibraryPixels(str(path), zarr_array(path, metadata), path)
         opened = open_path(path)

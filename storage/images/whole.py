@@ -12,9 +12,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from tilerank.buffers import Array
 from tilerank.errors import FormatError
 from tilerank.storage.files.stream import Stream, buffered
-from tilerank.storage.grid import ceil_div
 from tilerank.storage.images.pixels import Pixels
-from tilerank.units import MiB
+from tilerank.units import MiB, ceil_div
 
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "TGA")
 """Of the others, Pillow narrows some to 8 bits without a sign of it."""

@@ -14,8 +14,9 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.errors import ArgumentError, StorageError, storage_errors
+from tilerank.errors import ArgumentError, StorageError
 from tilerank.sharing import share
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.folder import Content
 from tilerank.storage.remote.access import Access
 from tilerank.units import MiB
@@ -27,7 +28,8 @@ REQUESTS = 16
 _PARTS = re.compile(r"([a-z][a-z0-9+.-]*)://([^/]*@)?([^?]*)(.*)", re.I | re.S)
 _FLAT = ("s3", "gs", "gcs", "az", "abfs", "abfss")
 """Object stores proper. Other protocols may have folders, which must be made and removed."""
-_METADATA = ("zarr.json", ".zarray")
+ARRAY_METADATA = ("zarr.json", ".zarray")
+"""Of Zarr's two versions."""
 _VERSIONS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
 
 
@@ -134,7 +136,7 @@ class Url:
             }
 
         if self.protocol.startswith("http"):  # A web server lists nothing, and may show an index.
-            is_folder = any((self / name).is_file() for name in _METADATA)
+            is_folder = any((self / name).is_file() for name in ARRAY_METADATA)
             return {} if is_folder or not (entry := self.entry()) else {"": entry}
         if entry := self.entry():
             return {"": entry}
@@ -149,7 +151,7 @@ class Url:
         with suppress(FileNotFoundError):
             return bool(self.request("read", lambda system, path: system.info(path)))
         is_web = self.protocol.startswith("http")
-        return is_web and any((self / name).is_file() for name in _METADATA)
+        return is_web and any((self / name).is_file() for name in ARRAY_METADATA)
 
     def open(self, mode: str = "rb", buffering: int = -1) -> BinaryIO:
         """For reading. Each read is one request, of just that size."""

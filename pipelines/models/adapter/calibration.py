@@ -21,7 +21,7 @@ from tilerank.pipelines.models.adapter.gradients import backpropagate
 from tilerank.pipelines.models.adapter.inventory import Member
 from tilerank.pipelines.models.adapter.layers import gain, padded
 from tilerank.pipelines.models.stages import LONGEST_METRIC
-from tilerank.storage.grid import ceil_div
+from tilerank.units import ceil_div
 
 _DAMPING, _SHRINKAGE, _FLOOR = 0.01, 0.1, 1e-3
 _EVEN_SHARE = 0.2

@@ -19,7 +19,7 @@ from tilerank.pipelines.models.adapter.batches import Batch, answers, check_fini
 from tilerank.pipelines.models.adapter.gradients import backpropagate
 from tilerank.pipelines.models.adapter.layers import is_scaled, is_transposed, replacement_class
 from tilerank.pipelines.models.forms import Layer
-from tilerank.storage.grid import ceil_div
+from tilerank.units import ceil_div
 
 _TRACED = 3
 

@@ -10,9 +10,8 @@ from tilerank.errors import ArgumentError, DeviceError, MemoryLimitError
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.storing import filled, memory_needed
 from tilerank.storage.formats import open_network
-from tilerank.storage.grid import ceil_div
 from tilerank.storage.paths import Location, StorageOptions, locate
-from tilerank.units import MiB, format_size, parse_size
+from tilerank.units import MiB, ceil_div, format_size, parse_size
 
 
 def load_model(

@@ -16,7 +16,7 @@ from tilerank.pipelines.models.adapter.agreement import Agreement
 from tilerank.pipelines.models.adapter.batches import answers, called
 from tilerank.pipelines.models.samples import Samples
 from tilerank.pipelines.models.scores import Score, entities
-from tilerank.storage.grid import ceil_div
+from tilerank.units import ceil_div
 
 _BY_WORD = "accuracy by word"
 _COMPARED = 8

@@ -19,7 +19,7 @@ from tilerank.pipelines.models.forms import Layer
 from tilerank.storage.bllr.grid import BlockGrid
 from tilerank.storage.bllr.network import Draft, Network
 from tilerank.storage.bllr.records import Terms
-from tilerank.storage.grid import round_up
+from tilerank.units import round_up
 
 
 def raw(tensor: Tensor) -> Array:

@@ -28,8 +28,8 @@ from tilerank.pipelines.models.forms import Choice, Form, Layer, Request
 from tilerank.pipelines.models.report import UNCALIBRATED, LayerReport
 from tilerank.pipelines.models.stages import factors_in
 from tilerank.storage.bllr.network import Draft, Network, file_digest
-from tilerank.storage.grid import ceil_div
 from tilerank.storage.group import FORMAT_VERSION
+from tilerank.units import ceil_div
 
 _ASIDE, _TRIED = 10, 6
 """One sample in so many judges the result. Of the rest, one in so many tries out the layers."""

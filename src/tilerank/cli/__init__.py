@@ -1,1 +1,1 @@
-"""The command line: it parses, calls the public API and prints."""
+"""The command line: it parses, calls the library and prints."""

@@ -6,17 +6,9 @@ import click
 
 import tilerank as tr
 from tilerank.cli import models, placement, similarity
+from tilerank.cli.output import show, show_saved, show_written
 from tilerank.cli.reading import reads_files
-from tilerank.cli.shared import (
-    Sides,
-    json_option,
-    key_option,
-    overwrite_option,
-    runs_work,
-    show,
-    show_saved,
-    show_written,
-)
+from tilerank.cli.shared import Sides, json_option, key_option, overwrite_option, runs_work
 from tilerank.errors import DamagedError, TilerankError
 
 _transpose_a = click.option("--transpose-a", is_flag=True, help="Use the transpose of A.")

@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 import tilerank as tr
-from tilerank.cli.shared import peak_beside_limit
+from tilerank.cli.output import peak_beside_limit
 from tilerank.cluster.budget import peak_resident_memory
 from tilerank.pipelines.options import Options
-from tilerank.pipelines.work import temporary_folder
+from tilerank.storage.temporary import temporary_folder
 from tilerank.units import MiB, format_flops, format_shape, format_size
 
 _SHAPE = (8192, 8192)

@@ -5,13 +5,13 @@ from typing import Any
 import click
 
 import tilerank as tr
+from tilerank.cli.output import show
 from tilerank.cli.shared import (
     device_option,
     json_option,
     overwrite_option,
     quiet_option,
     runs_work,
-    show,
 )
 
 

@@ -1,4 +1,4 @@
-"""The options and the output that commands have in common."""
+"""The options that commands have in common."""
 
 import gc
 import json
@@ -8,19 +8,15 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any
 
 import click
 
 from tilerank.cli import detach as detaching
 from tilerank.cli import placement
-from tilerank.units import format_size
+from tilerank.cli.output import without_secrets
 
 Command = Callable[..., None]
-
-
-class Result(Protocol):
-    def to_dict(self) -> dict[str, Any]: ...
 
 
 class Sides(click.ParamType):  # type: ignore[type-arg]
@@ -84,7 +80,7 @@ def _submit(arguments: dict[str, Any]) -> None:
     if not output or arguments.get("dry_run"):
         raise click.UsageError("--detach is for commands that write an output.")
     pid, log = detaching.start_driver(click.get_current_context().obj)
-    output = _without_secrets(output)
+    output = without_secrets(output)
     if arguments["as_json"]:
         click.echo(
             json.dumps({"path": output, "state": "running", "pid": pid, "log": log}, indent=2)
@@ -105,40 +101,3 @@ def _import_the_library() -> None:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def show(result: Result, as_json: bool) -> None:
-    click.echo(json.dumps(result.to_dict(), indent=2) if as_json else str(result))
-
-
-def show_saved(matrix: Any, as_json: bool) -> None:
-    show_report(matrix.report, as_json, shape=matrix.shape, dtype=matrix.dtype.name)
-
-
-def show_report(report: Any, as_json: bool, **facts: Any) -> None:
-    from tilerank.cluster.budget import peak_resident_memory
-
-    peak = peak_resident_memory()
-    if as_json:
-        click.echo(json.dumps(facts | {"peak_memory": peak} | report.to_dict(), indent=2))
-    else:
-        click.echo(f"{report}\nPeak memory {peak_beside_limit(peak, report.plan)}")
-
-
-def show_written(path: str, as_json: bool) -> None:
-    from tilerank.cluster.budget import peak_resident_memory
-
-    facts = {"path": _without_secrets(path), "peak_memory": peak_resident_memory()}
-    click.echo(json.dumps(facts, indent=2) if as_json else f"Wrote {facts['path']}")
-
-
-def _without_secrets(path: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", path) if "://" in path else path
-
-
-def peak_beside_limit(peak: int, plan: Any) -> str:
-    limit = format_size(plan.memory_limit)
-    if not plan._resources.remote:
-        return f"{format_size(peak)} of {limit}"
-    planned = format_size(plan.peak_memory)
-    return f"{format_size(peak)} in the driver; each worker was planned for {planned} of {limit}"

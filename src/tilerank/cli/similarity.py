@@ -5,15 +5,9 @@ from typing import Any
 import click
 
 import tilerank as tr
+from tilerank.cli.output import show, show_report, show_saved
 from tilerank.cli.reading import reads_files
-from tilerank.cli.shared import (
-    key_option,
-    overwrite_option,
-    runs_work,
-    show,
-    show_report,
-    show_saved,
-)
+from tilerank.cli.shared import key_option, overwrite_option, runs_work
 
 
 @click.command()

@@ -32,6 +32,7 @@ from support import (
 )
 from tilerank import errors
 from tilerank.storage import locking, retry
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.journal import Journal
 from tilerank.storage.paths import locate
@@ -230,7 +231,7 @@ def test_a_file_system_that_stumbles_is_tried_again():
 
     def stale(self, *arguments):
         if next(calls) in (0, 1, 5):
-            with errors.storage_errors("read"):
+            with storage_errors("read"):
                 raise OSError(errno.ESTALE, "Stale file handle")
         return get_into(self, *arguments)
 
