@@ -63,9 +63,8 @@ class CpuSearch(Search):
         packing = 32 / np.minimum(rows, 4096) + 48 / np.minimum(cols, 4096)
         packing = np.where(np.minimum(rows, cols) > 1, packing, 4)
         passes = 24 / np.minimum(depth, 1024)
-        blas = (
-            self.flops * precision / _CORE_FLOPS * (1 + packing + passes) * (1 - self.strassen / 8)
-        )
+        saved = self.strassen / 8 * self.full / np.maximum(0.5, self.full + self.diagonal / 2)
+        blas = self.flops * precision / _CORE_FLOPS * (1 + packing + passes) * (1 - saved)
         volume = self.rows * self.cols.astype(float) * self.depth
         other = self.flops / self.arithmetic.flops / volume * _STEP_SECONDS
         if self.strassen:  # Its sums pass once over the panels, and thrice over the tile.

@@ -87,7 +87,7 @@ class _Task:
         return total
 
     def by_strassen(self) -> Array | None:
-        """None if that is not finite, since its sums spread NaN and overflow to other entries."""
+        """None if that is not finite, since its sums may overflow where the product would not."""
         device, panels, work = self.device, self.kernel.panels, self.kernel.arithmetic.work
         total = device.zeros((self.left.shape[0], self.right.shape[1]), work)
         sums = Winograd(total, panels.depth)

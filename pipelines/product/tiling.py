@@ -168,7 +168,7 @@ class Search(ABC):
         if self.triangle:
             notes.append("the result is symmetric, so one triangle is computed and mirrored")
         if self.strassen:
-            notes.append("one level of Strassen's method")
+            notes.append("one level of Strassen's method" + ", off the diagonal" * self.triangle)
         elif self.resources.strassen:
             notes.append("Strassen's method does not apply here, or would not pay")
         if self.parts > 1:

@@ -3,12 +3,19 @@
 Each of the seven has an accumulator of its own, so a step adds only quadrants of its panels, and
 the accumulators are combined once, at the end. Four are C's own quadrants, which makes 7/4 of C's
 memory in all. A second level loses more in those sums, and in smaller products, than it saves.
+
+The sums add each row and column to the one half a panel away, so the smaller of the two takes on
+the rounding errors of the larger. From the first step in which they are far apart, the rest of the
+product is computed in the usual way.
 """
 
 import numpy as np
 
 from tilerank.buffers import Array, allocate, carve, is_column_major
 from tilerank.cluster.cpu import CPU
+
+_APART = 4
+"""The largest ratio of the norms of two lines that are added."""
 
 
 class Winograd:
@@ -18,22 +25,31 @@ class Winograd:
         self.c, (self.rows, self.cols) = c, (side // 2 * 2 for side in c.shape)
         c11, c12, c21, c22 = _quadrants(c[: self.rows, : self.cols])
         p1, p6, p7 = (CPU.zeros(c11.shape, c.dtype) for _ in range(3))
-        self.products = p1, c11, c12, c21, c22, p6, p7
+        self.products: tuple[Array, ...] = p1, c11, c12, c21, c22, p6, p7
         self.spares = [allocate(side * (depth // 2) * c.itemsize) for side in c11.shape]
         self.remainders: list[tuple[Array, Array]] = []
 
     def add(self, a: Array, b: Array) -> None:
         """An odd row, column or term is multiplied in the usual way."""
         c, rows, cols, inner = self.c, self.rows, self.cols, len(b) // 2 * 2
+        even = a[:rows, :inner], b[:inner, :cols]
+        if not (self.products and _balanced(*even)):
+            self.finish()
+            CPU.gemm(a, b, c)
+            return
         with np.errstate():  # It restores the size, whose default has NumPy copy each quadrant.
             np.setbufsize(256)
-            self._add_even(a[:rows, :inner], b[:inner, :cols])
+            self._add_even(*even)
         CPU.gemm(a[rows:], b, c[rows:])
         CPU.gemm(a[:rows], b[:, cols:], c[:rows, cols:])
         if inner < len(b):
             self.remainders.append((a[:rows, inner:].copy(), b[inner:, :cols].copy()))
 
     def finish(self) -> None:
+        """C11 = P1 + P2, C12 = U + P5 + P3, C21 = U + P7 + P4 and C22 = U + P7 + P5.
+
+        U is P1 + P6. P2 to P5 lie in C's quadrants, and P4 has the opposite of its usual sign.
+        """
         for rows in zip(*self.products, strict=True):  # Whole quadrants would be copied.
             p1, c11, c12, c21, c22, p6, p7 = rows
             c11 += p1
@@ -45,6 +61,7 @@ class Winograd:
             c22 += p7
         for a, b in self.remainders:
             CPU.gemm(a, b, self.c[: self.rows, : self.cols])
+        self.products, self.remainders = (), []
 
     def _add_even(self, a: Array, b: Array) -> None:
         p1, p2, p3, p4, p5, p6, p7 = self.products
@@ -57,6 +74,23 @@ class Winograd:
         CPU.gemm(np.subtract(s, a11, out=s), np.subtract(b22, t, out=t), p6)
         CPU.gemm(np.subtract(a12, s, out=s), b22, p3)
         CPU.gemm(a22, np.subtract(b21, t, out=t), p4)
+
+
+def _balanced(a: Array, b: Array) -> bool:
+    """Not where a line is zero or not finite, or its norm is out of range."""
+    with np.errstate(all="ignore"):
+        (rows, a_inner), (b_inner, cols) = _norms(a), _norms(b)
+        ratios = np.concatenate([lines[0] / lines[1] for lines in (rows, cols)])
+        usual, mixed = np.vdot(a_inner, b_inner), a_inner.sum(axis=0) @ b_inner.sum(axis=0)
+        is_even = ((ratios <= _APART) & (ratios >= 1 / _APART)).all()
+        return bool(is_even and 0 < mixed <= 2 * _APART * usual < np.inf)
+
+
+def _norms(matrix: Array) -> list[Array]:
+    """Of the rows and of the columns, each as the first half above the second."""
+    parts = (matrix.real, matrix.imag) if matrix.dtype.kind == "c" else (matrix,)
+    squares = (sum(np.einsum(f"ij,ij->{kept}", part, part) for part in parts) for kept in "ij")
+    return [np.sqrt(lines, dtype=np.float64).reshape(2, -1) for lines in squares]
 
 
 def _quadrants(matrix: Array) -> list[Array]:

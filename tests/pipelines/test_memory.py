@@ -85,6 +85,14 @@ def peak_within_plan(line, mebibytes):
     assert result["peak_memory"] <= result["plan"]["peak_memory"] <= mebibytes * MiB
 
 
+def test_strassens_method():
+    line = "matmul tall-f4 wide-f4 -o out --algorithm strassen"
+    for name, shape in {"tall-f4": (8192, 4096), "wide-f4": (4096, 8192)}.items():
+        tr.random(shape).save(name)
+    assert "of Strassen" in run(*line.split(), "--memory", "1GiB", "--dry-run").stdout
+    peak_within_plan(line, 1024)
+
+
 @pytest.mark.parametrize(
     "line",
     [
