@@ -10,6 +10,7 @@ from tqdm import tqdm
 from tilerank.errors import ClusterError, IncompleteError, StorageError, TilerankError
 from tilerank.storage import locking
 from tilerank.storage.activity import CANCEL, STATUS, Activity
+from tilerank.storage.destination import PICTURES
 from tilerank.storage.formats import open_path
 from tilerank.storage.group import is_no_matrix
 from tilerank.storage.paths import Location, Place, StorageOptions, locate
@@ -96,8 +97,14 @@ def cancel(dest: Location, *, storage_options: StorageOptions = None) -> Status:
 
 def _opens(place: Place) -> bool:
     with suppress(TilerankError):
-        return is_no_matrix(place) or bool(open_path(place))
+        _check_opens(place)
+        return True
     return False
+
+
+def _check_opens(place: Place) -> None:
+    if not (is_no_matrix(place) or (place.suffix.lower() in PICTURES and place.is_file())):
+        open_path(place)
 
 
 def _status(place: Place) -> Status:
@@ -109,8 +116,7 @@ def _status(place: Place) -> Status:
     ended = found or workspace.record
     if not ended or workspace.is_published():
         with suppress(IncompleteError):  # A job has just begun.
-            if not is_no_matrix(place):
-                open_path(place)
+            _check_opens(place)
             return Status(path, "complete")
         return _status(place)
     done = workspace.progress()[0] if workspace.record else 0

@@ -30,6 +30,7 @@ from tilerank.units import format_size
 Format = Literal["zarr", "npy", "text", "picture"]
 
 DELIMITERS = {".txt": " ", ".dat": " ", ".csv": ",", ".tsv": "\t"}
+PICTURES = (".png", ".svg", ".pdf")
 _SUFFIXES: dict[Format, Collection[str]] = {
     "zarr": [".zarr"],
     "npy": [".npy"],
@@ -61,7 +62,8 @@ class Destination:
     ) -> Destination:
         """The suffix decides among the formats; any that names no other format means Zarr."""
         path = locate(location, options)
-        suffix = (path if isinstance(path, Url) else Path(str(location))).suffix.lower()
+        named_as = path if isinstance(path, Url) or isinstance(location, Url) else Path(location)
+        suffix = named_as.suffix.lower()
         if isinstance(path, Url) and (not path.parents or path.protocol.startswith("http")):
             raise ArgumentError(
                 f"Cannot write {path}. Give a name inside a bucket, such as s3://bucket/C.zarr."

@@ -11,13 +11,15 @@ from tilerank.pipelines.compression.goal import Goal
 from tilerank.pipelines.compression.request import Request, opened_points
 from tilerank.pipelines.compression.setting import Setting
 from tilerank.pipelines.compression.survey import Survey
+from tilerank.pipelines.display import markup
 from tilerank.pipelines.matrix import open
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.work import Work
 from tilerank.storage.bllr.writing import overhead
-from tilerank.units import format_shape, format_size
+from tilerank.units import format_shape, format_size, format_table
 
 _TOLERANCES = (1e-2, 1e-4, 1e-6)
+_HEADINGS = ["goal", "block", "error", "size", "ratio", ""]
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,23 @@ class Estimate:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
-    def __repr__(self) -> str:
+    @property
+    def _title(self) -> str:
         kind = "symmetric matrix" if self.symmetric else "matrix"
-        lines = [
-            f"Estimated from a sample of a {kind} of {format_size(self.bytes_before)}",
-            f"  {'goal':<12}{'block':<16}{'error':>9}{'size':>11}{'ratio':>9}",
-        ]
-        for row in self.predictions:
-            goal = "".join(f"{kind}={value:g}" for kind, value in row.goal.items())
-            lines.append(
-                f"  {goal:<12}{format_shape(row.block_shape):<16}{row.error:>9.2g}"
-                f"{format_size(row.bytes_after):>11}{row.ratio:>9,.1f}" + "  chosen" * row.chosen
-            )
-        return "\n".join(lines)
+        return f"Estimated from a sample of a {kind} of {format_size(self.bytes_before)}"
+
+    def __repr__(self) -> str:
+        lines = format_table([_HEADINGS, *map(_row, self.predictions)])
+        return "\n  ".join([self._title, *lines])
+
+    def _repr_html_(self) -> str:
+        return markup.card(self._title, markup.table(_HEADINGS, map(_row, self.predictions)))
+
+
+def _row(row: Prediction) -> list[str]:
+    goal = "".join(f"{kind}={value:g}" for kind, value in row.goal.items())
+    figures = f"{row.error:.2g}", format_size(row.bytes_after), f"{row.ratio:,.1f}"
+    return [goal, format_shape(row.block_shape), *figures, "chosen" * row.chosen]
 
 
 def estimate_compression(

@@ -45,13 +45,13 @@ class Request:
     @staticmethod
     def parse(
         matrix: Matrix,
-        goal: Goal | None,
-        block: Any,
-        blocks: Any,
-        dtype: DTypeLike | None,
-        points: Any,
-        symmetry: bool,
-        seed: int,
+        goal: Goal | None = None,
+        block: Any = None,
+        blocks: Any = None,
+        dtype: DTypeLike | None = None,
+        points: Any = None,
+        symmetry: bool = True,
+        seed: int = 0,
     ) -> Request:
         if matrix.ndim != 2 or not prod(matrix.shape):
             raise ShapeError(

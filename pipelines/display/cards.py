@@ -7,7 +7,7 @@ from tilerank.cluster.budget import Limits
 from tilerank.cluster.local import LocalExecutor
 from tilerank.errors import TilerankError
 from tilerank.pipelines.display import markup
-from tilerank.pipelines.expression import Expression, Product, labels
+from tilerank.pipelines.expression import Expression, Product, halves, labels
 from tilerank.pipelines.fitting import make_plan
 from tilerank.pipelines.plan import Plan
 from tilerank.pipelines.report import Report
@@ -18,6 +18,8 @@ from tilerank.storage.view import Window
 from tilerank.units import count, format_flops, format_shape, format_size
 
 _LABELS, _LABEL_LENGTH, _STAGES = 3, 30, 8
+_REACH = 10_000
+"""Labels are read from the first on, so those further down are not shown."""
 
 
 def matrix_card(expression: Expression, ndim: int, origin: str, report: Report | None) -> str:
@@ -118,6 +120,10 @@ def _made(report: Report | None) -> dict[str, object]:
 
 
 def _labels(expression: Expression, axis: int) -> str:
+    while isinstance(expression.base, Product) and expression.base.labelled:
+        expression = halves(expression)[axis]
+    if max(expression.spans[axis][:_LABELS], default=0) > _REACH:
+        return ""
     found = list(islice(labels(expression, axis) or (), _LABELS))
     shown = [name if len(name) <= _LABEL_LENGTH else f"{name[:_LABEL_LENGTH]}…" for name in found]
     return ", ".join(shown + ["…"] * (0 < len(found) < expression.shape[axis]))

@@ -12,7 +12,7 @@ from tilerank.errors import ArgumentError, ShapeError
 from tilerank.pipelines.compression.estimate import Estimate, estimated
 from tilerank.pipelines.compression.request import Request
 from tilerank.pipelines.display import drawing
-from tilerank.pipelines.display.reduction import reduced
+from tilerank.pipelines.display.reduction import check_room_to_draw, reduced
 from tilerank.pipelines.expression import Product, labels, paths
 from tilerank.pipelines.factored.matrix import BLLR
 from tilerank.pipelines.matrix import Matrix, open
@@ -20,15 +20,15 @@ from tilerank.pipelines.models.report import LayerReport, ModelReport
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.work import Work
 from tilerank.storage.arrays import array_window
+from tilerank.storage.bllr.grid import BlockGrid
 from tilerank.storage.bllr.network import NetworkStore, holds_network
-from tilerank.storage.destination import Destination
+from tilerank.storage.destination import PICTURES, Destination
 from tilerank.storage.paths import Location, Place, locate
 from tilerank.storage.remote.url import Url
 from tilerank.storage.workspace import Record
 from tilerank.units import format_shape, format_size
 
 _KINDS = ("mean", "max", "ranks", "error", "layers")
-_SUFFIXES = (".png", ".svg", ".pdf")
 _TOLERANCES = tuple(10.0**-digits for digits in range(1, 9))
 
 
@@ -53,8 +53,7 @@ def plot(
     subject, inputs = _subject(source, parsed)
     if destination:
         destination.check_apart_from(inputs, parsed.scratch)
-    kinds = {BLLR: ("ranks", "mean", "max", "error"), Estimate: ("error",)}.get(type(subject))
-    kinds = kinds or (("mean", "max", "error") if isinstance(subject, Matrix) else ("layers",))
+    kinds = _kinds(subject)
     if (kind := kind or kinds[0]) not in kinds:
         raise ArgumentError(f"This source has no picture of kind {kind!r}. Use {', '.join(kinds)}.")
     figure = _drawn(subject, kind, parsed)
@@ -77,7 +76,16 @@ def _subject(source: Any, options: Options) -> tuple[Any, list[Place]]:
     return matrix, paths(matrix._expression)
 
 
+def _kinds(subject: Any) -> tuple[str, ...]:
+    """The default comes first."""
+    if isinstance(subject, Matrix):
+        return ("ranks",) * isinstance(subject, BLLR) + ("mean", "max", "error")
+    return ("error",) if isinstance(subject, Estimate) else ("layers",)
+
+
 def _drawn(subject: Any, kind: str, options: Options) -> Figure:
+    if kind not in ("mean", "max"):
+        check_room_to_draw(32 * subject._store.grid.blocks if kind == "ranks" else 0, options)
     if isinstance(subject, Estimate):
         return drawing.error_curves("Error against size", subject)
     if kind == "layers":
@@ -90,20 +98,20 @@ def _drawn(subject: Any, kind: str, options: Options) -> Figure:
     base = expression.base
     title = subject._origin if isinstance(base, Product) else PurePath(base.name).name
     if kind == "error":
-        request = Request.parse(subject, None, None, None, None, None, True, 0)
+        request = Request.parse(subject)
         return drawing.error_curves(title, estimated(request, _TOLERANCES, options))
     if kind == "ranks":
         return _rank_map(title, subject)
     cells, meaning = reduced(expression, kind == "max", options), "value"
     if kind == "max" or subject.dtype.kind == "c":
         meaning = "magnitude"
-    if cells.cell != (1, 1):
+    if cells.grid.block != (1, 1):
         meaning = f"{'largest' if kind == 'max' else 'mean'} {meaning}"
     names = [
         list(labels(expression, axis) or ()) if length <= drawing.MOST_LABELS else None
         for axis, length in enumerate(expression.shape)
     ]
-    return drawing.heat_map(title, expression.shape, cells, meaning, names)
+    return drawing.heat_map(title, cells, meaning, names)
 
 
 def _rank_map(title: str, factors: BLLR) -> Figure:
@@ -114,13 +122,13 @@ def _rank_map(title: str, factors: BLLR) -> Figure:
     )
     dense = store.all_dense.T if window.transposed else store.all_dense
     edges = (store.grid.row_edges, store.grid.col_edges)[:: -1 if window.transposed else 1]
-    return drawing.rank_map(title, caption, edges, factors.ranks, dense)
+    return drawing.rank_map(title, caption, BlockGrid(*edges), factors.ranks, dense)
 
 
 def _destination(dest: Location, overwrite: bool, options: Options) -> Destination:
     path = locate(dest, options.storage_options)
-    if path.suffix.lower() not in _SUFFIXES:
-        raise ArgumentError(f"Cannot write a picture to {path}. Use {', '.join(_SUFFIXES)}.")
+    if path.suffix.lower() not in PICTURES:
+        raise ArgumentError(f"Cannot write a picture to {path}. Use {', '.join(PICTURES)}.")
     (destination := Destination(path, "picture")).check_replaceable(overwrite)
     return destination
 

@@ -1,6 +1,8 @@
 """A matrix of any size, reduced under the memory limit to a grid of cells that can be drawn."""
 
+from bisect import bisect
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
@@ -15,10 +17,12 @@ from tilerank.pipelines.options import Options
 from tilerank.pipelines.planner import Planner
 from tilerank.pipelines.stage import PartStage, Target, Tile
 from tilerank.pipelines.work import Work
+from tilerank.storage.arrays import array_window
+from tilerank.storage.bllr.grid import BlockGrid
 from tilerank.storage.grid import as_slice, grid_shape
 from tilerank.storage.parts import Part
 from tilerank.storage.view import Window, load
-from tilerank.units import MiB, ceil_div
+from tilerank.units import MiB
 
 _SIDE = 512
 _PIECE = 2**17
@@ -30,21 +34,38 @@ _DRAWING = 64 * MiB
 class Cells:
     values: Array
     """Of a cell's finite entries, or NaN if it has none."""
-    cell: Shape
+    grid: BlockGrid
     not_finite: int
+
+
+def box_aspect(shape: Shape) -> float:
+    """Height over width of a matrix's picture."""
+    return min(max(shape[0] / shape[1], 0.4), 2.5)
+
+
+def cell_grid(shape: Shape) -> BlockGrid:
+    """Cells of nearly one size, and few enough that each can have a pixel."""
+    aspect = box_aspect(shape)
+    most = round(_SIDE * min(1, aspect)), round(_SIDE / max(1, aspect))
+    return BlockGrid.even(shape, grid_shape(shape, grid_shape(shape, most)))
 
 
 @dataclass(frozen=True)
 class _Reduce:
     """Its summary has two planes for the cells that the tile touches: values, and counts."""
 
-    cell: Shape
+    grid: BlockGrid
     is_max: bool
+
+    @property
+    def divisor(self) -> float:
+        """Of the values, so that a sum of large ones stays finite."""
+        return 1.0 if self.is_max else 2.0 ** prod(self.grid.block).bit_length()
 
     def span(self, tile: Tile) -> tuple[slice, slice]:
         rows, cols = (
-            slice(span[0] // side, span[-1] // side + 1)
-            for span, side in zip((tile.rows, tile.cols), self.cell, strict=True)
+            slice(bisect(edges, span[0]) - 1, bisect(edges, span[-1]))
+            for span, edges in ((tile.rows, self.grid.row_edges), (tile.cols, self.grid.col_edges))
         )
         return rows, cols
 
@@ -67,11 +88,11 @@ class _Reduce:
         return Part(planes.tobytes())
 
     def _reduced(self, values: Array, piece: Tile) -> Array:
-        values = np.abs(values) if values.dtype.kind == "c" else values.astype(np.float64)
-        down, across = (
-            np.maximum(0, np.arange(-(span.start % side), len(span), side))
-            for span, side in zip((piece.rows, piece.cols), self.cell, strict=True)
-        )
+        values = values.astype(np.result_type(values, np.float64))
+        values = np.abs(values) if self.is_max or values.dtype.kind == "c" else values
+        rows, cols = self.span(piece)
+        down = np.maximum(0, np.array(self.grid.row_edges[rows]) - piece.rows.start)
+        across = np.maximum(0, np.array(self.grid.col_edges[cols]) - piece.cols.start)
         if (finite := np.isfinite(values)).all():
             counts = np.outer(
                 np.diff(down, append=len(values)), np.diff(across, append=len(values.T))
@@ -79,8 +100,7 @@ class _Reduce:
         else:
             counts = np.add.reduceat(np.add.reduceat(finite, across, 1, np.intp), down, 0)
             values[~finite] = 0
-        # Dividing first keeps a sum of large values finite.
-        values = np.abs(values) if self.is_max else values / (self.cell[0] * self.cell[1])
+        values /= self.divisor
         combine = (np.maximum if self.is_max else np.add).reduceat
         return np.stack([combine(combine(values, across, 1), down, 0), counts])
 
@@ -89,9 +109,9 @@ def reduced(expression: Expression, is_max: bool, options: Options) -> Cells:
     """To the mean of each cell, or its largest magnitude. Complex numbers count by magnitude."""
     if expression.transposed:
         found = reduced(expression.T, is_max, options)
-        return Cells(found.values.T, (found.cell[1], found.cell[0]), found.not_finite)
-    height, width = (ceil_div(length, _SIDE) for length in expression.shape)
-    kernel, work = _Reduce((height, width), is_max), Work(options, expression)
+        grid = BlockGrid(found.grid.col_edges, found.grid.row_edges)
+        return Cells(found.values.T, grid, found.not_finite)
+    kernel, work = _Reduce(cell_grid(expression.shape), is_max), Work(options, expression)
 
     def attempt(planner: Planner) -> tuple[Planner, PartStage]:
         window, planner.held = planner.readable(expression), 16 * MiB
@@ -108,12 +128,25 @@ def reduced(expression: Expression, is_max: bool, options: Options) -> Cells:
     planner, stage = fit(
         attempt, expression, *work.resources(None, isinstance(expression.base, Product))
     )
-    planes = np.zeros((2, *grid_shape(expression.shape, kernel.cell)))
+    planes = np.zeros((2, *kernel.grid.counts))
     with work.temporary():
         work.store_all(planner.stages)
         for tile, summary in zip(stage.tiling, work.runner.summarise(stage), strict=True):
             place = planes[:, *kernel.span(tile)]
             kernel.add(place, np.frombuffer(summary).reshape(place.shape))
     counts = np.where(planes[1] > 0, planes[1], np.nan)
-    values = planes[0] * (counts / counts if is_max else height * width / counts)
-    return Cells(values, kernel.cell, expression.size - int(planes[1].sum()))
+    largest = np.finfo(np.float64).max / kernel.divisor  # Rounding may carry a mean past it.
+    values = np.clip(planes[0] / (counts / counts if is_max else counts), -largest, largest)
+    return Cells(values * kernel.divisor, kernel.grid, expression.size - int(planes[1].sum()))
+
+
+def check_room_to_draw(held: int, options: Options) -> None:
+    """For a picture that reads no matrix, but is made from `held` bytes of figures."""
+
+    def attempt(planner: Planner) -> Planner:
+        if planner.free(on_driver=True).budget < _DRAWING + held:
+            raise NoRoomError
+        return planner
+
+    nothing = array_window(np.zeros(1))
+    fit(attempt, nothing, *Work(options, nothing).resources(None, computes=False))

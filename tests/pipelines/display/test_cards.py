@@ -49,3 +49,15 @@ def test_factors_of_any_kind():
     for name, values in {"zero": np.zeros((90, 70)), "smooth": smooth(700, 600)}.items():
         factors = tr.compress(values, name, tol=1e-6, block=10)
         assert f"{(factors.ranks == 0).sum():,} zero" in text_of(factors.T)
+
+
+def test_labels_far_down_a_file_are_not_looked_for():
+    Path("t.csv").write_text("name,x\n" + "".join(f"row{k},{k}\n" for k in range(20_000)))
+    table = tr.open("t.csv")
+    assert "row5" in text_of(tr.similarity(table[5:], table))
+    for window in (table[-5:], table[::-1].T, tr.similarity(table[15_000:])):
+        assert "row1" not in text_of(window)
+
+
+def test_an_estimate():
+    assert "chosen" in text_of(tr.estimate_compression(smooth(200, 200), tol=1e-3))

@@ -1,16 +1,19 @@
+import io
 import warnings
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.ndimage
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 import tilerank as tr
 from support import DTYPES, names, run, sample, small_tiles, smooth
-from tilerank.errors import ArgumentError, OutputExistsError, ShapeError
+from tilerank.errors import ArgumentError, MemoryLimitError, OutputExistsError, ShapeError
 from tilerank.pipelines.display import reduction
 from tilerank.pipelines.options import Options
 
@@ -38,12 +41,15 @@ def test_cells_are_means_or_largest_magnitudes_whatever_the_tiles(
     with small_tiles(), mock.patch.multiple(reduction, _SIDE=7, _PIECE=piece):
         cells = reduction.reduced(tr.open(values)._expression, is_max, Options.parse())
     plain = np.abs(values.astype(complex)) if is_max or "complex" in dtype else values.astype(float)
-    plain, (height, width) = np.where(np.isfinite(plain), plain, np.nan), cells.cell
+    plain, sides = (
+        np.where(np.isfinite(plain), plain, np.nan),
+        (cells.grid.row_edges, cells.grid.col_edges),
+    )
     assert cells.not_finite == np.isnan(plain).sum()
-    plain = np.pad(plain, [(0, -shape[0] % height), (0, -shape[1] % width)], constant_values=np.nan)
+    assert all(np.ptp(np.diff(edges)) <= 1 and len(edges) <= 8 for edges in sides)
+    rows, cols = ([slice(*pair) for pair in pairwise(edges)] for edges in sides)
     with warnings.catch_warnings(action="ignore"):
-        blocks = plain.reshape(len(plain) // height, height, -1, width)
-        wanted = (np.nanmax if is_max else np.nanmean)(blocks, axis=(1, 3))
+        wanted = [[(np.nanmax if is_max else np.nanmean)(plain[i, j]) for j in cols] for i in rows]
     np.testing.assert_allclose(cells.values, wanted, rtol=1e-6, atol=1e-12)
 
 
@@ -56,6 +62,43 @@ def test_a_heat_map_of_a_lazy_product_and_of_a_table():
     assert [text.get_text() for text in figure.axes[0].get_xticklabels()] == ["$\\b{$", "c"]
     for values in (np.full(3, np.nan), np.ones(1), np.array([1e308, -1e308])):
         assert tr.plot(values)._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("shape", [(1536, 1536), (2048, 1000), (513, 1030), (9000, 700)])
+def test_every_spike_gets_a_pixel(shape):
+    values, places = np.zeros(shape, "i1"), [np.linspace(0, n - 1, 41).astype(int) for n in shape]
+    values[np.ix_(*places)] = 1
+    figure = tr.plot(values, kind="max")
+    with Image.open(io.BytesIO(figure._repr_png_())) as picture:
+        pixels = np.asarray(picture)[:, : round(figure.axes[0].get_window_extent().x1) + 3, :3]
+    assert scipy.ndimage.label((pixels == (253, 231, 36)).all(axis=2))[1] == 41**2
+
+
+def test_the_largest_values_stay_finite():
+    for values in np.full((1100, 1100), np.finfo(float).max), np.full((4, 4), 3e38 + 3e38j, "c8"):
+        cells = reduction.reduced(tr.open(values)._expression, False, Options.parse())
+        assert np.allclose(cells.values / abs(complex(values[0, 0])), 1)
+
+
+def test_labels_keep_both_ends_and_a_missing_font_warns_once():
+    long = " of goods and services in (millions of USD)"
+    Path("t.csv").write_text(f'"",Imports{long},Exports{long},\U0002a6d6\n"r",1,2,3\n', "utf-8")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        labels = tr.plot("t.csv", "t.png").axes[0].get_xticklabels()
+    first, second, rare = (label.get_text() for label in labels)
+    assert (first[:7], second[:7], first[-4:]) == ("Imports", "Exports", "USD)")
+    assert (rare, len(caught)) in [("\U0002a6d6", 0), (r"\U0002a6d6", 1)]
+    assert tr.status("t.png").state == "complete"
+
+
+def test_a_rank_map_of_more_blocks_than_pixels_loses_none():
+    values = np.zeros((2200, 8))
+    values[1400:1404, :4] = np.eye(4)
+    figure = tr.plot(factors := tr.compress(values, "f", tol=1e-6, block=4))
+    assert len(drawn(figure)) < len(factors.ranks)
+    assert drawn(figure, 1).count() == 1
+    with pytest.raises(MemoryLimitError):
+        tr.plot(factors, memory="8MiB")
 
 
 def test_ranks_with_dense_and_zero_blocks_marked():
