@@ -39,7 +39,7 @@ class DaskSource(Source):
         self.dtype = numeric_dtype(array.dtype, "The dtype of the dask array")
         self.array = array if array.ndim == 2 else array[:, None]
         self.profile = ReadProfile((1, 1), (1, 1))
-        self.paths = _paths_read_by(array)
+        self.paths = paths_read_by(array)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Tasks are given blocks, so the graph does not travel inside each of them."""
@@ -52,7 +52,7 @@ class DaskSource(Source):
         return None
 
 
-def _paths_read_by(array: Any) -> tuple[Place, ...]:
+def paths_read_by(array: Any) -> tuple[Place, ...]:
     """What `da.from_zarr`, `da.from_array` and `to_dask` put in the graph. Tasks can hide more."""
     paths: list[Place | None] = []
     for name, layer in getattr(array.__dask_graph__(), "layers", {}).items():

@@ -79,7 +79,7 @@ def sources(expression: Expression) -> list[Source]:
 
 
 def paths(expression: Expression) -> list[Place]:
-    return [path for source in sources(expression) for path in source.paths]
+    return [path for source in sources(expression) for path in source.paths + source.made_from]
 
 
 def labels(expression: Expression, axis: int) -> Iterator[str] | None:

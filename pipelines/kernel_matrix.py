@@ -6,6 +6,7 @@ import copy
 import inspect
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from math import frexp, lgamma, log, sqrt
 from typing import Any
@@ -15,8 +16,9 @@ import xxhash
 from numpy.typing import ArrayLike, DTypeLike
 
 from tilerank.buffers import Array, DType, pieces
-from tilerank.errors import ArgumentError, DTypeError, NotFiniteError, ShapeError
+from tilerank.errors import ArgumentError, DTypeError, NotFiniteError, RefusedError, ShapeError
 from tilerank.pipelines.casting import cast
+from tilerank.pipelines.expression import paths
 from tilerank.pipelines.matrix import Matrix, open
 from tilerank.storage.grid import as_slice
 from tilerank.storage.source import ReadProfile, Source, numeric_dtype
@@ -43,6 +45,7 @@ def kernel_matrix(
     "exponential" is exp(−r), "gaussian" is exp(−r²/2), and "matern" has smoothness `nu`, 1.5 by
     default. A function takes an array of r, or two arrays of points and returns their matrix.
     """
+    points = open(points) if isinstance(points, str | os.PathLike) else points
     coordinates, stored = as_points(points), numeric_dtype(dtype)
     if stored.kind not in "fc":
         raise DTypeError(f"A kernel matrix cannot be {stored}. Use a floating-point dtype.")
@@ -61,13 +64,13 @@ def kernel_matrix(
     if not np.isfinite(scaled).all():
         raise ArgumentError("The points overflow in units of length_scale. Give a larger one.")
     source = KernelSource(scaled, _Kernel.parse(kernel, nu), unit, float(nugget), stored)
+    with suppress(RefusedError):  # Such as a data frame, which has no file.
+        source.made_from = tuple(paths(open(points)._expression))
     return Matrix(View.of(source), 2)
 
 
 def as_points(points: Any) -> Array:
     """A copy with one row of coordinates for each point."""
-    if isinstance(points, str | os.PathLike):
-        points = open(points)
     try:
         if np.iscomplexobj(points := np.asarray(points)):
             raise TypeError

@@ -72,13 +72,15 @@ def verify(
     opened = partial(open, storage_options=parsed.storage_options)
     stored = opened(path)
     source, checksums = stored._expression.base, None
-    if isinstance(source, Source) and (arrays := checksummed(source)):
+    if not isinstance(source, Source):
+        raise ArgumentError("This product is lazy, so nothing is stored to check. Save it first.")
+    if arrays := checksummed(source):
         checksums = sum(_check_chunks(array, stored._expression, parsed) for array in arrays)
     else:
         job = Job(stored._expression, Target(stored.dtype, "memory"), parsed)
         job.stream(lambda top, left, block: None)
     error = None if a is None else check_product(stored, opened(a), opened(b), options)
-    return Verification(getattr(source, "name", "The product"), checksums, error)
+    return Verification(source.name, checksums, error)
 
 
 def _verify_group(place: Place, options: Options) -> Verification:

@@ -57,6 +57,8 @@ class Source(ABC):
     """Equal for two sources that are the same matrix, which reveals `A @ A.T`."""
     paths: tuple[Place, ...] = ()
     """The files and folders it reads, which no output may overlap."""
+    made_from: tuple[Place, ...] = ()
+    """Further inputs, which no output may replace, but which workers need not see."""
     in_memory: bool = False
     """Whether it lives in this process, where other processes cannot read it."""
     read_once: bool = False

@@ -14,7 +14,7 @@ from tilerank.pipelines.compression.ledger import OFFER
 from tilerank.pipelines.compression.ordering import reordered
 from tilerank.pipelines.compression.packing import check_room_to_pack
 from tilerank.pipelines.compression.request import Request
-from tilerank.pipelines.compression.tiling import plan_factoring
+from tilerank.pipelines.compression.tiling import plan_factoring, plan_sample
 from tilerank.pipelines.costs import NoRoomError
 from tilerank.pipelines.fitting import fit
 from tilerank.pipelines.planner import Planner
@@ -38,7 +38,10 @@ class Setting:
 
     @staticmethod
     def plan(request: Request, work: Work, destination: Place | None = None) -> Setting:
-        """Reads nothing. Refuses a memory limit under which no grid would do."""
+        """Reads nothing. Refuses a memory limit under which no grid would do.
+
+        Without a destination it is for an estimate, which tries tolerances beside the goal.
+        """
         matrix, orders = request.ordered()
 
         def attempt(planner: Planner) -> Setting:
@@ -46,12 +49,12 @@ class Setting:
             if orders is not None:
                 window = reordered(window, orders[0], planner.staged)
             setting = Setting(request, work, planner, window, request.may_be_symmetric)
-            stages = setting._fitting()
+            stages = setting._fitting(destination is None)
             awkward = not stages or min(s.cost.read for s in stages) > 4 * request.nbytes
             if awkward and window.base.profile.grain != (1, 1):
                 with suppress(NoRoomError):
                     setting.window = planner.staged(window)
-                    stages = setting._fitting()
+                    stages = setting._fitting(destination is None)
             if not stages:
                 raise NoRoomError
             setting.grids = tuple(s.kernel.grid for s in stages if isinstance(s.kernel, Factor))
@@ -84,7 +87,7 @@ class Setting:
             raise NoRoomError
         return self.planner.free()
 
-    def _fitting(self) -> list[PartStage]:
+    def _fitting(self, for_tolerances: bool) -> list[PartStage]:
         """For each grid on which every stage would fit, that of factoring."""
         request, stages = self.request, []
         kind = request.goal and request.goal.kind
@@ -94,6 +97,9 @@ class Setting:
             with suppress(NoRoomError):
                 resources = self.free(grid)
                 check_room_to_pack(request.nbytes, 32 * prod(grid.block), resources)
+                if for_tolerances:
+                    sample = self.kernel(grid, request.aim, False)
+                    plan_sample(self.window, sample, [(0, 0)], resources)
                 stages.append(
                     plan_factoring(self.window, self.kernel(grid, aim, self.checked), resources)
                 )

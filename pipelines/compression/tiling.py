@@ -115,7 +115,9 @@ def _held(window: Window, kernel: Factor, area: Numbers, blocks: Numbers) -> Num
         decomposing += 4 * stacked * side**2 * number
     stored = max(dtype.itemsize, ((kernel.aim and kernel.aim.width) or 0) * parts(dtype))
     records = (4 + 3 * bool(kernel.aim and kernel.aim.narrower)) * area * stored
-    if kernel.aim and kernel.aim.rank:
+    if not kernel.aim:
+        records = 0
+    elif kernel.aim.rank:
         records = blocks * min(side, kernel.aim.rank) * (rows + cols + 1) * number
     tile = area * dtype.itemsize * (1 + kernel.checked) * (not kernel.by_block) + records
     tables = (

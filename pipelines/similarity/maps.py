@@ -12,6 +12,7 @@ import numpy as np
 
 from tilerank.buffers import Array, pieces
 from tilerank.errors import ArgumentError, DTypeError, ShapeError
+from tilerank.pipelines.dask_operand import paths_read_by
 from tilerank.pipelines.job import Job
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.options import Options, RunOptions
@@ -62,6 +63,8 @@ def similarity_map(
         )
     source = MapSource(x, y, name == "cosine")
     source.note = f"{name} of {count(source.channels, 'channel')} at each pixel"
+    graphs = (image for image in (a, b) if hasattr(image, "__dask_graph__"))
+    source.made_from = tuple(path for image in graphs for path in paths_read_by(image))
     return SimilarityMap(View.of(source), 2)
 
 

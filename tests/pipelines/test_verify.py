@@ -93,3 +93,8 @@ def test_roundings_that_the_stored_result_does_not_show(here):
     assert tr.verify(tr.matmul(single, single, "f2").save("half.txt"), single, single).ok
     for dtype in ("bool", "int64"):
         assert tr.verify(tr.matmul(flags, flags, dtype).save(f"{dtype}.txt"), flags, flags).ok
+
+
+def test_a_lazy_product_is_refused():
+    with pytest.raises(ValueError, match="Save it first"):
+        tr.verify(tr.matmul(np.eye(2), np.eye(2)))

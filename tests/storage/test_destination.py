@@ -78,6 +78,29 @@ def test_inputs_behind_memmaps_and_dask_arrays(a):
         )
 
 
+def test_inputs_behind_kernels_and_maps(here):
+    np.save("points.npy", sample((9, 2)))
+    zarr.create_array("image.zarr", data=sample((4, 4, 3)))
+    before, image = contents("."), da.from_zarr("image.zarr")
+    for lazy, dest in (
+        (tr.kernel_matrix("points.npy"), "points.npy"),
+        (tr.kernel_matrix(np.load("points.npy", "r")), "points.npy"),
+        (tr.similarity_map(np.ones((4, 4, 3)), image), "image.zarr"),
+    ):
+        with pytest.raises(errors.ArgumentError, match="overlaps the input"):
+            lazy.save(dest, overwrite=True)
+    assert contents(".") == before
+
+
+def test_any_path_like_names_its_format(here):
+    class Name:
+        def __fspath__(self):
+            return "out.npy"
+
+    tr.convert(np.eye(2), Name())
+    assert np.array_equal(np.load("out.npy"), np.eye(2))
+
+
 def test_scratch_inside_an_input(a):
     assert_refused(lambda: a.save("c", scratch="inputs/a.zarr/s"), ValueError, "scratch")
     assert_refused(lambda: a.save("c", scratch="c.tilerank-partial/s"), ValueError, "scratch")

@@ -1,6 +1,7 @@
 """Inputs, blocks, symmetry, refusals and resuming."""
 
 import errno
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -267,3 +268,13 @@ def test_an_input_that_changes_meanwhile_is_an_error():
     with mock.patch.object(Journal, "write", meddling), pytest.raises(errors.InputChangedError):
         tr.compress(w, "f", tol=1e-3)
     assert not names()
+
+
+@pytest.mark.parametrize("goal", [{"rank": 2}, {"tol": 1e-3}, {"ratio": 4}])
+@pytest.mark.parametrize("dest", [(), ("f",)])
+def test_the_limit_that_a_refusal_names_is_enough(goal, dest):
+    call, w = tr.compress if dest else tr.estimate_compression, np.ones((512, 512))
+    with pytest.raises(errors.MemoryLimitError) as refusal:
+        call(w, *dest, **goal, block=512, memory="1MiB")
+    found = call(w, *dest, **goal, block=512, memory=re.findall(r"\d+MiB", str(refusal.value))[-1])
+    assert (found if dest else found.predictions[0]).error < 1e-3
