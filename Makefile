@@ -51,9 +51,10 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# With MODEL_DATA=DIR, the networks too; benchmarks/models.py says what DIR holds.
+# ROUNDS=1 is quicker. MODEL_DATA=DIR adds the networks; benchmarks/models.py says what DIR holds.
 bench: $(VENV)/.has-bench $(if $(MODEL_DATA),$(VENV)/.has-models)
-	$(BIN)/python benchmarks/targets.py $(if $(MODEL_DATA),--model-data $(MODEL_DATA))
+	$(BIN)/python benchmarks/targets.py $(if $(ROUNDS),--rounds $(ROUNDS)) \
+		$(if $(MODEL_DATA),--model-data $(MODEL_DATA))
 
 clean:
 	rm -rf $(VENV) dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

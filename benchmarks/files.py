@@ -46,7 +46,7 @@ def scaling(suffix, rows, cols, bench):
     timings = bench.race(small=convert(bench, small), large=convert(bench, large))
     one, ten = timings.values()
     judge("times the time", ten.seconds / one.seconds, most=10)
-    judge("times the memory, to the nearest tenth", round(ten.peak / one.peak, 1), most=1)
+    judge("times the memory", ten.peak / one.peak, most=1.05)  # The same, to the nearest tenth.
 
 
 def product(bench):

@@ -1,6 +1,6 @@
 """Run every benchmark, and print each target beside its figure.
 
-    python benchmarks/targets.py [BENCHMARK ...] [--model-data DIR]
+    python benchmarks/targets.py [BENCHMARK ...] [--rounds N] [--model-data DIR]
 
 The networks need --model-data; models.py says what that holds. The GPU's run where CuPy is
 installed, and `full_size` only if it is named.
@@ -29,12 +29,16 @@ def judge(what, figure, least=None, most=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("benchmarks", nargs="*", metavar="BENCHMARK", help="NAME or NAME:CASE,CASE")
+    parser.add_argument("--rounds", metavar="N", help="fewer are quicker, and noisier")
     parser.add_argument("--model-data", metavar="DIR")
     arguments, rows, failed = parser.parse_args(), [], []
     usual = USUAL + ["models"] * bool(arguments.model_data) + ["gpu"] * bool(find_spec("cupy"))
     for name, _, cases in (given.partition(":") for given in arguments.benchmarks or usual):
         command = [sys.executable, "-u", Path(__file__).with_name(f"{name}.py")]
-        command += ["--data", arguments.model_data or ""] * (name == "models")
+        if name == "models":
+            command += ["--data", arguments.model_data or ""]
+        elif arguments.rounds:
+            command += ["--rounds", arguments.rounds]
         command += filter(None, cases.split(","))
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as running:
             for line in running.stdout:
