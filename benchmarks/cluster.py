@@ -36,6 +36,7 @@ def workers(bench):
     a, b = (bench.stored(name, (12288, 12288), "f4", seed) for seed, name in enumerate("AB"))
     timings = bench.race(
         numpy=bench.contender("numpy", a, b),
+        numpy_on_one=bench.contender("numpy", a, b, 1),
         one=bench.contender("workers", a, b, bench.out, MEMORY, 1),
         command=bench.command(a, b, "--workers", 2),
         two=bench.contender("workers", a, b, bench.out, MEMORY, 2),
@@ -43,6 +44,7 @@ def workers(bench):
     bench.check(a, b)
     ratio(timings, "numpy", "two", "command", target=0.85)
     ratio(timings, "one", "two", target=1.8)
+    ratio(timings, "numpy_on_one", "numpy")  # What a second core gains on this machine.
 
 
 def kills(bench):

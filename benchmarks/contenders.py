@@ -13,10 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
-def numpy(a, b):
+def numpy(a, b, threads=None):
     import numpy as np
     import zarr
+    from threadpoolctl import threadpool_limits
 
+    if threads:
+        threadpool_limits(int(threads))
     left, right = (zarr.open_array(path, mode="r")[...] for path in (a, b))
     np.matmul(left[:512], right[:, :512])  # Starts the BLAS threads.
     return lambda: left @ right
