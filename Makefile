@@ -4,21 +4,27 @@ BIN = $(VENV)/bin
 CUPY ?= cupy-cuda13x
 OTHER_PYTHON ?= python3.13
 GPU_PYTHON ?= $(BIN)/python
+PYTEST_PARALLEL = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 # Unless the programs $(1) are there, install Debian's packages $(2).
 provide = PATH="$$PATH:/usr/sbin:/sbin"; for program in $(1); do command -v $$program >/dev/null \
 	|| $(SUDO) sh -c 'apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 	apt-get install -qq -y --no-install-recommends $(2)' || exit; done
 
-.PHONY: demo notebook test test-manual test-versions test-cluster gpu-check lint bench clean
+.PHONY: demo notebook test test-stress test-manual test-versions test-cluster gpu-check compiled lint bench clean
 
 demo: $(VENV)/.has-package
 	$(BIN)/tilerank demo
 
+test: lint compiled $(VENV)/real-cupy
+	$(PYTEST_PARALLEL) -m 'not stress'
+
+test-stress: compiled
+	$(PYTEST_PARALLEL) -m stress
+
 # Tests start hundreds of processes, which may be forbidden to cache what they compile.
-test: lint $(VENV)/real-cupy
+compiled: $(VENV)/.has-dev
 	$(BIN)/python -m compileall -q src/tilerank src/tilerank/pipelines/ src/tilerank/storage/ src/tilerank/cluster/
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 notebook: $(VENV)/.has-notebooks $(VENV)/.has-models
 	$(BIN)/jupyter lab --ip 127.0.0.1 $(if $(SUDO),,--allow-root) notebooks

@@ -81,6 +81,7 @@ def test_refusals_exit_with_2(call, line, message):
     assert (output.out, names()) == ("", ["a.npy"])
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_stopped_command_resumes(here, sent, status):
     a = tr.random((6000, 6000)).save("a.zarr")

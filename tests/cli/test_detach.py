@@ -39,6 +39,7 @@ def has_ended(*processes):
     return all(map(ended, processes))
 
 
+@pytest.mark.stress
 def test_a_driver_with_workers_is_cancelled_killed_and_resumed(detach, here, system_scratch):
     a = tr.random((5000, 5000), "f8", seed=1).save("a.zarr")
     command = "matmul", "a.zarr", "a.zarr", "-o", "c.zarr", "--memory", "256MiB"

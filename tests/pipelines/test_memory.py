@@ -85,6 +85,7 @@ def peak_within_plan(line, mebibytes):
     assert result["peak_memory"] <= result["plan"]["peak_memory"] <= mebibytes * MiB
 
 
+@pytest.mark.stress
 def test_strassens_method():
     line = "matmul tall-f4 wide-f4 -o out --algorithm strassen"
     for name, shape in {"tall-f4": (8192, 4096), "wide-f4": (4096, 8192)}.items():
@@ -93,6 +94,7 @@ def test_strassens_method():
     peak_within_plan(line, 1024)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     "line",
     [
@@ -142,6 +144,7 @@ def test_commands(line):
     peak_within_plan(line, 256)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("line", ["f4", "kernel --kind error"])
 def test_pictures(line):
     done = run(
@@ -150,6 +153,7 @@ def test_pictures(line):
     assert json.loads(done.stdout)["peak_memory"] <= 256 * MiB
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     "line",
     [

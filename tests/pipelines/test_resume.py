@@ -190,6 +190,7 @@ def killed_at(step, call):
     return bool(status)
 
 
+@pytest.mark.stress
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(
     ("dest", "old", "swaps"),
@@ -236,6 +237,7 @@ def test_kill_9_before_every_change_to_the_file_system(dest, old, swaps, monkeyp
     assert swaps or seen.count("absent") == 1
 
 
+@pytest.mark.stress
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_kill_9_before_every_change_that_a_compression_makes():
     def job():

@@ -24,6 +24,8 @@ from tilerank.errors import ClusterError, JobCancelledError
 from tilerank.storage.journal import Journal
 from tilerank.units import MiB
 
+pytestmark = pytest.mark.stress
+
 A = sample((96, 96))
 
 

@@ -223,6 +223,7 @@ LARGE = smooth(2100, 2000)
 FULL = OSError(errno.ENOSPC, "No space left on device")
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     ("journal", "tiles", "error"), [(PartJournal, 3, KeyboardInterrupt), (Journal, 1, FULL)]
 )

@@ -31,6 +31,7 @@ def logits(dest):
     return tr.load_model(dest)(**text_batches(1, seed=1)[0]).logits
 
 
+@pytest.mark.stress
 def test_a_job_resumes_at_every_stage_unless_the_model_or_the_data_has_changed(here):
     whole = save("whole.bllr")
     for done in (1, 5, whole.tasks_run - 3):

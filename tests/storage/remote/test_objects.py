@@ -156,6 +156,7 @@ def test_a_job_resumes_unless_an_etag_has_changed(s3, bucket):
         assert_product(zarr.open_array(dest, mode="r")[:], values, B)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("old", [False, True])
 def test_a_failure_at_each_change_of_the_swap_leaves_it_whole_or_absent(s3, bucket, old):
     a, b, dest, seen = A.round()[:20], B.round()[:, :9], f"{bucket}/c.zarr", set()
