@@ -19,7 +19,7 @@ def examples(page):
     return re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.S)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, here):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     for language, example in examples(page):
