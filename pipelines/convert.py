@@ -57,6 +57,7 @@ def convert(
         key=key,
         dtype=None if reading.get("shape") is None else dtype,
         progress=parsed.progress,
+        scratch=parsed.scratch,
         storage_options=parsed.storage_options,
         **reading,
     )

@@ -1,5 +1,6 @@
 """Arbitrary dask arrays as operands. Their graph runs once, and its blocks are stored."""
 
+import copy
 from dataclasses import replace
 from math import isnan, prod
 from pathlib import Path
@@ -41,9 +42,11 @@ class DaskSource(Source):
         self.profile = ReadProfile((1, 1), (1, 1))
         self.paths = paths_read_by(array)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def for_tasks(self) -> Source:
         """Tasks are given blocks, so the graph does not travel inside each of them."""
-        return object.__new__, (DaskSource,), {**vars(self), "array": None}
+        twin = copy.copy(self)
+        twin.array = None
+        return twin
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
         raise AssertionError("a dask array was read without being staged")
@@ -75,7 +78,7 @@ def sliced(array: Any, window: Window) -> Any:
 
 def block_window(block: Any, shape: Shape, dtype: DType) -> Window:
     """A computed block as an operand."""
-    window = array_window(np.asanyarray(block), "A block of the dask array")
+    window = array_window(np.asanyarray(block), "a block of the dask array")
     if window.shape != shape:
         raise ShapeError(
             f"A block of the dask array has shape {window.shape}, but its chunks declare {shape}. "

@@ -11,10 +11,10 @@ from tilerank.buffers import DType, Shape
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.product.comparison import Comparison
 from tilerank.storage.grid import as_slice
-from tilerank.storage.labels import labels_of
+from tilerank.storage.labels import label_memory, labels_of
 from tilerank.storage.paths import Place
 from tilerank.storage.source import Source
-from tilerank.storage.view import View
+from tilerank.storage.view import View, Window
 
 Expression: TypeAlias = "View[Source | Product]"
 
@@ -83,9 +83,20 @@ def paths(expression: Expression) -> list[Place]:
 
 
 def labels(expression: Expression, axis: int) -> Iterator[str] | None:
+    window = _labelled(expression, axis)
+    return labels_of(window, axis) if window else None
+
+
+def labels_memory(expression: Expression, axis: int) -> int:
+    window = _labelled(expression, axis)
+    return label_memory(window, axis) if window else 0
+
+
+def _labelled(expression: Expression, axis: int) -> Window | None:
+    """The window of a source whose labels that axis has."""
     if isinstance(base := expression.base, Product):
-        return labels(halves(expression)[axis], axis) if base.labelled else None
-    return labels_of(expression.over(base), axis)
+        return _labelled(halves(expression)[axis], axis) if base.labelled else None
+    return expression.over(base)
 
 
 def digest(*parts: object) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -11,6 +12,7 @@ from tilerank.cluster.budget import Resources
 from tilerank.errors import MemoryLimitError
 from tilerank.pipelines import costs
 from tilerank.pipelines.expression import Expression, sources
+from tilerank.pipelines.label_check import comparing_memory
 from tilerank.pipelines.plan import Plan
 from tilerank.pipelines.planner import Planner
 from tilerank.pipelines.stage import Target
@@ -22,17 +24,32 @@ _BOUNDLESS = 2**70
 
 
 def make_plan(
-    expression: Expression, target: Target, resources: Resources, driver: Resources | None
+    expression: Expression,
+    target: Target,
+    resources: Resources,
+    driver: Resources | None,
+    labelling: int = 0,
 ) -> Plan:
     """`driver` describes the calling process. It is None for a graph that the caller will run,
-    where an intermediate would be held in memory and so is made only if there is no other way."""
+    where an intermediate would be held in memory and so is made only if there is no other way.
+
+    `labelling` is what the result's labels hold: beside its tiles in text, and otherwise after.
+    """
 
     def attempt(planner: Planner) -> Plan:
+        planner.held = labelling * target.is_file
         planner.finish(expression, target)
+        if labelling and not target.is_file:  # Their reader reuses what the copies have left.
+            left = max((s.cost.retained for s in planner.stages if not s.cost.flops), default=0)
+            planner.reserve(max(0, labelling - left))
         shape = format_shape(expression.shape[: target.ndim])
         return planner.plan(f"a {shape} {target.dtype} result")
 
-    return fit(attempt, expression, resources, driver)
+    advice = (
+        f" Reading the labels takes {format_size(labelling)}; convert with labels=False "
+        "(--no-labels) leaves them out."
+    )
+    return fit(attempt, expression, resources, driver, advice * (labelling > 96 * MiB))
 
 
 def fit(
@@ -47,11 +64,16 @@ def fit(
     def under(limit: int, on_card: int) -> Planned | None:
         gpu = resources.gpu and replace(resources.gpu, limit=on_card)
         here = driver and replace(driver, limit=limit, gpu=driver.gpu and gpu)
+        planner = Planner(replace(resources, limit=limit, gpu=gpu), here)
+        with suppress(costs.NoRoomError):  # Then the labels are not compared.
+            if comparing:
+                planner.reserve(comparing)
         try:
-            return attempt(Planner(replace(resources, limit=limit, gpu=gpu), here))
+            return attempt(planner)
         except costs.NoRoomError:
             return None
 
+    comparing = comparing_memory(expression)
     on_card = resources.gpu.limit if resources.gpu else 0
     if planned := under(resources.limit, on_card):
         return planned

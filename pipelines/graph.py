@@ -27,7 +27,9 @@ def as_dask_array(expression: Expression, options: Options) -> Any:
     if not expression.size:
         return da.empty(expression.shape, dtype=expression.dtype, chunks=-1)
     # The caller's scheduler runs a task on every core, and moves the blocks itself.
-    workers, _ = Work(options, expression).resources(None, isinstance(expression.base, Product))
+    work = Work(options, expression)
+    workers, _ = work.resources(None, isinstance(expression.base, Product))
+    work.check_labels()
     resources = replace(workers, task_per_core=True)
     plan = make_plan(expression, Target(expression.dtype, "memory"), resources, None)
     arrays: dict[Source, Any] = {}

@@ -14,7 +14,7 @@ from tilerank.errors import IncompleteError
 from tilerank.storage.bllr.network import NetworkStore, holds_network
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
-from tilerank.storage.formats import checksummed, open_path
+from tilerank.storage.formats import checksummed, open_location
 from tilerank.storage.group import Group, is_no_matrix
 from tilerank.storage.labels import AXES, labels_of
 from tilerank.storage.native import NativeSource
@@ -79,15 +79,16 @@ def info(
     if key is None and is_no_matrix(place):
         return _matches(Group(place))
     try:
-        opened = open_path(place, Reading.parse(key, dtype, Progress(None).stage, reading))
+        how = Reading.parse(key, dtype, Progress(None).stage, reading)
+        opened = open_location(path, how, storage_options)
     except IncompleteError:
         return _unfinished(Workspace(place))
     window, source = opened.window, opened.window.base
     complete, status = True, "complete"
     if arrays := checksummed(source):
         complete, status = _completeness(arrays, source.name)
-    elif opened.chunks:
-        status = "complete as far as can be told: an absent chunk reads as the fill value"
+    elif absent := source.absent():
+        status = absent.removeprefix(f"{source.name}: ")
     if (workspace := Workspace(place)).record and not workspace.is_published():
         status += "; a job that replaces it has not finished"
     return Info(

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
+from math import prod
 from typing import BinaryIO
 
 import numpy as np
 
 from tilerank.buffers import Array, copy_into
+from tilerank.caching import cached_property
 from tilerank.errors import MemoryLimitError
-from tilerank.pipelines.expression import Expression, Product, digest, labels, paths
+from tilerank.pipelines.expression import Expression, Product, digest, labels, labels_memory, paths
 from tilerank.pipelines.fitting import make_plan
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.plan import Plan
@@ -19,6 +21,7 @@ from tilerank.pipelines.report import Report
 from tilerank.pipelines.runner import Receiver
 from tilerank.pipelines.stage import Stage, Target
 from tilerank.pipelines.work import Work
+from tilerank.storage.codecs import check_chunk_size
 from tilerank.storage.destination import Destination
 from tilerank.storage.failures import storage_errors
 from tilerank.storage.files.npy import NpyWriter
@@ -52,7 +55,9 @@ class Job:
     def plan(self) -> Plan:
         place = self.destination.path if self.destination else None
         resources = self.work.resources(place, isinstance(self.expression.base, Product))
-        return make_plan(self.expression, self.target, *resources)
+        is_labelled = self.keeps_labels and self.target.kind in ("zarr", "text")
+        sizes = (labels_memory(self.expression, axis) for axis in range(self.target.ndim))
+        return make_plan(self.expression, self.target, *resources, max(sizes) if is_labelled else 0)
 
     @property
     def stages(self) -> list[Stage]:
@@ -86,6 +91,9 @@ class Job:
         """Refuse an output that this job could never write."""
         destination.check_apart_from(paths(self.expression), self.options.scratch)
         destination.check_not_for_factors()
+        check_chunk_size(
+            self.target.codec, prod(self.target.chunks or ()) * self.target.dtype.itemsize
+        )
         if self.target.kind == "text":
             check_writable(self.expression.shape, self.target.dtype)
 

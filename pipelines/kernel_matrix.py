@@ -19,7 +19,8 @@ from tilerank.buffers import Array, DType, pieces
 from tilerank.errors import ArgumentError, DTypeError, NotFiniteError, RefusedError, ShapeError
 from tilerank.pipelines.casting import cast
 from tilerank.pipelines.expression import paths
-from tilerank.pipelines.matrix import Matrix, open
+from tilerank.pipelines.matrix import Matrix, open, operand
+from tilerank.storage.arrays import unmasked
 from tilerank.storage.grid import as_slice
 from tilerank.storage.source import ReadProfile, Source, numeric_dtype
 from tilerank.storage.view import View
@@ -45,7 +46,7 @@ def kernel_matrix(
     "exponential" is exp(−r), "gaussian" is exp(−r²/2), and "matern" has smoothness `nu`, 1.5 by
     default. A function takes an array of r, or two arrays of points and returns their matrix.
     """
-    points = open(points) if isinstance(points, str | os.PathLike) else points
+    points = operand(points) if isinstance(points, str | os.PathLike) else points
     coordinates, stored = as_points(points), numeric_dtype(dtype)
     if stored.kind not in "fc":
         raise DTypeError(f"A kernel matrix cannot be {stored}. Use a floating-point dtype.")
@@ -71,6 +72,7 @@ def kernel_matrix(
 
 def as_points(points: Any) -> Array:
     """A copy with one row of coordinates for each point."""
+    unmasked(points, "the points")
     try:
         if np.iscomplexobj(points := np.asarray(points)):
             raise TypeError
@@ -91,7 +93,7 @@ def as_points(points: Any) -> Array:
 
 
 def _numbers(value: Any, name: str) -> Array:
-    array = np.asarray(value)
+    array = np.asarray(unmasked(value, name))
     if array.dtype.kind not in "iuf" or not np.isfinite(array).all():
         raise ArgumentError(f"{name}={value!r} cannot be used. Give a finite number.")
     return array.astype(np.float64)
@@ -129,7 +131,7 @@ class _Kernel:
 
         if self.function is not None:
             given = (x / unit, y / unit) if self.takes_points else (cdist(x, y) / unit,)
-            values = np.asarray(self.function(*given))
+            values = np.asarray(unmasked(self.function(*given), "the kernel's values"))
             if values.shape != (len(x), len(y)):
                 raise ShapeError(
                     f"The kernel returned shape {values.shape} for {len(x)} × {len(y)} pairs. It "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import operator
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 from typing import Any, Unpack
@@ -25,11 +26,11 @@ from tilerank.pipelines.plan import Plan
 from tilerank.pipelines.product.arithmetic import result_dtype
 from tilerank.pipelines.report import Report
 from tilerank.pipelines.stage import Target
-from tilerank.storage.arrays import array_window
+from tilerank.storage.arrays import array_window, unmasked
 from tilerank.storage.destination import Destination
-from tilerank.storage.formats import open_path, open_zarr
-from tilerank.storage.paths import Location, StorageOptions, locate
-from tilerank.storage.reading import Reading, ReadOptions
+from tilerank.storage.formats import open_location, open_path, open_zarr
+from tilerank.storage.paths import Location, StorageOptions
+from tilerank.storage.reading import Reading, ReadOptions, advising_open, with_advice_to_open
 from tilerank.storage.remote.url import Url
 from tilerank.storage.source import numeric_dtype
 from tilerank.storage.view import View
@@ -195,6 +196,7 @@ def open(
     key: str | None = None,
     dtype: DTypeLike | None = None,
     progress: bool | None = None,
+    scratch: Location | None = None,
     storage_options: StorageOptions = None,
     **reading: Unpack[ReadOptions],
 ) -> Matrix:
@@ -202,39 +204,58 @@ def open(
 
     A file's format is recognised by its content: Zarr, .npy, .npz, HDF5, safetensors, Parquet,
     Matrix Market or text. `key` names an array in a container. Only metadata is read, except that
-    text is scanned once. `storage_options` are fsspec's.
+    text is scanned once, and a pipe is copied to `scratch`. `storage_options` are fsspec's.
+
+    Packed and missing values in netCDF and Zarr are decoded by their CF attributes, unless
+    `decode=False`.
 
     For tables, `delimiter`, `decimal`, `header`, `index`, `columns`, `skip`, `empty_rows` and
     `encoding` override what is detected. Raw binary takes `shape` and `dtype`, and perhaps `order`
     and `offset`.
     """
     how = Reading.parse(key, dtype, Progress(progress).brief.stage, reading)
+    options = Options.parse(progress=progress, scratch=scratch, storage_options=storage_options)
+    return _open(source, how, options)
+
+
+def operand(source: Any, options: Options | None = None) -> Matrix:
+    """Open it for a call that takes no options for reading, so that its advice names `open`."""
+    options = options or Options.parse()
+    how = Reading(meter=Progress(options.progress).brief.stage)
+    with advising_open():
+        return _open(source, how, options, with_advice_to_open)
+
+
+def _open(
+    source: Any, how: Reading, options: Options, worded: Callable[[str], str] = str
+) -> Matrix:
+    library = type(source).__module__.partition(".")[0]
     if isinstance(source, str | os.PathLike | Url):
-        opened = open_path(locate(source, storage_options), how)
+        opened = open_location(source, how, options.storage_options, options.scratch)
         if is_factored(opened.window):
             from tilerank.pipelines.factored.matrix import BLLR
 
             return BLLR(opened.window)
         if opened.window.base.omits:
-            logging.getLogger("tilerank").warning(opened.window.base.note)
-        elif opened.window.base.note and progress:
-            Progress(progress).say(opened.window.base.note)
+            logging.getLogger("tilerank").warning(worded(opened.window.base.note))
+        elif opened.window.base.note and options.progress:
+            Progress(True).say(opened.window.base.note)
         return Matrix(opened.window, opened.ndim)
-    if how != Reading():
-        name = next(n for n, v in {"key": key, **reading}.items() if v is not None)
+    plain = Reading(decode=how.decode or library != "zarr", meter=how.meter)
+    if name := next((n for n in vars(plain) if getattr(how, n) != getattr(plain, n)), None):
         raise ArgumentError(f"{name}= applies only to a path. Omit it.")
     if isinstance(source, Matrix):
         return source
     if isinstance(source, list | tuple):
+        unmasked(source, "the list")
         try:
             source = np.array(source)
         except ValueError:
             raise ShapeError("The list's rows differ in length. Give them one length.") from None
     if isinstance(source, np.ndarray | np.generic | int | float | complex):
         return Matrix(array_window(np.asanyarray(source)), np.ndim(source))
-    library = type(source).__module__.partition(".")[0]
     if library == "zarr" and hasattr(source, "shape"):
-        opened = open_zarr(source)
+        opened = open_zarr(source, how)
         return Matrix(opened.window, opened.ndim)
     if library.startswith("dask") and hasattr(source, "rechunk"):
         return Matrix(View.of(DaskSource(source)), source.ndim)
@@ -246,7 +267,7 @@ def open(
 
 def matmul(a: Any, b: Any, dtype: DTypeLike | None = None) -> Matrix:
     """The lazy product `a @ b` of anything that `open` takes. `dtype` is the result's."""
-    left, right = open(a), open(b)
+    left, right = operand(a), operand(b)
     if not (left.ndim and right.ndim):
         raise ShapeError("A scalar is not an operand of a matrix product. Give a vector or matrix.")
     if left.shape[-1] != right.shape[0]:

@@ -234,6 +234,12 @@ class Planner:
         kept += max((cost.retained for cost in spent if not cost.flops), default=0)
         return replace(resources, kept=kept + self.held * (not resources.remote))
 
+    def reserve(self, size: int) -> None:
+        """Count what the calling process holds once the stages so far have run."""
+        if size > (here := self.free(on_driver=True)).budget:
+            raise costs.NoRoomError
+        self.peak = max(self.peak, here.baseline + here.kept + size)
+
     def include(self, stage: Stage | PartStage) -> None:
         resources = self.free(stage.schedule.on_driver)
         self.peak = max(self.peak, resources.baseline + resources.kept + stage.cost.memory)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tilerank.buffers import Array
+from tilerank.caching import cached_property
 from tilerank.cluster.executor import Batch, Executor, Tick
 from tilerank.cluster.local import LocalExecutor
 from tilerank.cluster.progress import Progress
@@ -25,6 +26,8 @@ from tilerank.storage.manifest import Manifest
 from tilerank.storage.native import Block, NativeSource, Receipt
 from tilerank.storage.parts import PartJournal, Parts
 from tilerank.storage.paths import Place
+from tilerank.storage.read_log import checking_memory, is_unchanged
+from tilerank.storage.reading import advising_open
 from tilerank.storage.source import Source
 from tilerank.storage.view import resolved
 
@@ -42,6 +45,8 @@ class Runner:
     folders: dict[Source | PartStage, Folder] = field(default_factory=dict)
     """Where each stored output of a stage goes."""
     finished: dict[Source, NativeSource] = field(default_factory=dict)
+    logged: dict[Source, int] = field(default_factory=dict)
+    """The inputs whose reads a rerun will check, with their numbers in the log."""
     tasks_run: int = 0
     tasks_resumed: int = 0
     flops: float = 0
@@ -99,7 +104,7 @@ class Runner:
             record(part, self._recover(stage, journal))
         tiles = [tile for tile in stage.tiling if not is_finished(tile)]
         writers, folders = zip(*((j.write, j.folder) for j in journals), strict=True)
-        task = TileTask(self._bound(stage), writers, folders)
+        task = TileTask(stage.resolved(self.finished), writers, folders, self._logged(stage))
         self._run(task, tiles, lambda tile, receipt: record(tile.part, receipt))
         assert present.all()
         for output, journal, table in zip(stage.outputs, journals, checksums, strict=True):
@@ -122,7 +127,7 @@ class Runner:
 
         # Local tasks place their own tiles. Returned ones would all be held until the end.
         writers = (write,) if isinstance(self._executor(stage), LocalExecutor) else ()
-        self._run(TileTask(self._bound(stage), writers), list(stage.tiling), receive)
+        self._run(TileTask(stage.resolved(self.finished), writers), list(stage.tiling), receive)
 
     def keep(self, stage: PartStage) -> Parts:
         """Write the stage's parts, keeping what an earlier run left."""
@@ -159,8 +164,24 @@ class Runner:
             watcher = _Watcher(
                 self, groups, weights, 0, advance, lambda _, some: found.extend(some)
             )
-            self._watch(name, stage, batch, watcher)
+            self._watch(name, self._executor(stage), batch, watcher)
         return found
+
+    def reads_hold(self, reads: Array) -> bool:
+        """Whether the inputs still hold what an earlier run's tasks have read of them."""
+        verdicts = [set(reads["source"].tolist()) <= set(self.logged.values())]
+        for source, number in self.logged.items():
+            own = reads[reads["source"] == number]
+            groups = [own[start : start + _INSPECTED] for start in range(0, len(own), _INSPECTED)]
+            check, memory = partial(is_unchanged, source), checking_memory(source)
+            batch = Batch("tilerank-check", check, groups, 1, memory, paths=source.paths)
+            with self.progress.brief.stage("check inputs", len(groups), 0, " tasks") as advance:
+                weights = [1.0] * len(groups)
+                watcher = _Watcher(
+                    self, groups, weights, 0, advance, lambda _, v: verdicts.append(v)
+                )
+                self._watch("check inputs", self.executor, batch, watcher, source.sequential)
+        return all(verdicts)
 
     def _recover(self, stage: Stage | PartStage, journal: Journal | PartJournal) -> Receipt:
         recorded, places = recorded_chunks(journal.folder), [journal.folder.path]
@@ -169,12 +190,14 @@ class Runner:
         )
 
     def _part_task(self, stage: PartStage, journal: PartJournal | None) -> PartTask:
-        return PartTask(replace(stage, window=resolved(stage.window, self.finished)), journal)
+        bound = replace(stage, window=resolved(stage.window, self.finished))
+        return PartTask(bound, journal, self._logged(stage) if journal else {})
 
-    def _bound(self, stage: Stage) -> Stage:
-        """The stage, reading stored matrices in place of pending ones."""
-        operands = (replace(o, window=resolved(o.window, self.finished)) for o in stage.operands)
-        return replace(stage, operands=tuple(operands))
+    def _logged(self, stage: Stage | PartStage) -> dict[Source, int]:
+        """Those of the logged inputs whose files the stage reads."""
+        windows = [o.window for o in stage.operands] if isinstance(stage, Stage) else [stage.window]
+        paths = {path for window in windows for path in window.base.paths}
+        return {source: n for source, n in self.logged.items() if paths.intersection(source.paths)}
 
     def _executor(self, stage: Stage | PartStage) -> Executor:
         return LocalExecutor() if stage.schedule.on_driver else self.executor
@@ -207,23 +230,26 @@ class Runner:
         with progress.stage(stage.name, total, already, unit) as advance:
             watcher = _Watcher(self, tiles, weights, already, advance, done)
             in_order = stage.schedule.in_order
-            self._watch(stage.name, stage, tile_batch(task, tiles), watcher, in_order)
+            self._watch(
+                stage.name, self._executor(stage), tile_batch(task, tiles), watcher, in_order
+            )
 
     def _watch(
         self,
         name: str,
-        stage: Stage | PartStage,
+        executor: Executor,
         batch: Batch,
         watcher: _Watcher,
         in_order: bool = False,
     ) -> None:
         self.check()
         self.doing, self.watcher = name, watcher
-        if in_order:
-            for position, tile in enumerate(batch.items):
-                watcher.finished(position, batch.function(tile, lambda fraction: None))
-        elif batch.items:
-            self._executor(stage).run(batch, watcher)
+        with advising_open():
+            if in_order:
+                for position, tile in enumerate(batch.items):
+                    watcher.finished(position, batch.function(tile, lambda fraction: None))
+            elif batch.items:
+                executor.run(batch, watcher)
 
 
 def _inspect(

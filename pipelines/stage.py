@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal, Protocol
 
@@ -18,7 +18,7 @@ from tilerank.storage.manifest import Layout
 from tilerank.storage.native import Block, native_profile
 from tilerank.storage.parts import Part
 from tilerank.storage.source import Source
-from tilerank.storage.view import Window
+from tilerank.storage.view import Window, resolved
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,9 @@ class Operand:
     """Whether its rows follow a tile's rows, and its columns the tile's columns.
     An axis that does not is the inner dimension."""
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Operand, (self.window.over(self.window.base.for_tasks()), self.tiled)
+
     def for_tile(self, tile: Tile, inner: range) -> Window:
         rows = tile.rows if self.tiled[0] else inner
         cols = tile.cols if self.tiled[1] else inner
@@ -174,6 +177,11 @@ class Stage:
     @property
     def outputs(self) -> list[Pending]:
         return [Pending(self, part) for part in range(len(self.tiling.inner))]
+
+    def resolved(self, stored: Mapping[Source, Source]) -> Stage:
+        """The stage, reading those sources in place of the ones that they stand for."""
+        operands = (replace(o, window=resolved(o.window, stored)) for o in self.operands)
+        return replace(self, operands=tuple(operands))
 
     @contextmanager
     def computed(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,11 @@ from tilerank.storage.folder import Folder
 from tilerank.storage.formats import checksummed
 from tilerank.storage.parts import PartJournal
 from tilerank.storage.paths import Place
+from tilerank.storage.read_log import LoggedSource, write_log
 from tilerank.storage.retry import file_system_stumbled, retried
+from tilerank.storage.source import Source
 from tilerank.storage.stamp import Unchecked
-from tilerank.storage.view import Window
+from tilerank.storage.view import Window, resolved
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class TileTask:
     stage: Stage
     writers: tuple[Callable[..., Any], ...]
     folders: tuple[Folder, ...] = ()
+    logged: Mapping[Source, int] = field(default_factory=dict)
+    """The sources whose reads go into the log of the part's folder, with their numbers."""
 
     @property
     def windows(self) -> list[Window]:
@@ -40,8 +44,11 @@ class TileTask:
         given = [block_window(block, shape, declared) for block in blocks]
         if not self.writers:
             return self.stage.compute(tile, tick, *given)
-        with self.stage.computed(tile, tick, *given) as values:
+        log, sources = _logging(self.logged)
+        with self.stage.resolved(sources).computed(tile, tick, *given) as values:
             tick(0)  # A job that has stopped writes no more.
+            if log:
+                write_log(self.folders[tile.part], log)
             streams = values if isinstance(values, list) else [tile.blocks(values)]
             return self.writers[tile.part](*streams)
 
@@ -52,6 +59,7 @@ class PartTask:
 
     stage: PartStage
     journal: PartJournal | None
+    logged: Mapping[Source, int] = field(default_factory=dict)
 
     @property
     def windows(self) -> list[Window]:
@@ -62,10 +70,19 @@ class PartTask:
         return [self.journal.folder] if self.journal else []
 
     def __call__(self, tile: Tile, tick: Tick) -> Any:
-        schedule = self.stage.schedule
+        schedule, (log, sources) = self.stage.schedule, _logging(self.logged)
         with schedule.processor.task(schedule.threads) as device:
-            part = self.stage.kernel(self.stage.window, tile, device, tick)
-        return self.journal.write(corner(tile), part) if self.journal else part.summary
+            part = self.stage.kernel(resolved(self.stage.window, sources), tile, device, tick)
+        if not self.journal:
+            return part.summary
+        if log:
+            write_log(self.journal.folder, log)
+        return self.journal.write(corner(tile), part)
+
+
+def _logging(numbers: Mapping[Source, int]) -> tuple[list[bytes], dict[Source, Source]]:
+    log: list[bytes] = []
+    return log, {source: LoggedSource(source, number, log) for source, number in numbers.items()}
 
 
 def corner(tile: Tile) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Check a stored matrix: every chunk, and optionally that it is the product it should be."""
 
 from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from math import prod
 from os import PathLike
@@ -14,7 +14,7 @@ from tilerank.errors import ArgumentError
 from tilerank.pipelines.expression import Expression, paths
 from tilerank.pipelines.fitting import make_plan
 from tilerank.pipelines.job import Job
-from tilerank.pipelines.matrix import Matrix, open
+from tilerank.pipelines.matrix import Matrix, operand
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.probe import check_product
 from tilerank.pipelines.stage import Stage, Target
@@ -69,7 +69,7 @@ def verify(
     place = isinstance(path, str | PathLike | Url) and locate(path, parsed.storage_options)
     if place and a is None and is_no_matrix(place):
         return _verify_group(place, parsed)
-    opened = partial(open, storage_options=parsed.storage_options)
+    opened = partial(operand, options=replace(parsed, progress=None))
     stored = opened(path)
     source, checksums = stored._expression.base, None
     if not isinstance(source, Source):

@@ -18,6 +18,7 @@ from tilerank.cluster.local import LocalExecutor
 from tilerank.cluster.progress import Progress
 from tilerank.errors import DoesNotFitError, InputChangedError, RefusedError, StorageError
 from tilerank.pipelines.expression import Expression, describe, digest, fingerprint, paths, sources
+from tilerank.pipelines.label_check import comparing_memory, disagreements
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.plan import Plan, bytes_written
 from tilerank.pipelines.report import Report
@@ -27,12 +28,15 @@ from tilerank.pipelines.supervision import supervised
 from tilerank.storage.destination import Destination
 from tilerank.storage.failures import storage_errors
 from tilerank.storage.folder import LocalFolder
+from tilerank.storage.formats import checksummed
 from tilerank.storage.paths import Place
+from tilerank.storage.read_log import READS, logged_reads, source_number
 from tilerank.storage.remote.url import Url
 from tilerank.storage.source import Source
 from tilerank.storage.temporary import temporary_folder
 from tilerank.storage.view import Window
 from tilerank.storage.workspace import Record, Workspace, check_space, prepare_journal
+from tilerank.units import format_size
 
 _log = logging.getLogger("tilerank")
 _REPLANNED = "Starting again where the plan or scratch folder differs from the last run's."
@@ -65,7 +69,16 @@ class Work:
         self.runner.waiting("")
         workers = replace(workers, strassen=self.options.strassen)
         here = Limits(workers.limit, networked=networked)
-        return workers, LocalExecutor().resources(here) if workers.remote else workers
+        self._here = LocalExecutor().resources(here) if workers.remote else workers
+        return workers, self._here
+
+    def check_labels(self) -> None:
+        """Warn of operands whose labels disagree, if the memory limit allows to read those."""
+        if (memory := comparing_memory(self.expression)) and memory > self._here.budget:
+            self._warn(f"The operands' labels were not compared: that takes {format_size(memory)}.")
+        elif memory:
+            for warning in disagreements(self.expression):
+                self._warn(warning)
 
     @contextmanager
     def temporary(self) -> Iterator[None]:
@@ -73,6 +86,7 @@ class Work:
         # Hashing an array could take longer than the job, and there is nothing to resume.
         identities = {s: s.identity() for s in sources(self.expression) if not s.in_memory}
         self.names = dict.fromkeys(sources(self.expression))
+        self.check_labels()
         with ExitStack() as stack:
             root = cache(lambda: stack.enter_context(temporary_folder(self.options.scratch)))
 
@@ -123,13 +137,22 @@ class Work:
         rounding = ["tf32"] * self.options.limits.tf32 + ["strassen"] * self.options.strassen
         scratch = str(self.options.scratch) if self.options.scratch else None
         record = replace(
-            asked, fingerprint=value and digest(value, asked, *rounding), scratch=scratch
+            asked, fingerprint=value and digest(value, asked, *rounding, READS), scratch=scratch
         )
         if workspace.is_published():
             if workspace.holds(record):
                 return False
             workspace.discard()
             destination.check_replaceable(overwrite)
+        self.check_labels()
+        for note in filter(None, (source.absent() for source in identities)):
+            self.notes.append(note)
+            Progress(bool(self.options.progress)).say(note)
+        self.runner.logged = {
+            source: source_number(identity)
+            for source, identity in identities.items()
+            if identity and value and _may_change_unseen(source)
+        }
         self._begin(workspace, record)
         try:
             result = produce()
@@ -236,8 +259,12 @@ class Work:
             )
             self.notes.append(note)
             (_log.warning if old else Progress(bool(self.options.progress)).say)(note)
-        elif old and not workspace.holds(record):
-            self._warn("Starting again: the inputs or options changed since the unfinished run.")
+        elif old and not (workspace.holds(record) and self._reads_hold(workspace)):
+            self._warn(
+                "Starting again: the inputs or options changed since the unfinished run, or "
+                "another release began it."
+            )
+            workspace.discard()
         elif old and old.scratch != record.scratch:
             self._warn(_REPLANNED)
         workspace.begin(record)
@@ -249,6 +276,11 @@ class Work:
 
         self._place = place
 
+    def _reads_hold(self, workspace: Workspace) -> bool:
+        assert workspace.record is not None
+        reads = logged_reads(map(workspace.folder, workspace.record.chunks))
+        return reads is not None and self.runner.reads_hold(reads)
+
     def _warn(self, note: str) -> None:
         self.notes.append(note)
         _log.warning(note)
@@ -256,6 +288,12 @@ class Work:
 
 def _fleeting(place: Place) -> LocalFolder | Url:
     return place if isinstance(place, Url) else LocalFolder(place, durable=False)
+
+
+def _may_change_unseen(source: Source) -> bool:
+    """Whether its identity rests on the times of local files."""
+    is_local = any(isinstance(path, Path) for path in source.paths)
+    return is_local and not (source.in_memory or source.is_hashed or checksummed(source))
 
 
 def _hopeless(error: BaseException) -> bool:

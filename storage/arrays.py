@@ -22,13 +22,31 @@ _MAPPED = 2 * MiB
 
 
 def array_window(array: Array, name: str = "the array") -> Window:
-    if type(array).__name__ == "MaskedArray":
-        raise DTypeError(f"{name} is masked, and the mask would be lost. Pass array.filled(value).")
+    if isinstance(array, np.ma.MaskedArray):
+        raise _masked(name)
     shape = matrix_shape(array.shape, name)
     plain = np.asarray(array).reshape(shape)
     if is_column_major(plain) or shape[0] == 1 < shape[1]:
         return View.of(ArraySource(plain.T, name)).T
     return View.of(ArraySource(plain, name))
+
+
+def unmasked(values: Any, name: str) -> Any:
+    """The same array or nested list, which NumPy may now convert: it would drop any mask."""
+    if isinstance(values, list | tuple):
+        if any(issubclass(kind, list | tuple | np.ndarray) for kind in set(map(type, values))):
+            for item in values:
+                unmasked(item, name)
+    elif isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise _masked(name)
+    return values
+
+
+def _masked(name: str) -> DTypeError:
+    return DTypeError(
+        f"The mask of {name} would be lost. Fill in the masked values first, as with "
+        "np.ma.array(values).filled(value)."
+    )
 
 
 class ArraySource(Source):

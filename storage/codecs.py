@@ -6,6 +6,7 @@ from tilerank.buffers import Array
 from tilerank.errors import ArgumentError
 
 CODECS = "zstd", "blosc", "gzip"
+_LARGEST_BLOSC = 2**31 - 1 - 16
 
 
 def checked(codec: str | None) -> str | None:
@@ -14,6 +15,14 @@ def checked(codec: str | None) -> str | None:
     if codec in CODECS:
         _library(codec, 1)  # The plan must count its memory.
     return None if codec == "none" else codec
+
+
+def check_chunk_size(codec: str | None, size: int) -> None:
+    if codec == "blosc" and size > _LARGEST_BLOSC:
+        raise ArgumentError(
+            f"A chunk would take {size:,} bytes, and Blosc compresses at most {_LARGEST_BLOSC:,} "
+            "at once. Give smaller chunks= (--chunks), or another codec."
+        )
 
 
 def described(codec: str, itemsize: int) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shutil
@@ -15,6 +14,7 @@ from tilerank.errors import ArgumentError, DiskSpaceError, OutputExistsError
 from tilerank.storage.group import LOOSE_FILE, MEMBERS, kind_of, loose_files
 from tilerank.storage.labels import PAGE
 from tilerank.storage.manifest import CHECKSUMS, METADATA
+from tilerank.storage.metadata import read_document
 from tilerank.storage.paths import (
     Location,
     Place,
@@ -192,6 +192,6 @@ def _holds_array(path: Place) -> bool:
             return True
         if kind_of(folder_at(path)):
             return True
-        return bool(json.loads(folder_at(path).get(METADATA) or b"")["node_type"] == "array")
+        return bool(read_document(folder_at(path), METADATA)["node_type"] == "array")
     except (ValueError, KeyError, TypeError, OSError):
         return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tilerank.errors import ArgumentError, DamagedError, FormatError, IncompleteError, NotFoundError
+from tilerank.storage import cf
 from tilerank.storage.bllr.network import NetworkStore, holds_network
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.bllr.store import FactorStore
@@ -18,17 +18,29 @@ from tilerank.storage.files.recognition import open_file
 from tilerank.storage.files.safetensors import checkpoint_in
 from tilerank.storage.group import MATCHES, kind_of
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest
+from tilerank.storage.members import chosen
+from tilerank.storage.metadata import check_no_dangling_link, read_attributes, read_document
 from tilerank.storage.native import NativeSource
-from tilerank.storage.opened import Opened, chosen, oriented
-from tilerank.storage.paths import Place, folder_at, is_described, locate
+from tilerank.storage.opened import Opened, oriented
+from tilerank.storage.paths import Location, Place, StorageOptions, folder_at, is_described, locate
 from tilerank.storage.reading import Reading
 from tilerank.storage.source import Source
+from tilerank.storage.spool import is_pipe, spooled
 from tilerank.storage.view import View
 from tilerank.storage.workspace import Workspace
 
 Found = TypeVar("Found")
 
 _OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "az")
+
+
+def open_location(
+    location: Location, reading: Reading, options: StorageOptions, scratch: Place | None = None
+) -> Opened:
+    """Open what a user has named: a path, a URL or a pipe."""
+    if is_pipe(location):
+        return spooled(str(location), scratch, lambda copy: open_path(copy, reading))
+    return open_path(locate(location, options), reading)
 
 
 def open_path(path: Place, reading: Reading | None = None) -> Opened:
@@ -70,18 +82,18 @@ def _open(path: Place, reading: Reading) -> Opened:
             source = FactorSource(FactorStore(folder_at(path), key), (path,))
             return Opened(View.of(source), 2, "block low-rank factors, by tilerank")
         if _is_group(path):
-            return _open_member(path, key)
+            return _open_member(path, reading)
         if _is_array(path):
             if key is not None:
                 raise ArgumentError(f"{path} is not a group, so it has no key {key!r}. Omit it.")
-            return _open_array(path)
+            return _open_array(path, reading)
         if path.is_file():  # Only now, since a web server answers for a folder too.
             return open_file(path, reading)
         if path.exists():
             if checkpoint := checkpoint_in(path):
                 return open_file(checkpoint, reading)
             if path.suffix == ".zarr" and any(_arrays(path)):  # Some writers leave out the root.
-                return _open_member(path, key)
+                return _open_member(path, reading)
             raise FormatError(
                 f"{path} is neither a regular file, a Zarr array (it has no zarr.json or .zarray) "
                 "nor a folder with one safetensors checkpoint. Give the path of one of these."
@@ -92,13 +104,16 @@ def _open(path: Place, reading: Reading) -> Opened:
     raise NotFoundError(f"{path} does not exist. Check the path.")
 
 
-def open_zarr(array: Any) -> Opened:
+def open_zarr(array: Any, reading: Reading) -> Opened:
     """An open `zarr.Array`. One with a path or URL is opened by it, for its checksums."""
     from tilerank.storage.foreign.opening import wrap_foreign
+    from tilerank.storage.foreign.source import cf_attributes
 
     if (path := zarr_path(array)) is not None:
-        return open_path(path)
-    return Opened(View.of(wrap_foreign(array)), array.ndim, "Zarr", array.chunks)
+        return open_path(path, reading)
+    stored = wrap_foreign(array)
+    attributes = cf_attributes(stored.metadata, dict(array.attrs)) if reading.decode else {}
+    return Opened(View.of(cf.decoded(stored, attributes)), array.ndim, "Zarr", array.chunks)
 
 
 def checksummed(source: Source) -> list[NativeSource]:
@@ -122,23 +137,27 @@ def zarr_path(array: Any) -> Place | None:
     return locate(root / array.path) if isinstance(root, Path) else None
 
 
-def _open_array(path: Place) -> Opened:
+def _open_array(path: Place, reading: Reading) -> Opened:
     folder = folder_at(path)
     if manifest := Manifest.read(folder):
         layout, window = manifest.layout, View.of(NativeSource(folder, manifest, (path,)))
         name = "Zarr v3, by tilerank" + f", compressed by {layout.codec}" * bool(layout.codec)
         return Opened(window, layout.ndim, name, layout.chunks[: layout.ndim])
     from tilerank.storage.foreign.opening import open_foreign  # Codecs import slowly.
+    from tilerank.storage.foreign.source import cf_attributes
 
-    source = open_foreign(path)
-    version = f"Zarr v{source.metadata['zarr_format']}"
-    return Opened(oriented(source, source.column_major), source.ndim, version, source.zarr_chunks)
+    stored = open_foreign(path)
+    source = cf.decoded(stored, cf_attributes(stored.metadata, path) if reading.decode else {})
+    version = f"Zarr v{stored.metadata['zarr_format']}"
+    return Opened(oriented(source, stored.column_major), stored.ndim, version, stored.zarr_chunks)
 
 
 def _is_group(path: Place) -> bool:
     try:
-        return bool(json.loads(folder_at(path).get(METADATA) or b"")["node_type"] == "group")
-    except (ValueError, KeyError, TypeError, RecursionError):
+        return bool(read_document(folder_at(path), METADATA)["node_type"] == "group")
+    except (ValueError, KeyError):
+        for name in (".zgroup", ".zarray"):
+            check_no_dangling_link(path, name)
         return (path / ".zgroup").is_file()
 
 
@@ -146,21 +165,27 @@ def _is_array(path: Place) -> bool:
     return is_described(path) or (path / CHECKSUMS).is_file()
 
 
-def _open_member(group: Place, key: str | None) -> Opened:
+def _open_member(group: Place, reading: Reading) -> Opened:
     from tilerank.storage.foreign.source import read_metadata
 
-    shapes: dict[str, Any] = dict.fromkeys(sorted(_arrays(group)), (2, 2))
-    for name in shapes if key is None and len(shapes) > 1 else ():
+    key, usual = reading.key, None
+    is_named = key and _is_array(group / key) and not _is_group(group / key)
+    shapes: dict[Any, Any] = dict.fromkeys([key] if is_named else sorted(_arrays(group)), (2, 2))
+    for name in shapes if key not in shapes and len(shapes) > 1 else ():
         with suppress(FormatError, KeyError, TypeError, ValueError):
             shapes[name] = [int(length) for length in read_metadata(group / name)["shape"]]
-    member = group / (name := chosen(f"{group} is a Zarr group", shapes, key))
-    opened = _open_array(locate(member) if isinstance(member, Path) else member)
-    opened.window.base.note = f"{group}: took the array {name}" * (key is None and len(shapes) > 1)
+    with suppress(ValueError):
+        usual = "X" if read_attributes(folder_at(group)).get("encoding-type") == "anndata" else None
+    member = group / (name := chosen(group, "a Zarr group", shapes, key, usual=usual))
+    opened = _open_array(locate(member) if isinstance(member, Path) else member, reading)
+    if key is None and len(shapes) > 1:
+        opened.window.base.note_choice(group, f"the array {name}")
     return opened
 
 
 def _arrays(group: Place) -> Iterator[str]:
     for name in folder_at(group).names():
+        check_no_dangling_link(group, name)
         if _is_group(group / name):
             yield from (f"{name}/{inner}" for inner in _arrays(group / name))
         elif _is_array(group / name):

@@ -11,6 +11,7 @@ from typing import Any
 from tilerank.errors import FormatError
 from tilerank.storage.folder import Folder, LocalFolder
 from tilerank.storage.manifest import CHECKSUMS, METADATA, Manifest, damaged
+from tilerank.storage.metadata import read_document
 from tilerank.storage.native import NativeSource
 from tilerank.storage.paths import Place, folder_at
 from tilerank.storage.remote.url import Url
@@ -102,11 +103,11 @@ def kind_of(folder: Folder) -> str | None:
 
 def _mark(folder: Folder) -> dict[str, Any] | None:
     try:
-        metadata = json.loads(folder.get(METADATA) or b"")
+        metadata = read_document(folder, METADATA)
         return (
             dict(metadata["attributes"]["tilerank"]) if metadata["node_type"] == "group" else None
         )
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError):
         return None
 
 

@@ -3,8 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import accumulate, islice, pairwise
+from tempfile import SpooledTemporaryFile
 
+from tilerank.storage.failures import storage_errors
 from tilerank.storage.folder import Folder
 from tilerank.storage.manifest import damaged
 from tilerank.storage.view import Window
@@ -12,19 +14,37 @@ from tilerank.units import MiB
 
 AXES = "rows", "columns"
 PAGE = r"tilerank\.(rows|columns)\.\d+\.json"
+_PAGING = 20 * MiB
+"""A page of labels that is being read and one that is being written, each as text and a list."""
 
 Pages = Mapping[str, Sequence[str]]
 """For each axis that has labels, the SHA-256 of each page."""
 
 
 def labels_of(window: Window, axis: int) -> Iterator[str] | None:
-    """Those of a reversed axis are held in memory."""
+    """Nothing is read until the first is asked for."""
     span, found = window.spans[axis], window.base.labels(axis ^ window.transposed)
     if found is None or not span:
         return None
     if span.step > 0:
         return islice(found, span.start, span[-1] + 1, span.step)
-    return reversed(list(islice(found, span[-1], span.start + 1, -span.step)))
+    return _reversed(islice(found, span[-1], span.start + 1, -span.step))
+
+
+def label_memory(window: Window, axis: int) -> int:
+    """The bytes that it takes to read the labels of an axis, and to write them a page at a time."""
+    if labels_of(window, axis) is None:
+        return 0
+    return window.base.label_memory(axis ^ window.transposed) + _PAGING
+
+
+def _reversed(labels: Iterable[str]) -> Iterator[str]:
+    """By way of a temporary file, if they are more than a page."""
+    with storage_errors("spool labels"), SpooledTemporaryFile(2 * MiB) as file:
+        ends = [0, *accumulate(map(file.write, _paged(labels)))]
+        for end, start in pairwise(reversed(ends)):
+            file.seek(start)
+            yield from reversed(json.loads(file.read(end - start)))
 
 
 def write_labels(folder: Folder, axes: Sequence[Iterable[str] | None]) -> Pages:

@@ -6,17 +6,18 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from tilerank.buffers import Array, DType, Shape
+from tilerank.caching import cached_property
 from tilerank.errors import DamagedError, FormatError
 from tilerank.storage.codecs import CODECS, described
 from tilerank.storage.folder import Folder
 from tilerank.storage.grid import grid_shape
+from tilerank.storage.metadata import read_document
 from tilerank.storage.source import matrix_shape, numeric_dtype
 
 FORMAT_VERSION = 1
@@ -107,10 +108,10 @@ class Manifest:
         """The manifest of a store that tilerank wrote, or None for any other folder."""
         table = folder.get(CHECKSUMS)
         try:
-            metadata = json.loads(folder.get(METADATA) or b"")
+            metadata = read_document(folder, METADATA)
             mark = metadata["attributes"]["tilerank"]
             version, kind = mark["format"], mark.get("kind")
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except (ValueError, KeyError, TypeError):
             if table is None:
                 return None
             raise damaged(folder, f"{METADATA} is missing or has lost its tilerank entry") from None

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal, TypedDict
 
-from tilerank.errors import ArgumentError
+from tilerank.errors import ArgumentError, DoesNotFitError, FormatError
 
 Meter = Callable[[str, float, float, str], AbstractContextManager[Callable[[float], None]]]
 """From a name, a total, the part that is done and a unit, to what takes further work."""
 
 _DELIMITERS = {"tab": "\t", r"\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_IN_PYTHON = re.compile(r" In Python, that is an option of tr\.open: .* in place of the path\.")
 
 
 class ReadOptions(TypedDict, total=False):
@@ -26,6 +28,7 @@ class ReadOptions(TypedDict, total=False):
     skip: int | None
     empty_rows: Literal["keep", "skip"] | None
     encoding: str | None
+    decode: bool | None
     shape: Sequence[int] | None
     order: Literal["C", "F"] | None
     offset: int | None
@@ -44,6 +47,7 @@ class Reading:
     skip: int | None = None
     empty_rows: str | None = None
     encoding: str | None = None
+    decode: bool = True
     shape: tuple[int, ...] | None = None
     dtype: Any = None
     order: str | None = None
@@ -98,6 +102,30 @@ class Reading:
         return found
 
 
+def with_advice_to_open(message: str) -> str:
+    """The message for a call that does not itself take the options for reading which it names."""
+    named = re.search(rf"\b(key|{'|'.join(_CHECKS)})=.*\(--", message)
+    if not named or _IN_PYTHON.search(message):
+        return message
+    return (
+        f"{message.rstrip('.')}. In Python, that is an option of tr.open: use tr.open(path, "
+        f"{named[1]}=...) in place of the path."
+    )
+
+
+def without_advice_to_open(message: str) -> str:
+    return _IN_PYTHON.sub("", message)
+
+
+@contextmanager
+def advising_open() -> Iterator[None]:
+    try:
+        yield
+    except (FormatError, ArgumentError, DoesNotFitError) as error:
+        error.args = (with_advice_to_open(str(error)),)
+        raise
+
+
 def listed(names: Sequence[str], most: int = 20) -> str:
     shown = (name[:60] if name.isprintable() else ascii(name[:60]) for name in names[:most])
     return ", ".join(shown) + ", ..." * (len(names) > most) or "none"
@@ -130,6 +158,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "skip": (_is_count, "a number of lines"),
     "empty_rows": (lambda v: v in ("keep", "skip"), "'keep' or 'skip'"),
     "encoding": (_is_encoding, "a name such as 'cp1251'"),
+    "decode": (lambda v: isinstance(v, bool), "True or False"),
     "shape": (lambda v: isinstance(v, tuple) and all(map(_is_count, v)), "(rows, columns)"),
     "order": (lambda v: v in ("C", "F"), "'C' or 'F'"),
     "offset": (_is_count, "a number of bytes"),

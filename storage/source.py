@@ -61,6 +61,8 @@ class Source(ABC):
     """Further inputs, which no output may replace, but which workers need not see."""
     in_memory: bool = False
     """Whether it lives in this process, where other processes cannot read it."""
+    is_hashed: bool = False
+    """Whether its identity covers the content of its files, and not only their times."""
     read_once: bool = False
     """Whether reading is so slow that a product must stage it first."""
     symmetric: bool = False
@@ -89,12 +91,29 @@ class Source(ABC):
         """The names of the rows or columns, if it has any. They are read as they are asked for."""
         return None
 
+    def label_memory(self, axis: int) -> int:
+        """The bytes that reading those holds."""
+        return self.profile.memory
+
+    def absent(self) -> str:
+        """A sentence that counts the chunks that were never stored, if any. It lists the store."""
+        return ""
+
     def resolved(self, stored: Mapping[Source, Source]) -> Source:
         """This source, reading stored matrices in place of the placeholders that stood for them."""
         return stored.get(self, self)
 
+    def for_tasks(self) -> Source:
+        """This source, less anything that need not travel with a stage."""
+        return self
+
     def changed(self) -> InputChangedError:
         return changed(self.name)
+
+    def note_choice(self, container: object, choice: str) -> None:
+        """Say first in the note which member of a container this is."""
+        rest = self.note.removeprefix(f"{self.name}: ")
+        self.note = f"{container}: took {choice}" + f", {rest}" * bool(rest)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self.key == other.key
@@ -107,6 +126,11 @@ def changed(name: object) -> InputChangedError:
     return InputChangedError(
         f"{name} changed after it was opened. Open it again and repeat the call."
     )
+
+
+def absent_chunks(name: str, present: int, total: int, fill: object, noun: str = "chunks") -> str:
+    absent = f"{total - present:,} of {total:,} {noun} absent, and read as the fill value {fill}"
+    return f"{name}: {absent}" if present < total else ""
 
 
 def matrix_shape(shape: tuple[int, ...], name: str) -> Shape:

@@ -14,7 +14,7 @@ from tilerank.pipelines.compression.request import Request, opened_points
 from tilerank.pipelines.compression.setting import Setting
 from tilerank.pipelines.expression import paths
 from tilerank.pipelines.factored.matrix import BLLR
-from tilerank.pipelines.matrix import Matrix, open
+from tilerank.pipelines.matrix import Matrix, open, operand
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.work import Work
 from tilerank.storage.destination import Destination
@@ -53,10 +53,7 @@ def compress(
         raise ArgumentError("Give a goal: tol, rank or ratio (--tol, --rank, --ratio).")
     parsed = Options.parse(**options)
     destination = Destination.of_factors(dest, parsed.storage_options)
-    matrix, points = (
-        open(source, storage_options=parsed.storage_options),
-        opened_points(points, options),
-    )
+    matrix, points = operand(source, parsed), opened_points(points, parsed)
     work = Work(parsed, matrix._expression)
     request = Request.parse(matrix, goal, block, blocks, dtype, points, symmetry, seed)
     inputs = paths(request.matrix) + (

@@ -12,7 +12,7 @@ from tilerank.pipelines.compression.request import Request, opened_points
 from tilerank.pipelines.compression.setting import Setting
 from tilerank.pipelines.compression.survey import Survey
 from tilerank.pipelines.display import markup
-from tilerank.pipelines.matrix import open
+from tilerank.pipelines.matrix import operand
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.work import Work
 from tilerank.storage.bllr.writing import overhead
@@ -80,14 +80,12 @@ def estimate_compression(
 
     The arguments are those of `compress`.
     """
-    goal, matrix = (
-        Goal.parse(tol, rank, ratio),
-        open(source, storage_options=options.get("storage_options")),
-    )
+    goal, parsed = Goal.parse(tol, rank, ratio), Options.parse(**options)
+    matrix = operand(source, parsed)
     request = Request.parse(
-        matrix, goal, block, blocks, dtype, opened_points(points, options), symmetry, seed
+        matrix, goal, block, blocks, dtype, opened_points(points, parsed), symmetry, seed
     )
-    return estimated(request, _TOLERANCES, Options.parse(**options))
+    return estimated(request, _TOLERANCES, parsed)
 
 
 def estimated(request: Request, tolerances: Sequence[float], options: Options) -> Estimate:

@@ -7,13 +7,13 @@ known without another look at the matrix.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from math import frexp, ldexp, prod, sqrt
 from typing import Any
 
 import numpy as np
 
 from tilerank.buffers import Array, DType, Shape, mirrored, real_view, scale
+from tilerank.caching import cached_property
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device
 from tilerank.pipelines.compression.goal import Aim

@@ -17,8 +17,8 @@ from tilerank.pipelines.compression.goal import Aim, Goal
 from tilerank.pipelines.compression.ordering import cluster_order
 from tilerank.pipelines.expression import Expression, Product, digest
 from tilerank.pipelines.kernel_matrix import KernelSource, as_points
-from tilerank.pipelines.matrix import Matrix, open
-from tilerank.pipelines.options import RunOptions
+from tilerank.pipelines.matrix import Matrix, operand
+from tilerank.pipelines.options import Options
 from tilerank.storage.bllr.grid import BlockGrid
 from tilerank.storage.bllr.records import LARGEST_RANK
 from tilerank.storage.bllr.source import FactorSource
@@ -134,9 +134,8 @@ class Request:
         return replace(self, grids=grids)
 
 
-def opened_points(points: Any, options: RunOptions) -> Any:
-    is_path = isinstance(points, str | os.PathLike)
-    return open(points, storage_options=options.get("storage_options")) if is_path else points
+def opened_points(points: Any, options: Options) -> Any:
+    return operand(points, options) if isinstance(points, str | os.PathLike) else points
 
 
 def _grids(shape: Shape, block: Any, blocks: Any) -> tuple[BlockGrid, ...]:

@@ -15,7 +15,7 @@ from tilerank.pipelines.display import drawing
 from tilerank.pipelines.display.reduction import check_room_to_draw, reduced
 from tilerank.pipelines.expression import Product, labels, paths
 from tilerank.pipelines.factored.matrix import BLLR
-from tilerank.pipelines.matrix import Matrix, open
+from tilerank.pipelines.matrix import Matrix, operand
 from tilerank.pipelines.models.report import LayerReport, ModelReport
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.work import Work
@@ -70,7 +70,7 @@ def _subject(source: Any, options: Options) -> tuple[Any, list[Place]]:
     is_path = isinstance(source, str | os.PathLike | Url)
     if is_path and holds_network(place := locate(source, options.storage_options)):
         return NetworkStore(place), [place]
-    matrix = open(source, progress=options.progress, storage_options=options.storage_options)
+    matrix = operand(source, options)
     if not matrix._expression.size:
         raise ShapeError(f"Shape {matrix.shape} has nothing to draw. Give a matrix with entries.")
     return matrix, paths(matrix._expression)

@@ -14,6 +14,7 @@ from tilerank.pipelines.factored.eager import Holder
 from tilerank.pipelines.matrix import Matrix, matmul
 from tilerank.pipelines.options import Options, RunOptions
 from tilerank.pipelines.report import Report
+from tilerank.storage.arrays import unmasked
 from tilerank.storage.bllr.records import Terms
 from tilerank.storage.bllr.source import FactorSource
 from tilerank.storage.source import numeric_dtype
@@ -113,11 +114,14 @@ class BLLR(Matrix):
         dtype, transpose = np.result_type(self.dtype, np.float32), self.T
         Options.parse(**quiet)
 
+        def widened(x: Array) -> Array:
+            return np.asarray(unmasked(x, "the array"), np.result_type(x, dtype))
+
         def forward(x: Array) -> Array:
-            return self.apply(np.asarray(x, np.result_type(x, dtype)), **quiet)
+            return self.apply(widened(x), **quiet)
 
         def adjoint(x: Array) -> Array:
-            return transpose.apply(np.asarray(x, np.result_type(x, dtype)).conj(), **quiet).conj()
+            return transpose.apply(widened(x).conj(), **quiet).conj()
 
         return LinearOperator(self.shape, forward, adjoint, forward, dtype, adjoint)
 

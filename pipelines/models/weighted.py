@@ -10,13 +10,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
 from tilerank.buffers import Array
+from tilerank.caching import cached_property
 from tilerank.cluster.device import Device
 from tilerank.pipelines.compression.svd import Decomposer, Decomposition
 from tilerank.pipelines.models.forms import Form, Layer

@@ -1,11 +1,11 @@
 """Price the tiles, panels and threads of a product on the CPU. Arithmetic only: no I/O."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import prod
 
 import numpy as np
 
+from tilerank.caching import cached_property
 from tilerank.cluster.blas import PACKED_DEPTH
 from tilerank.pipelines import costs
 from tilerank.pipelines.costs import Candidates, Numbers

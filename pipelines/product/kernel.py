@@ -4,11 +4,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from tilerank.buffers import Array, allocate, mirrored, pieces
+from tilerank.caching import cached_property
 from tilerank.cluster.device import Device, Resident
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.casting import cast, does_not_fit

@@ -16,6 +16,7 @@ from tilerank.pipelines.casting import cast, does_not_fit
 from tilerank.pipelines.copying import plan_elementwise
 from tilerank.pipelines.stage import Stage, Target
 from tilerank.storage.images.pixels import Pixels
+from tilerank.storage.read_log import LoggedSource
 from tilerank.storage.source import ReadProfile, Source
 from tilerank.storage.view import View, Window, cover
 from tilerank.units import KiB, MiB
@@ -145,12 +146,16 @@ class _Map:
         self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
     ) -> Array:
         window, source = operands[0], operands[0].base
+        log = source if isinstance(source, LoggedSource) else None
+        source = log.source if log else source
         assert isinstance(source, MapSource)
         values = empty((len(window.rows), len(window.cols)), source.dtype)
         down, across = (
             slice(None, None, -1 if s.step < 0 else 1) for s in (window.rows, window.cols)
         )
         source.fill(window.rows[down], window.cols[across], values[down, across], device)
+        if log:
+            log.record(window.rows[down], window.cols[across], values[down, across])
         return cast(values.T if window.transposed else values, self.dtype)
 
 

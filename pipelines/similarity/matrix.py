@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from tilerank.errors import ArgumentError, DTypeError, ShapeError
 from tilerank.pipelines.expression import Expression, Product, nesting
-from tilerank.pipelines.matrix import Matrix, open
+from tilerank.pipelines.matrix import Matrix, operand
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.similarity.metrics import METRICS, metric_name
 from tilerank.storage.source import numeric_dtype
@@ -26,8 +26,8 @@ def similarity(
     anything that `open` takes, and a vector is one row. `dtype` is float32 for operands of half or
     single precision, and otherwise float64.
     """
-    comparison, x = METRICS[name := metric_name(metric)], _rows(open(X), "X")
-    y = x if Y is None or Y is X else _rows(open(_checked(Y)), "Y")
+    comparison, x = METRICS[name := metric_name(metric)], _rows(operand(X), "X")
+    y = x if Y is None or Y is X else _rows(operand(_checked(Y)), "Y")
     if x.shape[1] != y.shape[1]:
         raise ShapeError(
             f"The rows of X have {count(x.shape[1], 'value')}, and those of Y {y.shape[1]:,}. "
@@ -49,7 +49,7 @@ def similarity(
 def opened_similarity(X: Any, Y: Any, metric: str, options: Options) -> tuple[Expression, str]:
     """With the metric's name, for a call that has options of its own for the paths."""
     name = metric_name(metric)
-    opened = partial(open, progress=options.progress, storage_options=options.storage_options)
+    opened = partial(operand, options=options)
     return similarity(
         opened(X), None if Y is None or Y is X else opened(_checked(Y)), name
     )._expression, name

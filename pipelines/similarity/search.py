@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilerank.buffers import Array
+from tilerank.caching import cached_property
 from tilerank.cluster.budget import Resources
 from tilerank.pipelines.copying import plan_copy
 from tilerank.pipelines.costs import NoRoomError
-from tilerank.pipelines.expression import Expression, Product, digest, labels, paths
+from tilerank.pipelines.expression import Expression, Product, digest, labels, labels_memory, paths
 from tilerank.pipelines.fitting import fit
 from tilerank.pipelines.options import Options
 from tilerank.pipelines.planner import Planner
@@ -134,16 +135,16 @@ class Search(ABC):
         def attempt(fresh: Planner) -> tuple[Planner, Scheme]:
             planner, scheme = self._cheapest(fresh)
             trial = replace(planner, stages=[*planner.stages, scheme.first])
+            held = max(labels_memory(self.scores, axis) for axis in (0, 1)) if form else 0
             if form == "zarr":
                 self._copies(scheme.largest, trial)
-                return planner, scheme
-            held = scheme.largest.memory
+            else:
+                held = max(held, scheme.largest.memory)
             if form == "text":
                 named = (self.scores.shape[a] for a in (0, 1) if labels(self.scores, a) is not None)
                 held += _TEXT_MEMORY + 9 * sum(named)
-            if held > (here := trial.free(on_driver=True)).budget:
-                raise NoRoomError
-            planner.peak = max(planner.peak, here.baseline + here.kept + held)
+            trial.reserve(held)
+            planner.peak = trial.peak
             return planner, scheme
 
         resources = self.work.resources(destination.path if destination else None, computes=True)

@@ -1,11 +1,11 @@
 """A store of factors as a matrix: windows of the approximation, in the user's order."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from tilerank.buffers import Array, scale
+from tilerank.caching import cached_property
 from tilerank.errors import DoesNotFitError
 from tilerank.storage.bllr.records import Terms, parts
 from tilerank.storage.bllr.store import Block, FactorStore

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from tilerank.buffers import Array, DType, allocate
+from tilerank.caching import cached_property
 from tilerank.errors import DamagedError
 from tilerank.storage.bllr import records
 from tilerank.storage.bllr.header import FACTORS, INDEX, ORDERS, Header

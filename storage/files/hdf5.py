@@ -1,5 +1,6 @@
 """HDF5 datasets, MATLAB 7.3's among them, read in place."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
@@ -10,51 +11,68 @@ import h5py
 import numpy as np
 
 from tilerank.buffers import Array, copy_into, kept_by_malloc
-from tilerank.errors import DamagedError, FormatError, TilerankError
+from tilerank.errors import DamagedError, FormatError, StorageError, TilerankError
+from tilerank.storage import cf
 from tilerank.storage.failures import storage_errors
+from tilerank.storage.files.hdf5_members import NUMERIC, Members, text_attribute
 from tilerank.storage.files.source import FileSource, RawSource
 from tilerank.storage.files.stream import Stream, buffered
-from tilerank.storage.opened import Opened, chosen, oriented
+from tilerank.storage.grid import grid_shape
+from tilerank.storage.members import chosen
+from tilerank.storage.opened import Opened, oriented
 from tilerank.storage.paths import Place
 from tilerank.storage.raw import RawLayout
+from tilerank.storage.reading import Reading
 from tilerank.storage.remote.url import Url
-from tilerank.storage.source import ReadProfile, matrix_shape, numeric_dtype
+from tilerank.storage.source import ReadProfile, Source, absent_chunks, matrix_shape, numeric_dtype
 from tilerank.storage.view import View, cover
 from tilerank.units import MiB, format_shape
 
 _BATCH_BYTES, _BATCH_CHUNKS = 4 * MiB, 256
 """Of one read. The library keeps kilobytes for each chunk that a read touches."""
-_NUMERIC = {
-    "double",
-    "single",
-    "logical",
-    *(f"{u}int{8 << n}" for u in ("", "u") for n in range(4)),
-}
+_WAYS_TO_OPEN: list[dict[str, Any]] = [
+    *({"locking": way} for way in (False, None, True, "best-effort")),
+    {"swmr": True},
+]
+"""The library opens a file that this process has open already only in the same way."""
 
 
-def open_hdf5(path: Place, key: str | None) -> Opened:
+def open_hdf5(path: Place, reading: Reading) -> Opened:
+    key = reading.key
     with _opened(path) as file:
-        if key is not None and isinstance(file.get(key, getlink=True), h5py.ExternalLink):
-            raise FormatError(f"{path}/{key} is a link to another file. Open that one.")
-        shapes = {} if key and isinstance(file.get(key), h5py.Dataset) else _datasets(file)
-        name = chosen(f"{path} is an HDF5 file", shapes, key) if shapes or not key else key
-        dataset = file.get(name)
-        if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
+        name, members = key or "", None
+        is_here = key and not isinstance(file.get(key, getlink=True), h5py.ExternalLink)
+        if not (is_here and isinstance(file.get(key), h5py.Dataset)):
+            members, is_anndata = Members(file), text_attribute(file, "encoding-type") == "anndata"
+            asked, usual = members.frames.get(name.strip("/"), key), "X" if is_anndata else None
+            name = chosen(path, "an HDF5 file", members.shapes, asked, members.unreadable, usual)
+        dataset = file[name]
+        if dataset.shape is None:
             raise FormatError(f"{path} has no numeric dataset {name}. Check the file.")
-        matlab = _matlab_class(dataset)
+        matlab = text_attribute(dataset, "MATLAB_class")
         _check(dataset, file, f"{path}/{name}", matlab)
-        column_major, offset = bool(matlab) and dataset.ndim == 2, dataset.id.get_offset()
-        is_raw = dataset.dtype.kind in "iufc" and matlab != "logical" and dataset.size
-        is_raw = is_raw and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
-        if is_raw and offset is not None and dataset.id.get_storage_size():
-            raw = RawLayout.of(path / name, dataset.shape, dataset.dtype, offset)
-            source: FileSource = RawSource(Stream(path), raw, f"{path}/{name}")
-        else:
-            source = _Dataset(path, name, dataset, matlab == "logical")
-        source.note = f"{path}: took the dataset {name}" * (len(shapes) > 1 and key is None)
-        return Opened(
-            oriented(source, column_major), dataset.ndim, "MATLAB 7.3" if matlab else "HDF5"
-        )
+        source = _stored(path, name, dataset, matlab == "logical")
+        if reading.decode:
+            attributes = {n: dataset.attrs[n] for n in cf.ATTRIBUTES if n in dataset.attrs}
+            is_netcdf = "_NCProperties" in file.attrs or "DIMENSION_LIST" in dataset.attrs
+            source = cf.decoded(source, attributes, is_netcdf)
+        source.omits = bool(members and name in members.partial)
+        if source.omits:
+            source.note_choice(path, f"{name}, and left out the frame's columns of other types")
+        elif members and key is None and len(members.shapes) + len(members.unreadable) > 1:
+            source.note_choice(path, f"the dataset {name}")
+        window = oriented(source, bool(matlab) and dataset.ndim == 2)
+        return Opened(window, dataset.ndim, "MATLAB 7.3" if matlab else "HDF5")
+
+
+def _stored(path: Place, name: str, dataset: Any, is_logical: bool) -> Source:
+    is_raw = dataset.dtype.kind in "iufc" and not is_logical and dataset.size
+    is_raw = is_raw and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+    offset = dataset.id.get_offset()
+    if is_raw and offset is not None and dataset.id.get_storage_size():
+        raw = RawLayout.of(path / name, dataset.shape, dataset.dtype, offset)
+        return RawSource(Stream(path), raw, f"{path}/{name}")
+    return _Dataset(path, name, dataset, is_logical)
 
 
 class _Dataset(FileSource):
@@ -97,6 +115,15 @@ class _Dataset(FileSource):
                 else:
                     copy_into(target, values)
 
+    def absent(self) -> str:
+        with _opened(self.paths[0]) as file:
+            dataset = file[self.details]
+            present, total = int(dataset.id.get_storage_size() > 0), min(1, dataset.size)
+            if dataset.chunks:
+                present = dataset.id.get_num_chunks()
+                total = prod(grid_shape(self.shape, self.profile.grain))
+            return absent_chunks(self.name, present, total, dataset.fillvalue)
+
 
 @contextmanager
 def _opened(path: Place) -> Iterator[Any]:
@@ -107,7 +134,7 @@ def _opened(path: Place) -> Iterator[Any]:
             with storage_errors(f"read {path}"):
                 stored = stack.enter_context(buffered(path))
             target = stored if isinstance(path, Url) else path
-            yield stack.enter_context(h5py.File(target, "r", rdcc_nbytes=0, locking=False))
+            yield stack.enter_context(_open_file(target, path))
     except (TilerankError, MemoryError):
         raise
     except Exception as error:  # The library raises every kind.
@@ -117,37 +144,26 @@ def _opened(path: Place) -> Iterator[Any]:
         ) from None
 
 
-def _datasets(file: Any) -> dict[str, tuple[int, ...]]:
-    """Those that hold numbers, but no part of a MATLAB cell or sparse matrix."""
-    found = {}
-
-    def note(name: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset) and item.shape and not name.startswith("#"):
-            is_numeric = item.dtype.kind in "biufc" or item.dtype.names == ("real", "imag")
-            is_sparse = "MATLAB_sparse" in item.parent.attrs
-            if is_numeric and not is_sparse and (_matlab_class(item) or "double") in _NUMERIC:
-                found[name] = item.shape
-
-    file.visititems(note)
-    return found
-
-
-def _matlab_class(dataset: Any) -> str:
-    found = dataset.attrs.get("MATLAB_class", "")
-    return found.decode(errors="replace") if isinstance(found, bytes) else str(found)
+def _open_file(target: Any, path: Place) -> Any:
+    for way in _WAYS_TO_OPEN:
+        try:
+            file = h5py.File(target, "r", rdcc_nbytes=0, **way)
+            break
+        except OSError as error:
+            if way is _WAYS_TO_OPEN[-1] or not re.search("don't match|not the same", str(error)):
+                raise
+    if file.mode != "r":  # The library shares its handle, and has not flushed what was written.
+        file.close()
+        raise StorageError(f"{path} is open for writing in this process. Close it first.")
+    return file
 
 
 def _check(dataset: Any, file: Any, name: str, matlab: str) -> None:
     """Refuse what would read as numbers, but not the ones that were meant."""
-    attributes = dataset.attrs
     if dataset.file != file or dataset.is_virtual or dataset.external:
         problem = "keeps its values in other files. Open those, or copy it with h5repack"
-    elif matlab and (matlab not in _NUMERIC or attributes.get("MATLAB_empty", 0)):
+    elif matlab and (matlab not in NUMERIC or dataset.attrs.get("MATLAB_empty", 0)):
         problem = "is empty, or is not a numeric MATLAB array. Choose another"
-    elif np.any(attributes.get("scale_factor", 1) != 1) or np.any(attributes.get("add_offset", 0)):
-        problem = (
-            "is packed with scale_factor or add_offset. Open it with xarray, and pass its data"
-        )
     else:
         return
     raise FormatError(f"{name} {problem}.")

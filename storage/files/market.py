@@ -126,8 +126,10 @@ class _Market(FileSource):
         return -values
 
     def overflow(self) -> DoesNotFitError:
+        remedy = "Change its field to real" if self.dtype.kind in "iu" else "Rescale the matrix"
         return DoesNotFitError(
-            f"An entry of {self.name} does not fit {self.dtype}. Change its field to real."
+            f"An entry of {self.name}, or a sum of repeated ones, does not fit {self.dtype}. "
+            f"{remedy}."
         )
 
 
@@ -152,8 +154,11 @@ class _Coordinate(_Market):
             ):
                 self._add_exactly(out, place, values)
             else:
-                with np.errstate(all="ignore"):
-                    np.add.at(out, place, values)
+                try:
+                    with np.errstate(all="ignore", over="raise"):
+                        np.add.at(out, place, values)
+                except FloatingPointError:
+                    raise self.overflow() from None
 
     def _is_full(self, out: Array, place: tuple[Array, Array]) -> bool:
         return out.dtype.kind in "iu" and np.abs(out[place], dtype=float).max() >= 2**62

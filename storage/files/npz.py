@@ -8,7 +8,8 @@ from tilerank.errors import FormatError
 from tilerank.storage.files import npy
 from tilerank.storage.files.source import RawSource
 from tilerank.storage.files.stream import Stream, buffered
-from tilerank.storage.opened import Opened, chosen, oriented
+from tilerank.storage.members import Unreadable, chosen
+from tilerank.storage.opened import Opened, oriented
 from tilerank.storage.paths import Place
 from tilerank.storage.raw import RawLayout
 from tilerank.units import MiB, format_size
@@ -24,6 +25,12 @@ _OTHERS = {
     "zarr.json": "is a zipped Zarr store. Extract it",
     ".zarray": "is a zipped Zarr store. Extract it",
 }
+_FILE = "a file beside NumPy's arrays, and may be the matrix. Extract it"
+_RECORDS = "a table of records. Load it into a pandas.DataFrame, and save that with to_parquet"
+_PICKLE = (
+    "a pickle, which could run any code, and may be a sparse matrix. If you trust it, load it and "
+    "save it with np.save or scipy.io.mmwrite"
+)
 
 
 def members(path: Place) -> dict[str, zipfile.ZipInfo]:
@@ -43,9 +50,15 @@ def member_stream(path: Place, name: str) -> Stream:
 def open_npz(path: Place, entries: dict[str, zipfile.ZipInfo], key: str | None) -> Opened:
     names = [name.removesuffix(".npy") for name in entries if name.endswith(".npy")]
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names, (2, 2))
-    if key is None and 1 < len(names) <= _MOST_PROBED:
-        shapes = {name: npy.read_header(member_stream(path, f"{name}.npy"))[0] for name in names}
-    name = chosen(f"{path} is a .npz archive", shapes, key and key.removesuffix(".npy"))
+    others = {name: _FILE for name in entries if not name.endswith(".npy")}
+    key = key and key.removesuffix(".npy")
+    for name in names if key not in shapes and 1 < len(entries) <= _MOST_PROBED else ():
+        shapes[name], _, dtype, _ = npy.read_header(member_stream(path, f"{name}.npy"))
+        if dtype.kind in "OV":
+            others[name], _ = _PICKLE if dtype.hasobject else _RECORDS, shapes.pop(name)
+    sizes = {n: (entries.get(n) or entries[f"{n}.npy"]).file_size // 8 for n in others}
+    unreadable = {name: Unreadable(others[name], sizes[name]) for name in others}
+    name = chosen(path, "a .npz archive", shapes, key, unreadable)
     stream, info = member_stream(path, f"{name}.npy"), entries[f"{name}.npy"]
     raw, ndim, column_major = npy.layout(stream)
     if info.file_size < raw.end:
@@ -58,7 +71,8 @@ def open_npz(path: Place, entries: dict[str, zipfile.ZipInfo], key: str | None) 
         raise FormatError(
             f"{stream} ({format_size(info.file_size)}) is not compressed as NumPy does. Extract it."
         )
-    source.note = f"{path}: took the array {name}" * (key is None and len(names) > 1)
+    if key is None and len(entries) > 1:
+        source.note_choice(path, f"the array {name}")
     return Opened(oriented(source, column_major), ndim, "NumPy .npz")
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -15,50 +16,56 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tilerank.buffers import Array, DType
+from tilerank.caching import cached_property
 from tilerank.errors import ArgumentError, DamagedError, FormatError, TilerankError
 from tilerank.storage.failures import storage_errors
 from tilerank.storage.files.cursor import Cursor
+from tilerank.storage.files.parquet_footer import pages, read_footer
 from tilerank.storage.files.source import ARROW_BYTES, FileSource
 from tilerank.storage.files.stream import Stream, buffered
 from tilerank.storage.grid import as_slice
-from tilerank.storage.opened import Opened, chosen, oriented
+from tilerank.storage.members import chosen
+from tilerank.storage.opened import Opened, oriented
 from tilerank.storage.paths import Place
 from tilerank.storage.reading import Reading, listed
 from tilerank.storage.remote.url import Url
 from tilerank.storage.source import ReadProfile
-from tilerank.units import KiB, MiB, count, format_size
+from tilerank.units import KiB, MiB, count
 
-LARGEST_FOOTER = 64 * MiB
 _BATCH = 128 * KiB
 """Values that are decoded at once."""
+_LABELS = 2 * MiB
+"""Bytes of row names that are decoded at once."""
 _SMALL_PAGES = re.compile("parquet-(cpp|mr|rs)")
 """Writers that end a page near 1 MiB. Others may make one of a whole column."""
 
 
 def open_parquet(path: Place, reading: Reading) -> Opened:
     file = _File(path)
-    fields = {field.name: _stored(field.type) for field in file.schema}
-    if len(fields) < len(file.schema):
+    fields = {name: _stored(kind) for name, kind in file.footer.types.items()}
+    if file.footer.is_ambiguous:
         raise FormatError(f"{path} has two columns of one name. Rename one.")
     names, index = list(fields), _index(file, fields, reading)
     positions = reading.positions(names, len(names), str(path))
-    levels = file.pandas.get("index_columns", ()) if reading.index is None else ()
+    levels = file.footer.pandas_index if reading.index is None else ()
     asked = [name for name in names if name != index and name not in levels]
     asked = asked if positions is None else [names[position] for position in positions]
     lists = [n for n in asked if _is_list(fields[n]) and _dtype(fields[n].value_type) is not None]
     if reading.key or (lists and (positions is None or len(asked) == 1)):
-        about = f"{path} is a Parquet file with columns of lists"
-        used = [chosen(about, dict.fromkeys(lists, (2, 2)), reading.key)]
+        kind = "a Parquet file with columns of lists"
+        used = [chosen(path, kind, dict.fromkeys(lists, (2, 2)), reading.key)]
         source: _Table = _Lists(file, used, index)
     else:
         used = [name for name in asked if _dtype(fields[name]) is not None]
         if not used or (positions is not None and used != asked):
+            others = [name for name in asked if _dtype(fields[name]) is None]
             raise FormatError(
-                f"{path} has no plain numbers in {listed([n for n in asked if n not in used])}. "
+                f"{path} has no plain numbers in {listed(others)}. "
                 "Choose numeric columns, or one of lists, with columns= (--columns)."
             )
         source = _Columns(file, used, index)
-    others = [name for name in names if name not in {*used, index}] if positions is None else []
+    taken = {*used, index}
+    others = [name for name in names if name not in taken] if positions is None else []
     found = [f"lists in {used[0]}" if source.sequential else count(len(used), "numeric column")]
     found += [f"row names in {index}"] * bool(index) + [f"left out {listed(others, 5)}"] * bool(
         others
@@ -69,32 +76,20 @@ def open_parquet(path: Place, reading: Reading) -> Opened:
 
 class _File:
     def __init__(self, path: Place) -> None:
-        self.path, self.metadata, stream = path, None, Stream(path)
-        stream.read_into(tail := np.zeros(8, np.uint8), max(0, stream.stored_size() - 8))
-        self.footer = int(tail[:4].view("<u4")[0])
-        if tail[4:].tobytes() == b"PAR1" and self.footer > LARGEST_FOOTER:
-            raise FormatError(
-                f"{path} has a footer of {format_size(self.footer)}, past the limit of "
-                f"{format_size(LARGEST_FOOTER)}. Write it with larger row groups, or as lists."
-            )
-        with self.opened() as file:
-            self.metadata, self.schema = file.metadata, file.schema_arrow
-            self.groups = [file.metadata.row_group(k).num_rows for k in range(file.num_row_groups)]
-            self.marks = list(accumulate(self.groups, initial=0))
-            self.pandas = self.schema.pandas_metadata or {}
-            if min(self.groups, default=0) < 0 or self.marks[-1] != file.metadata.num_rows:
-                raise ValueError("its row groups do not add up")
+        self.path = path
+        with self.opened() as reader:
+            self.footer = read_footer(Stream(path), reader.stored)
+        self.groups = self.footer.groups
+        self.marks = list(accumulate(self.groups, initial=0))
 
     @contextmanager
-    def opened(self) -> Iterator[Any]:
+    def opened(self) -> Iterator[_Reader]:
         with storage_errors(f"read {self.path}"):
-            stored = (
-                buffered(self.path) if isinstance(self.path, Url) else pa.OSFile(str(self.path))
-            )
+            is_remote = isinstance(self.path, Url)
+            stored = buffered(self.path) if is_remote else pa.OSFile(os.fsencode(str(self.path)))
         try:
             with stored:
-                options = {"buffer_size": MiB, "page_checksum_verification": True}
-                yield pq.ParquetFile(stored, metadata=self.metadata, pre_buffer=False, **options)
+                yield _Reader(self, stored)
         except (TilerankError, MemoryError):
             raise
         except (OSError, ValueError, pa.ArrowException) as error:
@@ -103,21 +98,33 @@ class _File:
                 "write it again."
             ) from None
 
-    def batches(self, file: Any, name: str, group: int, size: int) -> Iterator[Any]:
-        left = self.groups[group]
-        for batch in file.iter_batches(size, [group], [name], use_threads=False):
+
+class _Reader:
+    """An open file. It keeps the part of the footer that it has used last."""
+
+    def __init__(self, file: _File, stored: Any) -> None:
+        self.file, self.stored = file, stored
+        self.last: tuple[object, Any] = None, None
+
+    def batches(self, name: str, group: int, size: int, as_codes: bool = False) -> Iterator[Any]:
+        """`as_codes` leaves text as a dictionary and indices into it."""
+        (part, number), left = self.file.footer.locate(name, group), self.file.groups[group]
+        if self.last[0] != (part, as_codes):
+            options = {"buffer_size": MiB, "page_checksum_verification": True, "pre_buffer": False}
+            metadata, codes = self.file.footer.part(*part), [name] if as_codes else None
+            arrow = pq.ParquetFile(self.stored, metadata=metadata, read_dictionary=codes, **options)
+            self.last = (part, as_codes), arrow
+        for batch in self.last[1].iter_batches(size, [number], [name], use_threads=False):
             left -= len(batch)
             yield getattr(column := batch.column(name), "storage", column)
         if left:
             raise ValueError(f"the column {name} has another number of rows than its row group")
 
-    def chunks(self, names: list[str]) -> Iterator[Any]:
-        """The metadata of those columns, in every row group."""
-        metadata: Any = self.metadata
-        leaves = (metadata.schema.column(k).path for k in range(metadata.num_columns))
-        wanted = set(names)
-        found = [k for k, leaf in enumerate(leaves) if {leaf, leaf.rsplit(".", 2)[0]} & wanted]
-        return (metadata.row_group(g).column(k) for g in range(len(self.groups)) for k in found)
+    def longest_repeated(self, name: str, group: int) -> int:
+        """The length of the longest text in a column's dictionary."""
+        first = next(self.batches(name, group, 1, as_codes=True), None)
+        texts = getattr(first, "dictionary", None)
+        return 0 if texts is None else pc.max(pc.binary_length(texts)).as_py() or 0
 
 
 class _Table(FileSource):
@@ -126,22 +133,49 @@ class _Table(FileSource):
         self.file, self.names, self.index, self.details = file, names, index, (*names, index)
         self.dtype, page, has_nulls = np.result_type(*set(map(_dtype, types))), 0, False
         with file.opened():
-            for chunk in file.chunks(names):
+            for chunk in file.footer.chunks(names):
                 page = max(page, chunk.total_uncompressed_size)
                 if self.dtype.kind in "biu" and (facts := chunk.statistics):
                     has_nulls = has_nulls or bool(facts.null_count)
-            small = _SMALL_PAGES.match(file.metadata.created_by or "")  # type: ignore[union-attr]
+        small = _SMALL_PAGES.match(file.footer.created_by)
         self.dtype = np.dtype("f8") if has_nulls else self.dtype
         self.overhead = 3 * min(page, 4 * MiB if small else 128 * MiB) + 40 * MiB
         self.unit = f"a page of {self.name}"
 
     def row_labels(self) -> Iterator[str]:
-        with self.file.opened() as file:
+        """A few kilobytes may expand to gigabytes, by compression or because a name repeats."""
+        name, usual = self.index or "", self._label_sizes[0]
+        is_text = re.search("string|binary", str(self.file.footer.types[name]))
+        with self.file.opened() as reader:
             for group in range(len(self.file.groups)):
-                for batch in self.file.batches(file, self.index or "", group, 4 * KiB):
+                longest = max(usual, reader.longest_repeated(name, group) if is_text else 0)
+                for batch in reader.batches(name, group, max(1, min(4 * KiB, _LABELS // longest))):
                     is_plain = not (pa.types.is_nested(batch.type) or "binary" in str(batch.type))
                     for word in (_cast(batch, pa.string()) if is_plain else batch).to_pylist():
                         yield word.hex() if isinstance(word, bytes) else str(word or "")
+        pa.default_memory_pool().release_unused()
+
+    def label_memory(self, axis: int) -> int:
+        """Pages, and a batch in Arrow and in Python. JSON may take six times a label's length."""
+        longest, page = self._label_sizes if axis == (not self.sequential) else (0, 0)
+        return 5 * page + 8 * _LABELS + 16 * longest
+
+    @cached_property
+    def _label_sizes(self) -> tuple[int, int]:
+        """The mean length of a row's name in the page where that is most, and the largest page."""
+        longest, page = 1, 0
+        with self.file.opened():
+            for chunk in self.file.footer.chunks([self.index or ""]):
+                sizes = [(chunk.total_uncompressed_size, chunk.num_values)]
+                is_delta = "DELTA_BYTE_ARRAY" in chunk.encodings  # A name may repeat the last.
+                for size, n in (
+                    pages(Stream(self.file.path), chunk) if sizes[0][0] > _LABELS else sizes
+                ):
+                    longest, page = (
+                        max(longest, size // (1 if is_delta else n or 1)),
+                        max(page, size),
+                    )
+        return longest, page
 
     def numbers(self, values: Any, name: str) -> Array:
         """Not by `to_numpy`, which imports pandas."""
@@ -174,8 +208,7 @@ class _Columns(_Table):
     """The transpose: each of its rows is a column of the file, and is read alone."""
 
     def __init__(self, file: _File, names: list[str], index: str | None) -> None:
-        types = {field.name: field.type for field in file.schema}
-        super().__init__(file, names, index, [types[name] for name in names])
+        super().__init__(file, names, index, [file.footer.types[name] for name in names])
         self.shape, grain = (len(names), file.marks[-1]), (1, max([1, *file.groups]))
         self.profile = ReadProfile(
             *(grain, grain, 0, self.overhead, self.overhead),
@@ -189,16 +222,16 @@ class _Columns(_Table):
         return iter(self.names) if axis == 0 else self.row_labels() if self.index else None
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        with self.file.opened() as file:
+        marks = self.file.marks
+        with self.file.opened() as reader:
             self.identity()
-            for row, line in zip(rows, out, strict=True):
-                cursor = Cursor(partial(self._column, file, self.names[row]), self.file.marks)
-                cursor.visit(cols[0], cols[-1] + 1, partial(_place, line, cols))
-
-    def _column(self, file: Any, name: str, first: int) -> Iterator[Array]:
-        for group in range(first, len(self.file.groups)):
-            batches = self.file.batches(file, name, group, _BATCH)
-            yield from (self.numbers(batch, name) for batch in batches)
+            for group in range(bisect_right(marks, cols[0]) - 1, bisect_right(marks, cols[-1])):
+                for row, line in zip(rows, out, strict=True):
+                    position = marks[group]
+                    for batch in reader.batches(self.names[row], group, _BATCH):
+                        _place(line, cols, position, self.numbers(batch, self.names[row]))
+                        if (position := position + len(batch)) > cols[-1]:
+                            break
 
 
 class _Lists(_Table):
@@ -207,10 +240,10 @@ class _Lists(_Table):
     sequential = read_once = True
 
     def __init__(self, file: _File, names: list[str], index: str | None) -> None:
-        super().__init__(file, names, index, [_stored(file.schema.field(names[0]).type).value_type])
-        with file.opened() as opened:
+        super().__init__(file, names, index, [_stored(file.footer.types[names[0]]).value_type])
+        with file.opened() as reader:
             groups = (k for k, rows in enumerate(file.groups) if rows)
-            first = next((b for k in groups for b in file.batches(opened, names[0], k, 1)), None)
+            first = next((b for k in groups for b in reader.batches(names[0], k, 1)), None)
         width = 0 if first is None else len(first.flatten())
         if file.marks[-1] and not width:
             raise FormatError(f"Row 1 of {self.name} has no values in {names[0]}. Remove that row.")
@@ -235,9 +268,9 @@ class _Lists(_Table):
 
     def _rows(self, first: int) -> Iterator[Array]:
         (name,), width, row = self.names, self.shape[1], self.file.marks[first]
-        with self.file.opened() as file:
+        with self.file.opened() as reader:
             for group in range(first, len(self.file.groups)):
-                for batch in self.file.batches(file, name, group, max(1, _BATCH // width)):
+                for batch in reader.batches(name, group, max(1, _BATCH // width)):
                     lengths = pc.list_value_length(batch).to_pylist()
                     if wrong := [(k, n or 0) for k, n in enumerate(lengths) if n != width]:
                         raise FormatError(
@@ -251,8 +284,9 @@ class _Lists(_Table):
 
 def _place(out: Array, wanted: range, position: int, values: Array) -> None:
     """Of the values that begin at that position, those that are wanted."""
-    first = -((wanted.start - position) // wanted.step)
+    first = max(0, -((wanted.start - position) // wanted.step))
     values = values[wanted.start + first * wanted.step - position :: wanted.step]
+    values = values[: len(out[first:])]
     out[first : first + len(values)] = values
 
 
@@ -264,7 +298,7 @@ def _index(file: _File, fields: dict[str, Any], reading: Reading) -> str | None:
         )
     if reading.index is not None:
         return next(iter(fields), None) if reading.index is True else reading.index or None
-    found = [n for n in file.pandas.get("index_columns", ()) if isinstance(n, str) and n in fields]
+    found = [n for n in file.footer.pandas_index if isinstance(n, str) and n in fields]
     found += [name for name, kind in fields.items() if name.lower() == "id" and not _is_list(kind)]
     found += [name for name, kind in fields.items() if re.search("^[a-z_]*string", str(kind))]
     return found[0] if found and len(fields) > 1 else None

@@ -4,25 +4,17 @@ import re
 from dataclasses import replace
 
 from tilerank.errors import ArgumentError, FormatError
-from tilerank.storage.files import npy, npz, safetensors
+from tilerank.storage.files import npy, npz, safetensors, vecs
 from tilerank.storage.files.binary import open_binary
 from tilerank.storage.files.stream import Stream
-from tilerank.storage.opened import Opened, chosen
+from tilerank.storage.files.unsupported import refuse_known_format, unknown_binary
+from tilerank.storage.members import chosen
+from tilerank.storage.opened import Opened
 from tilerank.storage.paths import Place
 from tilerank.storage.reading import Reading
 from tilerank.storage.view import View
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
-_UNSUPPORTED = {
-    rb"MATLAB 5\.0": "is in MATLAB's older format. Save it with -v7.3, or use scipy.io.loadmat",
-    rb"\xd0\xcf\x11\xe0": "is an Excel workbook. Save the sheet as CSV",
-    rb"CDF[\x01\x02\x05]": "is netCDF 3. Convert it with nccopy -k nc4",
-    rb"\x80[\x02-\x05]": "is a pickle, which could run any code. Save the matrix as .npy",
-    rb"ARROW1\0": "is an Arrow or Feather file. Save it as Parquet",
-    rb".{257}ustar": "is a tar archive. Extract it",
-    rb"version https://git-lfs": "is a pointer of Git LFS. Fetch the file with git lfs pull",
-    rb"\d+ \d+\n\S+ [^\n]*[\0-\x08]": "is word2vec's binary format. Save it with binary=False",
-}
 _WIDE = {
     rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
     rb"\xff\xfe|\xfe\xff": "utf-16",
@@ -40,12 +32,12 @@ def open_file(path: Place, reading: Reading) -> Opened:
         members = npz.members(path)
         if any(name.endswith(".npy") for name in members):
             return npz.open_npz(path, members, reading.key)
-        name = chosen(f"{path} is a zip archive", dict.fromkeys(members, (2, 2)), reading.key)
+        name = chosen(path, "a zip archive", dict.fromkeys(members, (2, 2)), reading.key)
         return _open_stream(npz.member_stream(path, name), replace(reading, key=None))
     if _is_hdf5(head):
         from tilerank.storage.files.hdf5 import open_hdf5
 
-        return open_hdf5(path, reading.key)
+        return open_hdf5(path, reading)
     if _is_parquet(head):
         from tilerank.storage.files.parquet import open_parquet
 
@@ -70,18 +62,17 @@ def _open_stream(stream: Stream, reading: Reading) -> Opened:
         raise FormatError(
             f"{stream} is read by offset, which compression forbids. Unpack it first."
         )
-    for pattern, advice in _UNSUPPORTED.items():
-        if re.match(pattern, head, re.S):
-            raise FormatError(f"{stream} {advice}.")
+    if b"\0" in head[:4] and re.search(r"\.[fib]vecs(\.\w+)?$", str(stream), re.I):
+        return vecs.open_vecs(stream)
+    refuse_known_format(stream, head)
     wide = (name for pattern, name in _WIDE.items() if re.match(pattern, head, re.S))
     if encoding := reading.encoding or next(wide, None):
         stream = Stream(stream.path, stream.member, stream.compression, encoding, stream.memory)
         head = stream.head()
     if b"\0" in head:
-        raise FormatError(
-            f"{stream} is in an unknown binary format. If it is raw values, give shape= and dtype= "
-            "(--shape, --dtype); otherwise save it as Zarr, .npy, HDF5, Parquet or text."
-        )
+        if vecs.seems_vecs(stream):
+            return vecs.open_vecs(stream)
+        raise unknown_binary(stream, head)
     if re.match(rb"(\xef\xbb\xbf)?\s*%%?MatrixMarket", head, re.I):
         from tilerank.storage.files.market import open_market
 

@@ -12,7 +12,8 @@ from tilerank.buffers import Array, carve, pieces
 from tilerank.errors import DTypeError, FormatError, NotFoundError
 from tilerank.storage.files.source import RawSource
 from tilerank.storage.files.stream import Stream
-from tilerank.storage.opened import Opened, chosen
+from tilerank.storage.members import chosen
+from tilerank.storage.opened import Opened
 from tilerank.storage.paths import Place, folder_at
 from tilerank.storage.raw import RawLayout
 from tilerank.storage.view import View
@@ -46,7 +47,7 @@ def open_index(path: Place, key: str | None) -> Opened:
     shards = _json(stream, 0, stream.stored_size()).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise _invalid(path, "it has no weight_map of tensors and files")
-    key = chosen(f"{path} is a sharded checkpoint", dict.fromkeys(shards, (2, 2)), key)
+    key = chosen(path, "a sharded checkpoint", dict.fromkeys(shards, (2, 2)), key)
     if not re.fullmatch(r"[^/\0]{1,240}\.safetensors", shards[key]):
         raise _invalid(path, f"{shards[key][:80]!r} is not a safetensors file beside it")
     if not (shard := path.parents[0] / shards[key]).is_file():
@@ -60,7 +61,7 @@ def open_safetensors(path: Place, key: str | None) -> Opened:
     tensors = {name: t for name, t in _json(stream, 8, length).items() if name != "__metadata__"}
     try:
         shapes = {name: tuple(map(_count, tensor["shape"])) for name, tensor in tensors.items()}
-        name = chosen(f"{path} is a safetensors file", shapes, key)
+        name = chosen(path, "a safetensors file", shapes, key)
         kind, (start, end) = str(tensors[name]["dtype"]), map(_count, tensors[name]["data_offsets"])
     except (KeyError, TypeError, ValueError) as error:
         if isinstance(error, FormatError):
@@ -75,7 +76,8 @@ def open_safetensors(path: Place, key: str | None) -> Opened:
         raise _invalid(path, f"the offsets of {name} do not match its shape")
     raw = RawLayout.of(path / name, shape, dtype, 8 + length + start)
     source = (_BFloat16 if kind == "BF16" else RawSource)(stream, raw, f"{path}/{name}")
-    source.note = f"{path}: took the tensor {name}" * (key is None and len(tensors) > 1)
+    if key is None and len(tensors) > 1:
+        source.note_choice(path, f"the tensor {name}")
     return Opened(View.of(source), len(shape), "safetensors" + ", bfloat16" * (kind == "BF16"))
 
 

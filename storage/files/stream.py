@@ -11,12 +11,13 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tilerank.buffers import Array
+from tilerank.caching import cached_property
 from tilerank.errors import DamagedError, FormatError, TilerankError
 from tilerank.storage.failures import storage_errors
 from tilerank.storage.files.cursor import Cursor

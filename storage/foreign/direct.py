@@ -71,7 +71,7 @@ class DirectSource(ForeignSource):
             try:
                 file = path.open("rb", buffering=0)
             except FileNotFoundError:
-                self.check_present()
+                self.check_absence(i, j)
                 out[...] = self.encoding.fill_value
                 return
             with file:

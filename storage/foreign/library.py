@@ -44,7 +44,7 @@ class LibrarySource(ForeignSource):
         with self.decoding(i, j):
             size = folder_at(self.paths[0]).get_into(self.chunk_key(i, j), []) if self.paths else 1
             if size is None:
-                self.check_present()
+                self.check_absence(i, j)
             elif not size:  # Some Zarr releases take an empty shard for an absent one.
                 raise ValueError("its file is empty")
             for p, batch_rows, down in overlaps(rows, self.batch[0]):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from tilerank.errors import FormatError, TilerankError
@@ -23,14 +22,18 @@ def open_foreign(path: Place) -> ForeignSource:
 
 
 def zarr_array(path: Place, metadata: dict[str, Any]) -> Any:
-    import zarr
+    """Made from the metadata at hand, since Zarr would parse the attributes, of any size."""
+    from zarr import Array
+    from zarr.storage import FsspecStore, LocalStore, StorePath
 
     with _explained(path, metadata):
-        opened = partial(zarr.open_array, mode="r", zarr_format=metadata["zarr_format"])
-        if not isinstance(path, Url):
-            return opened(path)
-        options, whole = dict(path.access.options) or None, path.access.url(path.location)
-        return path.request("open", lambda *_: opened(whole, storage_options=options))
+        store: Any
+        if isinstance(path, Url):
+            options, whole = dict(path.access.options) or None, path.access.url(path.location)
+            store = path.request("open", lambda *_: FsspecStore.from_url(whole, options, True))
+        else:
+            store = LocalStore(path, read_only=True)
+        return Array.from_dict(StorePath(store), dict(metadata))
 
 
 @contextmanager

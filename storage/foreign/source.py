@@ -1,17 +1,25 @@
 """What both readers share: the grids, the identity, and errors that name the chunk."""
 
-import json
+import os
+import re
 import socket
+import struct
 from abc import abstractmethod
+from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
+from pathlib import Path
 from typing import Any
 
 from tilerank.errors import DamagedError, FormatError, StorageError, TilerankError
 from tilerank.storage.chunked import ChunkedSource
 from tilerank.storage.foreign.encoding import sharding
+from tilerank.storage.grid import grid_shape
+from tilerank.storage.metadata import check_no_dangling_link, read_attributes, read_document
 from tilerank.storage.paths import Place, folder_at
-from tilerank.storage.source import matrix_shape, numeric_dtype
+from tilerank.storage.remote.url import Url
+from tilerank.storage.source import absent_chunks, matrix_shape, numeric_dtype
 from tilerank.storage.stamp import stamp
 from tilerank.units import format_shape
 
@@ -51,8 +59,21 @@ class ForeignSource(ChunkedSource):
         name = "zarr.json" if self.metadata["zarr_format"] == 3 else ".zarray"
         return (self.paths[0] / name).is_file()
 
-    def check_present(self) -> None:
-        """An absent chunk is the fill value only in a store that is there."""
+    def absent(self) -> str:
+        grid, root = grid_shape(self.shape, self.chunks), next(iter(self.paths), None)
+        present = listed = 0
+        for key in root.entries() if isinstance(root, Url) else _keys(root) if root else ():
+            place, listed = [*map(int, re.findall(r"\d+", key)), 0, 0][:2], listed + 1
+            i, j = place[::-1] if self.column_major else place
+            present += i < grid[0] and j < grid[1] and key == self.chunk_key(i, j)
+        fill = self.metadata["fill_value"]
+        noun = "chunks" if self.chunks == self.grain else "shards"
+        total = prod(grid) if listed else 0  # A web server lists nothing.
+        return absent_chunks(self.name, present, total, 0 if fill is None else fill, noun)
+
+    def check_absence(self, i: int, j: int) -> None:
+        """An absent chunk is the fill value only if the store is there, and no link dangles."""
+        check_no_dangling_link(self.paths[0], self.chunk_key(i, j))
         if not self._is_present():
             raise StorageError(
                 f"{self.name} is gone, or is not mounted on {socket.gethostname()}. Make it "
@@ -75,11 +96,48 @@ class ForeignSource(ChunkedSource):
             ) from error
 
 
+def _keys(root: Path) -> Iterator[str]:
+    for directory, _, names in os.walk(root, followlinks=True):
+        prefix = f"{os.path.relpath(directory, root)}/".removeprefix("./")
+        for name in names:
+            if not os.path.exists(f"{directory}/{name}"):
+                check_no_dangling_link(root, prefix + name)
+            yield prefix + name
+
+
 def read_metadata(path: Place) -> dict[str, Any]:
-    folder = folder_at(path)
-    try:
-        metadata = dict(json.loads(folder.get("zarr.json") or folder.get(".zarray") or b""))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise FormatError(f"The Zarr metadata of {path} is invalid: {error}. Restore it.") from None
+    """An array's metadata, without its attributes."""
+    with _explained(path):
+        name = "zarr.json" if (path / "zarr.json").is_file() else ".zarray"
+        metadata = read_document(folder_at(path), name)
     metadata.pop("attributes", None)
     return metadata
+
+
+def cf_attributes(metadata: dict[str, Any], attributes: dict[str, Any] | Place) -> dict[str, Any]:
+    """An array's attributes, or those at its path, with `_FillValue` as xarray takes it."""
+    if not isinstance(attributes, dict):
+        with _explained(attributes):
+            attributes = read_attributes(folder_at(attributes))
+    fill = attributes.get("_FillValue")
+    is_mask = metadata["zarr_format"] == 2 and "_ARRAY_DIMENSIONS" in attributes
+    if is_mask and metadata["fill_value"] is not None:
+        fill = metadata["fill_value"]
+    parts = list(map(_unpacked, fill if isinstance(fill, list | tuple) else [fill]))
+    is_complex = "c" in str(metadata.get("dtype") or metadata["data_type"]) and len(parts) == 2
+    found = [complex(*map(float, parts))] if is_complex else parts
+    return attributes if fill is None else attributes | {"_FillValue": found}
+
+
+def _unpacked(value: Any) -> Any:
+    """In version 3, xarray writes a float as the base64 of its eight bytes."""
+    is_packed = isinstance(value, str) and re.fullmatch(r"[A-Za-z0-9+/]{11}=", value)
+    return struct.unpack("<d", b64decode(value))[0] if is_packed else value
+
+
+@contextmanager
+def _explained(path: Place) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise FormatError(f"The Zarr metadata of {path} is invalid: {error}. Restore it.") from None

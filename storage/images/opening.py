@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from tilerank.errors import DTypeError, FormatError, NotFoundError, ShapeError
-from tilerank.storage.arrays import array_window
+from tilerank.storage.arrays import array_window, unmasked
 from tilerank.storage.failures import storage_errors
 from tilerank.storage.files import npy
 from tilerank.storage.files.source import RawSource
 from tilerank.storage.files.stream import Stream
 from tilerank.storage.foreign.opening import zarr_array
-from tilerank.storage.foreign.source import read_metadata
+from tilerank.storage.foreign.source import cf_attributes, read_metadata
 from tilerank.storage.formats import open_path, zarr_path
 from tilerank.storage.images.pixels import LibraryPixels, MatrixPixels, Pixels
 from tilerank.storage.images.png import Header, PngPixels
@@ -41,6 +41,7 @@ def open_image(image: Any, name: str, options: StorageOptions) -> Pixels:
         raise DTypeError(f"A {type(image).__name__} is not an image. Give a path or an array.")
     if library in ("zarr", "dask", "h5py") and len(_checked(image.shape, name)) == 3:
         return LibraryPixels(name, image, None)
+    unmasked(image, name)
     try:
         array = np.asanyarray(image)
     except ValueError:
@@ -58,6 +59,8 @@ def _open_path(path: Place) -> Pixels:
     if not path.is_file():
         if is_described(path) and len((metadata := read_metadata(path)).get("shape", ())) > 2:
             _checked(metadata["shape"], str(path))
+            if {"scale_factor", "add_offset", "_Unsigned"} & cf_attributes(metadata, path).keys():
+                raise FormatError(f"{path} is packed. Open it with xarray, and pass its data.")
             return LibraryPixels(str(path), zarr_array(path, metadata), path)
         opened = open_path(path)
         _checked(opened.window.shape[: opened.ndim], str(path))

@@ -4,12 +4,13 @@ the upper byte of 16-bit colours; here it only undoes the filters."""
 import struct
 import zlib
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from tilerank.buffers import Array, pieces
+from tilerank.caching import cached_property
 from tilerank.storage.files.cursor import Cursor
 from tilerank.storage.files.stream import Stream, buffered
 from tilerank.storage.images.pixels import Pixels

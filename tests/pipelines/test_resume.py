@@ -17,7 +17,7 @@ import zarr
 import tilerank as tr
 from support import assert_product, interrupted_after, names, sample, small_tiles
 from tilerank.errors import IncompleteError, InputChangedError, StorageError
-from tilerank.storage import publishing
+from tilerank.storage import publishing, stamp
 from tilerank.storage.journal import Journal
 
 A, B = sample((96, 40), seed=1), sample((40, 96), seed=2)
@@ -275,3 +275,48 @@ def test_an_input_that_was_swapped_and_put_back_starts_again():
         tr.matmul("a.npy", B).save("c.zarr")
     os.replace("kept.npy", "a.npy")
     assert_product(tr.matmul("a.npy", B).save("c.zarr").compute(), A, B)
+
+
+def mapped_npy(values):
+    np.save("a.npy", values)
+    return "a.npy", "a.npy", 128
+
+
+def mapped_zarr(values):
+    zarr.create_array("a", data=values, chunks=values.shape, compressors=None)
+    return "a", "a/c/0/0", 0
+
+
+@pytest.mark.parametrize("write", [mapped_npy, mapped_zarr])
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda a: tr.matmul(a, B).save("c.zarr").report,
+        lambda a: tr.convert(a, "c.zarr").report,
+        lambda a: tr.top_k(a, k=3, dest="c.zarr"),
+        lambda a: tr.similarity_map(a, a).save("c.zarr").report,
+    ],
+)
+def test_a_change_that_keeps_the_files_times_starts_again(write, job, caplog):
+    path, file, offset = write(A)
+    mapped = np.memmap(file, A.dtype, "r+", offset, A.shape)
+    with mock.patch.object(stamp, "files_under", return_value=[]):  # No time ever changes.
+        for _ in range(2):
+            with interrupted_after(1), dask.config.set(num_workers=1):
+                job(path)
+        assert not caplog.text
+        mapped[0, 0] += 1
+        assert job(path).tasks_resumed == 0
+    assert "inputs or options changed" in caplog.text
+
+
+def test_a_change_to_what_no_finished_tile_has_read_costs_nothing():
+    np.save("a.npy", A)
+    mapped = np.load("a.npy", "r+")
+    with mock.patch.object(stamp, "files_under", return_value=[]):
+        with interrupted_after(2), dask.config.set(num_workers=1):
+            tr.matmul("a.npy", B).save("c.zarr")
+        mapped[-1] = 7
+        stored = tr.matmul("a.npy", B).save("c.zarr")
+    assert stored.report.tasks_resumed == 2
+    assert_product(stored.compute(), np.array(mapped), B)

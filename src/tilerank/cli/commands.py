@@ -7,8 +7,8 @@ import click
 import tilerank as tr
 from tilerank.cli import models, placement, similarity
 from tilerank.cli.output import show, show_saved, show_written
-from tilerank.cli.reading import reads_files
-from tilerank.cli.shared import Sides, json_option, key_option, overwrite_option, runs_work
+from tilerank.cli.reading import Inputs, reads_files
+from tilerank.cli.shared import Sides, json_option, overwrite_option, runs_work
 from tilerank.errors import DamagedError, TilerankError
 
 _transpose_a = click.option("--transpose-a", is_flag=True, help="Use the transpose of A.")
@@ -47,7 +47,7 @@ tilerank.add_command(similarity.similarity_map)
     help="strassen is faster on large products, with a weaker error bound.",
 )
 @click.option("--dry-run", is_flag=True, help="Print the plan, and compute nothing.")
-@reads_files()
+@reads_files("a", "b")
 @overwrite_option
 @runs_work
 def matmul(
@@ -62,10 +62,10 @@ def matmul(
     overwrite: bool,
     as_json: bool,
     options: Any,
-    reading: Any,
+    inputs: Inputs,
 ) -> None:
     """Multiply A by B."""
-    left, right = _operands((a, b), (transpose_a, transpose_b), reading, options)
+    left, right = _operands((a, b), (transpose_a, transpose_b), inputs)
     product, options["algorithm"] = tr.matmul(left, right, dtype), algorithm
     if dry_run:
         show(product.plan(output, **options), as_json)
@@ -94,28 +94,27 @@ def matmul(
     "--symmetry/--no-symmetry", default=True, help="Store one triangle if A equals its transpose."
 )
 @click.option("--seed", type=int, default=0, show_default=True)
-@key_option
 @click.option(
     "--dry-run", is_flag=True, help="Estimate size and error from a sample; write nothing."
 )
-@reads_files()
+@reads_files("points")
 @overwrite_option
 @runs_work
 def compress(
     a: str,
     output: str | None,
-    key: str | None,
     dry_run: bool,
     overwrite: bool,
     as_json: bool,
     options: Any,
-    reading: Any,
+    inputs: Inputs,
     **choices: Any,
 ) -> None:
     """Compress A to block low-rank factors, for one of --tol, --rank and --ratio."""
     if output is None and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
-    matrix = tr.open(a, key=key, progress=options["progress"], **reading)
+    matrix = inputs.open(a)
+    choices["points"] = choices["points"] and inputs.open(choices["points"], "points")
     if output is None or dry_run:
         show(tr.estimate_compression(matrix, **choices, **options), as_json)
     else:
@@ -145,7 +144,6 @@ def random(
 @tilerank.command()
 @click.argument("source")
 @click.argument("dest")
-@key_option
 @click.option(
     "--dtype", metavar="DTYPE", help="Of the copy. A value that does not fit is an error."
 )
@@ -156,21 +154,20 @@ def random(
 @overwrite_option
 @runs_work
 def convert(
-    source: str, dest: str, as_json: bool, options: Any, reading: Any, **choices: Any
+    source: str, dest: str, as_json: bool, options: Any, inputs: Inputs, **choices: Any
 ) -> None:
     """Copy any matrix to Zarr, .npy or text (.txt, .csv, .tsv, .dat)."""
-    show_saved(tr.convert(source, dest, **choices, **reading, **options), as_json)
+    show_saved(tr.convert(source, dest, **choices, **inputs.reading(), **options), as_json)
 
 
 @tilerank.command()
 @click.argument("path")
-@key_option
 @click.option("--dtype", metavar="DTYPE", help="Of raw binary.")
 @reads_files(raw=True)
 @json_option
-def info(path: str, key: str | None, dtype: str | None, as_json: bool, reading: Any) -> None:
+def info(path: str, dtype: str | None, as_json: bool, inputs: Inputs) -> None:
     """Show a matrix's shape, dtype, chunks, size and completeness."""
-    found = tr.info(path, key=key, dtype=dtype, **reading)
+    found = tr.info(path, dtype=dtype, **inputs.reading())
     show(found, as_json)
     if found.status.startswith("damaged"):
         raise DamagedError(f"{found.path} is {found.status}. `tilerank verify` lists them all.")
@@ -181,7 +178,7 @@ def info(path: str, key: str | None, dtype: str | None, as_json: bool, reading: 
 @click.option("--product", nargs=2, metavar="A B", help="Also probe that PATH is A @ B.")
 @_transpose_a
 @_transpose_b
-@reads_files()
+@reads_files("a", "b")
 @runs_work
 def verify(
     path: str,
@@ -190,13 +187,13 @@ def verify(
     transpose_b: bool,
     as_json: bool,
     options: Any,
-    reading: Any,
+    inputs: Inputs,
 ) -> None:
     """Check every chunk against its checksum."""
-    if not product and (transpose_a or transpose_b):
-        raise click.UsageError("--transpose-a and --transpose-b need --product A B.")
-    operands = _operands(product or (), (transpose_a, transpose_b), reading, options)
-    stored = tr.open(path, **reading) if reading and not product else path
+    if not product and (transpose_a or transpose_b or inputs.flags["a"] or inputs.flags["b"]):
+        raise click.UsageError("--transpose-a and other flags for A or B need --product A B.")
+    operands = _operands(product or (), (transpose_a, transpose_b), inputs)
+    stored = inputs.open(path) if inputs.reading() and not product else path
     show(tr.verify(stored, *operands, **options), as_json)
 
 
@@ -208,7 +205,6 @@ def verify(
     metavar="KIND",
     help="mean or max (heat maps), ranks, error or layers.  [default: by what PATH holds]",
 )
-@key_option
 @reads_files()
 @overwrite_option
 @runs_work
@@ -216,16 +212,13 @@ def plot(
     path: str,
     output: str,
     kind: str | None,
-    key: str | None,
     overwrite: bool,
     as_json: bool,
     options: Any,
-    reading: Any,
+    inputs: Inputs,
 ) -> None:
     """Draw a matrix, the ranks of factors, error against size, or a model's bytes."""
-    source = (
-        tr.open(path, key=key, progress=options["progress"], **reading) if key or reading else path
-    )
+    source = inputs.open(path) if inputs.reading() else path
     tr.plot(source, output, kind, overwrite=overwrite, **options)
     show_written(output, as_json)
 
@@ -271,7 +264,7 @@ def doctor(as_json: bool, **flags: Any) -> None:
 
 
 def _operands(
-    paths: tuple[str, ...], transposed: tuple[bool, bool], reading: Any, options: Any
+    paths: tuple[str, ...], transposed: tuple[bool, bool], inputs: Inputs
 ) -> "list[tr.Matrix]":
-    opened = {p: tr.open(p, progress=options["progress"], **reading) for p in dict.fromkeys(paths)}
-    return [opened[p].T if flag else opened[p] for p, flag in zip(paths, transposed, strict=False)]
+    opened = map(inputs.open, paths, "ab")
+    return [matrix.T if flag else matrix for matrix, flag in zip(opened, transposed, strict=False)]

@@ -6,8 +6,8 @@ import click
 
 import tilerank as tr
 from tilerank.cli.output import show, show_report, show_saved
-from tilerank.cli.reading import reads_files
-from tilerank.cli.shared import key_option, overwrite_option, runs_work
+from tilerank.cli.reading import Inputs, reads_files
+from tilerank.cli.shared import overwrite_option, runs_work
 
 
 @click.command()
@@ -40,8 +40,7 @@ from tilerank.cli.shared import key_option, overwrite_option, runs_work
 @click.option(
     "--dry-run", is_flag=True, help="Print the plan of a whole matrix, and compute nothing."
 )
-@key_option
-@reads_files()
+@reads_files("x", "y")
 @overwrite_option
 @runs_work
 def similarity(
@@ -55,11 +54,10 @@ def similarity(
     transpose: bool,
     dtype: str | None,
     dry_run: bool,
-    key: str | None,
     overwrite: bool,
     as_json: bool,
     options: Any,
-    reading: Any,
+    inputs: Inputs,
 ) -> None:
     """Compare each row of X with each row of Y, or of X itself."""
     is_whole = top_k is None and threshold is None
@@ -69,8 +67,10 @@ def similarity(
         raise click.UsageError("--include-self needs --top-k.")
     if (dtype or dry_run) and not is_whole:
         raise click.UsageError("--dtype and --dry-run are for a whole matrix.")
-    paths = dict.fromkeys([x] if y is None else [x, y])
-    opened = [tr.open(path, key=key, progress=options["progress"], **reading) for path in paths]
+    if y is None and inputs.flags["y"]:
+        raise click.UsageError("Flags that end in -y need Y.")
+    opened = [inputs.open(x, "" if y is None and not inputs.flags["x"] else "x")]
+    opened += [] if y is None else [inputs.open(y, "y")]
     first, second = (matrix.T if transpose else matrix for matrix in (opened[0], opened[-1]))
     running: Any = {"overwrite": overwrite, **options}
     if top_k is not None:
