@@ -26,6 +26,7 @@ class ReadOptions(TypedDict, total=False):
     index: bool | str | None
     columns: str | Sequence[str | int] | None
     skip: int | None
+    skip_footer: int | None
     empty_rows: Literal["keep", "skip"] | None
     encoding: str | None
     decode: bool | None
@@ -45,6 +46,7 @@ class Reading:
     index: bool | str | None = None
     columns: str | tuple[str | int, ...] | None = None
     skip: int | None = None
+    skip_footer: int | None = None
     empty_rows: str | None = None
     encoding: str | None = None
     decode: bool = True
@@ -156,6 +158,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "index": (lambda v: isinstance(v, bool | str), "True, False or a column's name"),
     "columns": (_are_columns, "a list of names or positions, or a string such as 'lat,5-7'"),
     "skip": (_is_count, "a number of lines"),
+    "skip_footer": (_is_count, "a number of rows"),
     "empty_rows": (lambda v: v in ("keep", "skip"), "'keep' or 'skip'"),
     "encoding": (_is_encoding, "a name such as 'cp1251'"),
     "decode": (lambda v: isinstance(v, bool), "True or False"),
