@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 
 from tilerank.errors import FormatError
-from tilerank.storage.text.words import kind, unquoted
+from tilerank.storage.text.words import decoded, kind, unquoted
 
 _CANDIDATES = b"\t", b";", b"|", b","
 _FIELDS = 12
@@ -24,6 +25,8 @@ def sniffed(lines: Sequence[bytes], decimal: str | None, name: str) -> bytes | N
         if 2 * sum(score > 0 for score in found) >= len(rows):
             scores[mark] = sum(found)
     best = max(scores, key=scores.__getitem__, default=None)
+    if best in (b"\t", b",") and _are_spaced(lines, rows, best, name):
+        return None
     if best == b"," and decimal is None:
         _check_not_decimal(lines, name)
     return best
@@ -36,14 +39,50 @@ def _score(row: bytes, mark: bytes) -> int:
     if len(fields) < 2:
         return 0
     fields = [unquoted(field.strip()) for field in fields[:_FIELDS] + fields[_FIELDS:][-_FIELDS:]]
-    for field in fields:
-        parts = field.split(maxsplit=2)[:2]
-        are_several = len(parts) == 2 and all(kind(part) == "number" for part in parts)
-        if are_several and not (kind(field) == "number" and (mark == b";" or b"i" in field)):
-            return 0
     kinds = list(map(kind, fields))
+    if any(_are_several(field) and kind(field) != "number" for field in fields):
+        return 0
     numbers = sum(len(f) for f, found in zip(fields, kinds, strict=True) if found == "number")
     return numbers or int({*kinds[1:]} == {"missing"})
+
+
+def _are_several(field: bytes) -> bool:
+    """Whether spaces would divide the field into numbers."""
+    parts = field.split(maxsplit=2)[:2]
+    is_complex = b"i" in field and kind(field) == "number"
+    return len(parts) == 2 and all(kind(part) == "number" for part in parts) and not is_complex
+
+
+def _are_spaced(lines: Sequence[bytes], rows: Sequence[bytes], mark: bytes, name: str) -> bool:
+    """Whether the spaces in fields like 1 200 separate columns, and do not group thousands."""
+    rows = [row.strip() for row in rows]
+    leading = [row.split(mark)[:_FIELDS] for row in rows]
+    several = [list(filter(_are_several, fields)) for fields in leading]
+    if 2 * sum(map(bool, several)) <= len(rows):
+        return False
+    shapes = set(map(_counts, leading))
+    for line in lines:  # A header may fit the separator and not the spaces.
+        count, spaced = _counts(names := line.split(mark)[:_FIELDS])
+        fits = count > 1 and all(count == n and spaced != m for n, m in shapes)
+        if fits and b", " not in line and kind(names[-1].strip()) == "word":
+            return False
+    if mark == b",":  # It may be the decimal mark.
+        parts = (part for row in rows for part in row.split()[:_FIELDS] if mark in part)
+        return all(kind(part) == "number" for part in parts)
+    if any(mark not in row for row in rows) or any(kind(f) != "number" for f in chain(*several)):
+        return True
+    if len(shapes) > 1:
+        return False
+    raise FormatError(
+        f"{name} has fields like {decoded(several[0][0].strip())!r} between tabs, where the space "
+        "may group thousands or separate two columns. Pass delimiter='tab' (--delimiter tab) for "
+        "thousands, or delimiter='space' (--delimiter space) for columns."
+    )
+
+
+def _counts(fields: Sequence[bytes]) -> tuple[int, int]:
+    """The number of fields, and the number that there would be if spaces separated them too."""
+    return len(fields), len(b" ".join(fields).split())
 
 
 def _check_not_decimal(lines: Sequence[bytes], name: str) -> None:
