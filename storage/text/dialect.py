@@ -11,16 +11,17 @@ import numpy as np
 from tilerank.errors import ArgumentError, FormatError
 from tilerank.storage.files.stream import Stream
 from tilerank.storage.reading import Reading, listed
-from tilerank.storage.text import sample, words
+from tilerank.storage.text import cautions, foreign, markdown, sample, words
 from tilerank.storage.text.fields import Fields
 from tilerank.storage.text.heading import Heading
-from tilerank.storage.text.lines import Lines
+from tilerank.storage.text.lines import Lines, segments, zero_byte
 from tilerank.storage.text.separators import sniffed
 from tilerank.storage.text.syntax import Syntax
 from tilerank.units import count
 
 _NAMES = {None: "spaces", b"\t": "tabs", b",": "commas", b";": "semicolons"}
 _OCTAVE = re.compile(rb"^# (ndims:|type: (?!(float )?(complex )?(matrix|scalar))).*", re.M)
+_PADDED = re.compile(rb"(?:\xef\xbb\xbf)?(?:[#%][^\d,;\t\r\n]+[,;\t]+[\r\n]+)+")
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,8 @@ class Dialect:
                 yield words.label(fields.text(column - shift)) if column >= shift else ""
 
 
-def detected(stream: Stream, reading: Reading) -> tuple[Dialect, list[str], list[str]]:
-    """With phrases that say what was found, and the columns of text that were left out."""
+def detected(stream: Stream, reading: Reading) -> tuple[Dialect, list[str], list[str], list[str]]:
+    """With phrases that say what was found, the columns of text left out, and any warnings."""
     if kind := _OCTAVE.search(stream.head()):
         raise FormatError(
             f"{stream} holds an Octave variable that is not a plain matrix "
@@ -59,18 +60,25 @@ def detected(stream: Stream, reading: Reading) -> tuple[Dialect, list[str], list
         )
     start, delimiter = _delimiter(stream, reading)
     syntax = Syntax(delimiter, reading.decimal.encode() if reading.decimal else None)
-    rows, stated = sample.first_rows(stream, syntax, start), None
+    rows, stated = sample.first_rows(stream, syntax, start, reading.skip_footer or 0), None
+    foreign.check_not_triangular(rows, str(stream))
     found = [f"separated by {_NAMES.get(delimiter) or ascii((delimiter or b'').decode())}"]
     if not delimiter and reading.header is not False and (counts := _stated_shape(rows)):
         start, stated, rows = rows[0].end, counts[0], rows[1:]
         has_names = rows[0].count > counts[1] if reading.index is None else reading.index
         reading = replace(reading, header=False, index=has_names)
         found.append("a line with the shape")
-    if reading.header and rows and "word" not in rows[0].kinds.values():
+    first, border = _after_remarks(stream, start), 0
+    if delimiter == b"|" and (table := markdown.divided(rows, reading.header)):
+        above, rule, below = table
+        first, border, rows = rule.end, int(not rule.cells[0]), above + below
+        reading = replace(reading, header=bool(above or reading.header))
+        found.append("a Markdown table")
+    elif reading.header and rows and "word" not in rows[0].kinds.values():
         rows = sample.commented(stream, syntax, start, rows[0]) + rows
-    heading = Heading(rows, bool(delimiter), reading, str(stream))
+    heading = Heading(rows, bool(delimiter), reading, str(stream), border)
     width, header, margin = heading.width, heading.header, heading.margin
-    dialect = Dialect(syntax, heading.start or start, width, (), margin, rows=stated)
+    dialect = Dialect(syntax, max(heading.start or 0, first), width, (), margin, rows=stated)
     dialect = replace(dialect, header=(header.start, header.end, heading.shift) if header else None)
     is_named = reading.columns is not None or isinstance(reading.index, str)
     names = list(dialect.names(stream, range(width))) if is_named else []
@@ -82,6 +90,10 @@ def detected(stream: Stream, reading: Reading) -> tuple[Dialect, list[str], list
         columns = tuple(asked or (c for c in columns if c != index and c not in heading.text))
     if not columns:
         raise FormatError(f"{stream} has no column of numbers. Check its delimiter= (--delimiter).")
+    _check_preamble(stream, start, dialect)
+    if not delimiter and asked is None:
+        guessed = [0] * (index == 0 and reading.index is None)
+        foreign.check_text(heading.rows, guessed + text, str(stream))
     named = max(1, width - margin - len(heading.text | {margin})) * (margin in heading.text)
     hollow = (width - 1) * (reading.empty_rows == "keep")
     tokens = not (delimiter or header) and index == 0
@@ -95,7 +107,8 @@ def detected(stream: Stream, reading: Reading) -> tuple[Dialect, list[str], list
     found += [f"skipped {count(heading.titles, 'line')} of text"] * bool(heading.titles)
     found += ["a header" if header else "no header"] + ["row names"] * (index is not None)
     left_out = list(dialect.names(stream, text)) or [f"column {c + 1}" for c in text]
-    return dialect, found, left_out
+    warnings = list(cautions.about_columns(heading, columns, index)) if asked is None else []
+    return dialect, found, left_out, warnings
 
 
 def _delimiter(stream: Stream, reading: Reading) -> tuple[int, bytes | None]:
@@ -105,11 +118,32 @@ def _delimiter(stream: Stream, reading: Reading) -> tuple[int, bytes | None]:
         hint := re.match(rb'(?:\xef\xbb\xbf)?"?sep=([,;|\t])"?\W*?[\r\n]', stream.head())
     ):
         start, given = hint.end(), given or hint[1].decode()
-    if given:
-        return start, None if given == " " else given.encode()
-    if not (lines := sample.beginnings(stream, start)):
+    if not (lines := sample.beginnings(stream, start, reading.skip_footer or 0)):
         raise FormatError(f"{stream} holds no numbers. Check that it is the file you meant.")
-    return start, sniffed(lines, reading.decimal, str(stream))
+    if given:
+        delimiter = None if given == " " else given.encode()
+    else:
+        delimiter = sniffed(lines, reading.decimal, str(stream))
+    if reading.columns is None:
+        foreign.check_lines(lines, delimiter, str(stream))
+    return start, delimiter
+
+
+def _after_remarks(stream: Stream, start: int) -> int:
+    """Pass comments at the top that a spreadsheet has padded, which look like empty rows."""
+    found = _PADDED.match(stream.head(), start)
+    return found.end() if found else start
+
+
+def _check_preamble(stream: Stream, start: int, dialect: Dialect) -> None:
+    """Above the rows, a zero byte outside the header may have joined a row to a title."""
+    low, high, _ = dialect.header or (0, 0, 0)
+    for offset, data in segments(stream, None, start) if start < dialect.start else ():
+        for zero in re.finditer(b"\0", data[: dialect.start - offset]):
+            if not low <= offset + zero.start() < high:
+                raise zero_byte(stream, offset + zero.start())
+        if offset + len(data) >= dialect.start:
+            break
 
 
 def _stated_shape(rows: list[sample.Row]) -> tuple[int, int] | None:

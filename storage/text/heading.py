@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from functools import cached_property
 from itertools import takewhile
 
 from tilerank.errors import FormatError
@@ -20,6 +21,9 @@ from tilerank.storage.text.words import ROW_NAMES, is_fraction, is_quoted, label
 
 _HEADER = "Pass header=True or False (--header, --no-header)"
 _INDEX = "Pass index=True or False (--index, --no-index)"
+_TEXT = re.compile(r"(.*[ _.])?names?|notes?|comments?|remarks?|description", re.I)
+"""Headings of a column that is for text, even when it is empty."""
+_FIRST_TEXT = {"label", "labels", "sample", "gene", "country"}
 
 
 class Heading:
@@ -27,7 +31,10 @@ class Heading:
     shift = 0
     """1 if the header has no field for the row names, as R writes it."""
 
-    def __init__(self, rows: list[Row], is_delimited: bool, reading: Reading, name: str) -> None:
+    def __init__(
+        self, rows: list[Row], is_delimited: bool, reading: Reading, name: str, border: int = 0
+    ) -> None:
+        """`border` is 1 if a separator opens each row, as in Markdown."""
         self.is_delimited, self.reading, self.name = is_delimited, reading, name
         body = [row for row in rows if row.has_numbers]
         body = body or [row for row in rows if {*row.kinds.values()} <= {"missing", "odd"}]
@@ -44,7 +51,7 @@ class Heading:
         self.width = max(1, *(row.filled for row in rows if row.count == usual))
         alike = [row.cells for row in rows if row.count == usual and row.filled > 1]
         empty = takewhile(lambda c: alike and not any(r.get(c, 1) for r in alike), range(usual - 1))
-        self.margin = 0 if reading.index is True else len(list(empty))
+        self.margin = border if reading.index is True else len(list(empty))
         self.text = self._text_columns(body, has_title=rows[0] is not body[0])
         above = self._above(rows)
         self.rows = rows[len(above) :]
@@ -57,6 +64,20 @@ class Heading:
         if not self.rows:
             raise FormatError(f"{name} holds no numbers under its header. Check the file.")
         self.start = rows[-len(self.rows) - 1].end if len(self.rows) < len(rows) else None
+        for column, heading in self.names.items():
+            is_first = column == self.margin
+            is_text = _TEXT.fullmatch(heading) or (is_first and heading.lower() in _FIRST_TEXT)
+            if is_text and self.is_empty(column) and not (is_first and reading.index is False):
+                self.text.add(column)
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """The headings of the columns that were sampled."""
+        cells = self.header.cells if self.header else {}
+        return {column + self.shift: label(cell) for column, cell in cells.items()}
+
+    def is_empty(self, column: int) -> bool:
+        return not any(unquoted(row.cells.get(column, b"?")) for row in self.rows)
 
     @property
     def has_names(self) -> bool:
@@ -152,7 +173,8 @@ class Heading:
         if not (self.shift or self._fits(self.header)):
             raise FormatError(
                 f"The header of {self.name} has {self.header.filled:,} fields, and its rows have "
-                f"{self.width:,}. Correct it, or pass over it with skip= (--skip)."
+                f"{self.width:,}. Correct it, or pass over it with skip= (--skip) in place of "
+                "header=True (--header)."
             )
 
     def _may_be_data(self, row: Row) -> bool:
@@ -169,7 +191,7 @@ class Heading:
         if has_levels and self.text and any(row.filled == 1 for row in (first, *others)):
             raise FormatError(
                 f"{self.name} has a header of several rows. Pass over all of them with skip= "
-                "(--skip), or save it with one."
+                "(--skip) and header=False (--no-header), or save it with one."
             )
 
     def _lacks_corner(self, row: Row) -> bool:

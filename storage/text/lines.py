@@ -1,5 +1,7 @@
 """A stream in segments of whole lines, and the lines of a segment that hold something."""
 
+import math
+import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -70,9 +72,8 @@ def segments(
     for piece in stream.pieces(advance):
         start = max(start, len(_BOM)) if not seen and piece.startswith(_BOM) else start
         offset, piece, seen = max(offset, start), piece[max(0, start - seen) :], seen + len(piece)
-        if b"\0" in piece:
-            line = line_number(stream, seen - len(piece) + piece.index(b"\0"))
-            raise DamagedError(f"{stream}, line {line} holds a zero byte. Copy or write it again.")
+        if b"\0" in piece and b"\0\0" in piece:
+            raise zero_byte(stream, seen - len(piece) + piece.index(b"\0\0"))
         # A final CR may be half of a CRLF.
         end = piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1
         if size + (min(end, piece.find(b"\n") % (end + 1)) if end else len(piece)) > LONGEST_LINE:
@@ -101,6 +102,28 @@ def _before_open_quote(data: bytes, syntax: Syntax) -> int:
         return len(data)
     before = plain[:unclosed].tobytes()
     return max(before.rfind(b"\n"), before.rfind(b"\r")) + 1
+
+
+def count_rows(stream: Stream, syntax: Syntax, start: int, enough: float = math.inf) -> int:
+    """Count the lines that hold something, and stop early once there are enough."""
+    found = 0
+    for _, data in segments(stream, syntax, start):
+        if (found := found + len(Lines(data, syntax))) >= enough:
+            break
+    return found
+
+
+def is_binary(head: bytes) -> bool:
+    """Whether a file's first bytes are not text, which may have a zero byte or one damaged run."""
+    if b"\0" not in head:
+        return False
+    has_fields = re.search(rb"[^\0]{2}[\t\n\r ,;|]", head)
+    return not has_fields or bool(re.search(rb"(?s)[\1-\x08\x0e-\x19]|\0\0[^\0]+\0", head))
+
+
+def zero_byte(stream: Stream, offset: int) -> DamagedError:
+    line = line_number(stream, offset)
+    return DamagedError(f"{stream}, line {line} holds a zero byte. Copy or write it again.")
 
 
 def line_number(stream: Stream, offset: int) -> int:

@@ -10,10 +10,11 @@ from itertools import chain
 
 import numpy as np
 
+from tilerank.errors import FormatError
 from tilerank.storage.files.stream import Stream
 from tilerank.storage.text import words
 from tilerank.storage.text.fields import Fields
-from tilerank.storage.text.lines import Lines, segments
+from tilerank.storage.text.lines import Lines, count_rows, segments
 from tilerank.storage.text.syntax import Syntax
 from tilerank.units import KiB
 
@@ -57,17 +58,17 @@ def after_lines(stream: Stream, count: int) -> int:
     return end
 
 
-def beginnings(stream: Stream, start: int) -> list[bytes]:
+def beginnings(stream: Stream, start: int, footer: int) -> list[bytes]:
     """Of the first lines, however they are divided."""
     return [
         lines.data[lines.starts[k] : lines.ends[k]][: 2 * KiB].partition(b" # ")[0]
-        for _, lines, k in _first_lines(stream, Syntax(), start)
+        for _, lines, k in _first_lines(stream, Syntax(), start, footer)
     ]
 
 
-def first_rows(stream: Stream, syntax: Syntax, start: int) -> list[Row]:
+def first_rows(stream: Stream, syntax: Syntax, start: int, footer: int = 0) -> list[Row]:
     rows, fields = [], None
-    for offset, lines, k in _first_lines(stream, syntax, start):
+    for offset, lines, k in _first_lines(stream, syntax, start, footer):
         if fields is None or fields.lines is not lines:
             fields = Fields(lines)
         first, count = int(fields.first[k]), int(fields.counts[k])
@@ -91,8 +92,16 @@ def commented(stream: Stream, syntax: Syntax, start: int, first: Row) -> list[Ro
     return [row for row in rows if row.count == first.count and row.start < first.start]
 
 
-def _first_lines(stream: Stream, syntax: Syntax, start: int) -> Iterator[tuple[int, Lines, int]]:
-    count = size = 0
+def _first_lines(
+    stream: Stream, syntax: Syntax, start: int, footer: int
+) -> Iterator[tuple[int, Lines, int]]:
+    count, size, most = 0, 0, MOST_LINES
+    if footer:
+        most = min(most, count_rows(stream, syntax, start, most + footer) - footer)
+    if most < 1:
+        raise FormatError(
+            f"{stream} has no rows above its footer. Lower skip_footer= (--skip-footer)."
+        )
     for offset, data in segments(stream, syntax, start):
         lines = Lines(data, syntax)
         for k in range(len(lines)):
@@ -100,5 +109,5 @@ def _first_lines(stream: Stream, syntax: Syntax, start: int) -> Iterator[tuple[i
             length = int(lines.ends[k] - lines.starts[k])
             count, size = count + 1, size + length
             is_enough = count >= _FEWEST_LINES and size > _ENOUGH_BYTES and length > 100
-            if is_enough or count == MOST_LINES:
+            if is_enough or count == most:
                 return

@@ -13,8 +13,9 @@ from tilerank.storage.files.stream import PIECE, Stream
 from tilerank.storage.grid import as_slice
 from tilerank.storage.reading import Reading, listed
 from tilerank.storage.source import ReadProfile
+from tilerank.storage.text import cautions
 from tilerank.storage.text.dialect import Dialect, detected
-from tilerank.storage.text.lines import Lines
+from tilerank.storage.text.lines import Lines, line_number
 from tilerank.storage.text.survey import Survey
 from tilerank.storage.text.table import Table
 from tilerank.units import MiB, count, format_shape
@@ -32,11 +33,15 @@ class TextSource(FileSource):
     ) -> None:
         """`dialect` and `dtype` are for a format that states them."""
         super().__init__(stream.path, str(stream))
-        dialect, found, left_out = (dialect, [], []) if dialect else detected(stream, reading)
+        footer = 0 if dialect else int(reading.skip_footer or 0)
+        dialect, found, left_out, warnings = (
+            (dialect, [], [], []) if dialect else detected(stream, reading)
+        )
         with reading.meter(f"scan {stream.path.name}", stream.stored_size(), 0, "B") as advance:
-            self.survey = survey = Survey(stream, dialect, dtype, advance)
+            self.survey = survey = Survey(stream, dialect, dtype, footer, advance)
         self.stream, self.dialect, self.dtype = stream, survey.dialect, survey.dtype
-        self.details, self.sequential = (stream, self.dialect, dtype), not stream.is_plain
+        self.details = (stream, self.dialect, dtype, *[footer] * bool(footer))
+        self.sequential = not stream.is_plain
         self.shape = survey.tops[-1], len(dialect.columns)
         self.last: tuple[int, Array] | None = None
         grain = max(1, self.shape[0] // max(1, len(survey.sizes))), self.shape[1]
@@ -47,21 +52,28 @@ class TextSource(FileSource):
             unit=f"a line of {stream}",
             library=ARROW_BYTES,
         )
-        if dialect.rows not in (None, self.shape[0]):
+        if dialect.rows is not None and not 0 <= dialect.rows - self.shape[0] <= footer:
+            line = line_number(stream, dialect.start)
             raise FormatError(
                 f"{stream} has {count(self.shape[0], 'row')}, and its first line calls for "
-                f"{dialect.rows:,}. Copy it again, or pass over that line with skip=1 (--skip 1)."
+                f"{dialect.rows:,}. Copy it again, or pass over that line with skip={line} "
+                f"(--skip {line})."
             )
         if survey.sizes and survey.sizes[0] <= 8 * PIECE:  # A longer one must wait for the plan.
             self._values(0)  # What is not a matrix at all is refused before any work.
         if survey.hollow and reading.empty_rows != "keep":
             self._check_hollow(reading)
             found.append(f"skipped {count(survey.hollow, 'empty row')}")
+        found += [f"skipped {count(footer, 'row')} at the end"] * bool(footer)
         found += ["decimal commas"] * (self.dialect.syntax.decimal == b",")
         found += filter(None, [stream.compression, stream.encoding])
         found += [f"left out the text in {listed(left_out, 5)}"] * bool(left_out)
         self.note = ", ".join([f"{stream}: {format_shape(self.shape)} {self.dtype}", *found])
-        self.omits = bool(left_out)
+        warnings += survey.cautions
+        if reading.skip_footer is None and self.shape[0] > 1:
+            warnings += cautions.about_total(survey.last_row, dialect.tokens)
+        self.note += ". " * bool(warnings) + " ".join(warnings)
+        self.omits = bool(left_out or warnings)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"last": None}

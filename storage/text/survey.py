@@ -1,8 +1,9 @@
 """One fast pass over a text, for what its first lines cannot show: rows, dtype and decimal mark."""
 
+import math
 import re
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,11 +11,13 @@ import numpy as np
 from tilerank.buffers import DType
 from tilerank.errors import FormatError
 from tilerank.storage.files.stream import Stream
+from tilerank.storage.text import cautions
 from tilerank.storage.text.dialect import Dialect
-from tilerank.storage.text.lines import Lines, segments
+from tilerank.storage.text.lines import Lines, count_rows, segments, zero_byte
 from tilerank.storage.text.table import Table
+from tilerank.storage.text.thousands import Spellings
 from tilerank.storage.text.words import SWAPPED
-from tilerank.units import MiB
+from tilerank.units import KiB, MiB
 
 JOINED_MEMORY = 20 * MiB
 
@@ -37,6 +40,7 @@ class Survey:
         stream: Stream,
         dialect: Dialect,
         dtype: DType | None,
+        footer: int,
         advance: Callable[[float], None],
     ) -> None:
         self.offsets, self.sizes, self.tops = array("q"), array("q"), array("q", [0])
@@ -45,21 +49,31 @@ class Survey:
         # next. Otherwise it gives their pages back each time, which adds a quarter to the parsing.
         np.empty(JOINED_MEMORY // 4, np.uint8)
         evidence, syntax = _Evidence(dialect.syntax.decimal), dialect.syntax
-        for offset, data in segments(stream, syntax, dialect.start, advance):
-            lines = Lines(data, syntax)
+        self.last_row = b""
+        for offset, data, lines in _above_footer(stream, dialect, footer, advance):
             self.hollow += lines.hollow
             if b"#" in data and (variables := variables + data.count(b"# name: ")) > 1:
                 raise FormatError(
                     f"{stream} is an Octave file of several variables. Save one in it."
                 )
+            if b"\0" in data:
+                if not lines:
+                    raise zero_byte(stream, offset + data.index(b"\0"))
+                Table(lines, offset, dialect, stream).check_zero_bytes()
             if not lines:
                 continue
+            self.last_row = data[lines.starts[-1] : min(lines.ends[-1], lines.starts[-1] + KiB)]
             self._add(offset, len(data), len(lines), _parsing_memory(lines, dialect.width))
             if dtype is None and evidence.wants(lines.data):
                 evidence.add(Table(lines, offset, dialect, stream))
         decimal = evidence.decimal_mark(stream, syntax.delimiter)
         self.dialect = replace(dialect, syntax=replace(syntax, decimal=decimal))
         self.dtype = evidence.dtype(decimal) if dtype is None else dtype
+        self.cautions = []
+        has_fractions = evidence.decimal == b"."
+        column = evidence.spellings.suspect(has_fractions)
+        if column is not None and decimal == b"." and not syntax.decimal:
+            self.cautions.append(cautions.about_thousands(column, syntax.delimiter, has_fractions))
 
     def _add(self, offset: int, size: int, rows: int, memory: int) -> None:
         """Small segments are joined: threads take turns at the GIL for each step of each."""
@@ -76,9 +90,24 @@ class Survey:
         self.memory = max(self.memory, self._last_memory)
 
 
+def _above_footer(
+    stream: Stream, dialect: Dialect, footer: int, advance: Callable[[float], None]
+) -> Iterator[tuple[int, bytes, Lines]]:
+    """The segments with their offsets and lines, up to the last `footer` rows."""
+    syntax = dialect.syntax
+    left = count_rows(stream, syntax, dialect.start) - footer if footer else math.inf
+    for offset, data in segments(stream, syntax, dialect.start, advance):
+        if len(lines := Lines(data, syntax)) > left:
+            above = data[: lines.starts[int(left)]]
+            yield offset, above, Lines(above, syntax)
+            return
+        left -= len(lines)
+        yield offset, data, lines
+
+
 def _parsing_memory(lines: Lines, width: int) -> int:
     """Masks and copies of the text, and the bounds and values of its fields."""
-    is_masked = any(mark in lines.data for mark in (b'"', b"#", b"%"))
+    is_masked = any(mark in lines.data for mark in (b'"', b"#", b"%", b"`", b"\0"))
     is_padded = lines.syntax.delimiter and (b" " in lines.data or b"\t" in lines.data)
     copies = 8 if is_masked or is_padded else 5
     return copies * len(lines.data) + 96 * len(lines) * width + 80 * len(lines.breaks)
@@ -87,6 +116,7 @@ def _parsing_memory(lines: Lines, width: int) -> int:
 class _Evidence:
     def __init__(self, decimal: bytes | None) -> None:
         self.decimal, self.marks = decimal, set[bytes]()
+        self.spellings = Spellings()
         self.is_float = self.is_complex = self.is_unsigned = self.has_bare = False
 
     def wants(self, data: bytes) -> bool:
@@ -100,6 +130,8 @@ class _Evidence:
             self.is_complex, self.decimal = True, self.decimal or b"."
         self.is_complex = self.is_complex or _has_imaginary(text)
         marks = {mark for mark in (b".", b",") if mark in text}
+        if b"." in marks and not self.decimal:
+            self.spellings.add(table)
         if marks and not self.decimal:
             spellings = {b".": text}
             if b"," in text or re.search(rb"\.\d{3}\.", text):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.storage.text.words import kind
+from tilerank.storage.text.words import kind, unquoted
 
 QUOTE = 0x7F
 """Stands for a quotation mark that does quote."""
@@ -15,6 +15,9 @@ _MARK = re.compile(rb'["#%]')
 _LINE_END = re.compile(rb"[\r\n]")
 _VALUE = re.compile(rb"#(N/?[AV]\b|[A-Z/0\x80-\xff]+[!?]|#+[,;\t][-\d]|INF|IND|[QS]NAN)")
 """A spreadsheet's #N/A or #DIV/0!, and the 1.#INF of old C libraries."""
+_NAME = re.compile(rb"[#%](\d.*|\w\S*)")
+"""A row's name such as #3, unlike a remark that a spreadsheet has padded with empty cells."""
+_FENCE = re.compile(rb"(?<![^\r\n]) *```+ ?(?:[A-Za-z]\S*)? *(?=[\r\n])")
 _BEHIND = 200
 """The bytes before a mark that decide what it means."""
 
@@ -33,6 +36,9 @@ class Syntax:
 
 def masked(data: bytes, syntax: Syntax) -> tuple[Array, int | None]:
     """Of whole lines: comments as spaces, and quoted text as letters. And any unclosed quote."""
+    if b"`" in data and b"```" in data:  # Markdown's fences count as comments.
+        data = _FENCE.sub(lambda fence: b" " * len(fence[0]), data)
+    data = data.replace(b"\0", b"x") if b"\0" in data else data  # It must not pass for a space.
     plain = np.frombuffer(data, np.uint8)
     if b"#" in data or b"%" in data:
         return _mark_by_mark(data, syntax)
@@ -93,16 +99,22 @@ def _comment_end(data: bytes, start: int, before: bytes, syntax: Syntax) -> int 
     if before.strip():
         *others, last = before.split(syntax.delimiter)
         if not last.strip():  # It begins a field.
-            is_comment = following.isspace() and bool(others) and kind(others[-1]) != "word"
+            is_comment = following.isspace() and any(others) and kind(others[-1]) != "word"
         else:
             is_comment = kind(last) != "word" and bool(others or before[-1:].isspace())
         if not is_comment or data[start] == ord("%"):
             return None
     end = next(_LINE_END.finditer(data, start)).start()
-    if syntax.named and not before.strip():
-        fields = data[start:end].split(syntax.delimiter)[1:]
-        kinds = [kind(field) for field in fields]
-        wanted = kinds.count("number") + kinds.count("missing") >= syntax.named
-        if wanted and "number" in kinds and (syntax.delimiter or "word" not in kinds):
-            return None
-    return end
+    is_row = syntax.named and not before.strip() and _is_row(data[start:end], syntax)
+    return None if is_row else end
+
+
+def _is_row(line: bytes, syntax: Syntax) -> bool:
+    """Whether a line that begins like a comment is a name and a full row of values."""
+    name, *fields = line.split(syntax.delimiter)
+    kinds = [kind(unquoted(field)) for field in fields]
+    values = [f for f, found in zip(fields, kinds, strict=True) if found in ("number", "missing")]
+    if len(values) < syntax.named or ("word" in kinds and not syntax.delimiter):
+        return False
+    is_written = syntax.delimiter and any(map(bytes.strip, values))
+    return bool("number" in kinds or is_written or _NAME.fullmatch(name))

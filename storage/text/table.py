@@ -11,11 +11,13 @@ from tilerank.storage.files.stream import Stream
 from tilerank.storage.text import words
 from tilerank.storage.text.dialect import Dialect
 from tilerank.storage.text.fields import Fields, as_array
-from tilerank.storage.text.lines import Lines, line_number
+from tilerank.storage.text.lines import Lines, line_number, zero_byte
 from tilerank.storage.text.numbers import FieldError, parsed
 from tilerank.units import count
 
 _ABOVE = " If the line is a header or a title, pass header=True (--header) or skip= (--skip)."
+_BELOW = " If the line belongs to a footer, pass skip_footer= (--skip-footer)."
+_FOOTER_ROWS = 5
 
 
 class Table:
@@ -40,6 +42,13 @@ class Table:
         lengths = np.diff(np.stack(self.bounds, 1).ravel(), prepend=0, append=len(plain))
         inside = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
         return np.where(inside, plain, np.uint8(ord("\n"))).tobytes()
+
+    def check_zero_bytes(self) -> None:
+        """A label may hold one. In a number or a comment, it is a sign of damage."""
+        plain, numerals = (np.frombuffer(x, np.uint8) for x in (self.fields.data, self.numerals()))
+        is_damaged = (numerals == 0) | ((plain == 0) & (self.fields.lines.masked == ord(" ")))
+        if is_damaged.any():
+            raise zero_byte(self.stream, self.offset + int(is_damaged.argmax()))
 
     def values(self, dtype: DType) -> Array:
         data, (starts, ends) = self.fields.data, self.bounds
@@ -72,7 +81,8 @@ class Table:
             wrong, surplus = wrong | (fields.filled(width, fields.counts) > 0), 0 * surplus
         for row in np.flatnonzero(surplus > 0):
             last = fields.text(fields.first[row] + surplus[row])
-            wrong[row] = not self.dialect.tokens or words.kind(last) == "number"
+            is_joined = b"\0" in fields.text(fields.first[row], fields.first[row] + surplus[row])
+            wrong[row] = not self.dialect.tokens or words.kind(last) == "number" or is_joined
         if not wrong.any():
             return surplus
         found = int(fields.counts[row := wrong.argmax()])
@@ -89,4 +99,6 @@ class Table:
     def _fault(self, row: int | np.integer, problem: str, position: int) -> FormatError:
         line = line_number(self.stream, self.offset + int(position))
         is_first = row == 0 and self.offset <= self.dialect.start + 3 and not self.dialect.header
-        return FormatError(f"{self.stream}, line {line}{problem}{_ABOVE * bool(is_first)}")
+        is_late = 0 < row >= len(self.fields.lines) - _FOOTER_ROWS
+        advice = _ABOVE * bool(is_first) + _BELOW * bool(is_late)
+        return FormatError(f"{self.stream}, line {line}{problem}{advice}")

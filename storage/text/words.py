@@ -34,6 +34,8 @@ _GLUED = re.compile(r"[-+]?\d*\.\d+([ed][-+]?\d+)?[-+]\d*\.\d[-+.\ded]*")
 """Fields of fixed width that touch."""
 _DOTTED = re.compile(r"\d+\.\d\d?\.\d+(\.\d+)?")
 """A date, a version or an address."""
+_DAMAGED = re.compile(r"\0|(?=.*\0)(?=.*\d)[-+.,\ded \0]+")
+"""What a zero byte leaves of a number."""
 _FORMULA = re.compile(r"\s*[-=+@]|['\t\r]")
 
 
@@ -72,6 +74,7 @@ def kind(field: bytes) -> Kind:
     if word[-1] != "," and value(field.translate(SWAPPED)) is not None:
         return "number"
     is_odd = _ODD.fullmatch(word) or _GLUED.fullmatch(word)
+    is_odd = is_odd or _DAMAGED.fullmatch(word)
     is_odd = is_odd or _SEVERAL.fullmatch(word[:60].rstrip("e+-"))
     return "odd" if is_odd and not _DOTTED.fullmatch(word) else "word"
 
