@@ -12,6 +12,7 @@ from tilerank.storage.members import chosen
 from tilerank.storage.opened import Opened
 from tilerank.storage.paths import Place
 from tilerank.storage.reading import Reading
+from tilerank.storage.text.lines import is_binary
 from tilerank.storage.view import View
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -69,7 +70,7 @@ def _open_stream(stream: Stream, reading: Reading) -> Opened:
     if encoding := reading.encoding or next(wide, None):
         stream = Stream(stream.path, stream.member, stream.compression, encoding, stream.memory)
         head = stream.head()
-    if b"\0" in head:
+    if is_binary(head):
         if vecs.seems_vecs(stream):
             return vecs.open_vecs(stream)
         raise unknown_binary(stream, head)
