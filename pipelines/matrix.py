@@ -209,9 +209,9 @@ def open(
     Packed and missing values in netCDF and Zarr are decoded by their CF attributes, unless
     `decode=False`.
 
-    For tables, `delimiter`, `decimal`, `header`, `index`, `columns`, `skip`, `empty_rows` and
-    `encoding` override what is detected. Raw binary takes `shape` and `dtype`, and perhaps `order`
-    and `offset`.
+    For tables, `delimiter`, `decimal`, `header`, `index`, `columns`, `skip`, `skip_footer`,
+    `empty_rows` and `encoding` override what is detected. Raw binary takes `shape` and `dtype`, and
+    perhaps `order` and `offset`.
     """
     how = Reading.parse(key, dtype, Progress(progress).brief.stage, reading)
     options = Options.parse(progress=progress, scratch=scratch, storage_options=storage_options)

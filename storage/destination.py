@@ -25,7 +25,7 @@ from tilerank.storage.paths import (
     locate,
 )
 from tilerank.storage.remote.url import Url
-from tilerank.units import format_size
+from tilerank.units import count, format_size
 
 Format = Literal["zarr", "npy", "text", "picture"]
 
@@ -45,6 +45,7 @@ _PART_OF_AN_ARRAY = re.compile(
     rf"{re.escape(METADATA)}|{re.escape(CHECKSUMS)}|\.z(array|attrs|metadata)|\.DS_Store|{PAGE}"
     r"|(c|\d+)(\.\d+)*(\.\w+\.partial|-[0-9a-f]{16})?"
 )
+_LONGEST_NAME = 255
 _MEMBERS = {name for names in MEMBERS.values() for name in names}
 
 
@@ -53,6 +54,14 @@ class Destination:
     path: Place
     format: Format
     delimiter: str = " "
+
+    def __post_init__(self) -> None:
+        parts = Path(str(workspace_path(self.path))).parts if isinstance(self.path, Path) else ()
+        if excess := max([0, *(len(os.fsencode(part)) - _LONGEST_NAME for part in parts)]):
+            raise ArgumentError(
+                f"Cannot write {self.path}: a name may have {_LONGEST_NAME} bytes, and the job "
+                f"adds a suffix to the last. Shorten the name by {count(excess, 'byte')}."
+            )
 
     @staticmethod
     def at(
@@ -144,7 +153,7 @@ class Destination:
         path = self.path
         if path.is_file() if isinstance(path, Url) else not path.is_dir():
             return "is a file, not a Zarr array"
-        if isinstance(path, Path) and (os.path.ismount(path) or path == Path.cwd()):
+        if isinstance(path, Path) and (os.path.ismount(path) or path.samefile(".")):
             return "is a mount point or the current folder"
         if folder_at(path).names() and not _holds_array(path):
             return "is a folder that is not a Zarr array"

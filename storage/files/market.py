@@ -88,7 +88,7 @@ def _read_header(stream: Stream) -> _Header:
 
 
 class _Market(FileSource):
-    read_once = True
+    read_once = is_hashed = True
     ingredient: Source
 
     def __init__(self, entries: TextSource, header: _Header) -> None:

@@ -1,11 +1,11 @@
 """Where the fields of a segment's lines lie, found without a loop over them."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from tilerank.buffers import Array
+from tilerank.caching import cached_property
 from tilerank.storage.text.lines import Lines
 from tilerank.storage.text.syntax import QUOTE
 

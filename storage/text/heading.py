@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from functools import cached_property
 from itertools import takewhile
 
+from tilerank.caching import cached_property
 from tilerank.errors import FormatError
 from tilerank.storage.reading import Reading
 from tilerank.storage.text.numeric_header import (

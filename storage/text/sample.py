@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
+from tilerank.caching import cached_property
 from tilerank.errors import FormatError
 from tilerank.storage.files.stream import Stream
 from tilerank.storage.text import words

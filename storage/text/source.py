@@ -22,7 +22,7 @@ from tilerank.units import MiB, count, format_shape
 
 
 class TextSource(FileSource):
-    read_once = True
+    read_once = is_hashed = True
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class TextSource(FileSource):
         with reading.meter(f"scan {stream.path.name}", stream.stored_size(), 0, "B") as advance:
             self.survey = survey = Survey(stream, dialect, dtype, footer, advance)
         self.stream, self.dialect, self.dtype = stream, survey.dialect, survey.dtype
-        self.details = (stream, self.dialect, dtype, *[footer] * bool(footer))
+        self.details = (stream, self.dialect, dtype, footer, survey.digest)
         self.sequential = not stream.is_plain
         self.shape = survey.tops[-1], len(dialect.columns)
         self.last: tuple[int, Array] | None = None

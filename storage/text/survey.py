@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
+import xxhash
 
 from tilerank.buffers import DType
 from tilerank.errors import FormatError
@@ -49,13 +50,14 @@ class Survey:
         # next. Otherwise it gives their pages back each time, which adds a quarter to the parsing.
         np.empty(JOINED_MEMORY // 4, np.uint8)
         evidence, syntax = _Evidence(dialect.syntax.decimal), dialect.syntax
-        self.last_row = b""
+        self.last_row, hasher = b"", xxhash.xxh3_128()
         for offset, data, lines in _above_footer(stream, dialect, footer, advance):
             self.hollow += lines.hollow
             if b"#" in data and (variables := variables + data.count(b"# name: ")) > 1:
                 raise FormatError(
                     f"{stream} is an Octave file of several variables. Save one in it."
                 )
+            hasher.update(data)
             if b"\0" in data:
                 if not lines:
                     raise zero_byte(stream, offset + data.index(b"\0"))
@@ -69,7 +71,7 @@ class Survey:
         decimal = evidence.decimal_mark(stream, syntax.delimiter)
         self.dialect = replace(dialect, syntax=replace(syntax, decimal=decimal))
         self.dtype = evidence.dtype(decimal) if dtype is None else dtype
-        self.cautions = []
+        self.cautions, self.digest = [], hasher.hexdigest()
         has_fractions = evidence.decimal == b"."
         column = evidence.spellings.suspect(has_fractions)
         if column is not None and decimal == b"." and not syntax.decimal:

@@ -1,11 +1,11 @@
 """A segment's rows under a dialect: their values and names, or the place of what is wrong."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 
 from tilerank.buffers import Array, DType
+from tilerank.caching import cached_property
 from tilerank.errors import FormatError
 from tilerank.storage.files.stream import Stream
 from tilerank.storage.text import words
