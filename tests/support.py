@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from textwrap import dedent
 from unittest import mock
 
 import numpy as np
@@ -133,6 +134,13 @@ def run(*arguments, status=0):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def in_fresh_process(script):
+    """What a script prints."""
+    done = subprocess.run([sys.executable, "-c", dedent(script)], capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    return done.stdout
 
 
 def names(folder="."):
