@@ -3,19 +3,19 @@
 It is set up by the first task and given back by the last, so an idle process holds no GPU memory.
 """
 
+import os
 import threading
-import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from queue import LifoQueue
-from typing import Any
 
 import cupy
 import cupyx
 
 from tilerank.cluster.gpu.lane import Lane
 from tilerank.cluster.gpu.pinned import Ring
+from tilerank.cluster.gpu.pool import Pool
 from tilerank.cluster.gpu.processor import Gpu
 from tilerank.errors import DeviceError, MemoryLimitError
 from tilerank.units import format_size
@@ -26,9 +26,7 @@ _GRAIN = 512
 
 class Station:
     def __init__(self, share: Gpu) -> None:
-        assert share.limit > 0, "to CuPy, a limit of zero is none"
-        self.pool, self.ring = cupy.cuda.MemoryPool(), Ring(share.piece, share.buffers)
-        self.pool.set_limit(size=share.limit)
+        self.pool, self.ring = Pool(share.limit), Ring(share.piece, share.buffers)
         self.lanes: LifoQueue[Lane] = LifoQueue()
         turn = threading.Lock()
         for _ in range(share.tasks):
@@ -40,12 +38,12 @@ class Station:
         try:
             with (
                 lane.arithmetic,
-                cupy.cuda.using_allocator(self._malloc),
+                cupy.cuda.using_allocator(self.pool.malloc),
                 cupyx.errstate(linalg="raise"),
             ):
                 # The pool keeps this block for the stream, and cuts the task's arrays from it.
                 # Blocks of the sizes that earlier tasks needed would add up instead.
-                self._malloc(memory - memory % _GRAIN)
+                self.pool.malloc(memory - memory % _GRAIN)
                 try:
                     yield lane
                 finally:
@@ -53,22 +51,23 @@ class Station:
         finally:
             self.lanes.put(lane)
 
-    def _malloc(self, size: int) -> Any:
-        """A worker's profiler may hold a finished frame, and so its arrays, for a moment."""
-        for pause in (0.01, 0.1, 0.5):
-            with suppress(cupy.cuda.memory.OutOfMemoryError):
-                return self.pool.malloc(size)
-            time.sleep(pause)
-        return self.pool.malloc(size)
-
     def close(self) -> None:
         self.ring.close()
-        self.pool.free_all_blocks()
+        self.pool.close()
 
 
 _lock = threading.Lock()
 _stations: dict[Gpu, Station] = {}
 _users: Counter[Gpu] = Counter()
+
+
+def _forget_stations() -> None:
+    """A forked child runs none of its parent's tasks, and must not wait for their lanes."""
+    global _lock, _stations, _users
+    _lock, _stations, _users = threading.Lock(), {}, Counter()
+
+
+os.register_at_fork(after_in_child=_forget_stations)
 
 
 @contextmanager

@@ -11,7 +11,10 @@ import pytest
 from support import DOUBLES, has_real_gpu
 from tilerank.cluster.gpu import card
 
-_BOUND = ("cupy", *(f"tilerank.cluster.gpu.{n}" for n in ("blas", "lane", "pinned", "station")))
+_BOUND = (
+    "cupy",
+    *(f"tilerank.cluster.gpu.{n}" for n in ("blas", "lane", "pinned", "pool", "station")),
+)
 
 
 @contextmanager
@@ -86,7 +89,7 @@ def pool_peak(gpu):
     close = station.close
 
     def closing(self):
-        peaks.append(self.pool.total_bytes())
+        peaks.append(self.pool.blocks.total_bytes())
         close(self)
 
     with mock.patch.object(station, "close", closing):

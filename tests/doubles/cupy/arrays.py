@@ -69,6 +69,9 @@ class ndarray:
     def __isub__(self, other):
         return subtract(self, other, out=self)
 
+    def __itruediv__(self, scalar):
+        return queued(lambda values: values / scalar, self, out=self)
+
     def set(self, arr, stream=None):
         assert (type(arr), arr.dtype, arr.shape) == (np.ndarray, self.dtype, self.shape)
         assert self.flags.c_contiguous

@@ -13,7 +13,7 @@ import numpy as np
 TOTAL = int(os.environ.get("CUPY_DOUBLE_MEMORY", 2**30))
 lock, local = threading.RLock(), threading.local()
 on_device, pinned, streams = {}, {}, weakref.WeakValueDictionary()
-counts = SimpleNamespace(used=0, peak=0, pinned_peak=0, calls=set())
+counts = SimpleNamespace(used=0, held=0, peak=0, pinned_peak=0, calls=set())
 
 
 class OutOfMemoryError(MemoryError):
@@ -25,30 +25,37 @@ class CUDARuntimeError(RuntimeError):
 
 
 class Allocation:
+    """As in CuPy, it refers weakly to its pool, and is lost for good if it outlives that."""
+
     def __init__(self, pool, size):
         self.size = 0
         rounded = -(-size // 512) * 512
         with lock:
             if pool.limit and pool.used + rounded > pool.limit:
                 raise OutOfMemoryError(f"{size} bytes, with {pool.used} of {pool.limit} in use")
-            self.pool, self.size = pool, rounded
+            self.pool, self.size = weakref.ref(pool), rounded
             self.bytes = np.full(size, 0xFF, np.uint8)  # NaN, for whoever reads it unwritten.
-            on_device[self.bytes.ctypes.data] = self.bytes
+            self.ptr = self.bytes.ctypes.data
+            on_device[self.ptr] = self.bytes
             pool.used += rounded
+            pool.resize(max(pool.held, pool.used))
             counts.used += rounded
             counts.peak = max(counts.peak, counts.used)
 
     def __del__(self):
         if self.size:
             with lock:
-                self.pool.used -= self.size
+                if pool := self.pool():
+                    pool.used -= self.size
                 counts.used -= self.size
-                del on_device[self.bytes.ctypes.data]
+                del on_device[self.ptr]
 
 
 class MemoryPool:
+    """It holds one block of the card, which it cannot give back while any part is in use."""
+
     def __init__(self):
-        self.limit = self.used = 0
+        self.limit = self.used = self.held = 0
 
     def set_limit(self, size=None):
         self.limit = size
@@ -56,8 +63,24 @@ class MemoryPool:
     def malloc(self, size):
         return Allocation(self, size)
 
+    def resize(self, size):
+        counts.held += size - self.held
+        self.held = size
+
     def free_all_blocks(self):
-        pass
+        with lock:
+            if not self.used:
+                self.resize(0)
+
+
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        self.bytes, self.owner = on_device[ptr][:size], owner
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.bytes = mem, mem.bytes[offset:]
 
 
 @contextmanager
