@@ -1,5 +1,6 @@
 """Progress with rate and time left: a bar in a terminal or notebook, whole lines in a log."""
 
+import os
 import sys
 import threading
 import time
@@ -11,10 +12,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from tilerank.cluster.streams import Forgiving, occupy_closed_descriptors, say
+
 _UNASKED_DELAY = 2.0
 _LOG_INTERVAL = 10.0
 _LINE = "{desc}: {percentage:3.0f}%  {rate_noinv_fmt}, {elapsed} elapsed, {remaining} left"
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {elapsed} elapsed, {remaining} left"
+
+os.register_at_fork(after_in_child=lambda: tqdm.set_lock(threading.RLock()))
 
 
 class Progress:
@@ -22,6 +27,7 @@ class Progress:
 
     def __init__(self, show: bool | None) -> None:
         self.show = show
+        occupy_closed_descriptors()  # Every job makes one of these before it writes a file.
 
     @property
     def brief(self) -> "Progress":
@@ -30,7 +36,7 @@ class Progress:
 
     def say(self, message: str) -> None:
         if self.show is not False:
-            print(message, file=sys.stderr, flush=True)
+            say(message)
 
     @contextmanager
     def stage(
@@ -57,13 +63,15 @@ class Progress:
 
 def _meter(style: dict[str, Any], delay: float) -> Any:
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
-    if not in_notebook and not sys.stderr.isatty():
+    stream = Forgiving(sys.stderr)
+    if not in_notebook and not stream.isatty():
         return _Log(style, delay)
     kind: Any = tqdm
     if in_notebook and find_spec("ipywidgets"):
         kind = import_module("tqdm.notebook").tqdm
     return kind(
         **style,
+        file=stream,
         bar_format=_BAR,
         delay=delay,
         smoothing=0,
@@ -97,4 +105,4 @@ class _Log:
         line = tqdm.format_meter(
             self.n, elapsed=elapsed, prefix=self.style["desc"], bar_format=_LINE, **self.style
         )
-        print(line, file=sys.stderr, flush=True)
+        say(line)

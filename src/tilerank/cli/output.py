@@ -2,11 +2,15 @@
 
 import json
 import re
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import click
 
 from tilerank.units import format_size
+
+is_mere_summary = ContextVar("tilerank_summary", default=False)
+"""Whether the command's result is a file or a job, so that losing what it prints is no failure."""
 
 
 class Result(Protocol):

@@ -14,7 +14,7 @@ import click
 
 from tilerank.cli import detach as detaching
 from tilerank.cli import placement
-from tilerank.cli.output import without_secrets
+from tilerank.cli.output import is_mere_summary, without_secrets
 
 Command = Callable[..., None]
 
@@ -57,8 +57,10 @@ def runs_work(command: Command) -> Command:
 
     @wraps(command)
     def wrapper(*, quiet: bool, detach: bool, **arguments: Any) -> None:
+        output = not arguments.get("dry_run") and (arguments.get("output") or arguments.get("dest"))
+        is_mere_summary.set(bool(output))
         if detach and not detaching.is_driver():
-            _submit(arguments)
+            _submit(output or "", arguments["as_json"])
             return
         _import_the_library()
         from tilerank.cluster.budget import whole_process
@@ -75,13 +77,12 @@ def runs_work(command: Command) -> Command:
     return decorated
 
 
-def _submit(arguments: dict[str, Any]) -> None:
-    output = arguments.get("output") or arguments.get("dest")
-    if not output or arguments.get("dry_run"):
+def _submit(output: str, as_json: bool) -> None:
+    if not output:
         raise click.UsageError("--detach is for commands that write an output.")
     pid, log = detaching.start_driver(click.get_current_context().obj)
     output = without_secrets(output)
-    if arguments["as_json"]:
+    if as_json:
         click.echo(
             json.dumps({"path": output, "state": "running", "pid": pid, "log": log}, indent=2)
         )
