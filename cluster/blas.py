@@ -8,12 +8,16 @@ exports the same routines as C function pointers, and `ctypes` calls those with 
 import ctypes
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
-from scipy.linalg import cython_blas
 
 from tilerank.buffers import Array
+from tilerank.cluster.ulimits import affordable_cores
+
+affordable_cores()  # Under a low limit, loading SciPy's OpenBLAS would hang.
+cython_blas = import_module("scipy.linalg.cython_blas")
 
 PACKED_DEPTH = 448
 """The most terms of a product that OpenBLAS copies into its own buffers at a time."""

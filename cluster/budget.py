@@ -10,10 +10,14 @@ from pathlib import Path
 
 import psutil
 
+from tilerank.cluster import ulimits
+from tilerank.cluster.cpu import reserve_blas_buffers
+from tilerank.cluster.streams import warn
 from tilerank.errors import ArgumentError
-from tilerank.units import MiB, round_up
+from tilerank.units import MiB, format_size, round_up
 
 _SMALLEST_DEFAULT = 256 * MiB
+_LATER_IMPORTS = 32 * MiB
 _owned: ContextVar[bool] = ContextVar("tilerank_owns_the_process", default=False)
 
 
@@ -93,10 +97,34 @@ def whole_process(owned: bool = True) -> Iterator[None]:
         _owned.reset(token)
 
 
-def local_resources(limit: int | None, cores: int, runtime: int = 0) -> Resources:
+def local_resources(
+    limit: int | None, cores: int, runtime: int = 0, quiet: bool = True
+) -> Resources:
     """`runtime` is what a GPU's libraries hold already."""
     baseline = process_baseline(96 * MiB + runtime) if _owned.get() else 0
-    return Resources(limit or default_limit(), cores, baseline=baseline)
+    wanted = 0 if quiet else limit or _SMALLEST_DEFAULT
+    fitted = addressable(limit or default_limit(), cores, baseline, wanted)
+    return Resources(fitted, cores, baseline=baseline)
+
+
+def addressable(memory: int, cores: int, baseline: int, wanted: int = 0) -> int:
+    """A memory limit, lowered to what `ulimit -v` and `-d` leave for tasks on that many cores.
+
+    There is a warning if that is less than `wanted`.
+    """
+    if not ulimits.address_limits():
+        return memory
+    reserve_blas_buffers(cores)
+    tightest = min(ulimits.address_limits(), key=lambda limit: limit.free)
+    reserve, step = cores * ulimits.stacks_per_core() + _LATER_IMPORTS, 16 * MiB
+    ulimits.require("this job's tasks", [tightest], reserve + step)
+    most = baseline + (tightest.free - reserve) // step * step
+    if most < wanted:
+        warn(
+            f"The memory limit is lowered to {format_size(most)}, since {tightest} leaves no more. "
+            f"For {format_size(wanted)}, raise that to {tightest.raised_by(wanted - most)}."
+        )
+    return min(memory, most)
 
 
 def process_baseline(usual: int) -> int:
@@ -111,20 +139,12 @@ def default_limit() -> int:
     return max(_SMALLEST_DEFAULT, 1 << (max(1, available // 4).bit_length() - 1))
 
 
-def _container_limits(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> Iterator[int]:
+def _container_limits(*where: Path) -> Iterator[int]:
     """The limits of this process's control group and of every group above it."""
-    with suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            group = Path(name.lstrip("/"))
-            for level in (group, *group.parents):
-                with suppress(OSError, ValueError):  # Absent, or "max".
-                    if not controllers:
-                        yield int((root / level / "memory.max").read_text())
-                    elif "memory" in controllers.split(","):
-                        yield int((root / "memory" / level / "memory.limit_in_bytes").read_text())
+    for group in ulimits.control_groups("memory", *where):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # Absent, or "max".
+                yield int((group / name).read_text())
 
 
 def peak_resident_memory() -> int:

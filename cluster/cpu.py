@@ -1,6 +1,7 @@
 """The NumPy device."""
 
 import ctypes
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,12 +9,15 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 from threadpoolctl import ThreadpoolController
 
 from tilerank.buffers import Array, DType, Shape, allocate, empty, pieces
-from tilerank.cluster import blas
+from tilerank.cluster import blas, ulimits
 from tilerank.cluster.device import Device
+from tilerank.units import MiB
+
+_LARGEST_BUFFER = 128 * MiB
+"""Of OpenBLAS, as it is built by default. NumPy's and SciPy's builds take a quarter of this."""
 
 
 class Cpu:
@@ -81,6 +85,8 @@ class Cpu:
         try:
             u, s, v = np.linalg.svd(stack, full_matrices=False)
         except np.linalg.LinAlgError:  # Divide and conquer fails on a few matrices.
+            import scipy.linalg  # Not before `blas` has checked the limits.
+
             each = [scipy.linalg.svd(one, False, lapack_driver="gesvd") for one in stack]
             u, s, v = map(np.stack, zip(*each, strict=True))
         return u, s, v
@@ -91,28 +97,51 @@ class _BlasThreads:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._tasks = 0
+        self._tasks: set[object] = set()
         self._original: list[int] = []
 
     @contextmanager
     def limited(self, threads: int) -> Iterator[None]:
         with self._lock:
             if not self._tasks:
-                self._original = [library.num_threads for library in _libraries()]
+                self._original = self._original or [each.num_threads for each in _libraries()]
                 _set_threads([threads] * len(self._original))
-            self._tasks += 1
+            self._tasks.add(task := object())
         try:
             yield
         finally:
             with self._lock:
-                self._tasks -= 1
-                if not self._tasks:
+                self._tasks.discard(task)
+                if self._original and not self._tasks:
                     _set_threads(self._original)
+                    self._original = []
+
+    def forget_tasks(self) -> None:
+        """A forked child runs none of its parent's tasks. Its own first one restores the count."""
+        self._lock, self._tasks = threading.Lock(), set()
 
 
 CPU = Cpu()
 blas_threads = _BlasThreads()
+os.register_at_fork(after_in_child=blas_threads.forget_tasks)
 _libc = ctypes.CDLL(None)
+
+
+@cache
+def reserve_blas_buffers(cores: int) -> None:
+    """Make OpenBLAS map now what that many callers need. It keeps the buffers for later calls, and
+    would hang or end the process if it found the address space full in the middle of a job."""
+    for library in (each.dynlib for each in _libraries()):
+        if hasattr(library, "blas_memory_alloc"):
+            library.blas_memory_alloc.restype, buffers = ctypes.c_void_p, []
+            try:
+                for later in reversed(range(cores)):
+                    needed = _LARGEST_BUFFER + later * _LARGEST_BUFFER // 2
+                    ulimits.require("BLAS's buffers", ulimits.address_limits(), needed, needed)
+                    buffers.append(ctypes.c_void_p(library.blas_memory_alloc(0)))
+            finally:
+                for buffer in buffers:
+                    library.blas_memory_free(buffer)
 
 
 @cache

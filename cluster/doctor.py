@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 from threadpoolctl import threadpool_info
 
-from tilerank.cluster.budget import default_limit
+from tilerank.cluster.budget import addressable, default_limit
 from tilerank.cluster.checks import run_checks
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.gpu import card
@@ -71,6 +71,7 @@ def _examine(worker: Any) -> dict[str, Any]:
     for name in _PACKAGES:
         with suppress(ImportError):
             versions[name] = metadata.version(name)
+    limit = addressable((worker and worker.memory_manager.memory_limit) or default_limit(), 1, 0)
     checks, gpu, no_gpu = {"cpu": run_checks(CPU)}, None, None
     try:
         cards = card.count_cards()
@@ -86,7 +87,7 @@ def _examine(worker: Any) -> dict[str, Any]:
     return {
         "host": socket.gethostname(),
         "cores": worker.state.nthreads if worker else local_cores(),
-        "memory_limit": (worker and worker.memory_manager.memory_limit) or default_limit(),
+        "memory_limit": limit,
         "memory_available": psutil.virtual_memory().available,
         "blas": sorted({" ".join(str(found.get(t) or "") for t in traits) for found in libraries}),
         "gpu": gpu,

@@ -1,6 +1,8 @@
 """Tasks on Dask's threaded scheduler, in this process."""
 
+import gc
 import threading
+import traceback
 import uuid
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import replace
@@ -15,20 +17,31 @@ from dask.typing import Key
 from tilerank.cluster.budget import Limits, Resources, local_resources
 from tilerank.cluster.executor import Batch, Observer, Tick
 from tilerank.cluster.gpu.choice import runtime_memory, with_gpu
+from tilerank.cluster.ulimits import affordable_cores, limits_explained
 
 
 def local_cores() -> int:
-    return int(dask.config.get("num_workers", None) or CPU_COUNT)
+    return min(int(dask.config.get("num_workers", None) or CPU_COUNT), affordable_cores())
 
 
 class LocalExecutor:
     dashboard = None
 
     def resources(self, limits: Limits, waiting: object = None) -> Resources:
-        resources = local_resources(limits.memory, local_cores(), runtime_memory())
+        """Only a job passes `waiting`, and only a job is warned that its limit is lowered."""
+        resources = local_resources(limits.memory, local_cores(), runtime_memory(), not waiting)
         return with_gpu(replace(resources, networked=limits.networked), limits, resources.cores)
 
     def run(self, batch: Batch, observer: Observer) -> None:
+        try:
+            with limits_explained():
+                self._run(batch, observer)
+        except BaseException as error:
+            if batch.gpu_memory:
+                _drop_arrays(error)
+            raise
+
+    def _run(self, batch: Batch, observer: Observer) -> None:
         stopped = threading.Event()
 
         def ticks(position: int) -> Tick:
@@ -55,3 +68,11 @@ class LocalExecutor:
                 dask.threaded.get(graph, list(positions), pool=pool, callbacks=callbacks)
             finally:
                 stopped.set()
+
+
+def _drop_arrays(error: BaseException | None) -> None:
+    """Free the variables of failed tasks, since a notebook keeps its last traceback."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    gc.collect()  # The tasks that were stopped left their errors in cycles.

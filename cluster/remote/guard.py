@@ -18,8 +18,7 @@ def check_main_guard() -> None:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         sys.exit(f"tilerank: a worker process ran the script again. {REMEDY}")
     main = sys.modules["__main__"]
-    script, module = getattr(main, "__file__", None), getattr(main.__spec__, "name", "")
-    if script is None or module.rpartition(".")[2] == "__main__":  # Never imported again.
+    if (script := imported_script()) is None:
         return
     if not Path(script).is_file():  # Such as <stdin>, which a worker would fail to find.
         del main.__file__
@@ -32,6 +31,13 @@ def check_main_guard() -> None:
         frame = frame.f_back
     if at_top and not _under_any_condition(Path(script), lines):
         raise ClusterError(f"{script} starts a cluster as soon as it is imported. {REMEDY}")
+
+
+def imported_script() -> str | None:
+    """The main script, if worker processes import it again."""
+    main = sys.modules["__main__"]
+    is_package = getattr(main.__spec__, "name", "").rpartition(".")[2] == "__main__"
+    return None if is_package else getattr(main, "__file__", None)
 
 
 def _under_any_condition(script: Path, lines: list[int]) -> bool:

@@ -15,15 +15,20 @@ import dask.config
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 from distributed.deploy.cluster import Cluster
 
-from tilerank.cluster.budget import checked_device, default_limit
+from tilerank.cluster import ulimits
+from tilerank.cluster.budget import addressable, checked_device, default_limit
 from tilerank.cluster.gpu import card
 from tilerank.cluster.local import local_cores
-from tilerank.cluster.remote.guard import REMEDY, check_main_guard
+from tilerank.cluster.remote.guard import REMEDY, check_main_guard, imported_script
+from tilerank.cluster.remote.worker import IDLE
+from tilerank.cluster.streams import occupy_closed_descriptors, say
 from tilerank.errors import ArgumentError, ClusterError, DeviceError, TilerankError
 from tilerank.units import MiB, format_size, parse_size, whole_number
 
 LOOPBACK = "127.0.0.1"
 _SMALLEST_WORKER = 224 * MiB
+_ADDRESSES = 256 * MiB
+"""What Dask's threads and the dashboard map."""
 _CONNECT_SECONDS = 10
 _PRELOAD = "tilerank.cluster.remote.worker"
 
@@ -101,6 +106,8 @@ def local_cluster(
     options: dict[str, Any] = {
         "nthreads": shared if threads is None else whole_number(threads, "threads", 1)
     }
+    _check_limits(count, options["nthreads"])
+    limit = addressable(limit, options["nthreads"], IDLE, wanted=0 if memory is None else limit)
     protocol = "tls" if Security().require_encryption else "tcp"
     options |= {"memory_limit": limit, "protocol": protocol}
     options["preload"] = [*dask.config.get("distributed.worker.preload"), _PRELOAD]
@@ -122,6 +129,7 @@ def local_cluster(
 
 def start(make: Callable[[], Any], quiet: bool, ready: int = 0) -> Client:
     """A client that owns the cluster which `make` starts."""
+    _check_limits()
     cluster = None
     try:
         with _environment_kept():
@@ -136,11 +144,14 @@ def start(make: Callable[[], Any], quiet: bool, ready: int = 0) -> Client:
                 cluster.close()
         if isinstance(error, TilerankError) or not isinstance(error, Exception):
             raise
+        if explanation := ulimits.explained(error):
+            raise explanation from None
         root: BaseException = error
-        while root.__cause__:
+        while root.__cause__ and not isinstance(root.__cause__, KeyError):  # That says only a key.
             root = root.__cause__
         problem = str(root).strip() or type(root).__name__
-        hint = REMEDY if "Nanny" in f"{error} {root}" else "Check its options."
+        is_rerun = "Nanny" in f"{error} {root}" and imported_script()
+        hint = REMEDY if is_rerun else "Check its options, and any message of its workers."
         raise ClusterError(
             f"The Dask cluster did not start: {problem.rstrip('.')}. {hint}"
         ) from None
@@ -149,6 +160,7 @@ def start(make: Callable[[], Any], quiet: bool, ready: int = 0) -> Client:
 
 def connect(scheduler: str, quiet: bool) -> Client:
     """`scheduler` is an address, or the file that a scheduler wrote."""
+    _check_limits()
     where = {"address": scheduler}
     if "://" not in scheduler and (":" not in scheduler or Path(scheduler).exists()):
         where, deadline = {"scheduler_file": scheduler}, time.monotonic() + _CONNECT_SECONDS / 2
@@ -177,10 +189,21 @@ def default_dashboard() -> str:
     return f"{LOOPBACK}:0"
 
 
+def _check_limits(workers: int = 0, threads: int = 0) -> None:
+    """Dask hangs, or blames something else, when it runs out of threads or descriptors."""
+    occupy_closed_descriptors()
+    ulimits.affordable_cores()
+    purpose = f"{workers} Dask worker{'s' * (workers > 1)}" if workers else "a Dask cluster"
+    each = 10 + threads * ulimits.THREADS_PER_CORE
+    ulimits.require(purpose, ulimits.file_limits(), 24 + 20 * workers)
+    ulimits.require(purpose, ulimits.thread_limits(), 16 + each * workers)
+    ulimits.require(purpose, ulimits.address_limits(), _ADDRESSES + ulimits.address_per_core())
+
+
 def _announced(client: Client, quiet: bool) -> Client:
     if not quiet:
         with suppress(KeyError):  # It serves none.
-            print(f"Dashboard: {client.dashboard_link}", file=sys.stderr, flush=True)
+            say(f"Dashboard: {client.dashboard_link}")
     return client
 
 

@@ -17,10 +17,11 @@ from typing import Any
 
 from dask.system import CPU_COUNT
 
-from tilerank.cluster.budget import Limits, Resources, default_limit, process_baseline
+from tilerank.cluster.budget import Limits, Resources, addressable, default_limit, process_baseline
 from tilerank.cluster.executor import Batch, Stamped, Visible
 from tilerank.cluster.gpu import card
 from tilerank.cluster.gpu.choice import runtime_memory, with_gpu
+from tilerank.cluster.ulimits import affordable_cores, limits_explained
 from tilerank.errors import ClusterError, TilerankError
 from tilerank.units import MiB
 
@@ -81,14 +82,18 @@ def _baseline(worker: Any, networked: bool) -> int:
 
 
 def _own_limit(worker: Any) -> int:
-    return int(worker.memory_manager.memory_limit or _first_default())
+    return _first_limit(int(worker.memory_manager.memory_limit or 0), worker.state.nthreads)
+
+
+@cache
+def _first_limit(given: int, threads: int) -> int:
+    """It must not change between jobs, as what is available does."""
+    affordable_cores()
+    return addressable(given or default_limit(), threads, IDLE)
 
 
 def _own_gpu_limit(worker: Any) -> int:
     return int(worker.state.total_resources.get("gpu_memory", 0))
-
-
-_first_default = cache(default_limit)
 
 
 @dataclass
@@ -148,7 +153,8 @@ class Assignment:
                 unreported, due = 0.0, time.monotonic() + _REPORT_SECONDS
 
         try:
-            return self.batch.function(self.batch.items[position], tick, *needs)
+            with limits_explained():
+                return self.batch.function(self.batch.items[position], tick, *needs)
         except CancelledError:
             return None  # Nobody is waiting, and a failure would only fill the log.
 

@@ -60,6 +60,10 @@ class MemoryLimitError(RefusedError, MemoryError):
         return type(self), self.args  # Dask's own way of pickling fails for a `MemoryError`.
 
 
+class ProcessLimitError(TilerankError, OSError):
+    """A limit that the system sets, such as `ulimit -v`, is too low for the job."""
+
+
 class DiskSpaceError(RefusedError, OSError):
     """The job needs more disk space than is free."""
 

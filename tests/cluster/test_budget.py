@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tilerank.cluster import budget
+from tilerank.cluster import budget, ulimits
+from tilerank.errors import ProcessLimitError
 from tilerank.units import GiB, MiB
 
 
@@ -27,6 +28,15 @@ def test_default_limit(monkeypatch, available, container, limit):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=available))
     monkeypatch.setattr(budget, "_container_limits", lambda: container)
     assert budget.default_limit() == limit
+
+
+def test_a_control_group_s_limit_on_threads_is_named(tmp_path, monkeypatch):
+    (tmp_path / "pids.max").write_text("12\n")
+    (tmp_path / "pids.current").write_text("12\n")
+    monkeypatch.setattr(ulimits, "control_groups", lambda controller: [tmp_path])
+    advice = r"pids.max 12 is too low .* Raise it to cgroup pids.max \d{3}"
+    with pytest.raises(ProcessLimitError, match=advice), ulimits.limits_explained():
+        raise RuntimeError("can't start new thread")
 
 
 def test_the_interpreter_counts_only_for_a_whole_process():
