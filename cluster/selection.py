@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from tilerank.cluster.executor import Executor
 from tilerank.cluster.local import LocalExecutor
@@ -16,6 +18,18 @@ if TYPE_CHECKING:
     from distributed import Client
 
 _deferred: ContextVar[Callable[[], Client] | None] = ContextVar("tilerank_cluster", default=None)
+_inherited: WeakSet[Client] = WeakSet()
+
+
+def _disown_clients() -> None:
+    """A forked child lacks the threads of its parent's clients, which would never answer it."""
+    _deferred.set(None)
+    _inherited.update(
+        getattr(sys.modules.get("distributed.client"), "_global_clients", {}).values()
+    )
+
+
+os.register_at_fork(after_in_child=_disown_clients)
 
 
 @contextmanager
@@ -41,6 +55,8 @@ def active_client() -> Client | None:
     try:
         client: Client = default_client()
     except ValueError:
+        return None
+    if client in _inherited:
         return None
     # One that failed to connect stays the default for as long as a traceback holds it.
     has_connected = client.status == "running" or getattr(client, "_scheduler_identity", True)

@@ -23,6 +23,19 @@ _verdict: list[str] = []
 """Once CUDA has started: why the GPU is refused, or an empty string."""
 
 
+def _refuse_after_fork() -> None:
+    global _lock
+    if _verdict == [""] or _lock.locked():
+        _verdict[:] = [
+            "CUDA does not work in a process that was forked after it started. Start processes "
+            "with multiprocessing's 'spawn' method"
+        ]
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_refuse_after_fork)
+
+
 @dataclass(frozen=True)
 class Card:
     name: str

@@ -1,5 +1,6 @@
 """A loop shared among threads, for work that is over before a task graph would have started."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -7,7 +8,17 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
-_helpers = ThreadPoolExecutor(256, thread_name_prefix="tilerank-share")  # Started on demand.
+_helpers: ThreadPoolExecutor
+
+
+def _renew_helpers() -> None:
+    """Its threads start on demand. A forked child has none of its parent's."""
+    global _helpers
+    _helpers = ThreadPoolExecutor(256, thread_name_prefix="tilerank-share")
+
+
+_renew_helpers()
+os.register_at_fork(after_in_child=_renew_helpers)
 
 
 def share(function: Callable[[Item], object], items: Sequence[Item], threads: int) -> None:
@@ -25,12 +36,13 @@ def share(function: Callable[[Item], object], items: Sequence[Item], threads: in
         finally:
             waiting.clear()
 
-    helpers = [
-        _helpers.submit(copy_context().run, work) for _ in range(min(threads, len(items)) - 1)
-    ]
+    helpers = []
     try:
+        for _ in range(min(threads, len(items)) - 1):
+            helpers.append(_helpers.submit(copy_context().run, work))
         work()
     finally:
+        waiting.clear()  # For when a thread could not start.
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
