@@ -2,19 +2,30 @@
 
 import inspect
 import logging
-import sys
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import dask.config
 import yaml
-from distributed import Client, SpecCluster, Status
+from distributed import (
+    Adaptive,
+    Client,
+    LocalCluster,
+    Nanny,
+    Scheduler,
+    SpecCluster,
+    Status,
+    Worker,
+)
 
 from tilerank.cluster.remote.launch import LOOPBACK, default_dashboard, start
+from tilerank.cluster.streams import say
 from tilerank.errors import ArgumentError, FormatError, NotFoundError
 from tilerank.units import MiB
 
@@ -35,6 +46,7 @@ class ClusterFile:
         if "workers" in fields and "adapt" in fields:
             raise FormatError(f"{path} has both workers and adapt. Keep one.")
         kind = _cluster_class(fields["class"], path)
+        _check_names(fields, kind, path)
         return ClusterFile(
             kind, fields.get("options", {}), fields.get("workers"), fields.get("adapt")
         )
@@ -42,10 +54,9 @@ class ClusterFile:
     def start(self, quiet: bool) -> Client:
         options = self._on_loopback()
         if options.get("scheduler_options", {}).get("host") == LOOPBACK and not quiet:
-            print(
+            say(
                 "The scheduler listens on loopback, so only workers on this host can join. For "
-                "others, name an interface in the cluster file.",
-                file=sys.stderr,
+                "others, name an interface in the cluster file."
             )
         client = start(lambda: self.kind(**options), quiet)
         cluster: Any = client.cluster
@@ -76,6 +87,8 @@ class ClusterFile:
             placed = options.get("interface") or settings.get("interface")
         elif "dashboard_address" in takes:
             listening, placed = options, None
+            if options.get("processes") is False and "security" not in options:
+                options.setdefault("protocol", "tcp")  # Its default, inproc, takes no host.
         else:
             return options
         listening.setdefault("dashboard_address", default_dashboard())
@@ -112,13 +125,18 @@ def _unlogged() -> Iterator[None]:
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML reads 4:00:00 as the number 14400, which Slurm would take for minutes."""
+    """Keeps as text what YAML would alter: it reads 4:00:00 as 14400, which Slurm would take for
+    minutes, the account 0123 as 83, and the reservation 2026-12-01 as a date."""
 
-    def construct_whole(self, node: yaml.ScalarNode) -> Any:
-        return node.value if ":" in node.value else self.construct_yaml_int(node)
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        is_text = re.search(r":|^0\d+$|^\d{4}_\d\d(_|$)", node.value)
+        return node.value if is_text else yaml.SafeLoader.yaml_constructors[node.tag](self, node)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole)
+for _tag in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
+for _tag in ("timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def _fields(path: str) -> dict[str, Any]:
@@ -130,7 +148,7 @@ def _fields(path: str) -> dict[str, Any]:
         fields = yaml.load(_decoded(text), _Loader)
     except OSError as error:
         raise NotFoundError(f"Cannot read the cluster file {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
         # Without the line's own text, which may hold a credential.
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
@@ -152,6 +170,9 @@ def _fields(path: str) -> dict[str, Any]:
     for name, kind in (("scheduler_options", dict), ("worker_extra_args", list)):
         if not isinstance(fields.get("options", {}).get(name), kind | None):
             raise FormatError(f"In {path}, {name} must be {_WANTED[kind]}. Correct it.")
+    for name in ("minimum", "maximum", "minimum_jobs", "maximum_jobs"):
+        if not isinstance(fields.get("adapt", {}).get(name), int | float | None):
+            raise FormatError(f"In {path}, {name} must be a number. Correct it.")
     return fields
 
 
@@ -163,18 +184,40 @@ def _decoded(text: bytes) -> str:
 
 def _cluster_class(name: str, path: str) -> Any:
     module, _, member = name.replace(":", ".").rpartition(".")
-    if not module or not member.endswith("Cluster"):
+    if not all(map(str.isidentifier, module.split("."))) or not member.endswith("Cluster"):
         raise FormatError(
             f"In {path}, {name!r} is not a Dask cluster class. Give its module and name, as in "
             "dask_jobqueue.SLURMCluster."
         )
     try:
         return getattr(import_module(module), member)
-    except (ImportError, AttributeError) as error:
+    except Exception as error:  # Importing a module runs its code.
         raise ArgumentError(
             f"Cannot load {name}, which {path} names: {error}. Check the name, and install its "
             "package."
         ) from None
+
+
+def _check_names(fields: dict[str, Any], kind: Any, path: str) -> None:
+    """Dask passes a name that it does not know on to workers or to a timer, where it fails late
+    or unseen. The names are checked for the classes whose way of passing them on is known."""
+    takers: dict[str, list[Any]] = {}
+    if hasattr(kind, "job_cls"):
+        takers["options"] = [kind, kind.job_cls]
+    elif kind is LocalCluster:
+        takers["options"] = [kind, Nanny, Worker]
+    if takers:
+        adapters = [vars(base)["adapt"] for base in kind.__mro__ if "adapt" in vars(base)]
+        takers["adapt"] = [*adapters, Adaptive, Scheduler.workers_to_close]
+    for field, functions in takers.items():
+        known = set().union(*map(_parameters, functions)) - {"self", "args", "kwargs"}
+        for name in fields.get(field, {}):
+            if name not in known:
+                close = get_close_matches(str(name), known, 1)
+                remedy = f"Did you mean {close[0]!r}?" if close else "Remove it."
+                raise FormatError(
+                    f"In {path}, {kind.__name__} takes no {name!r} under {field}. {remedy}"
+                )
 
 
 def _parameters(kind: Any) -> set[str]:

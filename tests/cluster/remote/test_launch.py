@@ -117,8 +117,15 @@ def test_arguments_that_cannot_work(options):
         ("class: distributed.LocalCluster\nworkers: 1\nadapt: {}", "Keep one"),
         ("#" * 2**21, "limit of 1 MiB"),
         ("class: distributed.LocalCluster\noptions: {worker_extra_args: 3}", "must be a list"),
+        ("class: ..LocalCluster", "not a Dask cluster class"),
+        ("class: distributed.LocalCluster\noptions: {n_worker: 1}", "Did you mean 'n_workers'"),
+        ("class: dask_jobqueue.SLURMCluster\noptions: {waltime: 1}", "Did you mean 'walltime'"),
+        ("class: dask_jobqueue.SLURMCluster\nadapt: {maximum_job: 1}", "mean 'maximum_jobs'"),
+        ("class: distributed.LocalCluster\nadapt: {maximun: 1}", "'maximun' under adapt"),
+        ("class: distributed.LocalCluster\nworkers: !!int many", "is not YAML"),
+        ("class: distributed.LocalCluster\nadapt: {maximum: many}", "must be a number"),
     ],
-    ids=range(9),
+    ids=range(16),
 )
 def test_a_faulty_cluster_file(here, text, message):
     (here / "cluster.yaml").write_text(text)
@@ -140,9 +147,10 @@ def test_a_cluster_file_as_editors_save_it(here, encoding):
         )
 
 
-def test_an_unquoted_time_stays_a_time(here):
-    (here / "c.yaml").write_text("class: dask_jobqueue.PBSCluster\noptions:\n  walltime: 4:00:00")
-    assert ClusterFile.read("c.yaml").options == {"walltime": "4:00:00"}
+@pytest.mark.parametrize("text", ["4:00:00", "2026-13-01", "2026-12-01", "2026_12_01", "0123"])
+def test_an_unquoted_time_date_or_account_stays_text(here, text):
+    (here / "c.yaml").write_text(f"class: dask_jobqueue.PBSCluster\noptions:\n  walltime: {text}")
+    assert ClusterFile.read("c.yaml").options == {"walltime": text}
 
 
 def test_a_queue_s_scheduler_is_on_loopback_unless_told_otherwise():
@@ -157,9 +165,10 @@ def test_a_queue_s_scheduler_is_on_loopback_unless_told_otherwise():
     assert listening(scheduler_options={"dashboard_address": ":1"})["dashboard_address"] == ":1"
 
 
-def test_the_command_line_starts_the_cluster_of_a_file(here):
+@pytest.mark.parametrize("more", ["", ", processes: false"])
+def test_the_command_line_starts_the_cluster_of_a_file(here, more):
     np.save("a.npy", A)
-    options = "{n_workers: 1, threads_per_worker: 1, memory_limit: 400MiB}"
+    options = f"{{n_workers: 1, threads_per_worker: 1, memory_limit: 400MiB{more}}}"
     (here / "cluster.yaml").write_text(f"class: distributed.LocalCluster\noptions: {options}")
     done = run("matmul", "a.npy", "a.npy", "-o", "c.npy", "--cluster", "cluster.yaml")
     assert "Dashboard: http://127.0.0.1:" in done.stderr
