@@ -1,5 +1,6 @@
-"""One writer at a time: the system's lock on a file, or an expiring lease on an object."""
+"""One writer at a time: the system's lock on a file, or an expiring lease where there is none."""
 
+import errno
 import json
 import os
 import threading
@@ -11,6 +12,7 @@ from pathlib import Path
 from tilerank.errors import StorageError
 from tilerank.storage import posix
 from tilerank.storage.failures import storage_errors
+from tilerank.storage.folder import LocalFolder
 from tilerank.storage.holder import is_dead, this_process
 from tilerank.storage.remote.url import Url
 
@@ -18,41 +20,77 @@ BEAT = 2.0
 """Seconds between a running job's signs of life."""
 LEASE = 30.0
 """Seconds of silence after which it counts as dead."""
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class FileLock:
-    """Free as soon as its process dies."""
+    """It is free as soon as its process dies. Where locks do not reach all hosts, it is a lease."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.made = [parent for parent in path.parents[1:] if not parent.exists()]
+        self.descriptor: int | None = None
+        self.lease = _Claim(_LeaseFile(path))
 
     def acquire(self) -> bool:
         with storage_errors(f"create {self.path.parent}"):
-            self.descriptor = posix.lock(self.path)
-        return self.descriptor is not None
+            if not posix.locks_are_local(self.path):
+                try:
+                    self.descriptor = posix.lock(self.path)
+                    return self.descriptor is not None
+                except OSError as error:
+                    if error.errno not in _NO_LOCKS:
+                        raise
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            return self.lease.acquire()
 
     def renew(self) -> bool:
         """False if someone has removed the file, so that it keeps nobody out."""
-        assert self.descriptor is not None
+        if self.descriptor is None:
+            return self.lease.renew()
         with suppress(FileNotFoundError):
             return os.path.samestat(os.fstat(self.descriptor), self.path.stat())
         return False
 
     def release(self, tidy: bool) -> None:
-        assert self.descriptor is not None
         with suppress(OSError):
-            if tidy and self.renew():
+            if (tidy or self.descriptor is None) and self.renew():
                 self.path.unlink()
                 for folder in (self.path.parent, *self.made):  # As far as they are empty.
                     folder.rmdir()
-        os.close(self.descriptor)
+        if self.descriptor is not None:
+            os.close(self.descriptor)
 
 
-class Lease:
+class _LeaseFile:
+    """A file with the two operations that a lease asks of an object."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.written = path, b""
+
+    def get(self, key: str) -> bytes | None:
+        """An empty file holds no lease: an attempt at the system's lock has left it."""
+        return LocalFolder(self.path).get(key) or None
+
+    def put_if(self, data: bytes, expected: bytes | None) -> bool:
+        """This is not atomic, so a taker waits a beat to see whether a rival has written too."""
+        if self.get("") != expected:
+            return False
+        with storage_errors(f"write {self.path}"):
+            descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
+            with open(descriptor, "wb") as file:
+                file.write(data)  # In place, which works on a full disk too.
+                file.truncate()
+        if expected is None or expected != self.written:
+            time.sleep(BEAT)
+        self.written = data
+        return self.get("") == data
+
+
+class _Claim:
     """Every change of the object is a conditional put, so of two contenders one wins."""
 
-    def __init__(self, url: Url) -> None:
+    def __init__(self, url: Url | _LeaseFile) -> None:
         self.url, self.mutex = url, threading.Lock()
         self.held: bytes | None = None
         self.attempted: list[bytes] = []
@@ -75,18 +113,24 @@ class Lease:
                 self.held = found
             return self.held is not None and self._swap(self.held)
 
-    def release(self, tidy: bool) -> None:
-        with suppress(StorageError):  # Then it expires.
-            if self.renew():
-                self.url.delete([""])
-                self.url.parents[0].remove_folders()
-
     def _swap(self, expected: bytes | None) -> bool:
         terms = {**this_process(), "renewed": time.time(), "nonce": uuid.uuid4().hex}
         self.attempted.append(data := json.dumps(terms).encode())
         self.held = data if self.url.put_if(data, expected) else None
         self.attempted.clear()
         return self.held is not None
+
+
+class Lease(_Claim):
+    """The claim on an output in an object store."""
+
+    url: Url
+
+    def release(self, tidy: bool) -> None:
+        with suppress(StorageError):  # Then it expires.
+            if self.renew():
+                self.url.delete([""])
+                self.url.parents[0].remove_folders()
 
 
 def _patience(lease: bytes) -> float:

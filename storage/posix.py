@@ -10,9 +10,13 @@ from contextlib import suppress
 from errno import EINVAL, ENOTSUP
 from pathlib import Path
 
+import psutil
+
 from tilerank.buffers import Array
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_LOCAL_LOCKS = {"localflock", "noflock", "nolock", "local_lock=flock", "local_lock=all", "nobrl"}
+"""Mount options of Lustre, NFS and SMB."""
 
 
 def read_at(descriptor: int, buffer: Array, offset: int) -> int:
@@ -53,6 +57,9 @@ def sync_directory(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # There, fsync leaves everything in the drive's cache.
+            with suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     except OSError as error:
         if error.errno not in (EINVAL, ENOTSUP):  # Some network file systems cannot.
             raise
@@ -89,6 +96,13 @@ def lock(path: Path) -> int | None:
             if os.path.samestat(os.fstat(descriptor), path.stat()):
                 return descriptor
         os.close(descriptor)
+
+
+def locks_are_local(path: Path) -> bool:
+    """Tell whether `path` is on a shared file system whose locks other hosts do not see."""
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and not _LOCAL_LOCKS.isdisjoint(nearest.opts.split(","))
 
 
 def files_under(path: Path) -> Iterator[tuple[str, os.stat_result]]:
