@@ -42,7 +42,8 @@ def is_described(place: Place) -> bool:
 
 def is_inside(place: Place, other: Place) -> bool:
     """Or the same. Two endpoints may be one store, so they are not told apart."""
-    return f"{place}/".startswith(f"{str(other).rstrip('/')}/")
+    inner, outer = (p.canonical if isinstance(p, Url) else str(p) for p in (place, other))
+    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
 
 
 def stored_size(place: Place) -> int:

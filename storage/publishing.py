@@ -92,8 +92,9 @@ class Copying:
             check()
             target.delete([key])
 
-        if result.is_file():
-            copy(("", ""))
+        if entry := result.entry():
+            check()
+            result.copy_to(target, entry.size)
             return
         arrays = _arrays(result)
         chunks = _chunks(arrays)

@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential
+
 from tilerank.errors import StorageError
 
 Result = TypeVar("Result")
 
-PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8)
-"""Seconds before each further attempt: 25 in all, on average."""
+DEADLINE = 25.0
+"""Seconds from a call's first failure, after which a further failure is final."""
 _PASSING = {
     *(errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ECONNRESET),
     *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH),
@@ -24,15 +26,25 @@ def retried(
     may_pass: Callable[[Exception], bool],
     sleep: Callable[[float], None] = time.sleep,
 ) -> Result:
-    """The pauses vary, so that workers which failed together do not return together."""
-    for pause in PAUSES:
-        try:
-            return call()
-        except Exception as error:
-            if not may_pass(error):
-                raise
-        sleep(pause * _jitter.uniform(0.5, 1.5))
-    return call()
+    """Repeat `call` until it succeeds, fails for good, or has been failing for `DEADLINE`.
+
+    The pauses vary, so that workers which failed together do not return together.
+    """
+    first_failure: float | None = None
+    pause = wait_exponential(DEADLINE / 250, max=DEADLINE / 8)
+
+    def is_late(state: RetryCallState) -> bool:
+        nonlocal first_failure
+        first_failure = first_failure or time.monotonic()
+        return time.monotonic() - first_failure >= DEADLINE
+
+    return Retrying(
+        sleep=sleep,
+        stop=is_late,
+        wait=lambda state: pause(state) * _jitter.uniform(0.5, 1.5),
+        retry=retry_if_exception(lambda error: isinstance(error, Exception) and may_pass(error)),
+        reraise=True,
+    )(call)
 
 
 def file_system_stumbled(error: Exception) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from servers import CREDENTIALS, s3_server
+from servers import CREDENTIALS, azure_login, azure_server, s3_server
 
 # OpenBLAS's idle threads would spin in every process that a test starts, on the others' cores.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
@@ -64,3 +64,23 @@ def bucket(s3_endpoint, monkeypatch):
     name = f"bucket-{uuid.uuid4().hex[:8]}"
     s3fs.S3FileSystem(endpoint_url=s3_endpoint).mkdir(name)
     return f"s3://{name}"
+
+
+@pytest.fixture(scope="session")
+def azure_endpoint(tmp_path_factory):
+    if not (program := os.environ.get("TILERANK_AZURITE")):
+        pytest.skip("TILERANK_AZURITE does not name Azurite's program: run `make test-azure`")
+    with azure_server(program, tmp_path_factory.mktemp("azurite")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def container(azure_endpoint, monkeypatch):
+    """The URL of an empty container. The environment leads to it, in child processes too."""
+    import adlfs
+
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", login := azure_login(azure_endpoint))
+    name = f"container-{uuid.uuid4().hex[:8]}"
+    adlfs.AzureBlobFileSystem(connection_string=login).mkdir(name)
+    return f"az://{name}"

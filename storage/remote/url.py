@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import io
-import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.errors import ArgumentError, StorageError
+from tilerank.errors import StorageError
 from tilerank.sharing import share
 from tilerank.storage.failures import storage_errors
 from tilerank.storage.folder import Content
+from tilerank.storage.remote import clients
 from tilerank.storage.remote.access import Access
+from tilerank.storage.remote.file import RemoteFile as RemoteFile
+from tilerank.storage.remote.parsing import parse_url
 from tilerank.units import MiB
 
 Result = TypeVar("Result")
 
 REQUESTS = 16
 """At once, where each is small or is served inside the store."""
-_PARTS = re.compile(r"([a-z][a-z0-9+.-]*)://([^/]*@)?([^?]*)(.*)", re.I | re.S)
-_FLAT = ("s3", "gs", "gcs", "az", "abfs", "abfss")
-"""Object stores proper. Other protocols may have folders, which must be made and removed."""
 ARRAY_METADATA = ("zarr.json", ".zarray")
 """Of Zarr's two versions."""
 _VERSIONS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
@@ -45,38 +44,15 @@ class Url:
 
     protocol: str
     location: str
-    account: int
-    """Tells the same name at two endpoints apart."""
+    account: str
+    """Tells the same name apart at two endpoints, or under two logins or queries."""
     access: Access = field(compare=False)
 
     @staticmethod
     def parse(text: str, options: Mapping[str, Any]) -> Url:
-        match = _PARTS.fullmatch(text)
-        protocol = match[1].lower().replace("s3a", "s3") if match else ""
-        if not match or not match[3].strip("/"):
-            raise ArgumentError(
-                "That URL is empty, or chains protocols. Give one such as s3://bucket/A.zarr."
-            )
-        if protocol in ("s3", "gs", "gcs") and re.match(r"[^/]*://[^/]*(@|:.*@)", text):
-            raise ArgumentError(
-                f"{protocol}:// URLs cannot hold credentials. Give them in the environment, or as "
-                "storage_options=."
-            )
-        if not match[2] and re.match(r"[^/]*://[^/]*:.*@", text):
-            raise ArgumentError(
-                "That URL seems to hold a password with / in it. Write that as %2F, and an @ in "
-                "the path as %40."
-            )
-        if match[4] and not protocol.startswith("http"):
-            raise ArgumentError(
-                f"{protocol}:// URLs cannot hold a ?. Choose another name, and give any settings "
-                "as storage_options=."
-            )
-        access = Access(protocol, match[2] or "", match[4], dict(options))
-        root = "/" * match[3].startswith("/")
-        location = root + "/".join(part for part in match[3].split("/") if part)
+        access, location = parse_url(text, options)
         access.connect(location)
-        return Url(protocol, location, hash(repr(sorted(options.items()))), access)
+        return Url(access.protocol, location, access.account, access)
 
     def __repr__(self) -> str:
         return f"{self.protocol}://{self.location}"
@@ -101,12 +77,19 @@ class Url:
         above = PurePosixPath(self.location).parents
         return [replace(self, location=str(parent)) for parent in above if parent.name]
 
+    @property
+    def canonical(self) -> str:
+        """One name for all spellings of the URL. It leaves out the account."""
+        if self.access.family in ("azure", "gs"):
+            return f"{self.access.family}://{self.access.connect(self.location)[1]}"
+        return str(self)
+
     def request(self, action: str, call: Callable[[Any, str], Result]) -> Result:
         def in_a_folder(system: Any, path: str) -> Result:
             system.makedirs(path.rpartition("/")[0], exist_ok=True)
             return call(system, path)
 
-        is_flat = self.protocol in _FLAT or action not in ("write", "copy")
+        is_flat = self.access.family or action not in ("write", "copy")
         return self.access.request(action, self.location, call if is_flat else in_a_folder)
 
     def entry(self) -> Entry | None:
@@ -124,8 +107,14 @@ class Url:
         return None
 
     def entries(self) -> dict[str, Entry]:
-        """Every object at or below this place, by relative name."""
+        """Every object at or below this place, by relative name.
 
+        The versions include the origin, since objects at two places may agree in size and time.
+        """
+        found, origin = self._listing().items(), self.access.origin
+        return {name: Entry(size, version and version + origin) for name, (size, version) in found}
+
+    def _listing(self) -> dict[str, Entry]:
         def find(system: Any, path: str) -> dict[str, Entry]:
             found = system.find(f"{path}/", detail=True).items()
             inside = {
@@ -158,14 +147,14 @@ class Url:
         assert mode == "rb"
         if (entry := self.entry()) is None:
             raise FileNotFoundError(2, "No such object")
-        return RemoteFile(self, entry.size)  # type: ignore[return-value]
+        return RemoteFile(self.fetch, entry.size)  # type: ignore[return-value]
 
     def fetch(self, start: int, stop: int) -> bytes:
         def ranged(system: Any, path: str) -> bytes:
             try:
                 return bytes(system.cat_file(path, start=start, end=stop))
-            except OSError as error:
-                if not re.search("range", str(error), re.I):
+            except Exception as error:
+                if clients.status_of(error) != 416:
                     raise
                 return b""  # It begins past the end.
 
@@ -175,9 +164,8 @@ class Url:
         return data[start:stop] if len(data) > stop - start else data
 
     def get(self, key: str) -> bytes | None:
-        once = {"max_concurrency": 1} if self.protocol == "s3" else {}  # Or it asks the size first.
         with suppress(FileNotFoundError):
-            return bytes((self / key).request("read", lambda s, path: s.cat_file(path, **once)))
+            return (self / key).request("read", partial(clients.read_whole, self.access.family))
         return None
 
     def get_into(self, key: str, buffers: Sequence[Array], start: int = 0) -> int | None:
@@ -208,14 +196,13 @@ class Url:
         def swap(system: Any, path: str) -> None:
             condition = {"mode": "create"}
             if expected is not None:
-                tag = system.info(path).get("ETag")
+                condition = clients.if_unchanged(self.access.family, system.info(path))
                 if system.cat_file(path) != expected:
                     raise FileExistsError
-                condition = {"IfMatch": tag} if self.protocol == "s3" else {}
             try:
                 system.pipe_file(path, data, **condition)
-            except OSError as error:
-                if re.search("pre-?condition", str(error), re.I):
+            except Exception as error:
+                if clients.status_of(error) == 412:
                     raise FileExistsError from None
                 raise
 
@@ -229,18 +216,22 @@ class Url:
         return True
 
     def upload(self, file: Path) -> None:
-        part = max(8 * MiB, file.stat().st_size // 9000)  # S3 takes 10,000 parts.
-
         def send(system: Any, path: str) -> None:
-            with file.open("rb") as source, system.open(path, "wb", block_size=part) as target:
+            with (
+                file.open("rb") as source,
+                clients.open_upload(
+                    self.access.family, system, path, file.stat().st_size
+                ) as target,
+            ):
                 shutil.copyfileobj(source, target, MiB)
 
         self.request("write", send)
 
-    def copy_to(self, target: Url) -> None:
-        """Inside the store."""
+    def copy_to(self, target: Url, size: int = 0) -> None:
+        """Copy inside the store. An object that may be huge needs its `size`."""
         here = self.access.connect(self.location)[1]
-        target.request("copy", lambda system, path: system.cp_file(here, path))
+        family, stall = self.access.family, self.access.copy_silence
+        target.request("copy", lambda s, path: clients.copy(family, s, here, path, size, stall))
 
     def names(self) -> list[str]:
         with suppress(FileNotFoundError):
@@ -265,36 +256,10 @@ class Url:
 
     def remove_folders(self) -> None:
         """This one and those inside it, if they hold no file."""
-        if self.protocol not in _FLAT and not self.entries():
+        if not self.access.family and not self.entries():
             with suppress(FileNotFoundError):
                 self.request("remove", lambda system, path: system.rm(path, recursive=True))
 
 
 def _entry(about: Mapping[str, Any]) -> Entry:
     return Entry(int(about["size"] or 0), " ".join(str(about[n]) for n in _VERSIONS if n in about))
-
-
-class RemoteFile(io.RawIOBase):
-    def __init__(self, url: Url, size: int) -> None:
-        self.url, self.size, self.position = url, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
-        return self.position
-
-    def read(self, size: int = -1) -> bytes:
-        stop = self.size if size < 0 else min(self.size, self.position + size)
-        data = self.url.fetch(self.position, stop) if stop > self.position else b""
-        self.position += len(data)
-        return data

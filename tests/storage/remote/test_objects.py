@@ -28,7 +28,6 @@ from support import (
     rebuild,
     relative_error,
     sample,
-    small_tiles,
 )
 from tilerank import errors
 from tilerank.storage import locking, retry
@@ -41,14 +40,6 @@ from tilerank.storage.workspace import Workspace
 
 LOGIN = {"key": "another-dummy", "secret": SECRET}
 A, B = sample((48, 20), seed=1), sample((20, 48), seed=2)
-
-
-@pytest.fixture(autouse=True)
-def quick(here, monkeypatch):
-    monkeypatch.setattr(retry, "PAUSES", (0.01,) * 4)
-    monkeypatch.setattr(locking, "BEAT", 0.1)
-    with small_tiles(24, most=1):
-        yield
 
 
 @pytest.fixture
@@ -221,7 +212,7 @@ def test_passing_errors_are_retried(proxy, bucket):
         return next(faults) if (method, path) in last else None
 
     proxy.fault = fault
-    with mock.patch.object(retry, "PAUSES", (0.001,) * 12):
+    with mock.patch.object(retry, "DEADLINE", 5):
         a = tr.convert(A, f"{bucket}/a.zarr", **proxy.options)
         (a @ B).save(f"{bucket}/c.zarr", **proxy.options)
     assert_product(zarr.open_array(f"{bucket}/c.zarr", mode="r")[:], A, B)
@@ -253,7 +244,7 @@ def test_a_lasting_error_is_never_a_fill_value_and_shows_no_secret(s3, proxy, bu
     shown = [*traceback.format_exception(caught.value), repr(tr.status(f"{bucket}/c")), stored]
     assert not [text for text in shown if SECRET in text]
     attempts = sum("/a/c/1/" in path for _, path in proxy.requests)
-    assert attempts == (1 if status == 403 else 5)
+    assert (attempts == 1) == (status == 403)
 
 
 def test_an_endpoint_that_does_not_answer(bucket):
