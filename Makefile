@@ -5,13 +5,14 @@ CUPY ?= cupy-cuda13x
 OTHER_PYTHON ?= python3.13
 GPU_PYTHON ?= $(BIN)/python
 PYTEST_PARALLEL = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+AZURITE = .azurite/node_modules/.bin/azurite-blob
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 # Unless the programs $(1) are there, install Debian's packages $(2).
 provide = PATH="$$PATH:/usr/sbin:/sbin"; for program in $(1); do command -v $$program >/dev/null \
 	|| $(SUDO) sh -c 'apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 	apt-get install -qq -y --no-install-recommends $(2)' || exit; done
 
-.PHONY: demo notebook test test-stress test-manual test-versions test-cluster gpu-check compiled lint bench clean
+.PHONY: demo notebook test test-stress test-manual test-versions test-lowest test-azure test-cluster gpu-check compiled lint bench clean
 
 demo: $(VENV)/.has-package
 	$(BIN)/tilerank demo
@@ -39,6 +40,14 @@ test-versions: $(VENV)/.has-dev
 	$(MAKE) PYTHON=$(OTHER_PYTHON) VENV=.venv-other .venv-other/.has-package
 	TILERANK_OTHER_PYTHON=$(abspath .venv-other/bin/python) $(BIN)/pytest tests/test_versions.py
 
+# A short job of each kind, with the oldest release of each dependency that pyproject.toml allows.
+test-lowest: .venv-lowest/.has-lowest $(AZURITE)
+	PYTHONDONTWRITEBYTECODE= TILERANK_AZURITE=$(abspath $(AZURITE)) \
+		.venv-lowest/bin/pytest tests/test_every_job.py
+
+test-azure: $(VENV)/.has-dev $(VENV)/.has-azure $(AZURITE)
+	TILERANK_AZURITE=$(abspath $(AZURITE)) $(BIN)/pytest tests/storage/remote/test_azure.py
+
 # Needs root, for network namespaces.
 test-cluster: $(VENV)/.has-dev
 	$(call provide,ip ss munged slurmctld slurmd sbatch,iproute2 munge slurmctld slurmd slurm-client)
@@ -63,7 +72,7 @@ bench: $(VENV)/.has-bench $(if $(MODEL_DATA),$(VENV)/.has-models)
 		$(if $(MODEL_DATA),--model-data $(MODEL_DATA))
 
 clean:
-	rm -rf $(VENV) dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) .venv-lowest .azurite dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tilerank needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -77,6 +86,21 @@ $(VENV)/.has-package: pyproject.toml | $(BIN)/pip
 $(VENV)/real-cupy: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ $(CUPY) cuda-pathfinder \
 		|| echo "There is no CuPy for this system, so the test of its signatures is skipped."
+
+$(AZURITE):
+	$(call provide,npm,npm)
+	npm install --prefix .azurite --no-package-lock --no-audit --no-fund --ignore-scripts \
+		--loglevel error 'azurite@~3.35'
+
+# Each "name>=version" of pyproject.toml becomes the constraint name==version.
+.venv-lowest/.has-lowest: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	sed -n '/^dependencies/,/^dev/p' $< | grep -oE '"[^"]+>=[0-9.]+"' \
+		| sed -E 's/"|\[.*\]//g; s/>=/==/' > $(@D)/lowest.txt
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) --constraint $(@D)/lowest.txt \
+		--editable '.[s3,azure]' pytest hypothesis 'moto[s3]' flask flask-cors
+	@touch $@
 
 $(VENV)/.has-cupy: $(VENV)/.has-dev
 	$(BIN)/pip install --quiet '$(CUPY)[ctk]'
