@@ -25,6 +25,7 @@ from tilerank.storage.paths import (
     locate,
 )
 from tilerank.storage.remote.url import Url
+from tilerank.storage.spool import is_pipe
 from tilerank.units import count, format_size
 
 Format = Literal["zarr", "npy", "text", "picture"]
@@ -70,6 +71,8 @@ class Destination:
         formats: Sequence[Format] = ("zarr", "npy", "text"),
     ) -> Destination:
         """The suffix decides among the formats; any that names no other format means Zarr."""
+        if is_pipe(location):
+            raise ArgumentError(f"{location} is a pipe, and a result must be a file. Give a path.")
         path = locate(location, options)
         named_as = path if isinstance(path, Url) or isinstance(location, Url) else Path(location)
         suffix = named_as.suffix.lower()

@@ -36,8 +36,8 @@ class Folder(Protocol):
 
     def __truediv__(self, name: str) -> Folder: ...
 
-    def get(self, key: str) -> bytes | None:
-        """The object, or None if it is absent."""
+    def get(self, key: str, most: int | None = None) -> bytes | None:
+        """The object or its first bytes, or None if it is absent."""
 
     def get_into(self, key: str, buffers: Sequence[Array], start: int = 0) -> int | None:
         """Fill the buffers in turn, from byte `start`.
@@ -72,10 +72,11 @@ class LocalFolder:
     def __truediv__(self, name: str) -> LocalFolder:
         return replace(self, path=self.path / name)
 
-    def get(self, key: str) -> bytes | None:
+    def get(self, key: str, most: int | None = None) -> bytes | None:
         path = self.path / key
-        with storage_errors(f"read {path}"), suppress(FileNotFoundError, NotADirectoryError):
-            return path.read_bytes()
+        absence = suppress(FileNotFoundError, NotADirectoryError)
+        with storage_errors(f"read {path}"), absence, path.open("rb") as file:
+            return file.read(most)
         return None
 
     def get_into(self, key: str, buffers: Sequence[Array], start: int = 0) -> int | None:

@@ -28,14 +28,14 @@ _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 
 def read_document(folder: Folder, key: str) -> dict[str, Any]:
     """Raises `ValueError` if it is absent, or is not a JSON object."""
-    buffer = np.empty(_BLOCK, np.uint8)
-    if (size := folder.get_into(key, [buffer])) is None:
+    text = folder.get(key, _BLOCK + 1) or b""
+    if not text:
         check_no_dangling_link(folder.path, key)
+    elif len(text) > _BLOCK:
+        span, version = range(folder.get_into(key, []) or 0), stamp(folder.path / key) or object()
+        text = _abridged(folder.path, key, span, version)
     try:
-        if (size or 0) <= _BLOCK:
-            return dict(json.loads(buffer[: size or 0].tobytes()))
-        version = stamp(folder.path / key) or object()
-        return dict(json.loads(_abridged(folder.path, key, range(size or 0), version)))
+        return dict(json.loads(text))
     except (TypeError, RecursionError) as error:
         raise ValueError(error) from None
 
@@ -47,7 +47,7 @@ def read_attributes(folder: Folder) -> dict[str, Any]:
     try:
         return read_document(folder, ".zattrs")
     except ValueError:
-        if folder.get_into(".zattrs", []) is None:
+        if folder.get(".zattrs", 1) is None:
             return {}
         raise
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tilerank.errors import ArgumentError
+from tilerank.errors import ArgumentError, NotFoundError
 from tilerank.storage import posix
 from tilerank.storage.folder import LocalFolder
 from tilerank.storage.remote.url import ARRAY_METADATA, Url
@@ -26,9 +26,17 @@ def locate(location: Location, options: StorageOptions = None) -> Place:
         raise ArgumentError(f"{location!r} is not a path. Give a string or a pathlib.Path.")
     if re.match(r"[a-z][a-z0-9+.:-]*://", text := text.removeprefix("file://"), re.IGNORECASE):
         return Url.parse(text, options or {})
+    if "\0" in text:
+        raise ArgumentError(f"{text!r} is not a path, since it holds a zero byte. Remove that.")
     if re.match(r"(s3|gs|gcs|az|abfs|https?):/", text):
         raise ArgumentError("pathlib has turned a URL's // into /. Give the URL as a string.")
-    return Path(os.path.realpath(os.path.expanduser(text)))
+    try:
+        return Path(os.path.realpath(os.path.expanduser(text)))
+    except FileNotFoundError:
+        raise NotFoundError(
+            f"The working folder has been deleted, so {text} names nothing. Change to a folder "
+            "that exists, or give an absolute path."
+        ) from None
 
 
 def folder_at(place: Place) -> LocalFolder | Url:

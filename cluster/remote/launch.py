@@ -192,6 +192,11 @@ def default_dashboard() -> str:
 def _check_limits(workers: int = 0, threads: int = 0) -> None:
     """Dask hangs, or blames something else, when it runs out of threads or descriptors."""
     occupy_closed_descriptors()
+    if workers and not os.stat(".").st_nlink:
+        raise ClusterError(
+            "The working folder has been deleted, and worker processes start in it. Change to a "
+            "folder that exists."
+        )
     ulimits.affordable_cores()
     purpose = f"{workers} Dask worker{'s' * (workers > 1)}" if workers else "a Dask cluster"
     each = 10 + threads * ulimits.THREADS_PER_CORE

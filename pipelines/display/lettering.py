@@ -1,12 +1,13 @@
 """Users' text in a picture: on one line, never a formula, and in fonts that have its characters."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from matplotlib import font_manager, rcParams
 from matplotlib.ft2font import FT2Font
+
+from tilerank.cluster.streams import warn
 
 
 def lettered(texts: Sequence[str], length: int) -> tuple[list[str], dict[str, Any]]:
@@ -18,7 +19,7 @@ def lettered(texts: Sequence[str], length: int) -> tuple[list[str], dict[str, An
         if missing and is_plain and (left := _lacking(font.fname, missing)) != missing:
             missing, families = left, [*families, font.name]
     if missing:
-        warnings.warn(
+        warn(
             f"No installed font has {', '.join(sorted(missing)[:5])}, so the picture gives such "
             "characters' codes. Install a font for them, and delete matplotlib's font cache.",
             stacklevel=2,

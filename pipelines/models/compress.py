@@ -1,7 +1,6 @@
 """`tilerank.compress_model`."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
@@ -12,6 +11,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from tilerank.cluster.budget import whole_process
+from tilerank.cluster.streams import warn
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.expression import digest
 from tilerank.pipelines.models.adapter import hub
@@ -82,7 +82,7 @@ def compress_model(
     budget = Budget(subject.layers, request, subject.nbytes)
     budget.check(subject.blocked)
     if budget.layers and not batches:
-        warnings.warn(UNCALIBRATED, stacklevel=3)
+        warn(UNCALIBRATED, stacklevel=3)
     window = array_window(np.frombuffer(subject.identity(), np.uint8), "the model")
     work, asked = Work(parsed, window), Record(digest(request), [subject.nbytes], "uint8")
     job = cache(lambda: ModelCompression.plan(subject, budget, work, window, destination.path))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from dataclasses import replace
 from math import isfinite
 from typing import Any, Unpack
@@ -11,6 +10,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from tilerank.buffers import Array, pieces
+from tilerank.cluster.streams import warn
 from tilerank.errors import ArgumentError, DTypeError, ShapeError
 from tilerank.pipelines.dask_operand import paths_read_by
 from tilerank.pipelines.job import Job
@@ -72,7 +72,7 @@ def _colours(pixels: Pixels, alpha: bool | None) -> Colours:
     if pixels.dtype.kind == "c":
         raise DTypeError(f"{pixels.name} is complex, so it is no image. Give real values.")
     if pixels.shape[0] in (3, 4) and min(pixels.channels, pixels.shape[1]) > 16:
-        warnings.warn(
+        warn(
             f"{pixels.name} is taken to have {pixels.shape[0]} rows and {pixels.channels} "
             "channels. If its channels come first, pass np.moveaxis(image, 0, -1).",
             stacklevel=4,

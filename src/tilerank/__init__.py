@@ -95,6 +95,7 @@ if not TYPE_CHECKING:
             return import_module("importlib.metadata").version("tilerank")
         if name not in (*__all__, *_OPTIONAL):
             raise AttributeError(f"module 'tilerank' has no attribute {name!r}")
+        import_module("tilerank.cluster.ulimits").affordable_cores()  # Before BLAS is loaded.
         home = (_HOMES | _OPTIONAL).get(name, f"pipelines.{name.lower()}")
         return getattr(import_module(f"tilerank.{home}"), name)
 

@@ -163,8 +163,10 @@ class Url:
             raise StorageError(f"The server of {self} cannot send part of a file. Download it.")
         return data[start:stop] if len(data) > stop - start else data
 
-    def get(self, key: str) -> bytes | None:
+    def get(self, key: str, most: int | None = None) -> bytes | None:
         with suppress(FileNotFoundError):
+            if most is not None:
+                return (self / key).fetch(0, most)
             return (self / key).request("read", partial(clients.read_whole, self.access.family))
         return None
 

@@ -32,7 +32,6 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 device_option = click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), default="auto")
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
-key_option = click.option("--key", metavar="NAME", help="The array to take from a container.")
 
 _RUN_OPTIONS: list[Callable[[Command], Command]] = [
     click.option(
@@ -80,7 +79,10 @@ def runs_work(command: Command) -> Command:
 def _submit(output: str, as_json: bool) -> None:
     if not output:
         raise click.UsageError("--detach is for commands that write an output.")
-    pid, log = detaching.start_driver(click.get_current_context().obj)
+    arguments = click.get_current_context().obj
+    if any(re.match(r"/dev/(stdin|fd/)|/proc/self/fd/", argument) for argument in arguments):
+        raise click.UsageError("A job that is detached cannot read this pipe. Save it as a file.")
+    pid, log = detaching.start_driver(arguments)
     output = without_secrets(output)
     if as_json:
         click.echo(
