@@ -19,13 +19,13 @@ from targets import judge
 
 import tilerank as tr
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines.fitting import make_plan
-from tilerank.pipelines.stage import Target
-from tilerank.storage.folder import LocalFolder
-from tilerank.storage.grid import preferred_chunks
-from tilerank.storage.manifest import Layout, Manifest
-from tilerank.storage.native import NativeSource
-from tilerank.storage.view import View
+from tilerank.pipelines.engine.fitting import make_plan
+from tilerank.pipelines.engine.stage import Target
+from tilerank.storage.core.grid import preferred_chunks
+from tilerank.storage.core.view import View
+from tilerank.storage.fs.folder import LocalFolder
+from tilerank.storage.stores.manifest import Layout, Manifest
+from tilerank.storage.stores.native import NativeSource
 from tilerank.units import GiB, MiB, format_size
 
 CORE_FLOPS = 37e9

@@ -28,7 +28,7 @@ def numpy(a, b, threads=None):
 def tilerank(a, b, c, memory, form="plain"):
     """The command's own code path, without the interpreter's start."""
     import tilerank as tr
-    import tilerank.storage.foreign.opening
+    import tilerank.storage.stores.foreign.opening
     from tilerank.cluster.budget import whole_process
 
     open_matrix = tr.open

@@ -9,14 +9,14 @@ from numpy.typing import DTypeLike
 
 from tilerank.buffers import Shape
 from tilerank.errors import ArgumentError, DTypeError
+from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.matrix import Matrix, open
-from tilerank.pipelines.options import Options, RunOptions
-from tilerank.storage.codecs import checked
-from tilerank.storage.destination import Destination
-from tilerank.storage.grid import grid_shape
-from tilerank.storage.paths import Location
-from tilerank.storage.reading import ReadOptions
-from tilerank.storage.source import numeric_dtype
+from tilerank.storage.commit.destination import Destination
+from tilerank.storage.core.grid import grid_shape
+from tilerank.storage.core.source import numeric_dtype
+from tilerank.storage.formats.reading import ReadOptions
+from tilerank.storage.fs.paths import Location
+from tilerank.storage.stores.codecs import checked
 
 _MOST_CHUNKS = 10_000_000
 

@@ -17,13 +17,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tilerank.buffers import Array, DType, pieces
 from tilerank.errors import ArgumentError, DTypeError, NotFiniteError, RefusedError, ShapeError
-from tilerank.pipelines.casting import cast
-from tilerank.pipelines.expression import paths
+from tilerank.pipelines.engine.casting import cast
+from tilerank.pipelines.engine.expression import paths
 from tilerank.pipelines.matrix import Matrix, open, operand
-from tilerank.storage.arrays import unmasked
-from tilerank.storage.grid import as_slice
-from tilerank.storage.source import ReadProfile, Source, numeric_dtype
-from tilerank.storage.view import View
+from tilerank.storage.core.arrays import unmasked
+from tilerank.storage.core.grid import as_slice
+from tilerank.storage.core.source import ReadProfile, Source, numeric_dtype
+from tilerank.storage.core.view import View
 from tilerank.units import MiB
 
 _NAMES = ("exponential", "gaussian", "matern")

@@ -16,24 +16,29 @@ from numpy.typing import DTypeLike
 from tilerank.buffers import Array, DType
 from tilerank.cluster.progress import Progress
 from tilerank.errors import ArgumentError, DTypeError, IndexingError, ShapeError
-from tilerank.pipelines.dask_operand import DaskSource
-from tilerank.pipelines.display import cards
-from tilerank.pipelines.expression import Expression, Product, labels, nesting
+from tilerank.pipelines.describing import described
+from tilerank.pipelines.engine.dask_operand import DaskSource
+from tilerank.pipelines.engine.expression import Expression, Product, labels, nesting
+from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.plan import Plan
+from tilerank.pipelines.engine.report import Report
+from tilerank.pipelines.engine.results import Job
+from tilerank.pipelines.engine.stage import Target
 from tilerank.pipelines.factored.tiling import is_factored
-from tilerank.pipelines.job import Job
-from tilerank.pipelines.options import Options, RunOptions
-from tilerank.pipelines.plan import Plan
 from tilerank.pipelines.product.arithmetic import result_dtype
-from tilerank.pipelines.report import Report
-from tilerank.pipelines.stage import Target
-from tilerank.storage.arrays import array_window, unmasked
-from tilerank.storage.destination import Destination
-from tilerank.storage.formats import open_location, open_path, open_zarr
-from tilerank.storage.paths import Location, StorageOptions
-from tilerank.storage.reading import Reading, ReadOptions, advising_open, with_advice_to_open
-from tilerank.storage.remote.url import Url
-from tilerank.storage.source import numeric_dtype
-from tilerank.storage.view import View
+from tilerank.storage.commit.destination import Destination
+from tilerank.storage.core.arrays import array_window, unmasked
+from tilerank.storage.core.source import numeric_dtype
+from tilerank.storage.core.view import View
+from tilerank.storage.formats.opening import open_location, open_path, open_zarr
+from tilerank.storage.formats.reading import (
+    Reading,
+    ReadOptions,
+    advising_open,
+    with_advice_to_open,
+)
+from tilerank.storage.fs.paths import Location, StorageOptions
+from tilerank.storage.fs.remote.url import Url
 from tilerank.units import format_shape, format_size
 
 
@@ -138,7 +143,7 @@ class Matrix:
 
         `memory` sizes the tiles. What becomes of finished blocks is up to the caller.
         """
-        from tilerank.pipelines.graph import as_dask_array
+        from tilerank.pipelines.engine.graph import as_dask_array
 
         array = as_dask_array(self._expression, Options.parse(**options))
         return array if self.ndim == 2 else array[:, 0] if self.ndim else array[0, 0]
@@ -153,13 +158,13 @@ class Matrix:
         return f"<tilerank.Matrix {format_shape(self.shape)} {self.dtype}, {size}, {self._origin}>"
 
     def _repr_html_(self) -> str:
-        return cards.matrix_card(self._expression, self.ndim, self._origin, self.report)
+        return described(self._expression, self.ndim, self._origin, self.report)
 
     @property
     def _origin(self) -> str:
         if not isinstance(base := self._expression.base, Product):
             return f"from {base.name}"
-        return f"a lazy {base.comparison.name} matrix" if base.comparison else "a lazy product"
+        return f"a lazy {base.metric.name} matrix" if base.metric else "a lazy product"
 
     def _job(
         self,
@@ -233,7 +238,7 @@ def _open(
     if isinstance(source, str | os.PathLike | Url):
         opened = open_location(source, how, options.storage_options, options.scratch)
         if is_factored(opened.window):
-            from tilerank.pipelines.factored.matrix import BLLR
+            from tilerank.pipelines.bllr import BLLR
 
             return BLLR(opened.window)
         if opened.window.base.omits:

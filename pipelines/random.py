@@ -9,10 +9,10 @@ from numpy.typing import DTypeLike
 from tilerank.buffers import Array, DType, Shape, copy_into
 from tilerank.errors import ShapeError
 from tilerank.pipelines.matrix import Matrix
-from tilerank.storage.chunked import ChunkedSource
-from tilerank.storage.grid import as_slice
-from tilerank.storage.source import ReadProfile, matrix_shape, numeric_dtype
-from tilerank.storage.view import View
+from tilerank.storage.core.chunked import ChunkedSource
+from tilerank.storage.core.grid import as_slice
+from tilerank.storage.core.source import ReadProfile, matrix_shape, numeric_dtype
+from tilerank.storage.core.view import View
 from tilerank.units import MiB, ceil_div, format_shape, whole_number
 
 _SIDE = 256

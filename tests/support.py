@@ -12,9 +12,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tilerank.pipelines import costs
-from tilerank.storage import grid
-from tilerank.storage.journal import Journal
+from tilerank.pipelines.engine import costs
+from tilerank.storage.commit.journal import Journal
+from tilerank.storage.core import grid
 
 FLOATS = ["float16", "float32", "float64", "complex64", "complex128"]
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]

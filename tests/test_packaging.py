@@ -26,7 +26,7 @@ def install_and_multiply(requirement, here):
     site = here / "site"
     check(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
     environment = os.environ | {"PYTHONPATH": str(site)}
-    script = "import tilerank.storage.native as module; print(module.__file__)"
+    script = "import tilerank.storage.stores.native as module; print(module.__file__)"
     assert check(sys.executable, "-c", script, env=environment).startswith(str(site))
     a = sample((20, 20))
     np.save("a.npy", a)

@@ -12,7 +12,7 @@ from math import fsum, log2, sqrt
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.pipelines.compression.ledger import joined
+from tilerank.pipelines.compression.candidate_table import joined
 
 Tables = Callable[[], Iterable[Array]]
 """Gives the offers anew for each pass. Those of a block are consecutive, and in one table."""
@@ -41,7 +41,7 @@ class Outcome:
 
 def allocate(tables: Tables, tolerance: float | None = None, size: float | None = None) -> Outcome:
     """With neither limit, the smallest offers. If no choice keeps the limit, the nearest."""
-    market = _Market(tables, limit_bytes=size is not None)
+    market = RankAllocator(tables, limit_bytes=size is not None)
     limit = size if size is not None else np.inf if tolerance is None else tolerance**2
     low, high = -_EXTREME, _EXTREME
     least, most = market.totals(np.array([high, low]))
@@ -57,7 +57,7 @@ def allocate(tables: Tables, tolerance: float | None = None, size: float | None 
     return Outcome(taken, total, error, bound, market.magnitude, bool(most <= limit))
 
 
-class _Market:
+class RankAllocator:
     def __init__(self, tables: Tables, limit_bytes: bool) -> None:
         self.tables, self.limit_bytes = tables, limit_bytes
         self.only: Array | None = None

@@ -7,19 +7,19 @@ from typing import Any, Unpack
 from numpy.typing import DTypeLike
 
 from tilerank.errors import ArgumentError
+from tilerank.pipelines.bllr import BLLR
 from tilerank.pipelines.compression.goal import Goal
 from tilerank.pipelines.compression.job import Compression
+from tilerank.pipelines.compression.plan import CompressionPlan
 from tilerank.pipelines.compression.report import compression_report
-from tilerank.pipelines.compression.request import Request, opened_points
-from tilerank.pipelines.compression.setting import Setting
-from tilerank.pipelines.expression import paths
-from tilerank.pipelines.factored.matrix import BLLR
+from tilerank.pipelines.compression.request import CompressionRequest, opened_points
+from tilerank.pipelines.engine.expression import paths
+from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.matrix import Matrix, open, operand
-from tilerank.pipelines.options import Options, RunOptions
-from tilerank.pipelines.work import Work
-from tilerank.storage.destination import Destination
-from tilerank.storage.paths import Location
-from tilerank.storage.workspace import Record
+from tilerank.storage.commit.destination import Destination
+from tilerank.storage.commit.workspace import Record
+from tilerank.storage.fs.paths import Location
 from tilerank.units import format_shape
 
 
@@ -54,21 +54,21 @@ def compress(
     parsed = Options.parse(**options)
     destination = Destination.of_factors(dest, parsed.storage_options)
     matrix, points = operand(source, parsed), opened_points(points, parsed)
-    work = Work(parsed, matrix._expression)
-    request = Request.parse(matrix, goal, block, blocks, dtype, points, symmetry, seed)
+    work = JobContext(parsed, matrix._expression)
+    request = CompressionRequest.parse(matrix, goal, block, blocks, dtype, points, symmetry, seed)
     inputs = paths(request.matrix) + (
         paths(points._expression) if isinstance(points, Matrix) else []
     )
     destination.check_apart_from(inputs, parsed.scratch)
-    setting = cache(lambda: Setting.plan(request, work, destination.path))
+    plan = cache(lambda: CompressionPlan.plan(request, work, destination.path))
     asked = Record(request.fingerprint, list(matrix.shape), matrix.dtype.name)
-    ran = work.commit(destination, overwrite, asked, lambda: Compression(setting(), goal).produce)
+    ran = work.commit(destination, overwrite, asked, lambda: Compression(plan(), goal).produce)
     factors = open(destination.path)
     assert isinstance(factors, BLLR)
-    plan = setting().planner.plan(
+    stages = plan().planner.plan(
         f"the factors of a {format_shape(matrix.shape)} {matrix.dtype} matrix"
     )
     factors.report = compression_report(
-        work.report(destination.path, plan, ran), factors._store, destination.path
+        work.report(destination.path, stages, ran), factors._store, destination.path
     )
     return factors

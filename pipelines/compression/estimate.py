@@ -7,15 +7,15 @@ from typing import Any, Unpack
 from numpy.typing import DTypeLike
 
 from tilerank.buffers import Shape
+from tilerank.cards.pages import table_card
+from tilerank.pipelines.compression.block_sample import BlockSample
 from tilerank.pipelines.compression.goal import Goal
-from tilerank.pipelines.compression.request import Request, opened_points
-from tilerank.pipelines.compression.setting import Setting
-from tilerank.pipelines.compression.survey import Survey
-from tilerank.pipelines.display import markup
+from tilerank.pipelines.compression.plan import CompressionPlan
+from tilerank.pipelines.compression.request import CompressionRequest, opened_points
+from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.matrix import operand
-from tilerank.pipelines.options import Options, RunOptions
-from tilerank.pipelines.work import Work
-from tilerank.storage.bllr.writing import overhead
+from tilerank.storage.stores.bllr.writing import overhead
 from tilerank.units import format_shape, format_size, format_table
 
 _TOLERANCES = (1e-2, 1e-4, 1e-6)
@@ -53,7 +53,7 @@ class Estimate:
         return "\n  ".join([self._title, *lines])
 
     def _repr_html_(self) -> str:
-        return markup.card(self._title, markup.table(_HEADINGS, map(_row, self.predictions)))
+        return table_card(self._title, (_HEADINGS, map(_row, self.predictions)))
 
 
 def _row(row: Prediction) -> list[str]:
@@ -82,27 +82,29 @@ def estimate_compression(
     """
     goal, parsed = Goal.parse(tol, rank, ratio), Options.parse(**options)
     matrix = operand(source, parsed)
-    request = Request.parse(
+    request = CompressionRequest.parse(
         matrix, goal, block, blocks, dtype, opened_points(points, parsed), symmetry, seed
     )
     return estimated(request, _TOLERANCES, parsed)
 
 
-def estimated(request: Request, tolerances: Sequence[float], options: Options) -> Estimate:
-    work, goal = Work(options, request.matrix), request.goal
-    setting, predictions = Setting.plan(request, work), []
+def estimated(
+    request: CompressionRequest, tolerances: Sequence[float], options: Options
+) -> Estimate:
+    work, goal = JobContext(options, request.matrix), request.goal
+    plan, predictions = CompressionPlan.plan(request, work), []
     goals = dict.fromkeys(filter(None, [goal, *(Goal("tol", value) for value in tolerances)]))
-    with work.temporary(), setting.prepared():
-        chosen = Survey(setting).best_size(goal) if goal else None
-        survey = Survey(setting, effort=2)
-        near = range(survey.start - 1, survey.start + 2)
+    with work.temporary(), plan.prepared():
+        chosen = BlockSample(plan).best_size(goal) if goal else None
+        sample = BlockSample(plan, effort=2)
+        near = range(sample.start - 1, sample.start + 2)
         for asked in goals:
-            for size in (k for k in range(len(setting.grids)) if k in near or k == chosen):
-                outcome, grid = survey.predict(size, asked), setting.grids[size]
+            for size in (k for k in range(len(plan.grids)) if k in near or k == chosen):
+                outcome, grid = sample.predict(size, asked), plan.grids[size]
                 after = int(outcome.size) + overhead(grid, request.orders, int(outcome.size))
                 figures = outcome.error, after, request.nbytes / after
                 is_chosen = asked == goal and size == chosen
                 predictions.append(
                     Prediction(grid.block, {asked.kind: asked.value}, *figures, is_chosen)
                 )
-    return Estimate(request.nbytes, setting.symmetric, tuple(predictions))
+    return Estimate(request.nbytes, plan.symmetric, tuple(predictions))

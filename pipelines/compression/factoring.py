@@ -11,15 +11,15 @@ from tilerank.buffers import Array, DType, Shape, allocate, as_bytes, carve, cop
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
 from tilerank.errors import NotFiniteError
+from tilerank.pipelines.compression.candidate_table import CandidateTable
 from tilerank.pipelines.compression.goal import Aim
-from tilerank.pipelines.compression.ledger import Ledger
-from tilerank.pipelines.compression.offers import Stack
-from tilerank.pipelines.stage import Tile
-from tilerank.storage.bllr.grid import BlockGrid
-from tilerank.storage.bllr.writing import Orders
-from tilerank.storage.grid import as_slice
-from tilerank.storage.parts import Part
-from tilerank.storage.view import Window, load, read
+from tilerank.pipelines.compression.rank_candidates import Stack
+from tilerank.pipelines.engine.stage import Tile
+from tilerank.storage.commit.parts import Part
+from tilerank.storage.core.grid import as_slice
+from tilerank.storage.core.view import Window, load, read
+from tilerank.storage.stores.bllr.grid import BlockGrid
+from tilerank.storage.stores.bllr.writing import Orders
 from tilerank.units import MiB
 
 Span = tuple[slice, slice]
@@ -66,7 +66,7 @@ class Factor:
     """If given, a tile's rows count along these blocks, and not along the grid."""
 
     def __call__(self, window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
-        ledger = Ledger((tile.rows.start, tile.cols.start))
+        table = CandidateTable((tile.rows.start, tile.cols.start))
         span = None if self.by_block else self.grid.span(tile.rows, tile.cols)
         reader, mirror = _Reader(window, span), _Reader(window.T, span) if self.checked else None
         height = min(stack_height(self.grid, window.dtype), len(tile.rows) * len(tile.cols))
@@ -82,7 +82,7 @@ class Factor:
                 reader.fill(raw, spans)
                 numbers = np.array(some) @ (self.grid.counts[1], 1)
                 stack = Stack(
-                    raw, numbers, work, triangle, 1 + (self.symmetric and not triangle), ledger
+                    raw, numbers, work, triangle, 1 + (self.symmetric and not triangle), table
                 )
                 if not np.isfinite(stack.norms).all():
                     k, row, col = np.argwhere(~np.isfinite(raw))[0].tolist()
@@ -95,7 +95,7 @@ class Factor:
                         raise AsymmetricError
                 stack.offer(self.aim, device)
                 tick(len(some) / max(1, tile.work))
-        return ledger.part()
+        return table.part()
 
     def _groups(self, tile: Tile) -> dict[tuple[Shape, bool], list[Shape]]:
         """The tile's blocks by shape, and by whether they are their own mirror images."""

@@ -8,62 +8,62 @@ import numpy as np
 
 from tilerank.errors import UnreachableError
 from tilerank.pipelines.compression.allocation import Outcome, Tables
+from tilerank.pipelines.compression.block_sample import BlockSample
+from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.factoring import AsymmetricError
 from tilerank.pipelines.compression.goal import Aim, Goal
-from tilerank.pipelines.compression.ledger import OFFER
 from tilerank.pipelines.compression.packing import Packed, pack
-from tilerank.pipelines.compression.search import Search
-from tilerank.pipelines.compression.setting import Setting
-from tilerank.pipelines.compression.survey import Survey
+from tilerank.pipelines.compression.plan import CompressionPlan
 from tilerank.pipelines.compression.tiling import plan_factoring
-from tilerank.storage.bllr.grid import BlockGrid
-from tilerank.storage.bllr.header import Header
-from tilerank.storage.bllr.records import COLUMNS
-from tilerank.storage.bllr.writing import finish
-from tilerank.storage.parts import Parts
-from tilerank.storage.paths import Place
+from tilerank.pipelines.compression.tolerance_search import ToleranceSearch
+from tilerank.storage.commit.parts import Parts
+from tilerank.storage.fs.paths import Place
+from tilerank.storage.stores.bllr.grid import BlockGrid
+from tilerank.storage.stores.bllr.header import Header
+from tilerank.storage.stores.bllr.records import COLUMNS
+from tilerank.storage.stores.bllr.writing import finish
 from tilerank.units import format_shape, format_size
 
 
 @dataclass
 class Compression:
-    setting: Setting
+    plan: CompressionPlan
     goal: Goal
     passes: dict[Aim, Parts] = field(default_factory=dict)
 
     def produce(self) -> Place:
         """Returns the finished store, still inside the workspace."""
-        setting, request, goal = self.setting, self.setting.request, self.goal
-        with setting.prepared():
-            survey = Survey(setting)
-            size = survey.best_size(goal)
-            grid = setting.grids[size]
-            guess = survey.predict(size, goal).error if goal.kind == "ratio" else 0
-            search = Search(
-                partial(self._factor, grid), request.aim, request.matrix.size, survey.magnitude
+        plan, request, goal = self.plan, self.plan.request, self.goal
+        with plan.prepared():
+            sample = BlockSample(plan)
+            size = sample.best_size(goal)
+            grid = plan.grids[size]
+            guess = sample.predict(size, goal).error if goal.kind == "ratio" else 0
+            search = ToleranceSearch(
+                partial(self._factor, grid), request.aim, request.matrix.size, sample.magnitude
             )
             outcome, aim = search.meet(goal, request.budget(grid), guess)
         self._check(outcome, grid)
         return self._pack(outcome, grid, self.passes[aim])
 
     def _factor(self, grid: BlockGrid, aim: Aim) -> Tables:
-        setting = self.setting
+        plan = self.plan
         while aim not in self.passes:
-            kernel = setting.kernel(grid, aim, setting.checked)
-            stage = plan_factoring(setting.window, kernel, setting.free(grid))
-            setting.planner.include(stage)
-            setting.work.add([stage])
+            kernel = plan.kernel(grid, aim, plan.checked)
+            stage = plan_factoring(plan.window, kernel, plan.free(grid))
+            plan.planner.include(stage)
+            plan.work.add([stage])
             try:
-                self.passes[aim] = setting.work.runner.keep(stage)
+                self.passes[aim] = plan.work.runner.keep(stage)
             except AsymmetricError:
-                setting.symmetric = False
-                setting.work.notes.append(
+                plan.symmetric = False
+                plan.work.notes.append(
                     "The matrix is nearly symmetric but not exactly, so both triangles are stored."
                 )
         return lambda: (np.frombuffer(summary, OFFER) for summary in self.passes[aim])
 
     def _check(self, outcome: Outcome, grid: BlockGrid) -> None:
-        goal, request = self.goal, self.setting.request
+        goal, request = self.goal, self.plan.request
         width = request.aim.width
         if goal.kind == "tol" and outcome.bound > goal.value:
             raise UnreachableError(
@@ -79,16 +79,16 @@ class Compression:
             )
 
     def _pack(self, outcome: Outcome, grid: BlockGrid, parts: Parts) -> Place:
-        setting, request = self.setting, self.setting.request
+        plan, request = self.plan, self.plan.request
         taken = outcome.taken
         packed = Packed(taken, parts)
-        folder, factors = pack(packed, setting.free(grid), setting.planner, setting.work)
+        folder, factors = pack(packed, plan.free(grid), plan.planner, plan.work)
         index = np.zeros((grid.blocks, COLUMNS), np.int16)
         index[taken["block"]] = taken["entry"]
         magnitude = round(outcome.magnitude) if isfinite(outcome.magnitude) else 0
         goal: dict[str, float] = {self.goal.kind: self.goal.value}
         header = Header(
-            grid, request.matrix.dtype, setting.symmetric, outcome.error, magnitude, goal, {}
+            grid, request.matrix.dtype, plan.symmetric, outcome.error, magnitude, goal, {}
         )
         finish(folder, header.fields(), factors, index, request.orders)
         return folder.path

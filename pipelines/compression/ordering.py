@@ -6,9 +6,9 @@ import numpy as np
 import xxhash
 
 from tilerank.buffers import Array, allocate
-from tilerank.storage.grid import as_slice
-from tilerank.storage.source import ReadProfile, Source
-from tilerank.storage.view import View, Window, read, resolved
+from tilerank.storage.core.grid import as_slice
+from tilerank.storage.core.source import ReadProfile, Source
+from tilerank.storage.core.view import View, Window, read, resolved
 from tilerank.units import round_up
 
 _PIECE = 2**18

@@ -5,20 +5,20 @@ import xxhash
 
 from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines.compression.ledger import OFFER
-from tilerank.pipelines.copying import plan_copy
-from tilerank.pipelines.planner import Planner
-from tilerank.pipelines.stage import Stage, Target
-from tilerank.pipelines.work import Work
-from tilerank.storage.bllr.header import FACTORS
-from tilerank.storage.bllr.writing import member_layout
-from tilerank.storage.folder import LocalFolder
-from tilerank.storage.journal import CHUNKS
-from tilerank.storage.manifest import Manifest
-from tilerank.storage.parts import Parts
-from tilerank.storage.remote.url import Url
-from tilerank.storage.source import ReadProfile, Source
-from tilerank.storage.view import View
+from tilerank.pipelines.compression.candidate_table import OFFER
+from tilerank.pipelines.engine.copying import plan_copy
+from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.planner import Planner
+from tilerank.pipelines.engine.stage import Stage, Target
+from tilerank.storage.commit.journal import CHUNKS
+from tilerank.storage.commit.parts import Parts
+from tilerank.storage.core.source import ReadProfile, Source
+from tilerank.storage.core.view import View
+from tilerank.storage.fs.folder import LocalFolder
+from tilerank.storage.fs.remote.url import Url
+from tilerank.storage.stores.bllr.header import FACTORS
+from tilerank.storage.stores.bllr.writing import member_layout
+from tilerank.storage.stores.manifest import Manifest
 
 
 class Packed(Source):
@@ -67,7 +67,7 @@ def _plan(source: Source, resources: Resources) -> Stage:
 
 
 def pack(
-    source: Packed, resources: Resources, planner: Planner, work: Work
+    source: Packed, resources: Resources, planner: Planner, work: JobContext
 ) -> tuple[LocalFolder | Url, Manifest]:
     """Store the factors. Returns the folder that will be published, and their manifest."""
     planner.include(stage := _plan(source, resources))

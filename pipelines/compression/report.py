@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array, Shape
-from tilerank.pipelines.display.cards import report_card
-from tilerank.pipelines.report import Report
-from tilerank.storage.bllr.store import FactorStore
-from tilerank.storage.paths import Place, stored_size
+from tilerank.cards.pages import report_card
+from tilerank.pipelines.engine.report import Report
+from tilerank.storage.fs.paths import Place, stored_size
+from tilerank.storage.stores.bllr.store import FactorStore
 from tilerank.units import count, format_shape, format_size
 
 _SHOWN = 16

@@ -15,17 +15,17 @@ from tilerank.buffers import DType, Shape
 from tilerank.errors import ArgumentError, DTypeError, ShapeError, UnreachableError
 from tilerank.pipelines.compression.goal import Aim, Goal
 from tilerank.pipelines.compression.ordering import cluster_order
-from tilerank.pipelines.expression import Expression, Product, digest
+from tilerank.pipelines.engine.expression import Expression, Product, digest
+from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.kernel_matrix import KernelSource, as_points
 from tilerank.pipelines.matrix import Matrix, operand
-from tilerank.pipelines.options import Options
-from tilerank.storage.bllr.grid import BlockGrid
-from tilerank.storage.bllr.records import LARGEST_RANK
-from tilerank.storage.bllr.source import FactorSource
-from tilerank.storage.bllr.writing import Orders, overhead
-from tilerank.storage.grid import as_slice, grid_shape
-from tilerank.storage.source import numeric_dtype
-from tilerank.storage.view import View, is_symmetric
+from tilerank.storage.core.grid import as_slice, grid_shape
+from tilerank.storage.core.source import numeric_dtype
+from tilerank.storage.core.view import View, is_symmetric
+from tilerank.storage.stores.bllr.grid import BlockGrid
+from tilerank.storage.stores.bllr.records import LARGEST_RANK
+from tilerank.storage.stores.bllr.source import FactorSource
+from tilerank.storage.stores.bllr.writing import Orders, overhead
 from tilerank.units import format_shape, format_size, whole_number
 
 _SIDES = (64, 128, 256, 512, 1024, 2048)
@@ -33,7 +33,7 @@ _MOST_BLOCKS = 10_000_000
 
 
 @dataclass(frozen=True)
-class Request:
+class CompressionRequest:
     matrix: Expression
     goal: Goal | None
     grids: tuple[BlockGrid, ...]
@@ -52,7 +52,7 @@ class Request:
         points: Any = None,
         symmetry: bool = True,
         seed: int = 0,
-    ) -> Request:
+    ) -> CompressionRequest:
         if matrix.ndim != 2 or not prod(matrix.shape):
             raise ShapeError(
                 f"Cannot compress shape {matrix.shape}. Give a matrix with rows and columns."
@@ -60,7 +60,7 @@ class Request:
         expression = matrix._expression
         aim = Aim(width=_width(dtype, matrix.dtype), seed=whole_number(seed, "seed", 0))
         grids = _grids(expression.shape, block, blocks)
-        request = Request(
+        request = CompressionRequest(
             expression, goal, grids, aim, bool(symmetry), _orders(expression, points, grids[0])
         )
         return request._reachable()
@@ -113,7 +113,7 @@ class Request:
         total = int(self.nbytes / self.goal.value)
         return total - overhead(grid, self.orders, total)
 
-    def _reachable(self) -> Request:
+    def _reachable(self) -> CompressionRequest:
         """Without the grids on which the goal cannot be reached."""
         goal, grids, largest = self.goal, self.grids, self.grids[-1]
         if goal and goal.kind == "rank":

@@ -19,7 +19,7 @@ import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.cluster.device import Device, Resident
-from tilerank.storage.bllr.records import Terms
+from tilerank.storage.stores.bllr.records import Terms
 from tilerank.units import ceil_div
 
 EPSILON = float(np.finfo(np.float64).eps)

@@ -8,13 +8,13 @@ from math import prod
 import numpy as np
 
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines import costs
+from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.factoring import Factor, stack_height, work_dtype
-from tilerank.pipelines.compression.ledger import OFFER
-from tilerank.pipelines.costs import Numbers
-from tilerank.pipelines.stage import Cost, PartStage, Tile, Tiling
-from tilerank.storage.bllr.records import parts
-from tilerank.storage.view import Window
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.costs import Numbers
+from tilerank.pipelines.engine.stage import Cost, PartStage, Tile, Tiling
+from tilerank.storage.core.view import Window
+from tilerank.storage.stores.bllr.records import parts
 from tilerank.units import MiB, ceil_div, format_shape
 
 _ENTRY_SECONDS = 15e-9

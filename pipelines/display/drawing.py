@@ -14,12 +14,12 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from tilerank.buffers import Array
+from tilerank.cards.markup import BLUE, RED
 from tilerank.pipelines.compression.estimate import Estimate
 from tilerank.pipelines.display.lettering import lettered
-from tilerank.pipelines.display.markup import BLUE, RED
 from tilerank.pipelines.display.reduction import Cells, box_aspect, cell_grid
 from tilerank.pipelines.models.report import LayerReport
-from tilerank.storage.bllr.grid import BlockGrid
+from tilerank.storage.stores.bllr.grid import BlockGrid
 from tilerank.units import count, format_shape, format_size
 
 MOST_LABELS = 40

@@ -9,23 +9,23 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tilerank.errors import ArgumentError, ShapeError
+from tilerank.pipelines.bllr import BLLR
 from tilerank.pipelines.compression.estimate import Estimate, estimated
-from tilerank.pipelines.compression.request import Request
+from tilerank.pipelines.compression.request import CompressionRequest
 from tilerank.pipelines.display import drawing
 from tilerank.pipelines.display.reduction import check_room_to_draw, reduced
-from tilerank.pipelines.expression import Product, labels, paths
-from tilerank.pipelines.factored.matrix import BLLR
+from tilerank.pipelines.engine.expression import Product, labels, paths
+from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.matrix import Matrix, operand
 from tilerank.pipelines.models.report import LayerReport, ModelReport
-from tilerank.pipelines.options import Options, RunOptions
-from tilerank.pipelines.work import Work
-from tilerank.storage.arrays import array_window
-from tilerank.storage.bllr.grid import BlockGrid
-from tilerank.storage.bllr.network import NetworkStore, holds_network
-from tilerank.storage.destination import PICTURES, Destination
-from tilerank.storage.paths import Location, Place, locate
-from tilerank.storage.remote.url import Url
-from tilerank.storage.workspace import Record
+from tilerank.storage.commit.destination import PICTURES, Destination
+from tilerank.storage.commit.workspace import Record
+from tilerank.storage.core.arrays import array_window
+from tilerank.storage.fs.paths import Location, Place, locate
+from tilerank.storage.fs.remote.url import Url
+from tilerank.storage.stores.bllr.grid import BlockGrid
+from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
 from tilerank.units import format_shape, format_size
 
 _KINDS = ("mean", "max", "ranks", "error", "layers")
@@ -98,7 +98,7 @@ def _drawn(subject: Any, kind: str, options: Options) -> Figure:
     base = expression.base
     title = subject._origin if isinstance(base, Product) else PurePath(base.name).name
     if kind == "error":
-        request = Request.parse(subject)
+        request = CompressionRequest.parse(subject)
         return drawing.error_curves(title, estimated(request, _TOLERANCES, options))
     if kind == "ranks":
         return _rank_map(title, subject)
@@ -134,7 +134,9 @@ def _destination(dest: Location, overwrite: bool, options: Options) -> Destinati
 
 
 def _save(content: bytes, destination: Destination, overwrite: bool, options: Options) -> None:
-    work = Work(replace(options, progress=False), array_window(np.frombuffer(content, np.uint8)))
+    work = JobContext(
+        replace(options, progress=False), array_window(np.frombuffer(content, np.uint8))
+    )
 
     def produce() -> Place:
         return work.export(work.result_folder(), lambda file: file.write(content))

@@ -9,19 +9,19 @@ import numpy as np
 from tilerank.buffers import Array, Shape, pieces
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
-from tilerank.pipelines.copying import Copy, plan_elementwise
-from tilerank.pipelines.costs import NoRoomError
-from tilerank.pipelines.expression import Expression, Product
-from tilerank.pipelines.fitting import fit
-from tilerank.pipelines.options import Options
-from tilerank.pipelines.planner import Planner
-from tilerank.pipelines.stage import PartStage, Target, Tile
-from tilerank.pipelines.work import Work
-from tilerank.storage.arrays import array_window
-from tilerank.storage.bllr.grid import BlockGrid
-from tilerank.storage.grid import as_slice, grid_shape
-from tilerank.storage.parts import Part
-from tilerank.storage.view import Window, load
+from tilerank.pipelines.engine.copying import Copy, plan_elementwise
+from tilerank.pipelines.engine.costs import NoRoomError
+from tilerank.pipelines.engine.expression import Expression, Product
+from tilerank.pipelines.engine.fitting import fit
+from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.engine.planner import Planner
+from tilerank.pipelines.engine.stage import PartStage, Target, Tile
+from tilerank.storage.commit.parts import Part
+from tilerank.storage.core.arrays import array_window
+from tilerank.storage.core.grid import as_slice, grid_shape
+from tilerank.storage.core.view import Window, load
+from tilerank.storage.stores.bllr.grid import BlockGrid
 from tilerank.units import MiB
 
 _SIDE = 512
@@ -111,7 +111,7 @@ def reduced(expression: Expression, is_max: bool, options: Options) -> Cells:
         found = reduced(expression.T, is_max, options)
         grid = BlockGrid(found.grid.col_edges, found.grid.row_edges)
         return Cells(found.values.T, grid, found.not_finite)
-    kernel, work = _Reduce(cell_grid(expression.shape), is_max), Work(options, expression)
+    kernel, work = _Reduce(cell_grid(expression.shape), is_max), JobContext(options, expression)
 
     def attempt(planner: Planner) -> tuple[Planner, PartStage]:
         window, planner.held = planner.readable(expression), 16 * MiB
@@ -149,4 +149,4 @@ def check_room_to_draw(held: int, options: Options) -> None:
         return planner
 
     nothing = array_window(np.zeros(1))
-    fit(attempt, nothing, *Work(options, nothing).resources(None, computes=False))
+    fit(attempt, nothing, *JobContext(options, nothing).resources(None, computes=False))

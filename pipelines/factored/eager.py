@@ -17,8 +17,8 @@ from tilerank.cluster.local import LocalExecutor, local_cores
 from tilerank.pipelines.factored import scaling
 from tilerank.pipelines.factored.resident import Stacked, column_memory, resident_memory
 from tilerank.pipelines.product.arithmetic import carried_dtype
-from tilerank.storage.bllr.store import FactorStore
-from tilerank.storage.grid import as_slice, cut
+from tilerank.storage.core.grid import as_slice, cut
+from tilerank.storage.stores.bllr.store import FactorStore
 from tilerank.units import KiB, MiB, ceil_div
 
 _SLAB = 256

@@ -14,7 +14,7 @@ from tilerank.buffers import Array, DType, carve
 from tilerank.cluster.device import Device, Resident
 from tilerank.pipelines.factored import scaling
 from tilerank.sharing import share
-from tilerank.storage.bllr.store import FactorStore
+from tilerank.storage.stores.bllr.store import FactorStore
 
 
 @dataclass

@@ -6,9 +6,9 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, real_view, scale
 from tilerank.cluster.device import Device, Resident
-from tilerank.pipelines.casting import cast, does_not_fit
-from tilerank.storage.bllr.records import Terms
-from tilerank.storage.bllr.store import Block, FactorStore
+from tilerank.pipelines.engine.casting import cast, does_not_fit
+from tilerank.storage.stores.bllr.records import Terms
+from tilerank.storage.stores.bllr.store import Block, FactorStore
 
 
 def factor_dtype(store: FactorStore, work: DType) -> DType:

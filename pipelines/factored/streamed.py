@@ -14,8 +14,8 @@ from tilerank.cluster.device import Device, Resident
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.factored import scaling
 from tilerank.sharing import share
-from tilerank.storage.bllr.source import FactorSource, Selection
-from tilerank.storage.view import Window, load
+from tilerank.storage.core.view import Window, load
+from tilerank.storage.stores.bllr.source import FactorSource, Selection
 
 
 @dataclass(frozen=True)

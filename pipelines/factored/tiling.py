@@ -10,16 +10,16 @@ import numpy as np
 
 from tilerank.buffers import DType
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines import costs
-from tilerank.pipelines.costs import Candidates, Numbers
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.costs import Candidates, Numbers
+from tilerank.pipelines.engine.stage import Cost, Operand, Schedule, Stage, Target, Tiling
 from tilerank.pipelines.factored.streamed import MultiplyFactors
 from tilerank.pipelines.product.arithmetic import carried_dtype
-from tilerank.pipelines.stage import Cost, Operand, Schedule, Stage, Target, Tiling
-from tilerank.storage.bllr.records import parts
-from tilerank.storage.bllr.source import FactorSource
-from tilerank.storage.bllr.store import FactorStore
-from tilerank.storage.grid import cut
-from tilerank.storage.view import Window
+from tilerank.storage.core.grid import cut
+from tilerank.storage.core.view import Window
+from tilerank.storage.stores.bllr.records import parts
+from tilerank.storage.stores.bllr.source import FactorSource
+from tilerank.storage.stores.bllr.store import FactorStore
 from tilerank.units import KiB, MiB, ceil_div, count
 
 _DECODE_SECONDS = 0.7e-9
@@ -37,7 +37,7 @@ def plan_factored(left: Window, right: Window, target: Target, resources: Resour
     found: list[Stage] = []
     partial = Target(carried_dtype([left.dtype, right.dtype], target.dtype))
     for length in sorted({max(1, ceil_div(inner, 4**step)) for step in range(6)}, reverse=True):
-        search = _Search(left, right, target if length >= inner else partial, resources, length)
+        search = _Tiler(left, right, target if length >= inner else partial, resources, length)
         alone = (s for s in costs.schedules(resources) if s.threads == 1 or not resources.gpu)
         found += filter(None, map(search.best, alone))
         if found:  # The inner dimension is split only to fit.
@@ -81,7 +81,7 @@ def _touched(factors: Window, axis: int, length: Numbers) -> Numbers:
 
 
 @dataclass
-class _Search:
+class _Tiler:
     left: Window
     right: Window
     target: Target

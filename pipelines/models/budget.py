@@ -9,8 +9,8 @@ import numpy as np
 from tilerank.buffers import Array
 from tilerank.errors import UnreachableError
 from tilerank.pipelines.compression.allocation import allocate
-from tilerank.pipelines.compression.ledger import OFFER
-from tilerank.pipelines.models.forms import Choice, Form, Layer, Request
+from tilerank.pipelines.compression.candidate_table import OFFER
+from tilerank.pipelines.models.forms import Choice, Form, Layer, ModelRequest
 
 Curves = Mapping[Form, Array]
 """The error at each of `Layer.ranks`."""
@@ -31,7 +31,7 @@ def usual_flops(reduce: float, layers: Sequence[Layer]) -> float:
 @dataclass(frozen=True)
 class Budget:
     layers: Sequence[Layer]
-    request: Request
+    request: ModelRequest
     total: int
     """Bytes of all the model's parameters."""
 

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from tilerank.buffers import Array, as_bytes, empty
-from tilerank.storage.parts import Part, Parts
+from tilerank.storage.commit.parts import Part, Parts
 
 
 def bundle(arrays: Mapping[str, Array]) -> Part:

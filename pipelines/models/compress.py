@@ -13,24 +13,24 @@ import numpy as np
 from tilerank.cluster.budget import whole_process
 from tilerank.cluster.streams import warn
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.expression import digest
+from tilerank.pipelines.engine.expression import digest
+from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.batches import gathered
 from tilerank.pipelines.models.adapter.examples import calibration_batches
-from tilerank.pipelines.models.adapter.subject import Subject
+from tilerank.pipelines.models.adapter.prepared_model import PreparedModel
 from tilerank.pipelines.models.adapter.surgery import with_gradients
 from tilerank.pipelines.models.budget import Budget, usual_flops
-from tilerank.pipelines.models.forms import Request
+from tilerank.pipelines.models.forms import ModelRequest
 from tilerank.pipelines.models.job import ModelCompression
 from tilerank.pipelines.models.report import UNCALIBRATED, ModelReport, model_report
 from tilerank.pipelines.models.samples import Samples
-from tilerank.pipelines.options import Options, RunOptions
-from tilerank.pipelines.work import Work
-from tilerank.storage.arrays import array_window
-from tilerank.storage.bllr.network import NetworkStore
-from tilerank.storage.destination import Destination
-from tilerank.storage.paths import Location, locate
-from tilerank.storage.workspace import Record
+from tilerank.storage.commit.destination import Destination
+from tilerank.storage.commit.workspace import Record
+from tilerank.storage.core.arrays import array_window
+from tilerank.storage.fs.paths import Location, locate
+from tilerank.storage.stores.bllr.network import NetworkStore
 from tilerank.units import whole_number
 
 
@@ -59,7 +59,7 @@ def compress_model(
     to store, by default the one that lies with the model.
     """
     flops = reduce if reduce_flops is None else reduce_flops
-    request = Request(
+    request = ModelRequest(
         _share(reduce, "reduce"),
         _share(flops, "reduce_flops"),
         None if blocks is None else whole_number(blocks, "blocks"),
@@ -75,17 +75,17 @@ def compress_model(
     if isinstance(data, Samples):
         data = calibration_batches(data, module, processor)
     batches = [] if data is None else gathered(data)
-    subject = Subject(module, batches, request, hub.files_of(module, processor))
+    prepared = PreparedModel(module, batches, request, hub.files_of(module, processor))
     if reduce_flops is None:
-        flops = usual_flops(request.reduce, subject.layers)
-        request = subject.request = replace(request, reduce_flops=flops)
-    budget = Budget(subject.layers, request, subject.nbytes)
-    budget.check(subject.blocked)
+        flops = usual_flops(request.reduce, prepared.layers)
+        request = prepared.request = replace(request, reduce_flops=flops)
+    budget = Budget(prepared.layers, request, prepared.nbytes)
+    budget.check(prepared.blocked)
     if budget.layers and not batches:
         warn(UNCALIBRATED, stacklevel=3)
-    window = array_window(np.frombuffer(subject.identity(), np.uint8), "the model")
-    work, asked = Work(parsed, window), Record(digest(request), [subject.nbytes], "uint8")
-    job = cache(lambda: ModelCompression.plan(subject, budget, work, window, destination.path))
+    window = array_window(np.frombuffer(prepared.identity(), np.uint8), "the model")
+    work, asked = JobContext(parsed, window), Record(digest(request), [prepared.nbytes], "uint8")
+    job = cache(lambda: ModelCompression.plan(prepared, budget, work, window, destination.path))
     with whole_process(False):  # The model is outside the limit.
         ran = work.commit(destination, overwrite, asked, lambda: job().produce)
         plan = job().planner.plan(f"the factors of a {type(module).__name__}")

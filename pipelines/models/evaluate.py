@@ -11,8 +11,8 @@ from tilerank.pipelines.models.adapter.examples import longest
 from tilerank.pipelines.models.adapter.loading import load_model, torch_device
 from tilerank.pipelines.models.adapter.scoring import Task
 from tilerank.pipelines.models.samples import Samples
-from tilerank.storage.formats import open_network
-from tilerank.storage.paths import Location, locate
+from tilerank.storage.formats.opening import open_network
+from tilerank.storage.fs.paths import Location, locate
 from tilerank.units import count, format_size, format_table, whole_number
 
 _BATCHES = (1, 8)

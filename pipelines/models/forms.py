@@ -18,7 +18,7 @@ _MOST_RANKS = 64
 
 
 @dataclass(frozen=True)
-class Request:
+class ModelRequest:
     reduce: float
     """The share of all the parameters' bytes to remove by rank."""
     reduce_flops: float

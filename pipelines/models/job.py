@@ -17,26 +17,26 @@ import numpy as np
 from tilerank.buffers import Array
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
-from tilerank.pipelines.compression.ledger import OFFER
+from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.packing import Packed, check_room_to_pack, pack
-from tilerank.pipelines.costs import NoRoomError
-from tilerank.pipelines.expression import digest
-from tilerank.pipelines.fitting import fit
+from tilerank.pipelines.engine.costs import NoRoomError
+from tilerank.pipelines.engine.expression import digest
+from tilerank.pipelines.engine.fitting import fit
+from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.planner import Planner
+from tilerank.pipelines.engine.stage import Cost, PartKernel, PartStage, Schedule, Tile
 from tilerank.pipelines.models import stages
 from tilerank.pipelines.models.budget import Budget, Curves
 from tilerank.pipelines.models.bundles import Bundles, bundle
 from tilerank.pipelines.models.forms import Choice, Form, Layer
-from tilerank.pipelines.planner import Planner
-from tilerank.pipelines.stage import Cost, PartKernel, PartStage, Schedule, Tile
-from tilerank.pipelines.work import Work
-from tilerank.storage.bllr.writing import finish
-from tilerank.storage.parts import Part
-from tilerank.storage.paths import Place
-from tilerank.storage.view import Window
+from tilerank.storage.commit.parts import Part
+from tilerank.storage.core.view import Window
+from tilerank.storage.fs.paths import Place
+from tilerank.storage.stores.bllr.writing import finish
 from tilerank.units import MiB
 
 if TYPE_CHECKING:
-    from tilerank.pipelines.models.adapter.subject import Subject
+    from tilerank.pipelines.models.adapter.prepared_model import PreparedModel
 
 Step = Callable[[Tick], Mapping[str, Array]]
 
@@ -47,9 +47,9 @@ _TRUST = 1000.0
 
 @dataclass
 class ModelCompression:
-    subject: Subject
+    prepared: PreparedModel
     budget: Budget
-    work: Work
+    work: JobContext
     window: Window
     """It stands for the model and the data, of which it holds the digest."""
     planner: Planner
@@ -58,22 +58,26 @@ class ModelCompression:
 
     @staticmethod
     def plan(
-        subject: Subject, budget: Budget, work: Work, window: Window, destination: Place
+        prepared: PreparedModel,
+        budget: Budget,
+        work: JobContext,
+        window: Window,
+        destination: Place,
     ) -> ModelCompression:
         def attempt(planner: Planner) -> ModelCompression:
             check_room_to_pack(budget.total, _PIECE, planner.free())
             if budget.layers:
                 stages.room(budget.layers, planner.free())
             groups = _grouped(budget.layers, planner.free(on_driver=True).budget)
-            return ModelCompression(subject, budget, work, window, planner, groups)
+            return ModelCompression(prepared, budget, work, window, planner, groups)
 
         return fit(attempt, window, *work.resources(destination, computes=True))
 
     def produce(self) -> Place:
         """Returns the finished store, still inside the workspace."""
-        subject, layers, chosen, factors = self.subject, self.budget.layers, {}, None
+        prepared, layers, chosen, factors = self.prepared, self.budget.layers, {}, None
         if layers:
-            steps = [partial(subject.statistics, group) for group in self.groups]
+            steps = [partial(prepared.statistics, group) for group in self.groups]
             names = [[layer.name for layer in group] for group in self.groups]
             statistics = self._here("calibrate", steps, names, max(map(_held, self.groups)))
             choices = self.budget.spend(self._curves(statistics))
@@ -86,7 +90,7 @@ class ModelCompression:
 
     def _curves(self, statistics: Bundles) -> list[Curves]:
         layers, blocks = self.budget.layers, self.budget.request.blocks
-        kernel = stages.Survey(layers, statistics, blocks)
+        kernel = stages.ErrorCurves(layers, statistics, blocks)
         survey = self._on_workers("survey", kernel, layers, statistics.identity)
 
         def errors(layer: Layer, form: Form) -> Array:
@@ -95,8 +99,8 @@ class ModelCompression:
 
         trials = [(layer, form) for layer in layers for form in stages.trial_forms(layer, blocks)]
         ratios = np.ones(len(trials))
-        if self.subject.tried:
-            step = partial(self.subject.effects, trials, survey)
+        if self.prepared.tried:
+            step = partial(self.prepared.effects, trials, survey)
             found = self._here("try out", [step], survey.identity)["effects"]
             expected = np.array([errors(*t)[stages.trial_rank(*t)[0]] for t in trials])
             if (known := (found > 0) & (expected > 0)).any():
@@ -115,7 +119,7 @@ class ModelCompression:
     def _assemble(
         self, chosen: Mapping[Layer, Choice], factors: Bundles | None, tick: Tick
     ) -> dict[str, Array]:
-        draft, network, files = self.subject.assembled(chosen, factors, tick)
+        draft, network, files = self.prepared.assembled(chosen, factors, tick)
         pieces = (p[k : k + _PIECE] for p in draft.pieces for k in range(0, len(p), _PIECE))
         texts = {"fields": json.dumps(network.fields).encode()}
         texts |= {f"files/{name}": content for name, content in files.items()}

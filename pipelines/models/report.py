@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tilerank.pipelines.display import markup
-from tilerank.pipelines.display.cards import report_card
-from tilerank.pipelines.report import Report
+from tilerank.cards.pages import report_card
+from tilerank.pipelines.engine.report import Report
 from tilerank.units import count, format_shape, format_size, format_table
 
 _HEADINGS = ["layer", "shape", "before", "after", "blocks"]
@@ -79,10 +78,7 @@ class ModelReport(Report):
         return found
 
     def _repr_html_(self) -> str:
-        layers = markup.table(_HEADINGS, map(_row, self.layers))
-        return report_card(
-            self, self._results, markup.folded(count(len(self.layers), "layer"), layers)
-        )
+        return report_card(self, self._results, (_HEADINGS, map(_row, self.layers)))
 
     def __repr__(self) -> str:
         layers = format_table([_HEADINGS, *map(_row, self.layers)])

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tilerank.errors import FormatError, NotFoundError
-from tilerank.storage.failures import storage_errors
+from tilerank.storage.fs.failures import storage_errors
 from tilerank.units import MiB
 
 _LARGEST, _TITLES = 256 * MiB, 10

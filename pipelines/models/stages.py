@@ -10,13 +10,13 @@ from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
-from tilerank.pipelines import costs
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.stage import Cost, PartKernel, PartStage, Schedule, Tile
 from tilerank.pipelines.models.bundles import Bundles, bundle
 from tilerank.pipelines.models.forms import Choice, Form, Layer
 from tilerank.pipelines.models.weighted import Factors, Fit, Objective
-from tilerank.pipelines.stage import Cost, PartKernel, PartStage, Schedule, Tile
-from tilerank.storage.parts import Part
-from tilerank.storage.view import Window
+from tilerank.storage.commit.parts import Part
+from tilerank.storage.core.view import Window
 from tilerank.units import MiB
 
 LONGEST_METRIC = 8192
@@ -47,7 +47,7 @@ def factors_in(bundles: Bundles, name: str) -> Factors:
 
 
 @dataclass(frozen=True)
-class Survey:
+class ErrorCurves:
     """For each form, the error at every rank, and for some, factors to try out."""
 
     layers: Sequence[Layer]

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import TypeAlias
 
-from tilerank.pipelines.expression import Expression, Product, halves
+from tilerank.pipelines.engine.expression import Expression, Product, halves
 from tilerank.pipelines.product.arithmetic import same_algebra
 
 Chain: TypeAlias = "tuple[Expression, ...]"
@@ -16,7 +16,7 @@ _STORING = 100
 def factors(expression: Expression) -> Chain:
     """The factors of a window of a product, cut down to what that window needs."""
     chain: Chain = halves(expression)
-    if isinstance(expression.base, Product) and expression.base.comparison:
+    if isinstance(expression.base, Product) and expression.base.metric:
         return chain
     while True:
         longer: list[Expression] = []

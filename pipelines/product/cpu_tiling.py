@@ -7,12 +7,12 @@ import numpy as np
 
 from tilerank.caching import cached_property
 from tilerank.cluster.blas import PACKED_DEPTH
-from tilerank.pipelines import costs
-from tilerank.pipelines.costs import Candidates, Numbers
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.costs import Candidates, Numbers
+from tilerank.pipelines.engine.stage import Cost, Schedule, Stage
 from tilerank.pipelines.product.panels import Panels
-from tilerank.pipelines.product.tiling import Search
-from tilerank.pipelines.stage import Cost, Schedule, Stage
-from tilerank.storage.grid import CHUNK_BYTES
+from tilerank.pipelines.product.tiling import GemmTiler
+from tilerank.storage.core.grid import CHUNK_BYTES
 from tilerank.units import MiB, count
 
 _CORE_FLOPS = 100e9
@@ -24,7 +24,7 @@ _STRIPS = (8, 64, 256, 1024, 2048, 4096, 2**15, 2**18)
 
 
 @dataclass
-class CpuSearch(Search):
+class CpuGemmTiler(GemmTiler):
     depths = (32, 128, 256, 512, 1024, 2048, 8192, 2**15, 2**17, 2**19)
 
     def schedules(self) -> list[Schedule]:

@@ -12,11 +12,11 @@ import numpy as np
 
 from tilerank.buffers import Shape
 from tilerank.cluster.gpu.processor import Gpu
-from tilerank.pipelines import costs
-from tilerank.pipelines.costs import Numbers
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.costs import Numbers
+from tilerank.pipelines.engine.stage import Cost, Schedule, Stage
 from tilerank.pipelines.product.panels import Panels
-from tilerank.pipelines.product.tiling import Search
-from tilerank.pipelines.stage import Cost, Schedule, Stage
+from tilerank.pipelines.product.tiling import GemmTiler
 from tilerank.units import KiB, MiB, count, format_size
 
 _FLOPS = 50e12
@@ -31,7 +31,7 @@ _LONGEST_SIDE = 2**26
 
 
 @dataclass
-class GpuSearch(Search):
+class GpuGemmTiler(GemmTiler):
     depths = (32, 128, 256, 512, 1024, 2048, _DEEPEST, 2**15, 2**18)
 
     def schedules(self) -> list[Schedule]:

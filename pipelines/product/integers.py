@@ -11,9 +11,9 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, empty, pieces
 from tilerank.cluster.executor import Tick
-from tilerank.pipelines.casting import cast, does_not_fit
-from tilerank.pipelines.mapped import mapped
-from tilerank.storage.view import Window
+from tilerank.pipelines.engine.casting import cast, does_not_fit
+from tilerank.pipelines.product.mapped import mapped
+from tilerank.storage.core.view import Window
 from tilerank.units import ceil_div
 
 _INT64, _UINT64, _FLOAT64 = np.dtype("i8"), np.dtype("u8"), np.dtype("f8")

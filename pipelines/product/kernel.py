@@ -12,44 +12,44 @@ from tilerank.buffers import Array, allocate, mirrored, pieces
 from tilerank.caching import cached_property
 from tilerank.cluster.device import Device, Resident
 from tilerank.cluster.executor import Tick
-from tilerank.pipelines.casting import cast, does_not_fit
+from tilerank.pipelines.engine.casting import cast, does_not_fit
+from tilerank.pipelines.engine.stage import DeviceTile, Tile
 from tilerank.pipelines.product import integers
 from tilerank.pipelines.product.arithmetic import Arithmetic
-from tilerank.pipelines.product.comparison import Comparison, Finish
+from tilerank.pipelines.product.metric import Finish, Metric
 from tilerank.pipelines.product.panels import Panels, Watch, steps
 from tilerank.pipelines.product.winograd import Winograd
-from tilerank.pipelines.stage import Lender, Tile
-from tilerank.storage.grid import as_slice
-from tilerank.storage.view import Window, cover, read
+from tilerank.storage.core.grid import as_slice
+from tilerank.storage.core.view import Window, cover, read
 
 
 @dataclass(frozen=True)
 class Multiply:
     arithmetic: Arithmetic
     panels: Panels
-    comparison: Comparison | None = None
+    metric: Metric | None = None
     strassen: bool = False
     """The panels then span the tile."""
 
     def memory(self, lines: int, inner: int, threads: int) -> int:
-        """What the comparison holds."""
+        """What the metric holds."""
         work = self.arithmetic.work
-        return int(self.comparison.memory(lines, inner, work, threads)) if self.comparison else 0
+        return int(self.metric.memory(lines, inner, work, threads)) if self.metric else 0
 
     def __call__(
         self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
-    ) -> Array | Lender:
+    ) -> Array | DeviceTile:
         left, right = operands
         task = _Task(self, left, right, device, tick)
         if self.arithmetic.guarded:
             return task.exactly(diagonal)
-        if self.comparison:
-            left, right, task.finish = self.comparison.around(left, right, self.arithmetic.work)
+        if self.metric:
+            left, right, task.finish = self.metric.around(left, right, self.arithmetic.work)
         total = task.by_strassen() if self.strassen and not diagonal else None
         suspect = False
         if total is None:
             total = task.accumulate(left, right, diagonal)
-            is_plain = self.arithmetic.result.kind in "fc" and not self.comparison
+            is_plain = self.arithmetic.result.kind in "fc" and not self.metric
             suspect = is_plain and not device.surely_finite(total)
         lend = partial(task.finished, total, suspect)
         if self.panels.piece:

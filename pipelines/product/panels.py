@@ -18,8 +18,8 @@ from typing import NamedTuple
 from tilerank.buffers import Array, DType, allocate, carve
 from tilerank.cluster.device import Device, Resident
 from tilerank.sharing import share
-from tilerank.storage.grid import as_slice, cut
-from tilerank.storage.view import Window, cover, read_into
+from tilerank.storage.core.grid import as_slice, cut
+from tilerank.storage.core.view import Window, cover, read_into
 
 Watch = Callable[[bool, Array], None]
 """Sees every piece that is read, and whether it is of the right operand."""

@@ -6,31 +6,27 @@ from tilerank.buffers import Array, DType, copy_into
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.executor import ignore_ticks
 from tilerank.pipelines.product.arithmetic import Arithmetic
-from tilerank.pipelines.product.comparison import Comparison
 from tilerank.pipelines.product.kernel import Multiply
+from tilerank.pipelines.product.metric import Metric
 from tilerank.pipelines.product.panels import Panels
-from tilerank.storage.grid import as_slice, cut
-from tilerank.storage.source import ReadProfile, Source
-from tilerank.storage.view import Window, resolved
+from tilerank.storage.core.grid import as_slice, cut
+from tilerank.storage.core.source import ReadProfile, Source
+from tilerank.storage.core.view import Window, resolved
 from tilerank.units import MiB
 
 _SIDE = 1024
 
 
 class ProductSource(Source):
-    def __init__(
-        self, left: Window, right: Window, dtype: DType, comparison: Comparison | None
-    ) -> None:
+    def __init__(self, left: Window, right: Window, dtype: DType, metric: Metric | None) -> None:
         self.left, self.right, self.dtype = left, right, dtype
         self.shape, inner = (left.shape[0], right.shape[1]), left.shape[1]
-        self.name, self.key = "the product", (left, right, dtype, comparison)
+        self.name, self.key = "the product", (left, right, dtype, metric)
         self.paths = (*left.base.paths, *right.base.paths)
         self.symmetric = left == right.T
         arithmetic = Arithmetic.of(left.dtype, right.dtype, dtype, inner)
         depth = max(1, min(inner, _SIDE))
-        self.kernel = Multiply(
-            arithmetic, Panels(_SIDE, depth, _SIDE, read_ahead=False), comparison
-        )
+        self.kernel = Multiply(arithmetic, Panels(_SIDE, depth, _SIDE, read_ahead=False), metric)
         rows, cols = (min(_SIDE, length) for length in self.shape)
         held = (
             rows * cols * arithmetic.entry_bytes + (rows + cols) * depth * arithmetic.work.itemsize
@@ -61,4 +57,4 @@ class ProductSource(Source):
 
     def resolved(self, stored: Mapping[Source, Source]) -> Source:
         left, right = resolved(self.left, stored), resolved(self.right, stored)
-        return ProductSource(left, right, self.dtype, self.kernel.comparison)
+        return ProductSource(left, right, self.dtype, self.kernel.metric)

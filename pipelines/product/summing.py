@@ -9,11 +9,11 @@ from tilerank.buffers import Array, DType, pieces
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
-from tilerank.pipelines.casting import cast, does_not_fit
-from tilerank.pipelines.copying import plan_elementwise
+from tilerank.pipelines.engine.casting import cast, does_not_fit
+from tilerank.pipelines.engine.copying import plan_elementwise
+from tilerank.pipelines.engine.stage import Stage, Target
 from tilerank.pipelines.product.integers import unwrapped
-from tilerank.pipelines.stage import Stage, Target
-from tilerank.storage.view import Window, load
+from tilerank.storage.core.view import Window, load
 
 
 @dataclass(frozen=True)

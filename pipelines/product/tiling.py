@@ -16,15 +16,15 @@ import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines import costs
-from tilerank.pipelines.costs import Candidates, Numbers
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.costs import Candidates, Numbers
+from tilerank.pipelines.engine.stage import Cost, Operand, Schedule, Stage, Target, Tiling
 from tilerank.pipelines.product.arithmetic import Arithmetic, carried_dtype
-from tilerank.pipelines.product.comparison import Comparison, passes
 from tilerank.pipelines.product.kernel import Multiply
+from tilerank.pipelines.product.metric import Metric, passes
 from tilerank.pipelines.product.panels import Panels
-from tilerank.pipelines.stage import Cost, Operand, Schedule, Stage, Target, Tiling
-from tilerank.storage.grid import cut
-from tilerank.storage.view import Window
+from tilerank.storage.core.grid import cut
+from tilerank.storage.core.view import Window
 from tilerank.units import ceil_div, format_shape, round_up
 
 _STAGE_SECONDS = 15e-3
@@ -34,8 +34,8 @@ _LONGEST_SIDE = 2**22
 
 
 def plan_product(
-    kind: type[Search],
-    comparison: Comparison | None,
+    kind: type[GemmTiler],
+    metric: Metric | None,
     left: Window,
     right: Window,
     target: Target,
@@ -44,14 +44,14 @@ def plan_product(
     """If the stage has several outputs, their sum is the product."""
     triangle = left == right.T and left.shape[0] > 1 and target.can_mirror
     found: list[Stage] = []
-    lengths = _part_lengths(left, right, resources)[: 1 if comparison else None]
-    is_plain = target.dtype.kind in "fc" and not (comparison or resources.gpu)
+    lengths = _part_lengths(left, right, resources)[: 1 if metric else None]
+    is_plain = target.dtype.kind in "fc" and not (metric or resources.gpu)
     for length, strassen in product(lengths, sorted({False, resources.strassen and is_plain})):
         split = length < left.shape[1]
         partial = Target(carried_dtype([left.dtype, right.dtype], target.dtype))
         try:
             made = partial if split else target
-            search = kind(left, right, made, resources, length, triangle, comparison, strassen)
+            search = kind(left, right, made, resources, length, triangle, metric, strassen)
         except costs.NoRoomError:
             continue
         found += filter(None, map(search.best, search.schedules()))
@@ -78,7 +78,7 @@ def _inner_grains(left: Window, right: Window) -> tuple[int, int]:
 
 
 @dataclass
-class Search(ABC):
+class GemmTiler(ABC):
     """The candidates, and what each reads. A subclass prices them for its processor."""
 
     left: Window
@@ -88,7 +88,7 @@ class Search(ABC):
     length: int
     """Of a part of the inner dimension."""
     triangle: bool
-    comparison: Comparison | None
+    metric: Metric | None
     strassen: bool
 
     depths: ClassVar[tuple[int, ...]]
@@ -97,7 +97,7 @@ class Search(ABC):
 
     def __post_init__(self) -> None:
         left, right = self.left, self.right
-        gpu = bool(self.resources.gpu) and not self.comparison  # Prepared rows need all their bits.
+        gpu = bool(self.resources.gpu) and not self.metric  # Prepared rows need all their bits.
         self.shape = m, n = left.shape[0], right.shape[1]
         self.inner = left.shape[1]
         self.parts = max(1, ceil_div(self.inner, self.length))
@@ -135,13 +135,13 @@ class Search(ABC):
         b = costs.read_cost(self.right, slabs, (tiles.cols, self.cols))
         if self.triangle:  # A tile on the diagonal reads only B.
             along, down = (down - 1) / 2, (down + 1) / 2
-        times = passes(self.comparison, self.inner, self.depth)
+        times = passes(self.metric, self.inner, self.depth)
         return times * (a[0] * along + b[0] * down), times * (a[1] * along + b[1] * down)
 
     def _comparing(self, movers: int) -> Numbers:
-        """What a task holds for the comparison."""
+        """What a task holds for the metric."""
         lines, work = self.height + self.width, self.arithmetic.work
-        return self.comparison.memory(lines, self.inner, work, movers) if self.comparison else 0
+        return self.metric.memory(lines, self.inner, work, movers) if self.metric else 0
 
     @abstractmethod
     def schedules(self) -> list[Schedule]: ...
@@ -176,6 +176,6 @@ class Search(ABC):
         if self.arithmetic.guarded:
             notes.append("tiles whose sums might pass 2^53 take further passes to stay exact")
         operands = Operand(self.left, (True, False)), Operand(self.right, (False, True))
-        kernel = Multiply(self.arithmetic, panels, self.comparison, self.strassen)
-        name = self.comparison.name if self.comparison else "multiply"
+        kernel = Multiply(self.arithmetic, panels, self.metric, self.strassen)
+        name = self.metric.name if self.metric else "multiply"
         return Stage(name, kernel, operands, self.target, tiling, schedule, cost, tuple(notes))

@@ -11,14 +11,14 @@ from tilerank.cluster.budget import Resources
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device, Resident
 from tilerank.cluster.executor import Tick
-from tilerank.pipelines import costs
-from tilerank.pipelines.casting import cast, does_not_fit
-from tilerank.pipelines.copying import plan_elementwise
-from tilerank.pipelines.stage import Stage, Target
-from tilerank.storage.images.pixels import Pixels
-from tilerank.storage.read_log import LoggedSource
-from tilerank.storage.source import ReadProfile, Source
-from tilerank.storage.view import View, Window, cover
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.casting import cast, does_not_fit
+from tilerank.pipelines.engine.copying import plan_elementwise
+from tilerank.pipelines.engine.stage import Stage, Target
+from tilerank.storage.core.read_log import LoggedSource
+from tilerank.storage.core.source import ReadProfile, Source
+from tilerank.storage.core.view import View, Window, cover
+from tilerank.storage.formats.images.pixels import Pixels
 from tilerank.units import KiB, MiB
 
 _COMPUTED = 2**17

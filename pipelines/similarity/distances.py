@@ -13,10 +13,10 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, pieces
 from tilerank.cluster.cpu import CPU
-from tilerank.pipelines.casting import does_not_fit
+from tilerank.pipelines.engine.casting import does_not_fit
 from tilerank.pipelines.similarity.rows import Rows, norms
-from tilerank.storage.grid import as_slice, cut
-from tilerank.storage.view import View, Window, load
+from tilerank.storage.core.grid import as_slice, cut
+from tilerank.storage.core.view import View, Window, load
 from tilerank.units import MiB
 
 MEMORY = 24 * MiB

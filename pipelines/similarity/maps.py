@@ -12,20 +12,20 @@ import numpy as np
 from tilerank.buffers import Array, pieces
 from tilerank.cluster.streams import warn
 from tilerank.errors import ArgumentError, DTypeError, ShapeError
-from tilerank.pipelines.dask_operand import paths_read_by
-from tilerank.pipelines.job import Job
+from tilerank.pipelines.engine.dask_operand import paths_read_by
+from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.plan import Plan
+from tilerank.pipelines.engine.results import Job
+from tilerank.pipelines.engine.stage import Target
 from tilerank.pipelines.matrix import Matrix
-from tilerank.pipelines.options import Options, RunOptions
-from tilerank.pipelines.plan import Plan
 from tilerank.pipelines.similarity.colours import Colours, MapSource
 from tilerank.pipelines.similarity.metrics import metric_name
-from tilerank.pipelines.stage import Target
-from tilerank.storage.destination import Destination, Format
-from tilerank.storage.images.opening import open_image
-from tilerank.storage.images.pixels import Pixels
-from tilerank.storage.images.png import described_scale
-from tilerank.storage.paths import Location, StorageOptions
-from tilerank.storage.view import View
+from tilerank.storage.commit.destination import Destination, Format
+from tilerank.storage.core.view import View
+from tilerank.storage.formats.images.opening import open_image
+from tilerank.storage.formats.images.pixels import Pixels
+from tilerank.storage.formats.images.png import described_scale
+from tilerank.storage.fs.paths import Location, StorageOptions
 from tilerank.units import count, format_shape
 
 Scale = tuple[float, float]

@@ -10,8 +10,8 @@ import numpy as np
 from tilerank.buffers import Array, DType, Shape
 from tilerank.pipelines.similarity.records import STRETCH, Stored
 from tilerank.pipelines.similarity.scan import by_row
-from tilerank.storage.grid import as_slice, overlaps
-from tilerank.storage.source import ReadProfile, Source
+from tilerank.storage.core.grid import as_slice, overlaps
+from tilerank.storage.core.source import ReadProfile, Source
 
 _BAND = 4 * STRETCH
 _INDEX = np.dtype("i8")

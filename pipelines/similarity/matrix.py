@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilerank.errors import ArgumentError, DTypeError, ShapeError
-from tilerank.pipelines.expression import Expression, Product, nesting
+from tilerank.pipelines.engine.expression import Expression, Product, nesting
+from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.matrix import Matrix, operand
-from tilerank.pipelines.options import Options
 from tilerank.pipelines.similarity.metrics import METRICS, metric_name
-from tilerank.storage.source import numeric_dtype
-from tilerank.storage.view import View
+from tilerank.storage.core.source import numeric_dtype
+from tilerank.storage.core.view import View
 from tilerank.units import count
 
 

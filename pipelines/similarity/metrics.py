@@ -9,16 +9,16 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, pieces
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.casting import does_not_fit
-from tilerank.pipelines.product.comparison import Finish
+from tilerank.pipelines.engine.casting import does_not_fit
+from tilerank.pipelines.product.metric import Finish
 from tilerank.pipelines.similarity import distances
 from tilerank.pipelines.similarity.rows import MEASURED, ROW_BYTES, Rows
-from tilerank.storage.view import Window
+from tilerank.storage.core.view import Window
 from tilerank.units import MiB
 
 
 @dataclass(frozen=True)
-class Metric:
+class RowMetric:
     name: str
     centred: bool = False
     scaled: bool = False
@@ -41,10 +41,10 @@ class Metric:
 
 METRICS = {
     "dot": None,
-    "cosine": Metric("cosine", scaled=True),
-    "correlation": Metric("correlation", centred=True, scaled=True),
-    "covariance": Metric("covariance", centred=True),
-    "euclidean": Metric("euclidean", is_distance=True),
+    "cosine": RowMetric("cosine", scaled=True),
+    "correlation": RowMetric("correlation", centred=True, scaled=True),
+    "covariance": RowMetric("covariance", centred=True),
+    "euclidean": RowMetric("euclidean", is_distance=True),
 }
 
 

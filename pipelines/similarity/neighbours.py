@@ -6,16 +6,16 @@ from typing import Any, Unpack, overload
 from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.report import Report
+from tilerank.pipelines.engine.stage import Tiling
 from tilerank.pipelines.product.source import ProductSource
-from tilerank.pipelines.report import Report
+from tilerank.pipelines.similarity.job import NeighbourJob, Scheme
 from tilerank.pipelines.similarity.matches import Neighbours
 from tilerank.pipelines.similarity.matrix import opened_similarity
 from tilerank.pipelines.similarity.records import Stored, record_dtype
-from tilerank.pipelines.similarity.search import Scheme, Search
 from tilerank.pipelines.similarity.tiling import plan_best
-from tilerank.pipelines.stage import Tiling
-from tilerank.storage.paths import Location
+from tilerank.storage.fs.paths import Location
 from tilerank.units import count, whole_number
 
 
@@ -73,7 +73,7 @@ def top_k(
 
 
 @dataclass
-class _Nearest(Search):
+class _Nearest(NeighbourJob):
     k: int
     include_self: bool
 

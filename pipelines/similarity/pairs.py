@@ -10,13 +10,14 @@ import numpy as np
 
 from tilerank.cluster.budget import Resources
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.options import Options, RunOptions
+from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.stage import Tile
 from tilerank.pipelines.product.source import ProductSource
+from tilerank.pipelines.similarity.job import NeighbourJob, Scheme
 from tilerank.pipelines.similarity.matches import Pairs
 from tilerank.pipelines.similarity.matrix import opened_similarity
 from tilerank.pipelines.similarity.records import Stored, record_dtype
 from tilerank.pipelines.similarity.scan import KeepPairs
-from tilerank.pipelines.similarity.search import Scheme, Search
 from tilerank.pipelines.similarity.tiling import (
     Blocks,
     Strip,
@@ -24,9 +25,8 @@ from tilerank.pipelines.similarity.tiling import (
     plan_pairs,
     sorting_memory,
 )
-from tilerank.pipelines.stage import Tile
-from tilerank.storage.grid import cut
-from tilerank.storage.paths import Location
+from tilerank.storage.core.grid import cut
+from tilerank.storage.fs.paths import Location
 from tilerank.units import ceil_div, count
 
 _LARGEST: Any = sys.float_info.max
@@ -68,7 +68,7 @@ def similar_pairs(
 
 
 @dataclass
-class _Threshold(Search):
+class _Threshold(NeighbourJob):
     threshold: float
 
     @property

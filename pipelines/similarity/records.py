@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from tilerank.buffers import Array, DType, Shape, as_bytes
-from tilerank.storage.parts import Corner, Part, Parts
+from tilerank.storage.commit.parts import Corner, Part, Parts
 from tilerank.units import ceil_div
 
 STRETCH = 2**14

@@ -5,10 +5,10 @@ import threading
 import numpy as np
 
 from tilerank.buffers import Array, DType, allocate, pieces
-from tilerank.pipelines.casting import does_not_fit
-from tilerank.storage.grid import as_slice
-from tilerank.storage.source import Source
-from tilerank.storage.view import Window, cover, read
+from tilerank.pipelines.engine.casting import does_not_fit
+from tilerank.storage.core.grid import as_slice
+from tilerank.storage.core.source import Source
+from tilerank.storage.core.view import Window, cover, read
 
 ROW_BYTES = 32
 MEASURED = 2**20

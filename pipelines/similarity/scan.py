@@ -8,14 +8,14 @@ import numpy as np
 from tilerank.buffers import Array, DType, allocate, carve, pieces
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
+from tilerank.pipelines.engine.stage import Tile
 from tilerank.pipelines.product.kernel import Multiply
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.best import Best, positions
 from tilerank.pipelines.similarity.records import part_of, unstored
-from tilerank.pipelines.stage import Tile
-from tilerank.storage.grid import as_slice, cut
-from tilerank.storage.parts import Part
-from tilerank.storage.view import Window
+from tilerank.storage.commit.parts import Part
+from tilerank.storage.core.grid import as_slice, cut
+from tilerank.storage.core.view import Window
 
 _PIECE_SIDE = 1024
 

@@ -15,15 +15,15 @@ from tilerank.buffers import DType, Shape
 from tilerank.cluster.blas import PACKED_DEPTH
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.gpu.processor import Gpu
-from tilerank.pipelines import costs
-from tilerank.pipelines.product.comparison import passes
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.stage import Cost, PartKernel, PartStage, Schedule, Tile, Tiling
+from tilerank.pipelines.product.metric import passes
 from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.best import room_for, selecting_memory
 from tilerank.pipelines.similarity.scan import KeepBest, KeepPairs, Scan
-from tilerank.pipelines.stage import Cost, PartKernel, PartStage, Schedule, Tile, Tiling
-from tilerank.storage.grid import cut
-from tilerank.storage.view import View, Window
+from tilerank.storage.core.grid import cut
+from tilerank.storage.core.view import View, Window
 from tilerank.units import GiB, KiB, MiB, ceil_div, count, format_shape, round_up
 
 _MOST_TILES = 4096
@@ -137,7 +137,7 @@ class Blocks:
         a = costs.read_cost(source.left, (rows, rows), slabs)
         b = costs.read_cost(source.right, slabs, (cols, cols))
         down, along = ceil_div(source.shape[0], rows), ceil_div(source.shape[1], cols)
-        times = passes(product.comparison, *slabs)
+        times = passes(product.metric, *slabs)
         read, seconds = (times * float(x * along + y * down) for x, y in zip(a, b, strict=True))
         return read, seconds + self.resources.networked * read * costs.NETWORK_SECONDS
 

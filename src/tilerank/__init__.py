@@ -15,26 +15,26 @@ from tilerank.errors import TilerankError
 if TYPE_CHECKING:
     from tilerank.cluster.doctor import doctor
     from tilerank.cluster.remote.launch import local_cluster
+    from tilerank.pipelines.bllr import BLLR
     from tilerank.pipelines.compression.compress import compress
     from tilerank.pipelines.compression.estimate import estimate_compression
     from tilerank.pipelines.convert import convert
     from tilerank.pipelines.display.plot import plot
-    from tilerank.pipelines.factored.matrix import BLLR
-    from tilerank.pipelines.info import info
+    from tilerank.pipelines.engine.plan import Plan
+    from tilerank.pipelines.engine.report import Report
+    from tilerank.pipelines.inspect.info import info
+    from tilerank.pipelines.inspect.status import cancel, status
+    from tilerank.pipelines.inspect.verify import verify
     from tilerank.pipelines.kernel_matrix import kernel_matrix
     from tilerank.pipelines.matrix import Matrix, matmul, open
     from tilerank.pipelines.models.adapter.loading import load_model as load_model
     from tilerank.pipelines.models.compress import compress_model as compress_model
     from tilerank.pipelines.models.evaluate import evaluate_model as evaluate_model
-    from tilerank.pipelines.plan import Plan
     from tilerank.pipelines.random import random
-    from tilerank.pipelines.report import Report
     from tilerank.pipelines.similarity.maps import similarity_map
     from tilerank.pipelines.similarity.matrix import similarity
     from tilerank.pipelines.similarity.neighbours import top_k
     from tilerank.pipelines.similarity.pairs import similar_pairs
-    from tilerank.pipelines.status import cancel, status
-    from tilerank.pipelines.verify import verify
 
     __version__: str
 
@@ -66,12 +66,15 @@ __all__ = [
 
 # NumPy, SciPy and Dask load on first use, so that `tilerank --help` answers at once.
 _HOMES = {
-    "BLLR": "pipelines.factored.matrix",
+    "BLLR": "pipelines.bllr",
     "Matrix": "pipelines.matrix",
-    "cancel": "pipelines.status",
+    "Plan": "pipelines.engine.plan",
+    "Report": "pipelines.engine.report",
+    "cancel": "pipelines.inspect.status",
     "compress": "pipelines.compression.compress",
     "doctor": "cluster.doctor",
     "estimate_compression": "pipelines.compression.estimate",
+    "info": "pipelines.inspect.info",
     "local_cluster": "cluster.remote.launch",
     "matmul": "pipelines.matrix",
     "open": "pipelines.matrix",
@@ -79,6 +82,8 @@ _HOMES = {
     "similar_pairs": "pipelines.similarity.pairs",
     "similarity": "pipelines.similarity.matrix",
     "similarity_map": "pipelines.similarity.maps",
+    "status": "pipelines.inspect.status",
+    "verify": "pipelines.inspect.verify",
     "top_k": "pipelines.similarity.neighbours",
 }
 # These need PyTorch, so `import *` leaves them out.

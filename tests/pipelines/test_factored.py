@@ -13,7 +13,7 @@ import tilerank as tr
 from support import covariance, rebuild, relative_error, sample, small_tiles, smooth, stages
 from tilerank.errors import DoesNotFitError, IndexingError, ShapeError
 from tilerank.pipelines.factored import eager
-from tilerank.storage.bllr.source import FactorSource
+from tilerank.storage.stores.bllr.source import FactorSource
 
 POINTS, COVARIANCE = covariance(230)
 WAVE = np.exp(3j * np.arange(230) / 230)

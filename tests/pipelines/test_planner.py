@@ -15,13 +15,13 @@ import tilerank as tr
 from support import DTYPES, stages
 from tilerank.cluster.budget import Resources
 from tilerank.errors import MemoryLimitError
-from tilerank.pipelines.fitting import make_plan
-from tilerank.pipelines.stage import Target
-from tilerank.storage.folder import LocalFolder
-from tilerank.storage.manifest import Layout
-from tilerank.storage.native import native_profile
-from tilerank.storage.source import Source
-from tilerank.storage.view import View
+from tilerank.pipelines.engine.fitting import make_plan
+from tilerank.pipelines.engine.stage import Target
+from tilerank.storage.core.source import Source
+from tilerank.storage.core.view import View
+from tilerank.storage.fs.folder import LocalFolder
+from tilerank.storage.stores.manifest import Layout
+from tilerank.storage.stores.native import native_profile
 from tilerank.units import GiB, MiB
 
 

@@ -27,7 +27,7 @@ def schedules(draw):
     return (
         small_tiles(8 + side, most),
         mock.patch.object(
-            tiling.Search, "_sides", lambda _, longest, *__: np.array([min(longest, panel + 4)])
+            tiling.GemmTiler, "_sides", lambda _, longest, *__: np.array([min(longest, panel + 4)])
         ),
         mock.patch.object(
             tiling, "_part_lengths", lambda left, *_: [max(1, min(left.shape[1], part + 15))]

@@ -17,8 +17,9 @@ import zarr
 import tilerank as tr
 from support import assert_product, interrupted_after, names, sample, small_tiles
 from tilerank.errors import IncompleteError, InputChangedError, StorageError
-from tilerank.storage import publishing, stamp
-from tilerank.storage.journal import Journal
+from tilerank.storage.commit import publishing
+from tilerank.storage.commit.journal import Journal
+from tilerank.storage.fs import stamp
 
 A, B = sample((96, 40), seed=1), sample((40, 96), seed=2)
 

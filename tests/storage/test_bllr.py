@@ -13,7 +13,7 @@ import zarr
 import tilerank as tr
 from support import covariance, rebuild, relative_error, sample, smooth
 from tilerank.errors import DamagedError, FormatError, InputChangedError
-from tilerank.storage import native
+from tilerank.storage.stores import native
 
 pytestmark = pytest.mark.usefixtures("here")
 

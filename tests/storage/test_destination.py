@@ -13,7 +13,7 @@ import zarr
 import tilerank as tr
 from support import contents, names, sample
 from tilerank import errors
-from tilerank.storage.workspace import Workspace
+from tilerank.storage.commit.workspace import Workspace
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 import tilerank as tr
 from support import names, sample, small_tiles
 from tilerank.errors import FormatError
-from tilerank.storage.files import market
+from tilerank.storage.formats.files import market
 
 
 def hdf5(path, values, **options):

@@ -14,8 +14,8 @@ import pytest
 import tilerank as tr
 from support import interrupted_after, names, sample, small_tiles
 from tilerank import errors
-from tilerank.storage import locking
-from tilerank.storage.workspace import Workspace
+from tilerank.storage.commit import locking
+from tilerank.storage.commit.workspace import Workspace
 
 A = sample((48, 20))
 

@@ -20,9 +20,9 @@ from numpy.testing import assert_array_equal
 import tilerank as tr
 from support import sample
 from tilerank.errors import DamagedError
-from tilerank.storage import metadata
-from tilerank.storage.files import parquet_footer
-from tilerank.storage.folder import LocalFolder
+from tilerank.storage.formats.files import parquet_footer
+from tilerank.storage.fs.folder import LocalFolder
+from tilerank.storage.stores import metadata
 
 TEXT = st.text('"\\{}[],: é', max_size=6)
 JSON = st.recursive(

@@ -16,8 +16,8 @@ from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, Transpos
 
 import tilerank as tr
 from support import DTYPES, assert_product, sample
-from tilerank.storage import raw
-from tilerank.storage.foreign import direct
+from tilerank.storage.core import raw
+from tilerank.storage.stores.foreign import direct
 
 
 def by_zarr(**options):

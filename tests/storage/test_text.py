@@ -18,8 +18,9 @@ from hypothesis.extra.numpy import array_shapes, arrays
 import tilerank as tr
 from support import DTYPES, names, sample, small_tiles
 from tilerank.errors import DamagedError, FormatError, InputChangedError
-from tilerank.storage.files import stream
-from tilerank.storage.text import lines, survey, words
+from tilerank.storage.formats.files import stream
+from tilerank.storage.formats.text import lines, words
+from tilerank.storage.formats.text import scan as scan
 
 matrices = arrays(st.sampled_from(DTYPES), array_shapes(min_dims=2, max_dims=2, max_side=6))
 
@@ -32,7 +33,7 @@ PACKERS = [partial(gzip.compress, mtime=0), bz2.compress, lzma.compress, numcode
 def in_pieces(size):
     with (
         mock.patch.object(stream, "PIECE", size),
-        mock.patch.object(survey, "JOINED_MEMORY", 52 * size),
+        mock.patch.object(scan, "JOINED_MEMORY", 52 * size),
     ):
         yield
 

@@ -13,7 +13,7 @@ from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
 import tilerank as tr
 from tilerank.errors import ArgumentError, DamagedError, FormatError
-from tilerank.storage.files import stream
+from tilerank.storage.formats.files import stream
 
 NAN = np.nan
 SQUARE = [[1, 2], [3, 4]]

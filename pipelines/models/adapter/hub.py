@@ -13,7 +13,7 @@ import xxhash
 from torch import nn
 
 from tilerank.errors import ArgumentError, FormatError, MissingPackageError, NotFoundError
-from tilerank.storage.group import LOOSE_FILE
+from tilerank.storage.stores.group import LOOSE_FILE
 
 _ATTENTION = ("eager", "sdpa")
 _PROCESSORS = {"pixel_values": "AutoImageProcessor", "input_ids": "AutoTokenizer"}

@@ -9,8 +9,8 @@ from tilerank.cluster.budget import checked_device
 from tilerank.errors import ArgumentError, DeviceError, MemoryLimitError
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.storing import filled, memory_needed
-from tilerank.storage.formats import open_network
-from tilerank.storage.paths import Location, StorageOptions, locate
+from tilerank.storage.formats.opening import open_network
+from tilerank.storage.fs.paths import Location, StorageOptions, locate
 from tilerank.units import MiB, ceil_div, format_size, parse_size
 
 

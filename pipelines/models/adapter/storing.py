@@ -16,9 +16,9 @@ from tilerank.pipelines.models.adapter.layers import Compressed, replacement_cla
 from tilerank.pipelines.models.adapter.surgery import for_inference, replaced, slots
 from tilerank.pipelines.models.adapter.weight import Weight
 from tilerank.pipelines.models.forms import Layer
-from tilerank.storage.bllr.grid import BlockGrid
-from tilerank.storage.bllr.network import Draft, Network
-from tilerank.storage.bllr.records import Terms
+from tilerank.storage.stores.bllr.grid import BlockGrid
+from tilerank.storage.stores.bllr.network import Draft, Network
+from tilerank.storage.stores.bllr.records import Terms
 from tilerank.units import round_up
 
 

@@ -8,8 +8,8 @@ import click
 import tilerank as tr
 from tilerank.cli.output import peak_beside_limit
 from tilerank.cluster.budget import peak_resident_memory
-from tilerank.pipelines.options import Options
-from tilerank.storage.temporary import temporary_folder
+from tilerank.pipelines.engine.options import Options
+from tilerank.storage.fs.temporary import temporary_folder
 from tilerank.units import MiB, format_flops, format_shape, format_size
 
 _SHAPE = (8192, 8192)

@@ -51,7 +51,7 @@ def start_driver(arguments: Sequence[str]) -> tuple[int, str]:
 def as_driver() -> Iterator[None]:
     """The log is kept only if the job fails."""
     from tilerank.errors import JobCancelledError
-    from tilerank.pipelines.supervision import on_acceptance
+    from tilerank.pipelines.engine.supervision import on_acceptance
 
     pipe, log = os.environ.pop(_HANDOVER).split(" ", 1)
     os.set_inheritable(int(pipe), False)

@@ -12,7 +12,7 @@ import click
 import tilerank as tr
 from tilerank.cli.shared import Command, Sides
 from tilerank.errors import TilerankError
-from tilerank.storage.reading import without_advice_to_open
+from tilerank.storage.formats.reading import without_advice_to_open
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "--key": {"metavar": "NAME", "help": "The array to take from a container."},

@@ -11,7 +11,7 @@ from tilerank import errors
 on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
 
 
-def subject(kind):
+def prepared(kind):
     if kind == "resnet":
         return networks.resnet(), [{"pixel_values": x} for x in random_batches(4, 3, 32, 32)]
     return getattr(networks, kind)(), text_batches()
@@ -24,7 +24,7 @@ def logits(model, batch):
 
 @pytest.mark.parametrize("kind", ["bert", "resnet"])
 def test_the_gpu_finds_the_factors_that_the_cpu_does(here, gpu, pool_peak, kind):
-    model, batches = subject(kind)
+    model, batches = prepared(kind)
     for device in ("cpu", "gpu"):
         options = {"device": device, "gpu_memory": "64MiB", "blocks": 2}
         tr.compress_model(model, device, calibration=batches, **options)
@@ -36,7 +36,7 @@ def test_the_gpu_finds_the_factors_that_the_cpu_does(here, gpu, pool_peak, kind)
 @pytest.mark.parametrize("options", [{}, {"blocks": 2}, {"int8": True}], ids=str)
 @pytest.mark.parametrize("kind", ["gpt2", "resnet"])
 def test_a_model_on_cuda_is_compressed_and_loaded_there(here, kind, options):
-    model, batches = subject(kind)
+    model, batches = prepared(kind)
     tr.compress_model(model.cuda(), "m.bllr", calibration=batches, device="cpu", **options)
     loaded = tr.load_model("m.bllr", gpu_memory="1MiB")
     assert {parameter.device.type for parameter in loaded.parameters()} == {"cuda"}

@@ -32,7 +32,7 @@ from tilerank.errors import (
     MemoryLimitError,
     NotFiniteError,
 )
-from tilerank.storage.posix import files_under
+from tilerank.storage.fs.posix import files_under
 from tilerank.units import MiB
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -153,7 +153,7 @@ def test_a_worker_that_sees_another_copy_of_an_input_is_refused(client, here):
         return [(name, os.stat(here / "other.npy")) for name, _ in files_under(path)]
 
     with (
-        on_one_worker(client, "tilerank.storage.stamp.files_under", elsewhere) as address,
+        on_one_worker(client, "tilerank.storage.fs.stamp.files_under", elsewhere) as address,
         pytest.raises(ClusterError, match=f"{address} sees other sizes or times in .*a.npy"),
     ):
         tr.matmul("a.npy", "a.npy").compute()

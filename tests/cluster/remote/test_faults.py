@@ -21,7 +21,7 @@ from support import assert_product, sample, small_tiles
 from tilerank.cluster.budget import peak_resident_memory
 from tilerank.cluster.remote import executor
 from tilerank.errors import ClusterError, JobCancelledError
-from tilerank.storage.journal import Journal
+from tilerank.storage.commit.journal import Journal
 from tilerank.units import MiB
 
 pytestmark = pytest.mark.stress
@@ -65,7 +65,7 @@ def slow_job(dest="c.zarr"):
 
     with (
         small_tiles(16, most=1),
-        mock.patch("tilerank.pipelines.runner.Journal", Slow),
+        mock.patch("tilerank.pipelines.engine.runner.Journal", Slow),
         ThreadPoolExecutor(1) as pool,
     ):
         yield pool.submit(tr.matmul(A, A.T.copy()).save, dest)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tilerank.pipelines.compression import allocation, sampling
 from tilerank.pipelines.compression.allocation import allocate
-from tilerank.pipelines.compression.ledger import OFFER
+from tilerank.pipelines.compression.candidate_table import OFFER
 
 
 def offers(block, sizes, errors):

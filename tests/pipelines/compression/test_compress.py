@@ -25,8 +25,8 @@ from support import (
     with_spectrum,
 )
 from tilerank import errors
-from tilerank.storage.journal import Journal
-from tilerank.storage.parts import PartJournal
+from tilerank.storage.commit.journal import Journal
+from tilerank.storage.commit.parts import PartJournal
 
 pytestmark = pytest.mark.usefixtures("here")
 

@@ -7,7 +7,7 @@ import pytest
 
 import tilerank as tr
 from support import sample, smooth
-from tilerank.storage.native import NativeSource
+from tilerank.storage.stores.native import NativeSource
 
 pytestmark = pytest.mark.usefixtures("here")
 

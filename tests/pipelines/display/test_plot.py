@@ -15,7 +15,7 @@ import tilerank as tr
 from support import DTYPES, names, run, sample, small_tiles, smooth
 from tilerank.errors import ArgumentError, MemoryLimitError, OutputExistsError, ShapeError
 from tilerank.pipelines.display import reduction
-from tilerank.pipelines.options import Options
+from tilerank.pipelines.engine.options import Options
 
 pytestmark = pytest.mark.usefixtures("here")
 NETWORK = Path(__file__).parents[2] / "storage/version-1-network.bllr"

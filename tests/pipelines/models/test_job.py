@@ -16,10 +16,10 @@ from networks import decaying, distance, random_batches, text_batches
 from support import interrupted_after, names, sample, stages
 from tilerank import errors
 from tilerank.cluster.cpu import CPU
+from tilerank.pipelines.engine.stage import Tile
 from tilerank.pipelines.models import stages as model_stages
 from tilerank.pipelines.models.forms import Choice, Form, Layer
-from tilerank.pipelines.stage import Tile
-from tilerank.storage.parts import PartJournal
+from tilerank.storage.commit.parts import PartJournal
 
 
 def save(dest="m.bllr", model=None, **options):
@@ -90,7 +90,7 @@ def test_a_task_keeps_to_its_plan(layer, form):
 
     choice = Choice(form, int(layer.ranks(form)[-1]))
     for kernel in (
-        model_stages.Survey([layer], Statistics(), None),
+        model_stages.ErrorCurves([layer], Statistics(), None),
         model_stages.Factoring([layer], Statistics(), [choice]),
     ):
         tracemalloc.start()

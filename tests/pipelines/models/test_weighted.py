@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import sample
 from tilerank.cluster.cpu import CPU
 from tilerank.pipelines.models.budget import Budget
-from tilerank.pipelines.models.forms import Form, Layer, Request
+from tilerank.pipelines.models.forms import Form, Layer, ModelRequest
 from tilerank.pipelines.models.weighted import Fit, Objective
 
 
@@ -93,7 +93,7 @@ def test_both_budgets_are_kept_at_nearly_the_least_error(seed, reduce, reduce_fl
             and found[2] <= (1 - reduce_flops) * flops + 1e-6
         )
 
-    choices = Budget(layers, Request(reduce, reduce_flops, 1, False), total).spend(curves)
+    choices = Budget(layers, ModelRequest(reduce, reduce_flops, 1, False), total).spend(curves)
     ours = totals([choice.rank if choice else 0 for choice in choices])
     every = map(totals, product(*([0, *x.ranks(Form())] for x in layers)))
     assert keeps(ours)

@@ -24,7 +24,7 @@ from tilerank.errors import (
     MemoryLimitError,
     ShapeError,
 )
-from tilerank.storage.images import png
+from tilerank.storage.formats.images import png
 
 pytestmark = pytest.mark.usefixtures("here")
 

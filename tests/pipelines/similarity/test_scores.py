@@ -10,7 +10,7 @@ import tilerank as tr
 from scores import METRICS, assert_scores, exact
 from support import relative_error, run, sample, small_tiles, stages
 from tilerank.errors import ArgumentError, DoesNotFitError, DTypeError, ShapeError
-from tilerank.pipelines.product.cpu_tiling import CpuSearch
+from tilerank.pipelines.product.cpu_tiling import CpuGemmTiler
 from tilerank.pipelines.similarity import rows
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("here")
 @pytest.fixture(params=["whole rows", "slabs"])
 def panels(request, monkeypatch):
     if request.param == "slabs":
-        monkeypatch.setattr(CpuSearch, "_sides", lambda *_: np.array([7]))
+        monkeypatch.setattr(CpuGemmTiler, "_sides", lambda *_: np.array([7]))
         monkeypatch.setattr(rows, "MEASURED", 11)
 
 

@@ -16,8 +16,8 @@ from support import interrupted_after, names, run, sample
 from tilerank.errors import ArgumentError, DamagedError, MemoryLimitError, OutputExistsError
 from tilerank.pipelines.similarity.best import Best
 from tilerank.pipelines.similarity.records import record_dtype
-from tilerank.storage.journal import Journal
-from tilerank.storage.parts import PartJournal
+from tilerank.storage.commit.journal import Journal
+from tilerank.storage.commit.parts import PartJournal
 
 pytestmark = pytest.mark.usefixtures("here")
 X, Y = sample((130, 12), "f4"), sample((170, 12), "f4", 1)

@@ -1,8 +1,9 @@
 import pytest
 
 from support import small_tiles
-from tilerank.storage import locking, retry
-from tilerank.storage.remote import outage
+from tilerank.storage.commit import locking
+from tilerank.storage.fs import retry
+from tilerank.storage.fs.remote import outage
 
 
 @pytest.fixture(autouse=True)

@@ -16,9 +16,9 @@ import tilerank as tr
 from servers import AZURE_KEY, azure_login, faulty_proxy, mute_server
 from support import assert_product, sample
 from tilerank import errors
-from tilerank.storage import locking
-from tilerank.storage.paths import locate
-from tilerank.storage.workspace import Workspace
+from tilerank.storage.commit import locking
+from tilerank.storage.commit.workspace import Workspace
+from tilerank.storage.fs.paths import locate
 from tilerank.units import MiB
 
 A, B = sample((48, 20), seed=1), sample((20, 48), seed=2)
@@ -26,7 +26,7 @@ KILLED = """
 import os, sys
 import dask, tilerank as tr
 from support import small_tiles
-from tilerank.storage.journal import Journal
+from tilerank.storage.commit.journal import Journal
 
 def write(*arguments, write=Journal.write, turns=iter(range(9))):
     return write(*arguments) if next(turns) < 2 else os.kill(os.getpid(), 9)

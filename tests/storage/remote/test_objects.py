@@ -30,13 +30,14 @@ from support import (
     sample,
 )
 from tilerank import errors
-from tilerank.storage import locking, retry
-from tilerank.storage.failures import storage_errors
-from tilerank.storage.folder import LocalFolder
-from tilerank.storage.journal import Journal
-from tilerank.storage.paths import locate
-from tilerank.storage.remote.url import Url
-from tilerank.storage.workspace import Workspace
+from tilerank.storage.commit import locking
+from tilerank.storage.commit.journal import Journal
+from tilerank.storage.commit.workspace import Workspace
+from tilerank.storage.fs import retry
+from tilerank.storage.fs.failures import storage_errors
+from tilerank.storage.fs.folder import LocalFolder
+from tilerank.storage.fs.paths import locate
+from tilerank.storage.fs.remote.url import Url
 
 LOGIN = {"key": "another-dummy", "secret": SECRET}
 A, B = sample((48, 20), seed=1), sample((20, 48), seed=2)
@@ -298,7 +299,7 @@ def test_a_run_that_stalls_while_publishing_spares_its_successor(s3, bucket, mon
             monkeypatch.setattr(Url, "entries", entries)
             s3.rm(f"{dest}.tilerank-partial/lock")
             tr.convert(B, dest)
-            monkeypatch.setattr("tilerank.storage.workspace.time", later)
+            monkeypatch.setattr("tilerank.storage.commit.workspace.time", later)
         return entries(self)
 
     monkeypatch.setattr(Url, "entries", stalling)

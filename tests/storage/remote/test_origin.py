@@ -11,9 +11,9 @@ import pytest
 import tilerank as tr
 from servers import SECRET
 from support import assert_product, interrupted_after, sample
-from tilerank.storage.paths import locate
-from tilerank.storage.remote.parsing import parse_url
-from tilerank.storage.stamp import stamp
+from tilerank.storage.fs.paths import locate
+from tilerank.storage.fs.remote.parsing import parse_url
+from tilerank.storage.fs.stamp import stamp
 
 
 def access(given):

@@ -13,10 +13,10 @@ import tilerank as tr
 from servers import faulty_proxy, mute_server
 from support import assert_product, sample
 from tilerank import errors
-from tilerank.storage import retry
-from tilerank.storage.journal import Journal
-from tilerank.storage.paths import locate
-from tilerank.storage.remote import clients
+from tilerank.storage.commit.journal import Journal
+from tilerank.storage.fs import retry
+from tilerank.storage.fs.paths import locate
+from tilerank.storage.fs.remote import clients
 from tilerank.units import GiB, MiB
 
 A, B = sample((48, 20), seed=1), sample((20, 48), seed=2)

@@ -1,0 +1,146 @@
+"""A matrix that is stored as block low-rank factors."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Unpack
+
+import numpy as np
+
+from tilerank.buffers import Array, Shape, scale
+from tilerank.cards.pages import factors_card
+from tilerank.errors import IndexingError
+from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.report import Report
+from tilerank.pipelines.factored.eager import Holder
+from tilerank.pipelines.matrix import Matrix, matmul
+from tilerank.storage.core.arrays import unmasked
+from tilerank.storage.core.source import numeric_dtype
+from tilerank.storage.core.view import Window
+from tilerank.storage.stores.bllr.records import Terms
+from tilerank.storage.stores.bllr.source import FactorSource
+from tilerank.units import format_shape, format_size
+
+
+class BLLR(Matrix):
+    """A `Matrix` whose blocks are each zero, a product U Σ Vᵀ, or dense.
+
+    Get one from `tilerank.compress` or `tilerank.open`. Products with it never form the matrix.
+    """
+
+    def __init__(
+        self, window: Window, report: Report | None = None, holder: Holder | None = None
+    ) -> None:
+        super().__init__(window, 2, report)
+        assert isinstance(window.base, FactorSource)
+        self._window, self._store = window, window.base.store
+        self._holder = holder or Holder(self._store)
+
+    @property
+    def T(self) -> BLLR:
+        return BLLR(self._window.T, None, self._holder)
+
+    @property
+    def error(self) -> float:
+        """‖W − W′‖ / ‖W‖ in the Frobenius norm, as measured when the factors were stored."""
+        return self._store.header.error
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the stored factors."""
+        return self._store.nbytes
+
+    @property
+    def ranks(self) -> Array:
+        """The rank of each block: 0 if it is zero, and its shorter side if it is dense."""
+        return self._store.ranks.T if self._window.transposed else self._store.ranks
+
+    @property
+    def block_shape(self) -> Shape:
+        """Of the largest block."""
+        return self._window.orient(self._store.grid.block)
+
+    @property
+    def symmetric(self) -> bool:
+        """Whether one triangle is stored."""
+        return self._store.symmetric
+
+    def block_indices(self, i: int, j: int) -> tuple[Array, Array]:
+        """The rows and the columns of the matrix that a block covers."""
+        i, j = self._stored_position(i, j)
+        spans = self._store.grid.span(range(i, i + 1), range(j, j + 1))
+        rows, cols = (
+            np.arange(span.start, span.stop) if order is None else order[span].astype(np.intp)
+            for span, order in zip(spans, self._store.orders, strict=True)
+        )
+        return (cols, rows) if self._window.transposed else (rows, cols)
+
+    def block(self, i: int, j: int) -> tuple[Array, Array, Array]:
+        """U, σ and Vᵀ of one block, in double precision: the block is `(U * s) @ Vt`.
+
+        Only that block is read. One that is stored dense is decomposed now.
+        """
+        (i, j), store = self._stored_position(i, j), self._store
+        flipped = self._window.transposed
+        if store.symmetric and i > j:
+            i, j, flipped = j, i, not flipped
+        (block,) = store.blocks([np.array([i, j])], np.result_type(self.dtype, np.float64))
+        if isinstance(block.values, Terms):
+            u, s, v = block.values.u.T, block.values.s, block.values.v
+        else:
+            u, s, v = np.linalg.svd(block.values, full_matrices=False)
+        scale(s, block.exponent)
+        return (v.T, s, u.T) if flipped else (u, s, v)
+
+    def apply(self, x: Any, **options: Unpack[RunOptions]) -> Array:
+        """The product with a vector or matrix, as an ndarray.
+
+        Factors that fit the memory limit stay in memory for the next call; others are streamed.
+        """
+        x = np.asarray(x) if isinstance(x, np.matrix) else x
+        if type(x) is np.ndarray and x.ndim in (1, 2) and len(x) == self.shape[1]:
+            numeric_dtype(x.dtype, "The dtype of the array")
+            columns, parsed = x if x.ndim == 2 else x[:, None], Options.parse(**options)
+            y = self._holder.multiply(columns, self._window.transposed, parsed.limits)
+            if y is not None:
+                return y if x.ndim == 2 else y[:, 0]
+        return matmul(self, x).compute(**options)
+
+    def as_linear_operator(self, **options: Unpack[RunOptions]) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator` that calls `apply` with these options."""
+        from scipy.sparse.linalg import LinearOperator
+
+        quiet: RunOptions = {"progress": False, **options}
+        dtype, transpose = np.result_type(self.dtype, np.float32), self.T
+        Options.parse(**quiet)
+
+        def widened(x: Array) -> Array:
+            return np.asarray(unmasked(x, "the array"), np.result_type(x, dtype))
+
+        def forward(x: Array) -> Array:
+            return self.apply(widened(x), **quiet)
+
+        def adjoint(x: Array) -> Array:
+            return transpose.apply(widened(x).conj(), **quiet).conj()
+
+        return LinearOperator(self.shape, forward, adjoint, forward, dtype, adjoint)
+
+    def __repr__(self) -> str:
+        return (
+            f"<tilerank.BLLR {format_shape(self.shape)} {self.dtype}, {format_size(self.nbytes)} "
+            f"of factors, error {self.error:.3g}, from {self._window.base.name}>"
+        )
+
+    def _repr_html_(self) -> str:
+        return factors_card(self._window, self.report)
+
+    def _stored_position(self, i: int, j: int) -> Shape:
+        down, across = self._window.orient(self._store.grid.counts)
+        try:
+            position = range(down)[operator.index(i)], range(across)[operator.index(j)]
+        except (IndexError, TypeError):
+            raise IndexingError(
+                f"There is no block ({i!r}, {j!r}). Give a position in the grid of "
+                f"{format_shape((down, across))} blocks."
+            ) from None
+        return self._window.orient(position)

@@ -1,0 +1,1 @@
+"""Expressions, their plans, and the job that runs them. It imports no feature."""

@@ -1,0 +1,99 @@
+"""Stages whose tiles need only the same tile of each operand: staging, conversion and sums."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, Shape, mirrored
+from tilerank.cluster.budget import Resources
+from tilerank.cluster.device import Device
+from tilerank.cluster.executor import Tick
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.casting import cast
+from tilerank.pipelines.engine.stage import Cost, Kernel, Operand, Schedule, Stage, Target, Tiling
+from tilerank.storage.core.grid import preferred_chunks
+from tilerank.storage.core.view import Window, is_symmetric, load
+from tilerank.units import GiB, KiB
+
+
+@dataclass(frozen=True)
+class Copy:
+    dtype: DType
+
+    def __call__(
+        self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
+    ) -> Array:
+        window = operands[0]
+        # A source that computes its values then rounds them only once, to the wider type.
+        wider = window.dtype.kind in "fc" and np.can_cast(window.dtype, self.dtype)
+        values = cast(load(window, self.dtype if wider else None), self.dtype)
+        return mirrored(values) if diagonal else values
+
+
+def plan_copy(name: str, window: Window, target: Target, resources: Resources) -> Stage:
+    widening = target.dtype.itemsize > window.dtype.itemsize
+    entry = window.dtype.itemsize + widening * target.dtype.itemsize
+    triangle = is_symmetric(window) and target.can_mirror and not target.in_whole_rows
+    return plan_elementwise(name, Copy(target.dtype), [window], entry, target, resources, triangle)
+
+
+def plan_elementwise(
+    name: str,
+    kernel: Kernel,
+    windows: Sequence[Window],
+    entry_bytes: int,
+    target: Target,
+    resources: Resources,
+    triangle: bool = False,
+    more: int = 0,
+) -> Stage:
+    """The windows are laid out alike. The kernel holds `entry_bytes` per entry, and `more`."""
+    shape, source = windows[0].shape, windows[0].base
+    in_order = target.is_file or source.sequential
+    tiles = costs.Candidates.of(shape, target, 1, triangle, source.sequential)
+    area = np.minimum(tiles.rows, shape[0]) * np.minimum(tiles.cols, shape[1]).astype(float)
+    tasks = np.maximum(1, np.multiply(*tiles.grid(shape)))
+    held = area * entry_bytes + source.profile.memory + more
+    held = held + tiles.write_memory(target, resources)
+    read, seconds = costs.read_cost(windows[0], (tiles.rows,) * 2, (tiles.cols,) * 2)
+    read = np.broadcast_to(read * len(windows), area.shape)
+    work = seconds * len(windows) + tiles.write_seconds(shape, target)
+    longest = work * area / max(1, prod(shape))
+
+    found = []
+    for at_once in [1] if in_order else costs.task_counts(resources):
+        memory = np.minimum(at_once, tasks) * held
+        memory = memory + costs.bookkeeping(tasks, tiles.files(shape), resources)
+        memory = memory + source.profile.library * resources.remote
+        rounds = np.ceil(tasks / (at_once * resources.workers))
+        # A ragged tile is soon done, and leaves its core idle in the last round.
+        each = np.where(at_once * resources.workers > 1, longest, work / tasks)
+        price = costs.duration(each, longest, read / resources.workers, held, rounds)
+        # Large tiles save nothing here, and would make progress and resuming coarse.
+        price = price * tiles.handicap * (1 + area * entry_bytes / GiB)
+        if best := costs.cheapest(price, memory <= resources.budget):
+            at_once = min(at_once, int(tasks[best]))
+            retained = at_once * source.profile.retained
+            cost = Cost(int(memory[best]), int(read[best]), float(price[best]), 0, retained)
+            tiling = Tiling(shape, *tiles.choice(best[0]), triangle=triangle)
+            found.append((cost, Schedule(at_once, in_order=in_order), tiling))
+    if not found:
+        raise costs.NoRoomError
+    cost, schedule, tiling = min(found, key=lambda option: option[0].seconds)
+    if not target.chunks and not triangle:
+        tiling = replace(tiling, chunks=_regrown(tiling, target.dtype))
+    return Stage(name, kernel, tuple(map(Operand, windows)), target, tiling, schedule, cost)
+
+
+def _regrown(tiling: Tiling, dtype: DType) -> Shape:
+    """A few very long rows at a time would leave a multitude of tiny files: lengthen those."""
+    (rows, cols), most = tiling.chunks, 256 * KiB // dtype.itemsize
+    if rows * cols >= most:
+        return rows, cols
+    if tiling.tile[1] >= tiling.shape[1]:
+        cols = max(cols, min(most // rows, preferred_chunks((rows, tiling.shape[1]), 16)[1]))
+    elif tiling.tile[0] >= tiling.shape[0]:
+        rows = max(rows, min(most // cols, preferred_chunks((tiling.shape[0], cols), 16)[0]))
+    return rows, cols

@@ -1,0 +1,1 @@
+"""Looking at what is stored: `info`, `status` and `verify`."""

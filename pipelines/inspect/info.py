@@ -1,0 +1,173 @@
+"""What is stored at a path, from metadata and file sizes alone."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tilerank.cluster.progress import Progress
+from tilerank.errors import IncompleteError
+from tilerank.storage.commit.workspace import Workspace
+from tilerank.storage.formats.opening import checksummed, open_location
+from tilerank.storage.formats.reading import Reading, ReadOptions
+from tilerank.storage.fs.paths import Location, StorageOptions, locate, stored_size
+from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
+from tilerank.storage.stores.bllr.source import FactorSource
+from tilerank.storage.stores.bllr.store import FactorStore
+from tilerank.storage.stores.group import Group, is_no_matrix
+from tilerank.storage.stores.labels import AXES, labels_of
+from tilerank.storage.stores.native import NativeSource
+from tilerank.units import count, format_shape, format_size
+
+
+@dataclass(frozen=True, repr=False)
+class Info:
+    path: str
+    format: str
+    shape: tuple[int, ...]
+    dtype: str
+    chunks: tuple[int, ...] | None
+    nbytes: int
+    """The size in memory."""
+    bytes_on_disk: int
+    complete: bool
+    status: str
+    """What is known about completeness, in words."""
+    factors: dict[str, Any] | None = None
+    """Of a BLLR store: its goal, its error and its blocks."""
+    detected: str = ""
+    """What was made of a file that could be read in several ways."""
+    labels: tuple[str, ...] = ()
+    """The axes that have them."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        rows = {
+            "path": self.path,
+            "format": self.format,
+            "shape": self.shape and format_shape(self.shape),
+            "dtype": self.dtype,
+            "chunks": self.chunks and format_shape(self.chunks),
+            **(_factor_rows(self.factors) if self.factors else {}),
+            "labels": " and ".join(self.labels),
+            "detected": self.detected,
+            "in memory": format_size(self.nbytes),
+            "on disk": format_size(self.bytes_on_disk),
+            "status": self.status,
+        }
+        return "\n".join(f"{name:<10} {value}" for name, value in rows.items() if value)
+
+
+def info(
+    path: Location,
+    *,
+    key: str | None = None,
+    dtype: DTypeLike | None = None,
+    storage_options: StorageOptions = None,
+    **reading: Unpack[ReadOptions],
+) -> Info:
+    """Describe a stored matrix, or one that a job has not finished writing."""
+    place = locate(path, storage_options)
+    if key is None and holds_network(place):
+        return _network(NetworkStore(place))
+    if key is None and is_no_matrix(place):
+        return _matches(Group(place))
+    try:
+        how = Reading.parse(key, dtype, Progress(None).stage, reading)
+        opened = open_location(path, how, storage_options)
+    except IncompleteError:
+        return _unfinished(Workspace(place))
+    window, source = opened.window, opened.window.base
+    complete, status = True, "complete"
+    if arrays := checksummed(source):
+        complete, status = _completeness(arrays, source.name)
+    elif absent := source.absent():
+        status = absent.removeprefix(f"{source.name}: ")
+    if (workspace := Workspace(place)).record and not workspace.is_published():
+        status += "; a job that replaces it has not finished"
+    return Info(
+        str(source.paths[0]),
+        opened.format,
+        window.shape[: opened.ndim],
+        window.dtype.name,
+        opened.chunks,
+        window.size * window.dtype.itemsize,
+        stored_size(source.paths[0]),
+        complete,
+        status,
+        _factors(source.store) if isinstance(source, FactorSource) else None,
+        source.note.removeprefix(f"{source.paths[0]}: "),
+        tuple(name for axis, name in enumerate(AXES) if labels_of(window, axis) is not None),
+    )
+
+
+def _completeness(arrays: Iterable[NativeSource], root: str) -> tuple[bool, str]:
+    lacking = [str(Path(a.name, key).relative_to(root)) for a in arrays for key in a.lacking()]
+    if not lacking:
+        return True, "complete"
+    return False, f"damaged: {count(len(lacking), 'chunk')} missing or cut, first {lacking[0]}"
+
+
+def _network(store: NetworkStore) -> Info:
+    fields, name = store.fields, str(store.place)
+    what = f"compressed {fields['architecture'] or 'model'}, by tilerank"
+    sizes = fields["report"]["bytes_after"], stored_size(store.place)
+    return Info(name, what, (), "", None, *sizes, *_completeness(store.members.values(), name))
+
+
+def _matches(group: Group) -> Info:
+    fields, arrays, name = group.fields, group.members.values(), str(group.place)
+    layout = group.members["scores"].manifest.layout
+    what = f"{fields['kind']} by {fields['metric']}, as the arrays {', '.join(group.members)}"
+    sizes = sum(prod(a.shape) * a.dtype.itemsize for a in arrays), stored_size(group.place)
+    shape = layout.shape[: layout.ndim]
+    return Info(name, what, shape, layout.dtype.name, None, *sizes, *_completeness(arrays, name))
+
+
+def _factors(store: FactorStore) -> dict[str, Any]:
+    return {
+        "goal": dict(store.header.goal),
+        "error": store.header.error,
+        "grid": store.grid.counts,
+        "block_shape": store.grid.block,
+        "zero_blocks": int((store.ranks == 0).sum()),
+        "dense_blocks": int(store.all_dense.sum()),
+        "largest_rank": int(store.terms.max()),
+        "kinds": store.census,
+        "symmetric": store.symmetric,
+        "reordered": store.orders[0] is not None,
+    }
+
+
+def _factor_rows(factors: dict[str, Any]) -> dict[str, str]:
+    goal = "".join(f"{kind}={value:g}" for kind, value in factors["goal"].items())
+    traits = ["one triangle stored"] * factors["symmetric"] + ["reordered"] * factors["reordered"]
+    return {
+        "error": f"{factors['error']:.3g}, for {goal}",
+        "blocks": f"{format_shape(factors['grid'])} of {format_shape(factors['block_shape'])}: "
+        + factors["kinds"],
+        "layout": ", ".join(traits),
+    }
+
+
+def _unfinished(workspace: Workspace) -> Info:
+    record, (done, total) = workspace.record, workspace.progress()
+    assert record is not None
+    return Info(
+        str(workspace.destination),
+        "unfinished output",
+        tuple(record.shape),
+        record.dtype,
+        None,
+        prod(record.shape) * np.dtype(record.dtype).itemsize,
+        stored_size(workspace.root.path),
+        False,
+        f"incomplete: {done:,} of {count(total, 'chunk')} written; if its job has stopped, run "
+        "the same command to resume",
+    )

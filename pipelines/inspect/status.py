@@ -1,0 +1,134 @@
+"""`tilerank.status` and `tilerank.cancel`: a job, seen and stopped through its store alone."""
+
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from tqdm import tqdm
+
+from tilerank.errors import ClusterError, IncompleteError, StorageError, TilerankError
+from tilerank.storage.commit import locking
+from tilerank.storage.commit.activity import CANCEL, STATUS, Activity
+from tilerank.storage.commit.destination import PICTURES
+from tilerank.storage.commit.workspace import Workspace
+from tilerank.storage.formats.opening import open_path
+from tilerank.storage.fs.paths import Location, Place, StorageOptions, locate
+from tilerank.storage.stores.group import is_no_matrix
+from tilerank.units import count
+
+_PATIENCE = 120
+
+
+@dataclass(frozen=True, repr=False)
+class Status:
+    path: str
+    state: str
+    """One of running, complete, failed, cancelled, and stopped: ended without a word."""
+    doing: str | None = None
+    """The stage, or what the job is waiting for."""
+    fraction: float | None = None
+    """Of that stage."""
+    seconds_left: float | None = None
+    chunks_done: int | None = None
+    """Of a job that has ended: what a rerun would keep."""
+    driver: str | None = None
+    dashboard: str | None = None
+    cause: str | None = None
+    has_earlier_result: bool = False
+    """Whether what the job was to replace is still there, and whole."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        progress = self.doing
+        if self.fraction is not None:
+            progress = f"{self.doing}, {self.fraction:.0%}"
+        if self.seconds_left is not None:
+            progress = f"{progress}, {tqdm.format_interval(self.seconds_left)} left"
+        kept = self.chunks_done and (
+            f"{count(self.chunks_done, 'chunk')}; run the same command again to resume"
+        )
+        rows = {"progress": progress, "driver": self.driver, "dashboard": self.dashboard}
+        rows |= {"cause": self.cause, "kept": kept or None}
+        rows |= {"output": "the earlier result is intact" if self.has_earlier_result else None}
+        lines = [f"  {name:<10} {value}" for name, value in rows.items() if value]
+        return "\n".join([f"{self.path}: {self.state}", *lines])
+
+
+def status(dest: Location, *, storage_options: StorageOptions = None) -> Status:
+    """How the job that writes `dest` is doing, from any machine that sees the store."""
+    found = _status(place := locate(dest, storage_options))
+    return replace(found, has_earlier_result=found.state != "complete" and _opens(place))
+
+
+def cancel(dest: Location, *, storage_options: StorageOptions = None) -> Status:
+    """Ask the job that writes `dest` to stop, and wait until it has. The same call resumes it.
+
+    Of a job that has ended with no work to resume, this removes the last trace.
+    """
+    place = locate(dest, storage_options)
+    root, deadline = Workspace(place).root, time.monotonic() + _PATIENCE
+    if (asked := Activity.read(root)) and asked.is_running:
+        try:
+            asked.ask_to_stop(root)
+        except StorageError:
+            if root.path.exists():  # Otherwise it has just finished.
+                raise
+        while (now := Activity.read(root)) and now.token == asked.token and now.is_running:
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"The job was asked to stop, and is still running after {_PATIENCE} seconds. "
+                    f"Wait for its current step, or end {_driver(now)}."
+                )
+            time.sleep(locking.BEAT / 8)
+        if now is None and not Workspace(place).record and not place.exists():
+            return Status(str(place), "cancelled")  # It had nothing to keep.
+        if asked.is_asked_to_stop(root):
+            root.delete([CANCEL])
+    elif asked and (workspace := Workspace(place)).record is None:
+        with workspace.locked():
+            root.delete([CANCEL, STATUS])
+        if not place.exists():
+            return Status(str(place), "cancelled")
+    return status(place)
+
+
+def _opens(place: Place) -> bool:
+    with suppress(TilerankError):
+        _check_opens(place)
+        return True
+    return False
+
+
+def _check_opens(place: Place) -> None:
+    if not (is_no_matrix(place) or (place.suffix.lower() in PICTURES and place.is_file())):
+        open_path(place)
+
+
+def _status(place: Place) -> Status:
+    workspace = Workspace(place)
+    found, path = Activity.read(workspace.root), str(place)
+    if found and found.is_running:
+        progress = found.doing, found.fraction, found.seconds_left
+        return Status(path, "running", *progress, None, _driver(found), found.dashboard)
+    ended = found or workspace.record
+    if not ended or workspace.is_published():
+        with suppress(IncompleteError):  # A job has just begun.
+            _check_opens(place)
+            return Status(path, "complete")
+        return _status(place)
+    done = workspace.progress()[0] if workspace.record else 0
+    if found and found.state != "running":
+        return Status(path, found.state, found.doing, found.fraction, None, done, cause=found.cause)
+    cause = "Its driver ended without a word: it was killed, or lost its host or the store."
+    if not found:
+        return Status(path, "stopped", chunks_done=done, cause=cause)
+    return Status(
+        path, "stopped", found.doing, found.fraction, None, done, _driver(found), None, cause
+    )
+
+
+def _driver(activity: Activity) -> str:
+    return f"process {activity.process.get('pid')} on {activity.process.get('host')}"

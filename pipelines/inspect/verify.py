@@ -1,0 +1,118 @@
+"""Check a stored matrix: every chunk, and optionally that it is the product it should be."""
+
+from collections import deque
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from math import prod
+from os import PathLike
+from typing import Any, Unpack
+
+import numpy as np
+
+from tilerank.buffers import allocate
+from tilerank.errors import ArgumentError
+from tilerank.pipelines.engine.expression import Expression, paths
+from tilerank.pipelines.engine.fitting import make_plan
+from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.results import Job
+from tilerank.pipelines.engine.stage import Stage, Target
+from tilerank.pipelines.inspect.probe import check_product
+from tilerank.pipelines.matrix import Matrix, operand
+from tilerank.storage.core.source import Source
+from tilerank.storage.core.view import View
+from tilerank.storage.formats.opening import checksummed
+from tilerank.storage.fs.paths import Location, Place, locate
+from tilerank.storage.fs.remote.url import Url
+from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
+from tilerank.storage.stores.group import Group, is_no_matrix
+from tilerank.storage.stores.manifest import damaged
+from tilerank.storage.stores.native import NativeSource, Receipt
+from tilerank.units import count
+
+_LISTED = 20
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """What was checked. A check that fails raises instead."""
+
+    path: str
+    checksums: int | None
+    """Chunks that matched theirs; None for a format that has none."""
+    product_error: float | None
+    """The largest error that the probe found, as a share of what rounding could explain."""
+    ok: bool = True
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        found = "every value can be read, but tilerank did not write it, so it has no checksums"
+        if self.checksums is not None:
+            found = f"checksums match in {count(self.checksums, 'chunk')}"
+        if self.product_error is not None:
+            found += f"; it is the product, to {self.product_error:.2g} of the rounding bound"
+        return f"{self.path} is OK: {found}"
+
+
+def verify(
+    path: Location | Matrix, a: Any = None, b: Any = None, **options: Unpack[RunOptions]
+) -> Verification:
+    """Read all of a stored matrix and check its checksums; given `a` and `b`, probe `a @ b` too.
+
+    Raises `DamagedError`, naming the chunks, or `WrongProductError`.
+    """
+    if (a is None) != (b is None):
+        raise ArgumentError("Checking a product takes both operands. Give a and b, or neither.")
+    parsed = Options.parse(**options)
+    place = isinstance(path, str | PathLike | Url) and locate(path, parsed.storage_options)
+    if place and a is None and is_no_matrix(place):
+        return _verify_group(place, parsed)
+    opened = partial(operand, options=replace(parsed, progress=None))
+    stored = opened(path)
+    source, checksums = stored._expression.base, None
+    if not isinstance(source, Source):
+        raise ArgumentError("This product is lazy, so nothing is stored to check. Save it first.")
+    if arrays := checksummed(source):
+        checksums = sum(_check_chunks(array, stored._expression, parsed) for array in arrays)
+    else:
+        job = Job(stored._expression, Target(stored.dtype, "memory"), parsed)
+        job.stream(lambda top, left, block: None)
+    error = None if a is None else check_product(stored, opened(a), opened(b), options)
+    return Verification(source.name, checksums, error)
+
+
+def _verify_group(place: Place, options: Options) -> Verification:
+    if holds_network(place):
+        NetworkStore(place).files()
+    store = Group(place)
+    arrays = [NativeSource(a.folder, a.manifest, (a.folder.path,)) for a in store.members.values()]
+    chunks = sum(_check_chunks(array, View.of(array), options) for array in arrays)
+    return Verification(str(store.place), chunks, None)
+
+
+def _check_chunks(source: NativeSource, stored: Expression, options: Options) -> int:
+    """Unlike a job, this goes on after a damaged chunk, so that all of them are counted."""
+    layout, work = source.manifest.layout, JobContext(options, stored)
+    resources = work.resources(None, computes=False)
+    # Reading a chunk at a time is planned as a copy would be, and refused alike.
+    (stage,) = make_plan(
+        View.of(source), Target(source.dtype, chunks=layout.chunks), *resources
+    )._stages
+    assert isinstance(stage, Stage)
+    chunks = [(i, j, 0) for i, j in np.ndindex(layout.grid)]
+    places = list(source.paths or paths(stored))
+    found = sorted(work.runner.inspect("verify", stage, partial(_problems, source), chunks, places))
+    problems = [problem for *_, problem in found]
+    if problems:
+        more = [f"and {len(problems) - _LISTED:,} more"] if len(problems) > _LISTED else []
+        raise damaged(source.name, ", ".join(problems[:_LISTED] + more))
+    for axis in (0, 1):
+        deque(source.labels(axis) or (), 0)
+    return prod(layout.grid)
+
+
+def _problems(source: NativeSource, chunks: Receipt) -> list[tuple[int, int, str]]:
+    buffer = allocate(source.manifest.layout.chunk_bytes)
+    return [(i, j, found) for i, j, _ in chunks if (found := source.problem(i, j, buffer))]

@@ -1,0 +1,239 @@
+"""A search from plan to result: scan the scores, and deliver what was kept."""
+
+from __future__ import annotations
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilerank.buffers import Array
+from tilerank.caching import cached_property
+from tilerank.cluster.budget import Resources
+from tilerank.pipelines.engine.copying import plan_copy
+from tilerank.pipelines.engine.costs import NoRoomError
+from tilerank.pipelines.engine.expression import (
+    Expression,
+    Product,
+    digest,
+    labels,
+    labels_memory,
+    paths,
+)
+from tilerank.pipelines.engine.fitting import fit
+from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.engine.planner import Planner
+from tilerank.pipelines.engine.report import Report
+from tilerank.pipelines.engine.stage import PartStage, Stage, Target
+from tilerank.pipelines.product.source import ProductSource
+from tilerank.pipelines.similarity.matches import Field, Matches
+from tilerank.pipelines.similarity.metrics import METRICS
+from tilerank.storage.commit.destination import Destination
+from tilerank.storage.commit.journal import CHUNKS
+from tilerank.storage.commit.parts import Parts
+from tilerank.storage.commit.workspace import Record
+from tilerank.storage.core.view import View
+from tilerank.storage.fs.paths import Location, Place
+from tilerank.storage.stores.group import FORMAT_VERSION, write_group
+from tilerank.storage.stores.labels import write_labels
+from tilerank.units import MiB
+
+_TEXT_MEMORY = 24 * MiB
+_LINES = 2**14
+
+
+class Scheme(NamedTuple):
+    """One way to search."""
+
+    first: PartStage
+    largest: Matches
+    """A stand-in for the result, which takes as much memory to read as that could."""
+    run: Callable[[], Matches]
+    """It calls `scan`, as often as it takes."""
+
+
+@dataclass
+class NeighbourJob(ABC):
+    """A subclass says what is kept."""
+
+    scores: Expression
+    metric: str
+    options: Options
+
+    planner: Planner = field(init=False)
+    """With the stages so far, once the search has been planned."""
+    found: list[Parts] = field(init=False, default_factory=list)
+
+    @cached_property
+    def work(self) -> JobContext:
+        return JobContext(self.options, self.scores)
+
+    @property
+    def sign(self) -> int:
+        """1 if low scores are best, or else −1."""
+        metric = METRICS[self.metric]
+        return 1 if metric and metric.is_distance else -1
+
+    @property
+    def meets_itself(self) -> bool:
+        product = self.scores.base
+        return isinstance(product, Product) and product.left == product.right.T
+
+    @property
+    @abstractmethod
+    def about(self) -> dict[str, Any]:
+        """Its kind, and all that decides the result besides the operands."""
+
+    @abstractmethod
+    def plan(self, source: ProductSource, resources: Resources) -> Scheme: ...
+
+    def scan(self, stage: PartStage) -> Parts:
+        if self.found:  # It reuses what the first has left with BLAS.
+            self.planner.stages.append(stage)
+        else:
+            self.planner.include(stage)
+        self.work.add([stage])
+        self.found.append(self.work.runner.keep(stage))
+        return self.found[-1]
+
+    def compute(self) -> list[Array]:
+        """The arrays of the result, which are outside the memory limit."""
+        find = self._planned(None)
+        with self.work.temporary():
+            matches = find()
+            arrays = [np.empty(matches.shape, matches.dtype(name)) for name in matches.arrays]
+            for rows, records in self._read(matches):
+                for array, name in zip(arrays, matches.arrays.values(), strict=True):
+                    array[rows.start : rows.stop] = records[name]
+        return arrays
+
+    def save(self, dest: Location, overwrite: bool) -> Report:
+        destination = Destination.at(dest, self.options.storage_options, ("zarr", "text"))
+        destination.check_not_for_factors()
+        destination.check_apart_from(paths(self.scores), self.options.scratch)
+        if destination.format == "text":
+            import_module(
+                "tilerank.storage.formats.text.listing"
+            )  # The plan must count Arrow's memory.
+        deliver = (
+            self._store if destination.format == "zarr" else partial(self._export, destination)
+        )
+
+        def prepare() -> Callable[[], Place]:
+            find = self._planned(destination)
+            return lambda: deliver(find())
+
+        options = digest(self.about, destination.format, destination.delimiter)
+        asked = Record(options, list(self.scores.shape), self.scores.dtype.name)
+        ran = self.work.commit(destination, overwrite, asked, prepare)
+        plan = self.planner.plan(f"the {self.about['kind']} by {self.metric}")
+        return self.work.report(destination.path, plan, ran)
+
+    def _planned(self, destination: Destination | None) -> Callable[[], Matches]:
+        """Reads nothing. Refuses a memory limit under which any stage would not fit."""
+        form = destination and destination.format
+
+        def attempt(fresh: Planner) -> tuple[Planner, Scheme]:
+            planner, scheme = self._cheapest(fresh)
+            trial = replace(planner, stages=[*planner.stages, scheme.first])
+            held = max(labels_memory(self.scores, axis) for axis in (0, 1)) if form else 0
+            if form == "zarr":
+                self._copies(scheme.largest, trial)
+            else:
+                held = max(held, scheme.largest.memory)
+            if form == "text":
+                named = (self.scores.shape[a] for a in (0, 1) if labels(self.scores, a) is not None)
+                held += _TEXT_MEMORY + 9 * sum(named)
+            trial.reserve(held)
+            planner.peak = trial.peak
+            return planner, scheme
+
+        resources = self.work.resources(destination.path if destination else None, computes=True)
+        self.planner, scheme = fit(attempt, self.scores, *resources)
+
+        def find() -> Matches:
+            self.work.store_all(self.planner.stages)
+            return scheme.run()
+
+        return find
+
+    def _cheapest(self, planner: Planner) -> tuple[Planner, Scheme]:
+        """Over the operands as they are, or over copies if that pays."""
+        source, options = planner.lazy_product(self.scores), []
+        for staged in (False, True):
+            trial = replace(planner, stages=list(planner.stages))
+            with suppress(NoRoomError):
+                if staged:
+                    x = trial.staged(source.left)
+                    y = x if source.symmetric else trial.staged(source.right.T)
+                    source = ProductSource(x, y.T, source.dtype, source.kernel.metric)
+                scheme = self.plan(source, trial.free())
+                seconds = sum(each.cost.seconds for each in (*trial.stages, scheme.first))
+                options.append((seconds * (1 + 0.25 * staged), trial, scheme))
+        if not options:
+            raise NoRoomError
+        return min(options, key=lambda option: option[0])[1:]
+
+    def _copies(self, matches: Matches, planner: Planner) -> dict[str, Stage]:
+        origin = digest([parts.checksums for parts in self.found])
+        return {
+            name: plan_copy(
+                f"write {name}",
+                View.of(Field(matches, name, origin)),
+                Target(matches.dtype(name), ndim=matches.ndim),
+                planner.free(),
+            )
+            for name in matches.arrays
+        }
+
+    def _store(self, matches: Matches) -> Place:
+        stages, manifests = self._copies(matches, self.planner), {}
+        folder = self.work.add(list(stages.values()), final=True)[-1] / CHUNKS
+        for name, stage in stages.items():
+            self.planner.include(stage)
+            (folder / name).create()
+            manifest = self.work.runner.store(stage, folder / name)
+            named = [labels(self.scores, 0)] if matches.ndim == 2 else []
+            manifests[name] = replace(manifest, labels=write_labels(folder / name, named))
+        fields = {"format": FORMAT_VERSION, **self.about, "shape": self.scores.shape}
+        write_group(folder, fields, manifests)
+        return folder.path
+
+    def _export(self, destination: Destination, matches: Matches) -> Place:
+        from tilerank.storage.formats.text.listing import MatchWriter, Names
+
+        delimiter, names = destination.delimiter.encode(), dict[str, Names]()
+
+        def write(file: Any) -> None:
+            with ExitStack() as stack:
+                for axis, column in enumerate(("row", "match")):
+                    if axis and self.meets_itself and names:
+                        names[column] = names["row"]
+                    elif (found := labels(self.scores, axis)) is not None:
+                        spool = tempfile.TemporaryFile(dir=Path(file.name).parent)  # noqa: SIM115
+                        names[column] = Names(found, delimiter, stack.enter_context(spool))
+                nothing = matches.columns(range(0), np.empty((0, 1), matches.record))
+                writer = MatchWriter(file, delimiter, nothing, names)
+                for rows, records in self._read(matches):
+                    columns = matches.columns(rows, records)
+                    for start in range(0, records.size, _LINES):
+                        writer.write({n: c[start : start + _LINES] for n, c in columns.items()})
+
+        return self.work.export(self.work.result_folder(), write)
+
+    def _read(self, matches: Matches) -> Iterator[tuple[range, Array]]:
+        runner, rows = self.work.runner, range(matches.shape[0])
+        runner.doing, runner.watcher = "merge", None
+        with runner.progress.stage("merge", len(rows), 0, " rows") as advance:
+            for band in matches.bands(rows):
+                runner.check()
+                yield band, matches.read(band)
+                advance(len(band))

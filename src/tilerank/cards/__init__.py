@@ -1,0 +1,1 @@
+"""The HTML that notebooks show. It imports none of the objects that it describes."""

@@ -1,0 +1,1 @@
+"""The write path: a job's workspace, its lock and journal, and publishing its result."""

@@ -1,0 +1,1 @@
+"""What every matrix offers: sources, views of them, and their grids."""

@@ -1,0 +1,157 @@
+"""What every readable matrix offers: windows, their cost, and an identity."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, Shape
+from tilerank.errors import DTypeError, InputChangedError, ShapeError
+from tilerank.storage.fs.paths import Place
+
+
+@dataclass(frozen=True)
+class ReadProfile:
+    """What reading costs. The times are nominal: they only rank one plan against another."""
+
+    grain: Shape
+    """Touching any element of a cell of this shape reads all of the cell."""
+    request: Shape
+    """Each cell of this shape that is touched takes one request."""
+    workspace: int = 0
+    """Bytes that the caller lends to `read_into`."""
+    overhead: int = 0
+    """Bytes that a read may allocate besides."""
+    retained: int = 0
+    """The part of `overhead` that may stay with the process afterwards."""
+    request_seconds: float = 40e-6
+    byte_seconds: float = 0.25e-9
+    copy_seconds: float = 0
+    """For each byte, unless the window is one cell wide and can be read straight into place."""
+    unit: str = ""
+    """The indivisible unit, named when it is too large for the memory limit."""
+    library: int = 0
+    """What opening has imported here, and a worker has yet to."""
+
+    @property
+    def memory(self) -> int:
+        return self.workspace + self.overhead
+
+
+class Source(ABC):
+    """A matrix that can be read in windows, from any thread, fastest along its rows.
+
+    A vector is a source of one column. Column-major data is the source of its transpose.
+    """
+
+    shape: Shape
+    dtype: DType
+    profile: ReadProfile
+    name: str
+    """What messages call it."""
+    key: Hashable
+    """Equal for two sources that are the same matrix, which reveals `A @ A.T`."""
+    paths: tuple[Place, ...] = ()
+    """The files and folders it reads, which no output may overlap."""
+    made_from: tuple[Place, ...] = ()
+    """Further inputs, which no output may replace, but which workers need not see."""
+    in_memory: bool = False
+    """Whether it lives in this process, where other processes cannot read it."""
+    is_hashed: bool = False
+    """Whether its identity covers the content of its files, and not only their times."""
+    read_once: bool = False
+    """Whether reading is so slow that a product must stage it first."""
+    symmetric: bool = False
+    """Whether it equals its transpose by construction."""
+    sequential: bool = False
+    """Whether it is fast only in whole rows, from top to bottom, in one process."""
+    ingredient: Source | None = None
+    """One that it passes over many times. The planner stages that, and asks for `resolved`."""
+    note: str = ""
+    """A line for the report, on what was detected in a file."""
+    omits: bool = False
+    """Whether that has left out a part of the file which a user might have wanted."""
+
+    @abstractmethod
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        """Fill `out`, casting to its dtype. Both ranges ascend and neither is empty."""
+
+    @abstractmethod
+    def identity(self) -> str | None:
+        """A string that changes when the content does, or None if there can be none.
+
+        Raises `InputChangedError` if this object no longer describes what is stored.
+        """
+
+    def labels(self, axis: int) -> Iterator[str] | None:
+        """The names of the rows or columns, if it has any. They are read as they are asked for."""
+        return None
+
+    def label_memory(self, axis: int) -> int:
+        """The bytes that reading those holds."""
+        return self.profile.memory
+
+    def absent(self) -> str:
+        """A sentence that counts the chunks that were never stored, if any. It lists the store."""
+        return ""
+
+    def resolved(self, stored: Mapping[Source, Source]) -> Source:
+        """This source, reading stored matrices in place of the placeholders that stood for them."""
+        return stored.get(self, self)
+
+    def for_tasks(self) -> Source:
+        """This source, less anything that need not travel with a stage."""
+        return self
+
+    def changed(self) -> InputChangedError:
+        return changed(self.name)
+
+    def note_choice(self, container: object, choice: str) -> None:
+        """Say first in the note which member of a container this is."""
+        rest = self.note.removeprefix(f"{self.name}: ")
+        self.note = f"{container}: took {choice}" + f", {rest}" * bool(rest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+def changed(name: object) -> InputChangedError:
+    return InputChangedError(
+        f"{name} changed after it was opened. Open it again and repeat the call."
+    )
+
+
+def absent_chunks(name: str, present: int, total: int, fill: object, noun: str = "chunks") -> str:
+    absent = f"{total - present:,} of {total:,} {noun} absent, and read as the fill value {fill}"
+    return f"{name}: {absent}" if present < total else ""
+
+
+def matrix_shape(shape: tuple[int, ...], name: str) -> Shape:
+    if len(shape) not in (1, 2):
+        raise ShapeError(
+            f"{name} has {len(shape)} dimensions (shape {shape}), so it is not a matrix or a "
+            "vector. Select or reshape it to one or two dimensions."
+        )
+    return int(shape[0]), int(shape[1]) if len(shape) == 2 else 1
+
+
+def numeric_dtype(dtype: Any, name: str = "dtype") -> DType:
+    """The supported dtype that `dtype` stands for, in this machine's byte order."""
+    try:
+        parsed: DType = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        problem = f"{name} {dtype!r} is not a NumPy type"
+    else:
+        if parsed.kind in "biufc" and parsed.itemsize <= (16 if parsed.kind == "c" else 8):
+            return np.dtype(f"{parsed.kind}{parsed.itemsize}")
+        problem = f"{name} is {parsed}, which is not supported"
+    raise DTypeError(
+        f"{problem}. Use bool, an integer type, float16, float32, float64, complex64 or complex128."
+    )

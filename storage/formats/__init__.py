@@ -1,0 +1,1 @@
+"""Files in other formats: recognising, opening and writing them."""

@@ -1,0 +1,175 @@
+"""HDF5 datasets, MATLAB 7.3's among them, read in place."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from math import prod
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tilerank.buffers import Array, copy_into, kept_by_malloc
+from tilerank.errors import DamagedError, FormatError, StorageError, TilerankError
+from tilerank.storage.core import cf
+from tilerank.storage.core.grid import grid_shape
+from tilerank.storage.core.raw import RawLayout
+from tilerank.storage.core.source import (
+    ReadProfile,
+    Source,
+    absent_chunks,
+    matrix_shape,
+    numeric_dtype,
+)
+from tilerank.storage.core.view import View, cover
+from tilerank.storage.formats.files.hdf5_members import NUMERIC, Members, text_attribute
+from tilerank.storage.formats.files.source import FileSource, RawSource
+from tilerank.storage.formats.files.stream import Stream, buffered
+from tilerank.storage.formats.members import chosen
+from tilerank.storage.formats.opened import Opened, oriented
+from tilerank.storage.formats.reading import Reading
+from tilerank.storage.fs.failures import storage_errors
+from tilerank.storage.fs.paths import Place
+from tilerank.storage.fs.remote.url import Url
+from tilerank.units import MiB, format_shape
+
+_BATCH_BYTES, _BATCH_CHUNKS = 4 * MiB, 256
+"""Of one read. The library keeps kilobytes for each chunk that a read touches."""
+_WAYS_TO_OPEN: list[dict[str, Any]] = [
+    *({"locking": way} for way in (False, None, True, "best-effort")),
+    {"swmr": True},
+]
+"""The library opens a file that this process has open already only in the same way."""
+
+
+def open_hdf5(path: Place, reading: Reading) -> Opened:
+    key = reading.key
+    with _opened(path) as file:
+        name, members = key or "", None
+        is_here = key and not isinstance(file.get(key, getlink=True), h5py.ExternalLink)
+        if not (is_here and isinstance(file.get(key), h5py.Dataset)):
+            members, is_anndata = Members(file), text_attribute(file, "encoding-type") == "anndata"
+            asked, usual = members.frames.get(name.strip("/"), key), "X" if is_anndata else None
+            name = chosen(path, "an HDF5 file", members.shapes, asked, members.unreadable, usual)
+        dataset = file[name]
+        if dataset.shape is None:
+            raise FormatError(f"{path} has no numeric dataset {name}. Check the file.")
+        matlab = text_attribute(dataset, "MATLAB_class")
+        _check(dataset, file, f"{path}/{name}", matlab)
+        source = _stored(path, name, dataset, matlab == "logical")
+        if reading.decode:
+            attributes = {n: dataset.attrs[n] for n in cf.ATTRIBUTES if n in dataset.attrs}
+            is_netcdf = "_NCProperties" in file.attrs or "DIMENSION_LIST" in dataset.attrs
+            source = cf.decoded(source, attributes, is_netcdf)
+        source.omits = bool(members and name in members.partial)
+        if source.omits:
+            source.note_choice(path, f"{name}, and left out the frame's columns of other types")
+        elif members and key is None and len(members.shapes) + len(members.unreadable) > 1:
+            source.note_choice(path, f"the dataset {name}")
+        window = oriented(source, bool(matlab) and dataset.ndim == 2)
+        return Opened(window, dataset.ndim, "MATLAB 7.3" if matlab else "HDF5")
+
+
+def _stored(path: Place, name: str, dataset: Any, is_logical: bool) -> Source:
+    is_raw = dataset.dtype.kind in "iufc" and not is_logical and dataset.size
+    is_raw = is_raw and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+    offset = dataset.id.get_offset()
+    if is_raw and offset is not None and dataset.id.get_storage_size():
+        raw = RawLayout.of(path / name, dataset.shape, dataset.dtype, offset)
+        return RawSource(Stream(path), raw, f"{path}/{name}")
+    return _Dataset(path, name, dataset, is_logical)
+
+
+class _Dataset(FileSource):
+    """In chunks, or of a type that the library must convert."""
+
+    def __init__(self, path: Place, name: str, dataset: Any, is_logical: bool) -> None:
+        super().__init__(path, f"{path}/{name}")
+        self.details, self.ndim, stored = name, dataset.ndim, dataset.dtype
+        self.shape = matrix_shape(dataset.shape, self.name)
+        if stored.names == ("real", "imag"):
+            if stored[0].kind != "f" and stored[0].itemsize > 4:
+                raise FormatError(f"{self.name} holds complex 64-bit integers. Save it as double.")
+            stored = np.result_type(stored[0], "c8")
+        self.dtype = numeric_dtype("?" if is_logical else stored, f"The dtype of {self.name}")
+        grain = matrix_shape(dataset.chunks, self.name) if dataset.chunks else (1, 1)
+        size = prod(grain) * dataset.dtype.itemsize
+        self.batch = max(prod(grain), _BATCH_BYTES // max(dataset.dtype.itemsize, 8))
+        if dataset.chunks:
+            self.batch = min(self.batch, _BATCH_CHUNKS * prod(grain))
+        retained = 2 * kept_by_malloc(max(size, _BATCH_BYTES))
+        self.profile = ReadProfile(
+            grain,
+            grain if dataset.chunks else (1, max(1, self.shape[1])),
+            overhead=4 * size + retained + 12 * MiB,
+            retained=retained,
+            byte_seconds=3e-9,
+            unit=f"a {format_shape(dataset.chunks or ())} chunk of {self.name}",
+        )
+
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        with _opened(self.paths[0]) as file:
+            self.identity()
+            dataset = file[self.details]
+            for down, across in cover(View(self, rows, cols), self.batch):
+                spans, target = (rows[down], cols[across])[: self.ndim], out[down, across]
+                values = dataset[tuple(slice(s[0], s[-1] + 1, s.step) for s in spans)]
+                values = values.reshape(target.shape)
+                if values.dtype.names:
+                    target.real, target.imag = values["real"], values["imag"]
+                else:
+                    copy_into(target, values)
+
+    def absent(self) -> str:
+        with _opened(self.paths[0]) as file:
+            dataset = file[self.details]
+            present, total = int(dataset.id.get_storage_size() > 0), min(1, dataset.size)
+            if dataset.chunks:
+                present = dataset.id.get_num_chunks()
+                total = prod(grid_shape(self.shape, self.profile.grain))
+            return absent_chunks(self.name, present, total, dataset.fillvalue)
+
+
+@contextmanager
+def _opened(path: Place) -> Iterator[Any]:
+    with suppress(ImportError):
+        import_module("hdf5plugin")  # Importing it registers Blosc, Zstandard and other filters.
+    try:
+        with ExitStack() as stack:
+            with storage_errors(f"read {path}"):
+                stored = stack.enter_context(buffered(path))
+            target = stored if isinstance(path, Url) else path
+            yield stack.enter_context(_open_file(target, path))
+    except (TilerankError, MemoryError):
+        raise
+    except Exception as error:  # The library raises every kind.
+        raise DamagedError(
+            f"{path} cannot be read as HDF5: {error}. Close it in any program that is writing it, "
+            "or copy it again. A file with filters such as Blosc needs the package hdf5plugin."
+        ) from None
+
+
+def _open_file(target: Any, path: Place) -> Any:
+    for way in _WAYS_TO_OPEN:
+        try:
+            file = h5py.File(target, "r", rdcc_nbytes=0, **way)
+            break
+        except OSError as error:
+            if way is _WAYS_TO_OPEN[-1] or not re.search("don't match|not the same", str(error)):
+                raise
+    if file.mode != "r":  # The library shares its handle, and has not flushed what was written.
+        file.close()
+        raise StorageError(f"{path} is open for writing in this process. Close it first.")
+    return file
+
+
+def _check(dataset: Any, file: Any, name: str, matlab: str) -> None:
+    """Refuse what would read as numbers, but not the ones that were meant."""
+    if dataset.file != file or dataset.is_virtual or dataset.external:
+        problem = "keeps its values in other files. Open those, or copy it with h5repack"
+    elif matlab and (matlab not in NUMERIC or dataset.attrs.get("MATLAB_empty", 0)):
+        problem = "is empty, or is not a numeric MATLAB array. Choose another"
+    else:
+        return
+    raise FormatError(f"{name} {problem}.")

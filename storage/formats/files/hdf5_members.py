@@ -1,0 +1,94 @@
+"""What an HDF5 file holds, by the conventions of MATLAB, netCDF, pandas and AnnData."""
+
+from math import prod
+from typing import Any
+
+import h5py
+
+from tilerank.storage.formats.members import SPARSE, Unreadable
+
+NUMERIC = {"double", "single", "logical", *(f"{u}int{8 << n}" for u in ("", "u") for n in range(4))}
+"""MATLAB's classes."""
+_MATLAB_SPARSE = Unreadable(f"{SPARSE.problem}, or in MATLAB save its full()")
+_LINK = Unreadable("a link to another file. Open that one")
+_FRAME = Unreadable(
+    "a pandas frame that is stored as a table, or has numbers of several types. Load it with "
+    "pandas.read_hdf, and save it with to_parquet"
+)
+_TABLE = "a table of records. Load it into a pandas.DataFrame, and save that with to_parquet"
+_HIDDEN = "MATLAB's cells, tables or objects. Save the matrix in them as a variable of its own"
+
+
+class Members:
+    """The datasets that are arrays of numbers, and all else that may be a matrix."""
+
+    def __init__(self, file: Any) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.unreadable: dict[str, Unreadable] = {}
+        self.frames: dict[str, str] = {}
+        """For each of pandas' frames that can be read, the dataset that has all its numbers."""
+        self.partial: set[str] = set()
+        """Those of the datasets whose frame has other columns too."""
+        self._seen: set[Any] = set()
+        self._add_group(file, "")
+        if hidden := [name for name in self.shapes if name.startswith("#")]:
+            size = sum(prod(self.shapes.pop(name)) for name in hidden if "#refs#" in name)
+            self.shapes = {name: shape for name, shape in self.shapes.items() if name[0] != "#"}
+            self.unreadable[""] = Unreadable(f"a file with more numbers inside {_HIDDEN}", size)
+
+    def _add_group(self, group: Any, prefix: str) -> None:
+        self._seen.add(group.id)
+        for child in group:
+            name, link = f"{prefix}{child}", group.get(child, getlink=True)
+            if isinstance(link, h5py.ExternalLink):
+                self.unreadable[name] = _LINK
+            elif not isinstance(link, h5py.HardLink) or (item := group[child]).id in self._seen:
+                continue
+            elif isinstance(item, h5py.Dataset):
+                self._add_dataset(item, name)
+            elif "MATLAB_sparse" in item.attrs:
+                self.unreadable[name] = _MATLAB_SPARSE
+            elif "pandas_type" in item.attrs:
+                self._add_frame(item, name)
+            elif isinstance(item, h5py.Group):
+                self._add_group(item, f"{name}/")
+
+    def _add_dataset(self, dataset: Any, name: str) -> None:
+        dtype = dataset.dtype
+        if "MATLAB_object_decode" in dataset.attrs or not dataset.shape:
+            return
+        if _is_numeric(dataset):
+            self.shapes[name] = dataset.shape
+            self._seen.update([dataset.id] if h5py.h5o.get_info(dataset.id).rc > 1 else [])
+        elif dtype.names:
+            fields = (dtype[field] for field in dtype.names)
+            width = sum(prod(field.shape) for field in fields if field.base.kind in "biufc")
+            self.unreadable[name] = Unreadable(_TABLE, dataset.size * width)
+
+    def _add_frame(self, group: Any, name: str) -> None:
+        """pandas stores the columns of each type as one block, and times as integers."""
+        blocks = [child for child in group if child.endswith("values")]
+        numeric = [
+            b for b in blocks if _is_numeric(group[b]) and "value_type" not in group[b].attrs
+        ]
+        if len(numeric) != 1:
+            self.unreadable[name] = _FRAME
+            return
+        self.frames[name] = dataset = f"{name}/{numeric[0]}"
+        self.shapes[dataset] = group[numeric[0]].shape
+        self.partial.update([dataset] if len(blocks) > 1 else [])
+
+
+def text_attribute(item: Any, name: str) -> str:
+    found = item.attrs.get(name, "")
+    return found.decode(errors="replace") if isinstance(found, bytes) else str(found)
+
+
+def _is_numeric(item: Any) -> bool:
+    """Not MATLAB's text, nor the empty dataset that stands for a netCDF dimension."""
+    return (
+        isinstance(item, h5py.Dataset)
+        and (item.dtype.kind in "biufc" or item.dtype.names == ("real", "imag"))
+        and (text_attribute(item, "MATLAB_class") or "double") in NUMERIC
+        and not text_attribute(item, "NAME").startswith("This is a netCDF dimension but not")
+    )

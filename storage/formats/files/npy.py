@@ -1,0 +1,86 @@
+"""NumPy's .npy files, read in place and written by offset."""
+
+import io
+from tokenize import TokenError
+from typing import BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from tilerank.buffers import Array, DType, pieces
+from tilerank.errors import FormatError
+from tilerank.storage.core.raw import RawLayout
+from tilerank.storage.core.source import matrix_shape, numeric_dtype
+from tilerank.storage.formats.files.source import RawSource
+from tilerank.storage.formats.files.stream import Stream
+from tilerank.storage.formats.opened import Opened, oriented
+from tilerank.storage.fs.stamp import stamp
+
+MAGIC = b"\x93NUMPY"
+_LARGEST_HEADER = 10_000
+"""As in NumPy."""
+
+
+def open_npy(stream: Stream) -> Opened:
+    raw, ndim, column_major = layout(stream)
+    source = (_InPlace if stream.is_plain else RawSource)(stream, raw)
+    return Opened(oriented(source, column_major), ndim, "NumPy .npy")
+
+
+class _InPlace(RawSource):
+    """It stays valid when the file is written again with the same header."""
+
+    def __init__(self, stream: Stream, raw: RawLayout) -> None:
+        super().__init__(stream, raw)
+        self._stamp, self._layout = None, layout(stream)
+
+    def identity(self) -> str | None:
+        if not self.paths[0].is_file() or layout(self.stream) != self._layout:
+            raise self.changed()
+        return stamp(self.paths[0])
+
+
+def layout(stream: Stream) -> tuple[RawLayout, int, bool]:
+    """With the number of dimensions, and whether the layout is that of the transpose."""
+    shape, fortran_order, dtype, offset = read_header(stream)
+    numeric_dtype(dtype, f"The dtype of {stream}")
+    column_major = fortran_order and len(shape) == 2
+    matrix_shape(shape, str(stream))
+    return RawLayout.of(stream.path, shape, dtype, offset, column_major), len(shape), column_major
+
+
+def read_header(stream: Stream) -> tuple[tuple[int, ...], bool, DType, int]:
+    file = io.BytesIO(stream.head(_LARGEST_HEADER + 12))
+    try:
+        version = npy.read_magic(file)
+        if version not in ((1, 0), (2, 0), (3, 0)):
+            raise ValueError(f"unknown version {version}")
+        # Version 3 differs from 2 only in allowing UTF-8 field names.
+        read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        shape, fortran_order, dtype = read(file)
+        if not all(0 <= length < 2**63 for length in shape):
+            raise ValueError(f"shape {shape}")
+    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
+        raise FormatError(
+            f"{stream} has an invalid .npy header, or one past the limit of {_LARGEST_HEADER:,} "
+            f"bytes ({str(error)[:200]}). Write it again with np.save."
+        ) from None
+    return shape, fortran_order, dtype, file.tell()
+
+
+class NpyWriter:
+    """Takes blocks in any order."""
+
+    def __init__(self, file: BinaryIO, shape: tuple[int, ...], dtype: DType) -> None:
+        header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+        npy.write_array_header_1_0(file, header)
+        self.file, self.raw = file, RawLayout(matrix_shape(shape, "shape"), dtype, file.tell())
+
+    def write(self, top: int, left: int, block: Array) -> None:
+        whole_rows = block.shape[1] == self.raw.shape[1]
+        for down, across in pieces(block.shape):
+            piece = np.ascontiguousarray(block[down, across])
+            for row, run in enumerate([piece] if whole_rows else piece, top + down.start):
+                skipped = row * self.raw.shape[1] + left + across.start
+                self.file.seek(self.raw.offset + skipped * block.itemsize)
+                self.file.write(run.data)

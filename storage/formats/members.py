@@ -1,0 +1,82 @@
+"""Which of a container's members is the matrix."""
+
+from collections.abc import Collection, Mapping, Sequence
+from math import inf, prod
+from typing import NamedTuple
+
+from tilerank.errors import FormatError
+from tilerank.storage.formats.reading import listed
+
+_SPARSE_PARTS = ("indptr", "indices", "data"), ("row", "col", "data")
+
+
+class Unreadable(NamedTuple):
+    """A member that may be the matrix, in a form that cannot be read."""
+
+    problem: str
+    """What it is, and the remedy. It follows "X is"."""
+    size: float = inf
+    """Its numbers. It may be passed over for an array that has as many."""
+
+
+SPARSE = Unreadable(
+    "a sparse matrix, which cannot be read yet. Load it with the library that wrote it, and save "
+    "it with scipy.io.mmwrite"
+)
+
+
+def chosen(
+    path: object,
+    kind: str,
+    shapes: Mapping[str, Sequence[int]],
+    key: str | None,
+    unreadable: Mapping[str, Unreadable] | None = None,
+    usual: str | None = None,
+) -> str:
+    """The array of that name, or the usual one, or the only one, or the only matrix among vectors.
+
+    `kind` reads "a Zarr group". Nothing is chosen in place of what may be the matrix.
+    """
+    for name in () if key is None else (key, key.strip("/")):
+        if name in shapes:
+            return name
+    others, shapes = dict(unreadable or {}), dict(shapes)
+    for prefix in _sparse_prefixes(shapes):
+        others[prefix.rstrip("/._")] = SPARSE
+        for name in [name for name in shapes if name.startswith(prefix)]:
+            if prefix.endswith("/") or name[len(prefix) :] in ("shape", *sum(_SPARSE_PARTS, ())):
+                del shapes[name]
+    rival = usual if key is None else key.strip("/")
+    if rival in shapes:
+        return str(rival)
+    if key is None and rival not in others:
+        matrices = [name for name, shape in shapes.items() if sum(n > 1 for n in shape) > 1]
+        only = matrices or list(shapes)
+        size = max((prod(shapes[name]) for name in only), default=0)
+        rival = next((name for name in others if others[name].size > size), None)
+        if rival is None and len(only) == 1:
+            return only[0]
+    names = sorted(shapes, key=lambda name: (not key or key not in name, len(shapes[name]) != 2))
+    choice = "Check that it is the file you meant."
+    if names:
+        choice = (
+            f"{listed(names, 40)}. To read one, add its name to the path, as in "
+            f"{path}/{listed(names[:1])}, or give it as key= (--key)."
+        )
+    if rival in others:
+        subject = f"{path}/{listed([str(rival)])}" if rival else path
+        more = f" The other arrays: {choice}" if names else ""
+        raise FormatError(f"{subject} is {others[str(rival)].problem}.{more}")
+    lacking = f" without the array {key!r}" if key else "" if names else " with no numeric array"
+    raise FormatError(f"{path} is {kind}{lacking}. {'Its arrays: ' * bool(names)}{choice}")
+
+
+def _sparse_prefixes(shapes: Mapping[str, Sequence[int]]) -> Collection[str]:
+    """Sparse matrices are stored as vectors with these endings, often in a group of their own."""
+    vectors = {name for name, shape in shapes.items() if len(shape) == 1}
+    return {
+        prefix: None
+        for parts in _SPARSE_PARTS
+        for prefix in (name.removesuffix(parts[0]) for name in shapes if name.endswith(parts[0]))
+        if all(prefix + part in vectors for part in parts)
+    }

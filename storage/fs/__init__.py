@@ -1,0 +1,1 @@
+"""Paths, folders and URLs, and retrying what fails on them."""

@@ -1,0 +1,1 @@
+"""Zarr stores: tilerank's own formats, and other programs' arrays."""

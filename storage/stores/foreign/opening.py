@@ -1,0 +1,70 @@
+"""Choose the reader for a foreign array."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tilerank.errors import FormatError, TilerankError
+from tilerank.storage.fs.paths import Place
+from tilerank.storage.fs.remote.url import Url
+from tilerank.storage.stores.foreign.direct import DirectSource
+from tilerank.storage.stores.foreign.encoding import Encoding
+from tilerank.storage.stores.foreign.library import LibrarySource
+from tilerank.storage.stores.foreign.source import ForeignSource, read_metadata
+
+
+def open_foreign(path: Place) -> ForeignSource:
+    metadata = read_metadata(path)
+    with _explained(path, metadata):
+        if encoding := Encoding.of(metadata):
+            return DirectSource(metadata, path, encoding)
+        return LibrarySource(zarr_array(path, metadata), metadata, path)
+
+
+def zarr_array(path: Place, metadata: dict[str, Any]) -> Any:
+    """Made from the metadata at hand, since Zarr would parse the attributes, of any size."""
+    from zarr import Array
+    from zarr.storage import FsspecStore, LocalStore, StorePath
+
+    with _explained(path, metadata):
+        store: Any
+        if isinstance(path, Url):
+            options, whole = dict(path.access.options) or None, path.access.url(path.location)
+            store = path.request("open", lambda *_: FsspecStore.from_url(whole, options, True))
+        else:
+            store = LocalStore(path, read_only=True)
+        return Array.from_dict(StorePath(store), dict(metadata))
+
+
+@contextmanager
+def _explained(path: Place, metadata: dict[str, Any]) -> Iterator[None]:
+    _refuse_pickles(metadata, str(path))
+    try:
+        yield
+    except TilerankError:
+        raise
+    except Exception as error:  # Zarr and its codecs raise every kind.
+        raise FormatError(
+            f"Cannot open {path} as Zarr: {type(error).__name__}: {error}. Check its metadata, and "
+            "that the packages for its codecs are installed."
+        ) from error
+
+
+def wrap_foreign(array: Any) -> ForeignSource:
+    """An open `zarr.Array` on a store that has no path."""
+    metadata = array.metadata.to_dict()
+    _refuse_pickles(metadata, "The Zarr array")
+    return LibrarySource(array, metadata, None)
+
+
+def _refuse_pickles(metadata: Any, name: str) -> None:
+    if isinstance(metadata, dict):
+        metadata = [v for k, v in metadata.items() if k not in ("attributes", "dimension_names")]
+    if isinstance(metadata, list | tuple):
+        for value in metadata:
+            _refuse_pickles(value, name)
+    elif str(getattr(metadata, "codec_id", metadata)).lower().endswith("pickle"):
+        raise FormatError(
+            f"{name} uses the pickle codec, so reading it could run any code. If you trust it, "
+            "rewrite it with Zarr and another codec."
+        )

@@ -1,0 +1,116 @@
+"""A Zarr group that tilerank wrote: its metadata binds its arrays together (docs/format.md)."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tilerank.errors import FormatError
+from tilerank.storage.fs.folder import Folder, LocalFolder
+from tilerank.storage.fs.paths import Place, folder_at
+from tilerank.storage.fs.remote.url import Url
+from tilerank.storage.stores.manifest import CHECKSUMS, METADATA, Manifest, damaged
+from tilerank.storage.stores.metadata import read_document
+from tilerank.storage.stores.native import NativeSource
+
+FORMAT_VERSION = 1
+MEMBERS = {
+    "bllr": ("index", "factors", "row_order", "column_order"),
+    "model": ("index", "factors"),
+    "neighbours": ("indices", "scores"),
+    "pairs": ("rows", "columns", "scores"),
+}
+"""The arrays that a group of each kind may have. It always has the first two."""
+MATCHES = ("neighbours", "pairs")
+LOOSE_FILE = re.compile(r"(?!zarr\.json)\w[\w.-]*\.(json|txt|model|jinja|codes|spm|tiktoken)")
+"""A network's configuration or vocabulary."""
+
+
+class Group:
+    def __init__(self, place: Place) -> None:
+        self.place, self.folder = place, folder_at(place)
+        self.fields = read_fields(self.folder)
+        digests = self.fields["members"]
+        self.members = {name: member(self.folder, name, digests) for name in digests}
+
+
+def is_no_matrix(place: Place) -> bool:
+    """Whether it is a group that `open` takes only with a key."""
+    return kind_of(folder_at(place)) in ("model", *MATCHES)
+
+
+def write_group(
+    folder: LocalFolder | Url, fields: Mapping[str, Any], manifests: Mapping[str, Manifest]
+) -> None:
+    """Of arrays whose chunks are written. Zarr sees no group until the last put."""
+    for name, manifest in manifests.items():
+        manifest.write(folder / name)
+        (folder / name).create()  # Sweeps up after tasks whose worker died.
+    folder.create()
+    members = {name: manifest.digest for name, manifest in manifests.items()}
+    folder.put([(METADATA, [_encoded({**fields, "members": members})])])
+
+
+def member(folder: Folder, name: str, digests: Mapping[str, str]) -> NativeSource:
+    manifest = Manifest.read(folder / name)
+    if manifest is None or manifest.digest != digests[name]:
+        raise damaged(folder, f"its array {name} is missing or belongs to another store")
+    return NativeSource(folder / name, manifest)
+
+
+def _encoded(fields: Mapping[str, Any]) -> bytes:
+    attributes = {"tilerank": {**fields, "digest": digest_of(fields)}}
+    metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    return json.dumps(metadata, separators=(",", ":")).encode()
+
+
+def read_fields(folder: Folder) -> dict[str, Any]:
+    """Of a store of any kind, once they match their digest."""
+    mark = _mark(folder)
+    if mark is None:
+        raise damaged(folder, f"{METADATA} is missing or has lost its tilerank entry")
+    if mark.get("format") != FORMAT_VERSION or mark.get("kind") not in MEMBERS:
+        raise FormatError(
+            f"{folder} is a tilerank {mark.get('kind')!r} store of format version "
+            f"{mark.get('format')!r}; this release reads groups of version "
+            f"{FORMAT_VERSION}. Upgrade tilerank."
+        )
+    if mark.pop("digest", None) != digest_of(mark):
+        raise damaged(folder, f"{METADATA} does not match its digest")
+    if not all(map(LOOSE_FILE.fullmatch, mark.get("files", ()))):
+        raise damaged(folder, f"{METADATA} lists a file that tilerank would not have written")
+    return mark
+
+
+def loose_files(folder: Folder) -> list[str]:
+    """Those that a network's store has beside its arrays, even if it is damaged."""
+    files = (_mark(folder) or {}).get("files")
+    return [n for n in files if LOOSE_FILE.fullmatch(n)] if isinstance(files, dict) else []
+
+
+def kind_of(folder: Folder) -> str | None:
+    """Of a group that tilerank wrote, even if its metadata has been lost."""
+    if (mark := _mark(folder)) is not None:
+        return str(mark.get("kind"))
+    for kind, names in MEMBERS.items():
+        if all(folder.get(f"{name}/{CHECKSUMS}") is not None for name in names[:2]):
+            return kind
+    return None
+
+
+def _mark(folder: Folder) -> dict[str, Any] | None:
+    try:
+        metadata = read_document(folder, METADATA)
+        return (
+            dict(metadata["attributes"]["tilerank"]) if metadata["node_type"] == "group" else None
+        )
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def digest_of(fields: Mapping[str, Any]) -> str:
+    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
