@@ -129,6 +129,13 @@ def test_the_deadline_counts_from_the_first_failure():
     retry.retried(long_task, lambda error: True)
 
 
+def test_a_retry_leaves_no_thread_local_for_the_collector():
+    """Collecting one while a Dask worker's profiler takes a sample deadlocks Python 3.11.7."""
+    with mock.patch("threading.local") as local:
+        assert retry.retried(lambda: retry.retried(lambda: 1, bool), bool) == 1
+    local.assert_not_called()
+
+
 def test_a_copy_of_terabytes_takes_few_enough_parts(bucket):
     system, size, parts = locate(bucket).access.connect(bucket[5:])[0], 4000 * GiB, []
 
