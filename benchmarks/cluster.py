@@ -19,7 +19,7 @@ from targets import judge
 
 import tilerank as tr
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines.engine.fitting import make_plan
+from tilerank.pipelines.engine.results import make_plan
 from tilerank.pipelines.engine.stage import Target
 from tilerank.storage.core.grid import preferred_chunks
 from tilerank.storage.core.view import View

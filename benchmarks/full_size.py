@@ -20,7 +20,7 @@ from targets import judge
 import tilerank as tr
 from cluster import stand_in  # noqa: TID251
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines.engine.fitting import make_plan
+from tilerank.pipelines.engine.results import make_plan
 from tilerank.pipelines.engine.stage import Target
 from tilerank.units import GiB, MiB, format_size
 

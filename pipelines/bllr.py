@@ -13,7 +13,7 @@ from tilerank.errors import IndexingError
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.factored.eager import Holder
-from tilerank.pipelines.matrix import Matrix, matmul
+from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.core.arrays import unmasked
 from tilerank.storage.core.source import numeric_dtype
 from tilerank.storage.core.view import Window
@@ -104,7 +104,7 @@ class BLLR(Matrix):
             y = self._holder.multiply(columns, self._window.transposed, parsed.limits)
             if y is not None:
                 return y if x.ndim == 2 else y[:, 0]
-        return matmul(self, x).compute(**options)
+        return self.__matmul__(x).compute(**options)
 
     def as_linear_operator(self, **options: Unpack[RunOptions]) -> Any:
         """A `scipy.sparse.linalg.LinearOperator` that calls `apply` with these options."""

@@ -10,7 +10,8 @@ from numpy.typing import DTypeLike
 from tilerank.buffers import Shape
 from tilerank.errors import ArgumentError, DTypeError
 from tilerank.pipelines.engine.options import Options, RunOptions
-from tilerank.pipelines.matrix import Matrix, open
+from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.opening import open
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.core.grid import grid_shape
 from tilerank.storage.core.source import numeric_dtype

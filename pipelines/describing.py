@@ -6,9 +6,10 @@ from tilerank.cards.pages import matrix_card
 from tilerank.cluster.budget import Limits
 from tilerank.cluster.local import LocalExecutor
 from tilerank.errors import TilerankError
-from tilerank.pipelines.engine.expression import Expression, Product, halves, labels
-from tilerank.pipelines.engine.fitting import make_plan
+from tilerank.pipelines.engine.expression import Expression
+from tilerank.pipelines.engine.operation import Operation, labels, names
 from tilerank.pipelines.engine.report import Report
+from tilerank.pipelines.engine.results import make_plan
 from tilerank.pipelines.engine.stage import Target
 from tilerank.storage.core.chunked import ChunkedSource
 from tilerank.units import format_shape, format_size
@@ -28,7 +29,7 @@ def described(expression: Expression, ndim: int, origin: str, report: Report | N
     try:
         for axis, name in enumerate(("rows", "columns")[:ndim]):
             rows[name] = _labels(expression, axis)
-        if isinstance(base, Product):
+        if isinstance(base, Operation):
             here = LocalExecutor().resources(Limits())
             plan = make_plan(expression, Target(expression.dtype, ndim=max(1, ndim)), here, here)
     except TilerankError as error:
@@ -40,9 +41,8 @@ def described(expression: Expression, ndim: int, origin: str, report: Report | N
 
 
 def _labels(expression: Expression, axis: int) -> str:
-    while isinstance(expression.base, Product) and expression.base.labelled:
-        expression = halves(expression)[axis]
-    if max(expression.spans[axis][:_LABELS], default=0) > _REACH:
+    named = names(expression, axis)
+    if not named or max(named.spans[0][:_LABELS], default=0) > _REACH:
         return ""
     found = list(islice(labels(expression, axis) or (), _LABELS))
     shown = [name if len(name) <= _LABEL_LENGTH else f"{name[:_LABEL_LENGTH]}…" for name in found]

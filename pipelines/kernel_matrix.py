@@ -19,7 +19,8 @@ from tilerank.buffers import Array, DType, pieces
 from tilerank.errors import ArgumentError, DTypeError, NotFiniteError, RefusedError, ShapeError
 from tilerank.pipelines.engine.casting import cast
 from tilerank.pipelines.engine.expression import paths
-from tilerank.pipelines.matrix import Matrix, open, operand
+from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.opening import open, operand
 from tilerank.storage.core.arrays import unmasked
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.source import ReadProfile, Source, numeric_dtype

@@ -116,8 +116,7 @@ class BlockSample:
         weights = sampling.folded(weights) if plan.symmetric else weights
         kernel = plan.kernel(plan.grids[size], aim, checked)
         stage = plan_sample(plan.window, kernel, list(weights), plan.free(kernel.grid))
-        plan.planner.include(stage)
-        offers = np.frombuffer(b"".join(plan.work.runner.summarise(stage)), OFFER)
+        offers = np.frombuffer(b"".join(plan.job.summarise(stage)), OFFER)
         table = sampling.weighted(offers, weights, kernel.grid.counts)
         return lambda: [table]
 

@@ -16,7 +16,9 @@ from tilerank.pipelines.compression.request import CompressionRequest, opened_po
 from tilerank.pipelines.engine.expression import paths
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.options import Options, RunOptions
-from tilerank.pipelines.matrix import Matrix, open, operand
+from tilerank.pipelines.engine.resuming import commit
+from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.opening import open, operand
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.commit.workspace import Record
 from tilerank.storage.fs.paths import Location
@@ -54,21 +56,21 @@ def compress(
     parsed = Options.parse(**options)
     destination = Destination.of_factors(dest, parsed.storage_options)
     matrix, points = operand(source, parsed), opened_points(points, parsed)
-    work = JobContext(parsed, matrix._expression)
+    job = JobContext(parsed, matrix._expression)
     request = CompressionRequest.parse(matrix, goal, block, blocks, dtype, points, symmetry, seed)
     inputs = paths(request.matrix) + (
         paths(points._expression) if isinstance(points, Matrix) else []
     )
     destination.check_apart_from(inputs, parsed.scratch)
-    plan = cache(lambda: CompressionPlan.plan(request, work, destination.path))
+    plan = cache(lambda: CompressionPlan.plan(request, job, destination.path))
     asked = Record(request.fingerprint, list(matrix.shape), matrix.dtype.name)
-    ran = work.commit(destination, overwrite, asked, lambda: Compression(plan(), goal).produce)
+    ran = commit(job, destination, overwrite, asked, lambda: Compression(plan(), goal).produce)
     factors = open(destination.path)
     assert isinstance(factors, BLLR)
-    stages = plan().planner.plan(
+    stages = job.planner.plan(
         f"the factors of a {format_shape(matrix.shape)} {matrix.dtype} matrix"
     )
     factors.report = compression_report(
-        work.report(destination.path, stages, ran), factors._store, destination.path
+        job.report(destination.path, stages, ran), factors._store, destination.path
     )
     return factors

@@ -14,7 +14,7 @@ from tilerank.pipelines.compression.plan import CompressionPlan
 from tilerank.pipelines.compression.request import CompressionRequest, opened_points
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.options import Options, RunOptions
-from tilerank.pipelines.matrix import operand
+from tilerank.pipelines.opening import operand
 from tilerank.storage.stores.bllr.writing import overhead
 from tilerank.units import format_shape, format_size, format_table
 
@@ -91,10 +91,10 @@ def estimate_compression(
 def estimated(
     request: CompressionRequest, tolerances: Sequence[float], options: Options
 ) -> Estimate:
-    work, goal = JobContext(options, request.matrix), request.goal
-    plan, predictions = CompressionPlan.plan(request, work), []
+    job, goal = JobContext(options, request.matrix), request.goal
+    plan, predictions = CompressionPlan.plan(request, job), []
     goals = dict.fromkeys(filter(None, [goal, *(Goal("tol", value) for value in tolerances)]))
-    with work.temporary(), plan.prepared():
+    with job.temporary(), plan.prepared():
         chosen = BlockSample(plan).best_size(goal) if goal else None
         sample = BlockSample(plan, effort=2)
         near = range(sample.start - 1, sample.start + 2)

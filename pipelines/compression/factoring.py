@@ -8,13 +8,11 @@ from math import prod
 import numpy as np
 
 from tilerank.buffers import Array, DType, Shape, allocate, as_bytes, carve, copy_into
-from tilerank.cluster.device import Device
-from tilerank.cluster.executor import Tick
 from tilerank.errors import NotFiniteError
 from tilerank.pipelines.compression.candidate_table import CandidateTable
 from tilerank.pipelines.compression.goal import Aim
 from tilerank.pipelines.compression.rank_candidates import Stack
-from tilerank.pipelines.engine.stage import Tile
+from tilerank.pipelines.engine.stage import Task, Tile
 from tilerank.storage.commit.parts import Part
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.view import Window, load, read
@@ -65,7 +63,8 @@ class Factor:
     sample: tuple[Shape, ...] = ()
     """If given, a tile's rows count along these blocks, and not along the grid."""
 
-    def __call__(self, window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
+    def __call__(self, task: Task) -> Part:
+        (window,), tile = task.operands, task.tile
         table = CandidateTable((tile.rows.start, tile.cols.start))
         span = None if self.by_block else self.grid.span(tile.rows, tile.cols)
         reader, mirror = _Reader(window, span), _Reader(window.T, span) if self.checked else None
@@ -93,8 +92,8 @@ class Factor:
                     mirror.fill(turned := carve(buffers[-1], raw.shape, raw.dtype), spans)
                     if not np.array_equal(raw, turned):
                         raise AsymmetricError
-                stack.offer(self.aim, device)
-                tick(len(some) / max(1, tile.work))
+                stack.offer(self.aim, task.device)
+                task.tick(len(some) / max(1, tile.work))
         return table.part()
 
     def _groups(self, tile: Tile) -> dict[tuple[Shape, bool], list[Shape]]:

@@ -1,5 +1,6 @@
 """A compression from start to commit: sample, factor, allocate, pack."""
 
+import json
 from dataclasses import dataclass, field
 from functools import partial
 from math import isfinite
@@ -35,29 +36,33 @@ class Compression:
         """Returns the finished store, still inside the workspace."""
         plan, request, goal = self.plan, self.plan.request, self.goal
         with plan.prepared():
-            sample = BlockSample(plan)
-            size = sample.best_size(goal)
+            found = plan.job.remember(("sample", plan.grids), self._sample)
+            size, guess, magnitude, plan.symmetric = json.loads(found)
             grid = plan.grids[size]
-            guess = sample.predict(size, goal).error if goal.kind == "ratio" else 0
             search = ToleranceSearch(
-                partial(self._factor, grid), request.aim, request.matrix.size, sample.magnitude
+                partial(self._factor, grid), request.aim, request.matrix.size, magnitude
             )
             outcome, aim = search.meet(goal, request.budget(grid), guess)
         self._check(outcome, grid)
         return self._pack(outcome, grid, self.passes[aim])
+
+    def _sample(self) -> bytes:
+        """The block size, the error to start from, the matrix's magnitude, and its symmetry."""
+        sample, goal = BlockSample(self.plan), self.goal
+        size = sample.best_size(goal)
+        guess = sample.predict(size, goal).error if goal.kind == "ratio" else 0
+        return json.dumps([size, guess, sample.magnitude, self.plan.symmetric]).encode()
 
     def _factor(self, grid: BlockGrid, aim: Aim) -> Tables:
         plan = self.plan
         while aim not in self.passes:
             kernel = plan.kernel(grid, aim, plan.checked)
             stage = plan_factoring(plan.window, kernel, plan.free(grid))
-            plan.planner.include(stage)
-            plan.work.add([stage])
             try:
-                self.passes[aim] = plan.work.runner.keep(stage)
+                self.passes[aim] = plan.job.keep(stage)
             except AsymmetricError:
                 plan.symmetric = False
-                plan.work.notes.append(
+                plan.job.notes.append(
                     "The matrix is nearly symmetric but not exactly, so both triangles are stored."
                 )
         return lambda: (np.frombuffer(summary, OFFER) for summary in self.passes[aim])
@@ -82,7 +87,7 @@ class Compression:
         plan, request = self.plan, self.plan.request
         taken = outcome.taken
         packed = Packed(taken, parts)
-        folder, factors = pack(packed, plan.free(grid), plan.planner, plan.work)
+        folder, factors = pack(packed, plan.free(grid), plan.job)
         index = np.zeros((grid.blocks, COLUMNS), np.int16)
         index[taken["block"]] = taken["entry"]
         magnitude = round(outcome.magnitude) if isfinite(outcome.magnitude) else 0

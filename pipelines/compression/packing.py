@@ -8,9 +8,7 @@ from tilerank.cluster.budget import Resources
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.engine.copying import plan_copy
 from tilerank.pipelines.engine.job import JobContext
-from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.stage import Stage, Target
-from tilerank.storage.commit.journal import CHUNKS
 from tilerank.storage.commit.parts import Parts
 from tilerank.storage.core.source import ReadProfile, Source
 from tilerank.storage.core.view import View
@@ -67,10 +65,9 @@ def _plan(source: Source, resources: Resources) -> Stage:
 
 
 def pack(
-    source: Packed, resources: Resources, planner: Planner, work: JobContext
+    source: Packed, resources: Resources, job: JobContext
 ) -> tuple[LocalFolder | Url, Manifest]:
     """Store the factors. Returns the folder that will be published, and their manifest."""
-    planner.include(stage := _plan(source, resources))
-    folder = work.add([stage], final=True)[-1] / CHUNKS
-    (folder / FACTORS).create()
-    return folder, work.runner.store(stage, folder / FACTORS)
+    job.planner.add(stage := _plan(source, resources))
+    folder, manifests = job.publish({FACTORS: stage})
+    return folder, manifests[FACTORS]

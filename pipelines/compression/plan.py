@@ -16,10 +16,9 @@ from tilerank.pipelines.compression.packing import check_room_to_pack
 from tilerank.pipelines.compression.request import CompressionRequest
 from tilerank.pipelines.compression.tiling import plan_factoring, plan_sample
 from tilerank.pipelines.engine.costs import NoRoomError
-from tilerank.pipelines.engine.fitting import fit
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.engine.stage import PartStage
+from tilerank.pipelines.engine.stage import Stage
 from tilerank.storage.core.view import Window
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.stores.bllr.grid import BlockGrid
@@ -29,8 +28,7 @@ from tilerank.units import MiB
 @dataclass
 class CompressionPlan:
     request: CompressionRequest
-    work: JobContext
-    planner: Planner
+    job: JobContext
     window: Window
     symmetric: bool
     """As far as is known."""
@@ -38,7 +36,7 @@ class CompressionPlan:
 
     @staticmethod
     def plan(
-        request: CompressionRequest, work: JobContext, destination: Place | None = None
+        request: CompressionRequest, job: JobContext, destination: Place | None = None
     ) -> CompressionPlan:
         """Reads nothing. Refuses a memory limit under which no grid would do.
 
@@ -50,7 +48,7 @@ class CompressionPlan:
             window = planner.readable(matrix)
             if orders is not None:
                 window = reordered(window, orders[0], planner.staged)
-            plan = CompressionPlan(request, work, planner, window, request.may_be_symmetric)
+            plan = CompressionPlan(request, job, window, request.may_be_symmetric)
             stages = plan._fitting(destination is None)
             awkward = not stages or min(s.cost.read for s in stages) > 4 * request.nbytes
             if awkward and window.base.profile.grain != (1, 1):
@@ -63,16 +61,16 @@ class CompressionPlan:
             return plan
 
         advice = " Blocks of another size may need less." * (len(request.grids) == 1)
-        return fit(attempt, matrix, *work.resources(destination, computes=True), advice)
+        return job.plan(attempt, destination, computes=True, advice=advice)
 
     @property
     def checked(self) -> bool:
-        return self.symmetric and not self.request.symmetric_by_construction
+        return self.symmetric and not self.request.matrix.is_symmetric
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
         """Run the stages that make the matrix readable."""
-        self.work.store_all(self.planner.stages)
+        self.job.run(self.window)
         try:
             yield
         except NotFiniteEntryError as error:
@@ -83,13 +81,13 @@ class CompressionPlan:
 
     def free(self, grid: BlockGrid) -> Resources:
         """What tasks may use, while this process holds an offer for each block, and the orders."""
-        self.planner.held = 8 * MiB + 8 * OFFER.itemsize * grid.blocks
-        self.planner.held += 48 * sum(grid.shape) * (self.request.orders is not None)
-        if self.planner.free(on_driver=True).budget < 0:
+        self.job.planner.held = 8 * MiB + 8 * OFFER.itemsize * grid.blocks
+        self.job.planner.held += 48 * sum(grid.shape) * (self.request.orders is not None)
+        if self.job.planner.free(on_driver=True).budget < 0:
             raise NoRoomError
-        return self.planner.free()
+        return self.job.planner.free()
 
-    def _fitting(self, for_tolerances: bool) -> list[PartStage]:
+    def _fitting(self, for_tolerances: bool) -> list[Stage]:
         """For each grid on which every stage would fit, that of factoring."""
         request, stages = self.request, []
         kind = request.goal and request.goal.kind
@@ -105,5 +103,5 @@ class CompressionPlan:
                 stages.append(
                     plan_factoring(self.window, self.kernel(grid, aim, self.checked), resources)
                 )
-        self.planner.held = 0
+        self.job.planner.held = 0
         return stages

@@ -15,13 +15,14 @@ from tilerank.buffers import DType, Shape
 from tilerank.errors import ArgumentError, DTypeError, ShapeError, UnreachableError
 from tilerank.pipelines.compression.goal import Aim, Goal
 from tilerank.pipelines.compression.ordering import cluster_order
-from tilerank.pipelines.engine.expression import Expression, Product, digest
+from tilerank.pipelines.engine.expression import Expression, digest
 from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.kernel_matrix import KernelSource, as_points
-from tilerank.pipelines.matrix import Matrix, operand
+from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.opening import operand
 from tilerank.storage.core.grid import as_slice, grid_shape
 from tilerank.storage.core.source import numeric_dtype
-from tilerank.storage.core.view import View, is_symmetric
+from tilerank.storage.core.view import View
 from tilerank.storage.stores.bllr.grid import BlockGrid
 from tilerank.storage.stores.bllr.records import LARGEST_RANK
 from tilerank.storage.stores.bllr.source import FactorSource
@@ -68,13 +69,6 @@ class CompressionRequest:
     @property
     def nbytes(self) -> int:
         return self.matrix.size * self.matrix.dtype.itemsize
-
-    @property
-    def symmetric_by_construction(self) -> bool:
-        matrix, base = self.matrix, self.matrix.base
-        if isinstance(base, Product):
-            return base.left == base.right.T and matrix.rows == matrix.cols
-        return is_symmetric(matrix.over(base))
 
     @property
     def may_be_symmetric(self) -> bool:

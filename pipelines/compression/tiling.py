@@ -12,7 +12,7 @@ from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.factoring import Factor, stack_height, work_dtype
 from tilerank.pipelines.engine import costs
 from tilerank.pipelines.engine.costs import Numbers
-from tilerank.pipelines.engine.stage import Cost, PartStage, Tile, Tiling
+from tilerank.pipelines.engine.stage import Cost, Stage, Tile, Tiling
 from tilerank.storage.core.view import Window
 from tilerank.storage.stores.bllr.records import parts
 from tilerank.units import MiB, ceil_div, format_shape
@@ -24,7 +24,7 @@ _PART_SECONDS = 10e-3
 _SOLVER_NUMBERS = 2**22
 
 
-def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> PartStage:
+def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Stage:
     """BLAS gets one thread, so that the factors are the same however tasks are scheduled."""
     grid, triangle = kernel.grid, kernel.symmetric
     sides = [sorted({min(2**k, count) for k in range(20)}) for count in grid.counts]
@@ -67,12 +67,12 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Part
     tiling = Tiling(grid.counts, pairs[index], pairs[index], triangle=triangle)
     tile = int(rows[index]), int(cols[index])
     schedule = costs.schedule(resources, at_once, _on_card(window, kernel, prod(pairs[index])))
-    return PartStage("factor", kernel, window, tiling, tile, schedule, cost, tuple(notes), kernel)
+    return Stage.of_parts("factor", kernel, window, tiling, tile, schedule, cost, kernel, notes)
 
 
 def plan_sample(
     window: Window, kernel: Factor, positions: Sequence[tuple[int, int]], resources: Resources
-) -> PartStage:
+) -> Stage:
     """The positions are dealt out, so that each task gets a like share of the costly ones."""
     area, slots = prod(kernel.grid.block), resources.cores * resources.workers
     most = min(ceil_div(len(positions), slots), stack_height(kernel.grid, window.dtype))
@@ -91,7 +91,9 @@ def plan_sample(
             tiles = tuple(Tile(range(*pair), range(1)) for pair in pairwise(ends))
             cost = Cost(int(memory), len(positions) * area * window.dtype.itemsize, 0.0)
             schedule = costs.schedule(resources, at_once, on_card)
-            return PartStage("sample", kernel, window, tiles, kernel.grid.block, schedule, cost)
+            return Stage.of_parts(
+                "sample", kernel, window, tiles, kernel.grid.block, schedule, cost, kernel
+            )
     raise costs.NoRoomError
 
 

@@ -14,11 +14,14 @@ from tilerank.pipelines.compression.estimate import Estimate, estimated
 from tilerank.pipelines.compression.request import CompressionRequest
 from tilerank.pipelines.display import drawing
 from tilerank.pipelines.display.reduction import check_room_to_draw, reduced
-from tilerank.pipelines.engine.expression import Product, labels, paths
+from tilerank.pipelines.engine.expression import paths
 from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.operation import labels
 from tilerank.pipelines.engine.options import Options, RunOptions
-from tilerank.pipelines.matrix import Matrix, operand
+from tilerank.pipelines.engine.resuming import commit
+from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.models.report import LayerReport, ModelReport
+from tilerank.pipelines.opening import operand
 from tilerank.storage.commit.destination import PICTURES, Destination
 from tilerank.storage.commit.workspace import Record
 from tilerank.storage.core.arrays import array_window
@@ -96,7 +99,7 @@ def _drawn(subject: Any, kind: str, options: Options) -> Figure:
         return drawing.layer_sizes(title, facts["bytes_before"], facts["bytes_after"], layers)
     expression = subject._expression
     base = expression.base
-    title = subject._origin if isinstance(base, Product) else PurePath(base.name).name
+    title = PurePath(base.name).name
     if kind == "error":
         request = CompressionRequest.parse(subject)
         return drawing.error_curves(title, estimated(request, _TOLERANCES, options))
@@ -134,11 +137,11 @@ def _destination(dest: Location, overwrite: bool, options: Options) -> Destinati
 
 
 def _save(content: bytes, destination: Destination, overwrite: bool, options: Options) -> None:
-    work = JobContext(
+    job = JobContext(
         replace(options, progress=False), array_window(np.frombuffer(content, np.uint8))
     )
 
     def produce() -> Place:
-        return work.export(work.result_folder(), lambda file: file.write(content))
+        return job.export(lambda file: file.write(content))
 
-    work.commit(destination, overwrite, Record("picture", [len(content)], "uint8"), lambda: produce)
+    commit(job, destination, overwrite, Record("picture", [len(content)], "uint8"), lambda: produce)

@@ -7,20 +7,17 @@ from math import prod
 import numpy as np
 
 from tilerank.buffers import Array, Shape, pieces
-from tilerank.cluster.device import Device
-from tilerank.cluster.executor import Tick
 from tilerank.pipelines.engine.copying import Copy, plan_elementwise
 from tilerank.pipelines.engine.costs import NoRoomError
-from tilerank.pipelines.engine.expression import Expression, Product
-from tilerank.pipelines.engine.fitting import fit
+from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.engine.stage import PartStage, Target, Tile
+from tilerank.pipelines.engine.stage import Stage, Target, Task, Tile
 from tilerank.storage.commit.parts import Part
 from tilerank.storage.core.arrays import array_window
 from tilerank.storage.core.grid import as_slice, grid_shape
-from tilerank.storage.core.view import Window, load
+from tilerank.storage.core.view import load
 from tilerank.storage.stores.bllr.grid import BlockGrid
 from tilerank.units import MiB
 
@@ -73,7 +70,8 @@ class _Reduce:
         (np.maximum if self.is_max else np.add)(planes[0], more[0], out=planes[0])
         planes[1] += more[1]
 
-    def __call__(self, window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
+    def __call__(self, task: Task) -> Part:
+        (window,), tile = task.operands, task.tile
         values, (rows, cols) = (
             load(window[as_slice(tile.rows), as_slice(tile.cols)]),
             self.span(tile),
@@ -84,7 +82,7 @@ class _Reduce:
             place = planes[:, down.start - rows.start :, across.start - cols.start :]
             found = self._reduced(values[i, j], piece)
             self.add(place[:, : found.shape[1], : found.shape[2]], found)
-            tick(piece.work / tile.work)
+            task.tick(piece.work / tile.work)
         return Part(planes.tobytes())
 
     def _reduced(self, values: Array, piece: Tile) -> Array:
@@ -111,9 +109,9 @@ def reduced(expression: Expression, is_max: bool, options: Options) -> Cells:
         found = reduced(expression.T, is_max, options)
         grid = BlockGrid(found.grid.col_edges, found.grid.row_edges)
         return Cells(found.values.T, grid, found.not_finite)
-    kernel, work = _Reduce(cell_grid(expression.shape), is_max), JobContext(options, expression)
+    kernel, job = _Reduce(cell_grid(expression.shape), is_max), JobContext(options, expression)
 
-    def attempt(planner: Planner) -> tuple[Planner, PartStage]:
+    def attempt(planner: Planner) -> Stage:
         window, planner.held = planner.readable(expression), 16 * MiB
         if planner.free(on_driver=True).budget < _DRAWING - planner.held:
             raise NoRoomError
@@ -121,17 +119,14 @@ def reduced(expression: Expression, is_max: bool, options: Options) -> Cells:
         like = plan_elementwise(
             "", Copy(window.dtype), [window], entry, target, planner.free(), more=12 * MiB
         )
-        return planner, PartStage(
-            "reduce", kernel, window, like.tiling, like.tile, like.schedule, like.cost
+        return Stage.of_parts(
+            "reduce", kernel, window, like.tiling, like.tile, like.schedule, like.cost, kernel
         )
 
-    planner, stage = fit(
-        attempt, expression, *work.resources(None, isinstance(expression.base, Product))
-    )
+    stage = job.plan(attempt)
     planes = np.zeros((2, *kernel.grid.counts))
-    with work.temporary():
-        work.store_all(planner.stages)
-        for tile, summary in zip(stage.tiling, work.runner.summarise(stage), strict=True):
+    with job.temporary():
+        for tile, summary in zip(stage.tiling, job.summarise(stage), strict=True):
             place = planes[:, *kernel.span(tile)]
             kernel.add(place, np.frombuffer(summary).reshape(place.shape))
     counts = np.where(planes[1] > 0, planes[1], np.nan)
@@ -148,5 +143,4 @@ def check_room_to_draw(held: int, options: Options) -> None:
             raise NoRoomError
         return planner
 
-    nothing = array_window(np.zeros(1))
-    fit(attempt, nothing, *JobContext(options, nothing).resources(None, computes=False))
+    JobContext(options, array_window(np.zeros(1))).plan(attempt)

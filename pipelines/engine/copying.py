@@ -1,6 +1,7 @@
 """Stages whose tiles need only the same tile of each operand: staging, conversion and sums."""
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -8,35 +9,92 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, Shape, mirrored
 from tilerank.cluster.budget import Resources
+from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device
-from tilerank.cluster.executor import Tick
 from tilerank.pipelines.engine import costs
 from tilerank.pipelines.engine.casting import cast
-from tilerank.pipelines.engine.stage import Cost, Kernel, Operand, Schedule, Stage, Target, Tiling
+from tilerank.pipelines.engine.stage import (
+    Cost,
+    Kernel,
+    Operand,
+    Schedule,
+    Stage,
+    Target,
+    Task,
+    Tiling,
+)
 from tilerank.storage.core.grid import preferred_chunks
-from tilerank.storage.core.view import Window, is_symmetric, load
+from tilerank.storage.core.read_log import LoggedSource
+from tilerank.storage.core.source import Source
+from tilerank.storage.core.view import Window, load
 from tilerank.units import GiB, KiB
+
+
+class Computed(Source):
+    """A source whose arithmetic can run on any device, in a stage that only passes over it."""
+
+    on_card: int
+    """The bytes of a GPU that this takes."""
+    remarks: Collection[str] = ()
+    """What it has met while computing, for the job's report."""
+
+    @abstractmethod
+    def fill(self, rows: range, cols: range, out: Array, workspace: Array, device: Device) -> None:
+        """As `read_into`."""
+
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        self.fill(rows, cols, out, workspace, CPU)
+
+
+class _Placed(Source):
+    """One task's view of a computed source."""
+
+    def __init__(self, source: Computed, device: Device) -> None:
+        self.source, self.device, self.dtype = source, device, source.dtype
+        self.shape, self.profile, self.key = source.shape, source.profile, source
+        self.name = source.name
+
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        self.source.fill(rows, cols, out, workspace, self.device)
+
+    def identity(self) -> None:
+        return None
+
+
+def _placed(source: Source, device: Device) -> Source:
+    if isinstance(source, LoggedSource):
+        return LoggedSource(_placed(source.source, device), source.number, source.log)
+    return _Placed(source, device) if isinstance(source, Computed) else source
 
 
 @dataclass(frozen=True)
 class Copy:
     dtype: DType
 
-    def __call__(
-        self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
-    ) -> Array:
-        window = operands[0]
+    def __call__(self, task: Task) -> Array:
+        window = task.operands[0].over(_placed(task.operands[0].base, task.device))
         # A source that computes its values then rounds them only once, to the wider type.
         wider = window.dtype.kind in "fc" and np.can_cast(window.dtype, self.dtype)
         values = cast(load(window, self.dtype if wider else None), self.dtype)
-        return mirrored(values) if diagonal else values
+        return mirrored(values) if task.diagonal else values
 
 
 def plan_copy(name: str, window: Window, target: Target, resources: Resources) -> Stage:
     widening = target.dtype.itemsize > window.dtype.itemsize
     entry = window.dtype.itemsize + widening * target.dtype.itemsize
-    triangle = is_symmetric(window) and target.can_mirror and not target.in_whole_rows
-    return plan_elementwise(name, Copy(target.dtype), [window], entry, target, resources, triangle)
+    triangle = window.is_symmetric and target.can_mirror and not target.in_whole_rows
+    stage = plan_elementwise(name, Copy(target.dtype), [window], entry, target, resources, triangle)
+    return placed_on_gpu(stage, window.base, resources)
+
+
+def placed_on_gpu(stage: Stage, source: Source, resources: Resources) -> Stage:
+    """If there is one, and the source has arithmetic for it."""
+    if not isinstance(source, Computed):
+        return stage
+    if not costs.fits(resources, 0, stage.schedule.tasks * source.on_card):
+        raise costs.NoRoomError
+    processor = costs.schedule(resources, stage.schedule.tasks, source.on_card).processor
+    return replace(stage, schedule=replace(stage.schedule, processor=processor))
 
 
 def plan_elementwise(
@@ -84,7 +142,7 @@ def plan_elementwise(
     cost, schedule, tiling = min(found, key=lambda option: option[0].seconds)
     if not target.chunks and not triangle:
         tiling = replace(tiling, chunks=_regrown(tiling, target.dtype))
-    return Stage(name, kernel, tuple(map(Operand, windows)), target, tiling, schedule, cost)
+    return Stage(name, kernel, tuple(map(Operand, windows)), target, tiling, schedule, cost, kernel)
 
 
 def _regrown(tiling: Tiling, dtype: DType) -> Shape:

@@ -110,6 +110,7 @@ class Candidates:
             held = self.cols * 32 + 4 * MiB
         elif resources.remote:  # One tile being sent, and one that waits for it.
             held = 2 * self.rows * self.cols * target.dtype.itemsize
+        held = held + (target.epilogue.memory if target.epilogue else 0)
         return held + 2 * MiB + request_memory(resources)
 
 
@@ -167,7 +168,13 @@ def read_cost(
     requests = _cells(spans[0], request[0], *rows) * _cells(spans[1], request[1], *cols)
     copied = np.minimum(*(rows if window.transposed else cols)) != profile.grain[1]
     seconds = size * (profile.byte_seconds + copied * profile.copy_seconds)
-    return size, seconds + requests * profile.request_seconds
+    return size * profile.amplification, seconds + requests * profile.request_seconds
+
+
+def read_once(window: Window) -> tuple[float, float]:
+    """The least bytes and seconds in which a window can be read."""
+    profile, size = window.base.profile, window.size * window.dtype.itemsize
+    return size * profile.amplification, size * profile.byte_seconds
 
 
 def _cells(span: range, cell: int, outer: Numbers, inner: Numbers) -> Numbers:

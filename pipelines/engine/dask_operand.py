@@ -118,5 +118,6 @@ def plan_dask_copy(name: str, window: Window, target: Target, resources: Resourc
         Tiling(shape, (tile[0], tile[1]), chunks),
         Schedule(resources.cores),
         Cost(memory, 0, 0.0),
-        ("runs the dask array's own graph, which is outside the memory limit",),
+        None,
+        ["runs the dask array's own graph, which is outside the memory limit"],
     )

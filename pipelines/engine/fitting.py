@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,48 +13,17 @@ from tilerank.errors import MemoryLimitError
 from tilerank.pipelines.engine import costs
 from tilerank.pipelines.engine.expression import Expression, sources
 from tilerank.pipelines.engine.label_check import comparing_memory
-from tilerank.pipelines.engine.plan import Plan
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.engine.stage import Target
-from tilerank.units import MiB, format_shape, format_size
+from tilerank.units import MiB, format_size
 
 Planned = TypeVar("Planned")
 
 _BOUNDLESS = 2**70
 
 
-def make_plan(
-    expression: Expression,
-    target: Target,
-    resources: Resources,
-    driver: Resources | None,
-    labelling: int = 0,
-) -> Plan:
-    """`driver` describes the calling process. It is None for a graph that the caller will run,
-    where an intermediate would be held in memory and so is made only if there is no other way.
-
-    `labelling` is what the result's labels hold: beside its tiles in text, and otherwise after.
-    """
-
-    def attempt(planner: Planner) -> Plan:
-        planner.held = labelling * target.is_file
-        planner.finish(expression, target)
-        if labelling and not target.is_file:  # Their reader reuses what the copies have left.
-            left = max((s.cost.retained for s in planner.stages if not s.cost.flops), default=0)
-            planner.reserve(max(0, labelling - left))
-        shape = format_shape(expression.shape[: target.ndim])
-        return planner.plan(f"a {shape} {target.dtype} result")
-
-    advice = (
-        f" Reading the labels takes {format_size(labelling)}; convert with labels=False "
-        "(--no-labels) leaves them out."
-    )
-    return fit(attempt, expression, resources, driver, advice * (labelling > 96 * MiB))
-
-
-def fit(
+def plan_within_limit(
     attempt: Callable[[Planner], Planned],
-    expression: Expression,
+    expressions: Sequence[Expression],
     resources: Resources,
     driver: Resources | None,
     advice: str = "",
@@ -73,7 +42,7 @@ def fit(
         except costs.NoRoomError:
             return None
 
-    comparing = comparing_memory(expression)
+    comparing = comparing_memory(*expressions)
     on_card = resources.gpu.limit if resources.gpu else 0
     if planned := under(resources.limit, on_card):
         return planned
@@ -85,7 +54,7 @@ def fit(
             f"the card has that much free.{advice}"
         )
     least = _least_mebibytes(lambda limit: under(limit, _BOUNDLESS), resources.limit)
-    raise MemoryLimitError(_refusal(expression, resources, least) + advice)
+    raise MemoryLimitError(_refusal(expressions, resources, least) + advice)
 
 
 def _least_mebibytes(admits: Callable[[int], object], refused: int) -> int:
@@ -100,8 +69,8 @@ def _least_mebibytes(admits: Callable[[int], object], refused: int) -> int:
     return high
 
 
-def _refusal(expression: Expression, resources: Resources, mebibytes: int) -> str:
-    profile = max((source.profile for source in sources(expression)), key=lambda p: p.memory)
+def _refusal(expressions: Sequence[Expression], resources: Resources, mebibytes: int) -> str:
+    profile = max((source.profile for source in sources(*expressions)), key=lambda p: p.memory)
     cause = ""
     if profile.unit and profile.memory > mebibytes * MiB // 4:
         cause = (

@@ -1,4 +1,4 @@
-"""Where a job's stages write: a workspace that is resumed and committed, or a temporary folder."""
+"""The one driver. A feature plans through it, runs its stages, and publishes what they made."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -16,60 +16,61 @@ from typing import BinaryIO
 from tilerank.cluster.budget import Limits, Resources
 from tilerank.cluster.local import LocalExecutor
 from tilerank.cluster.progress import Progress
-from tilerank.errors import DoesNotFitError, InputChangedError, RefusedError, StorageError
-from tilerank.pipelines.engine.expression import (
-    Expression,
-    describe,
-    digest,
-    fingerprint,
-    paths,
-    sources,
-)
+from tilerank.errors import InputChangedError
+from tilerank.pipelines.engine.expression import Expression, digest, paths, sources
+from tilerank.pipelines.engine.fitting import Planned, plan_within_limit
 from tilerank.pipelines.engine.label_check import comparing_memory, disagreements
+from tilerank.pipelines.engine.operation import operations
 from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.engine.outputs import Chunks, PartFiles
 from tilerank.pipelines.engine.plan import Plan, bytes_written
+from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.report import Report
-from tilerank.pipelines.engine.runner import Runner
-from tilerank.pipelines.engine.stage import PartStage, Stage
-from tilerank.pipelines.engine.supervision import supervised
-from tilerank.storage.commit.destination import Destination
-from tilerank.storage.commit.workspace import Record, Workspace, check_space, prepare_journal
-from tilerank.storage.core.read_log import READS, logged_reads, source_number
+from tilerank.pipelines.engine.runner import Receiver, Runner
+from tilerank.pipelines.engine.scratch import Scratch, empty_out
+from tilerank.pipelines.engine.stage import Stage
+from tilerank.storage.commit.journal import CHUNKS, recorded_chunks
+from tilerank.storage.commit.parts import Part, Parts
+from tilerank.storage.commit.workspace import Workspace, check_space, prepare_journal
+from tilerank.storage.core.node import Node, nodes
 from tilerank.storage.core.source import Source
 from tilerank.storage.core.view import Window
-from tilerank.storage.formats.opening import checksummed
-from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.folder import LocalFolder
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.fs.remote.url import Url
 from tilerank.storage.fs.temporary import temporary_folder
+from tilerank.storage.stores.manifest import Manifest
 from tilerank.units import format_size
 
-_log = logging.getLogger("tilerank")
-_REPLANNED = "Starting again where the plan or scratch folder differs from the last run's."
+REPLANNED = "Starting again where the plan or scratch folder differs from the last run's."
+REMARKS = "remarks"
 
 
-@dataclass
 class JobContext:
-    """A job adds its stages all at once, or as the results of earlier ones decide them."""
+    """A job plans its stages all at once, or as the results of earlier ones decide them.
 
-    options: Options
-    expression: Expression
-    names: dict[Source, str | None] = field(default_factory=dict)
-    """Of the inputs, their identities; of the outputs, their folders."""
-    counts: dict[str, int] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    started: float = field(default_factory=time.perf_counter)
+    Stages run within `temporary`, or within `resuming.commit`.
+    """
 
-    def __post_init__(self) -> None:
-        self.runner = Runner(Progress(self.options.progress))
+    planner: Planner
+    """With the stages so far, once `plan` has been called."""
+    scratch: Scratch
+    workspace: Workspace | None = None
+
+    def __init__(self, options: Options, *inputs: Expression) -> None:
+        self.options, self.inputs, self.started = options, inputs, time.perf_counter()
+        self.runner = Runner(Progress(options.progress), self.remark)
+        self.notes: list[str] = []
+        self._folders: dict[Node, LocalFolder | Url] = {}
+        self._taken = 0
 
     def resources(self, destination: Place | None, computes: bool) -> tuple[Resources, Resources]:
         """Of each worker, and of this process. A copy starts no GPU unless one was asked for."""
         limits, places = self.options.limits, [destination, self.options.scratch]
+        computes = computes or any(each.is_heavy for each in operations(*self.inputs))
         if limits.device == "auto" and not computes:
             limits = replace(limits, device="cpu")
-        networked = any(isinstance(place, Url) for place in (*places, *paths(self.expression)))
+        networked = any(isinstance(place, Url) for place in (*places, *paths(*self.inputs)))
         workers = self.runner.executor.resources(
             replace(limits, networked=networked), self.runner.waiting
         )
@@ -79,130 +80,86 @@ class JobContext:
         self._here = LocalExecutor().resources(here) if workers.remote else workers
         return workers, self._here
 
-    def check_labels(self) -> None:
-        """Warn of operands whose labels disagree, if the memory limit allows to read those."""
-        if (memory := comparing_memory(self.expression)) and memory > self._here.budget:
-            self._warn(f"The operands' labels were not compared: that takes {format_size(memory)}.")
-        elif memory:
-            for warning in disagreements(self.expression):
-                self._warn(warning)
+    def plan(
+        self,
+        attempt: Callable[[Planner], Planned],
+        destination: Place | None = None,
+        computes: bool = False,
+        advice: str = "",
+    ) -> Planned:
+        """Reads nothing. If `attempt` finds no room, the job is refused with the limit it needs."""
+
+        def tried(planner: Planner) -> Planned:
+            self.planner = planner
+            return attempt(planner)
+
+        return plan_within_limit(tried, self.inputs, *self.resources(destination, computes), advice)
 
     @contextmanager
     def temporary(self) -> Iterator[None]:
         """Within this context, stages write to a folder that is removed afterwards."""
         # Hashing an array could take longer than the job, and there is nothing to resume.
-        identities = {s: s.identity() for s in sources(self.expression) if not s.in_memory}
-        self.names = dict.fromkeys(sources(self.expression))
+        identities = {s: s.identity() for s in sources(*self.inputs) if not s.in_memory}
         self.check_labels()
         with ExitStack() as stack:
             root = cache(lambda: stack.enter_context(temporary_folder(self.options.scratch)))
-
-            def place(names: Sequence[str], result: str | None) -> list[LocalFolder | Url]:
-                folders = [_fleeting(root() / name) for name in names]
-                for folder in folders:
-                    prepare_journal(folder)
-                return folders
-
-            self._place = place
+            self.scratch = Scratch(lambda name, _: _fleeting(root() / name))
             yield
-        _check_unchanged(identities)
+        check_unchanged(identities)
 
-    def commit(
-        self,
-        destination: Destination,
-        overwrite: bool,
-        asked: Record,
-        prepare: Callable[[], Callable[[], Place]],
-    ) -> bool:
-        """Put a result at the destination, whole or not at all.
+    def run(self, *wanted: Window, into: Mapping[Stage, Receiver] | None = None) -> None:
+        """Run what the planner has added since last time, for the `wanted` windows.
 
-        `prepare` plans the job, which may wait for workers, and returns what makes the result. The
-        fingerprint of `asked` covers the options that affect the result. Returns False if an
-        earlier run of the same job had only its tidying up left to do.
+        Those stay readable until they are released. A stage that stores nothing hands its blocks
+        to its receiver `into`, in any order and from any thread.
         """
-        workspace = Workspace(destination.path, self.options.storage_options)
-        with storage_errors(f"write {destination.path}"), workspace.locked():
-            if not workspace.is_published():
-                if workspace.record and workspace.record.ready:
-                    destination.clear_half_published()
-                destination.check_replaceable(overwrite)
-            with supervised(workspace, self.runner):
-                ran = self._commit(workspace, destination, overwrite, asked, prepare())
-            workspace.discard()  # Until now, `status` tells from the record that the job is done.
-        return ran
+        self._run(nodes(wanted), into or {})
 
-    def _commit(
-        self,
-        workspace: Workspace,
-        destination: Destination,
-        overwrite: bool,
-        asked: Record,
-        produce: Callable[[], Place],
-    ) -> bool:
-        identities = {source: source.identity() for source in sources(self.expression)}
-        self.names, value = dict(identities), fingerprint(self.expression, identities)
-        rounding = ["tf32"] * self.options.limits.tf32 + ["strassen"] * self.options.strassen
-        scratch = str(self.options.scratch) if self.options.scratch else None
-        record = replace(
-            asked, fingerprint=value and digest(value, asked, *rounding, READS), scratch=scratch
-        )
-        if workspace.is_published():
-            if workspace.holds(record):
-                return False
-            workspace.discard()
-            destination.check_replaceable(overwrite)
-        self.check_labels()
-        for note in filter(None, (source.absent() for source in identities)):
-            self.notes.append(note)
-            Progress(bool(self.options.progress)).say(note)
-        self.runner.logged = {
-            source: source_number(identity)
-            for source, identity in identities.items()
-            if identity and value and _may_change_unseen(source)
-        }
-        self._begin(workspace, record)
-        try:
-            result = produce()
-            _check_unchanged(identities)
-        except BaseException as error:
-            with suppress(StorageError):  # Which would hide the first failure.
-                if _hopeless(error) or record.fingerprint is None or not workspace.progress()[0]:
-                    workspace.discard()
-            raise
-        self.runner.doing, self.runner.watcher = "publishing", None
-        self.runner.check()
-        destination.check_replaceable(overwrite)
-        workspace.commit(result, self.runner.check)
-        return True
+    def release(self, *windows: Window) -> None:
+        """Delete the intermediates behind these windows."""
+        self._delete(nodes(windows))
 
-    def add(
-        self, stages: Sequence[Stage | PartStage], final: bool = False
-    ) -> list[LocalFolder | Url]:
-        """Give each output a folder. If `final`, the last is the one to be published."""
-        outputs: list[tuple[Source | PartStage, str, int]] = []
-        for stage in stages:
-            outputs += self._name(stage)
-        if not outputs:
-            return []
-        keys, names, sizes = zip(*outputs, strict=True)
-        folders = self._place(names, names[-1] if final else None)
-        check_space({folder.path: size for folder, size in zip(folders, sizes, strict=True)})
-        self.runner.folders.update(zip(keys, folders, strict=True))
-        return folders
+    def keep(self, stage: Stage) -> Parts:
+        """Add a stage that makes parts, and run it."""
+        self.planner.add(stage)
+        output = self._run(stage.outputs, {})[stage]
+        assert isinstance(output, PartFiles)
+        return output.parts()
 
-    def store_all(self, stages: Sequence[Stage | PartStage]) -> None:
-        """Add and run those of the stages that make matrices."""
-        self.add(matrices := [stage for stage in stages if isinstance(stage, Stage)])
-        for stage in matrices:
-            self.runner.store(stage)
+    def summarise(self, stage: Stage) -> list[bytes]:
+        """Add and run a stage for the summaries of its parts, tile by tile. Nothing is kept."""
+        self.run(*(operand.window for operand in stage.operands))
+        self.planner.add(stage)
+        self._taken += 1
+        return self.runner.summarise(stage)
 
-    def result_folder(self) -> LocalFolder | Url:
-        """For a result that no stage makes."""
-        self.counts[name := digest("result", len(self.counts))] = 0
-        return self._place([name], name)[0]
+    def remember(self, question: object, answer: Callable[[], bytes]) -> bytes:
+        """Durable state of the driver: a resumed job recalls the answer without calling for it."""
+        kept = PartFiles(folder := self.scratch.claim(question))
+        if folder in self.scratch.earlier:
+            kept.record(0, kept.journals[0].intact(recorded_chunks(folder)))
+        if not kept.checksums:
+            state = Part(answer())
+            prepare_journal(folder)
+            kept.record(0, kept.journals[0].write((0, 0), state))
+        return next(iter(kept.parts()))
 
-    def export(self, folder: LocalFolder | Url, write: Callable[[BinaryIO], object]) -> Place:
-        """Make a result that is one file, in the result's folder."""
+    def publish(
+        self, members: Mapping[str, Stage]
+    ) -> tuple[LocalFolder | Url, dict[str, Manifest]]:
+        """Run the plan's last stages into the folder that is to be published, and return that.
+
+        Each becomes the array of its name there. An empty name stands for the folder itself.
+        """
+        outputs = {name: stage.outputs[0] for name, stage in members.items()}
+        self._run([*outputs.values()], {}, {stage: name for name, stage in members.items()})
+        folder = self._folders[self.planner.stages[-1].outputs[0]] / CHUNKS
+        return folder, {name: self.runner.finished[o].manifest for name, o in outputs.items()}
+
+    def export(self, write: Callable[[BinaryIO], object], size: int = 0) -> Place:
+        """Make a result that is one file, of at most `size` bytes as far as is known."""
+        prepare_journal(folder := self.scratch.claim("export", is_result=True))
+        check_space({folder.path: size})
         with ExitStack() as stack:
             local = folder.path
             if isinstance(folder, Url):  # Files are written by offset, which it does not offer.
@@ -217,99 +174,117 @@ class JobContext:
                 (folder / "export").upload(local / "export")
         return folder.path / "export"
 
+    def _run(
+        self,
+        wanted: Sequence[Node],
+        into: Mapping[Stage, Receiver],
+        members: Mapping[Stage, str] | None = None,
+    ) -> dict[Stage, Chunks | PartFiles]:
+        stages, self._taken = self.planner.stages[self._taken :], len(self.planner.stages)
+        self.planner.forget()
+        outputs = self._placed([stage for stage in stages if stage not in into], members or {})
+        if self.workspace and (members or into):
+            self.workspace.expect(sum(map(_chunks, self.planner.stages)))
+            if self.scratch.sweep():
+                self.warn(REPLANNED)
+
+        # From the last stage back, so that what only fed finished stages is not made again.
+        needed, steps = set(wanted), list[tuple[Stage, list[Node]]]()
+        made = {output for stage in stages for output in stage.outputs}
+        for stage in reversed(stages):
+            is_needed, inputs = stage in into or not needed.isdisjoint(stage.outputs), stage.sources
+            folders = [self._folders[output] for output in stage.outputs if stage in outputs]
+            if not is_needed:
+                self.runner.tasks_resumed += len(stage.tiling) * bool(self.scratch.earlier)
+                self._delete(stage.outputs)
+                continue
+            if self.scratch.earlier.intersection(folders):
+                self.runner.recover(stage, outputs[stage])
+                inputs = [] if all(map(outputs[stage].has, stage.tiling)) else inputs
+            steps.append((stage, [s for s in inputs if s in made and s not in needed]))
+            needed.update(inputs)
+        self._check_space(steps[::-1])
+        for stage, last_used in reversed(steps):
+            if stage in into:
+                self.runner.assemble(stage, into[stage])
+            else:
+                for output in stage.outputs:
+                    prepare_journal(self._folders[output])
+                self.runner.store(stage, outputs[stage])
+            self._delete(last_used)
+        return outputs
+
+    def _placed(
+        self, stages: Sequence[Stage], members: Mapping[Stage, str]
+    ) -> dict[Stage, Chunks | PartFiles]:
+        folders = {s: self.scratch.folders(s, s in members and s is stages[-1]) for s in stages}
+        outputs: dict[Stage, Chunks | PartFiles] = {}
+        for stage, own in folders.items():
+            self._folders.update(zip(stage.outputs, own, strict=True))
+            member = None
+            if name := members.get(stage):
+                (member := folders[stages[-1]][0] / CHUNKS / name).create()
+            elif stage in members and isinstance(own[0], LocalFolder):
+                # A copy is made in order to be read next. A product's cores have better to do.
+                own = [replace(own[0], cached=not any(each.cost.flops for each in stages))]
+            is_parts = stage.target.kind == "parts"
+            outputs[stage] = PartFiles(own[0]) if is_parts else Chunks(stage, own, member)
+        return outputs
+
+    def _check_space(self, steps: Sequence[tuple[Stage, list[Node]]]) -> None:
+        """For the step at which the outputs take the most."""
+        live: dict[Node, int] = {}
+        fullest = live
+        for stage, last_used in steps:
+            size = bytes_written(stage) // len(stage.outputs)
+            live.update((output, size) for output in stage.outputs if output in self._folders)
+            fullest = max(fullest, live, key=lambda sizes: sum(sizes.values()))
+            live = {output: size for output, size in live.items() if output not in last_used}
+        check_space({self._folders[output].path: size for output, size in fullest.items()})
+
+    def _delete(self, outputs: Sequence[Node]) -> None:
+        for output in (each for each in outputs if isinstance(each, Source)):
+            self.runner.finished.pop(output, None)
+        empty_out(self._folders.pop(output) for output in outputs if output in self._folders)
+
     def report(self, path: Place, plan: Plan, ran: bool) -> Report:
         runner, seconds = self.runner, time.perf_counter() - self.started
         tasks = runner.tasks_run, runner.tasks_resumed if ran else plan.tasks
-        detected = (source.note for source in sources(self.expression))
+        detected = (source.note for source in sources(*self.inputs))
         notes = tuple(filter(None, [plan._resources.note, *detected, *self.notes]))
-        return Report(
-            path if isinstance(path, Path) else str(path),
-            plan,
-            plan.device,
-            seconds,
-            round(runner.flops),
-            *tasks,
-            notes,
-        )
+        where = path if isinstance(path, Path) else str(path)
+        return Report(where, plan, plan.device, seconds, round(runner.flops), *tasks, notes)
 
-    def _name(self, stage: Stage | PartStage) -> list[tuple[Source | PartStage, str, int]]:
-        """Name each output after all that decides its content, so that no two plans' work mixes.
+    def check_labels(self) -> None:
+        """Warn of operands whose labels disagree, if the memory limit allows to read those."""
+        if (memory := comparing_memory(*self.inputs)) and memory > self._here.budget:
+            self.warn(f"The operands' labels were not compared: that takes {format_size(memory)}.")
+        elif memory:
+            for warning in disagreements(*self.inputs):
+                self.warn(warning)
 
-        For a matrix, tile and panel sizes are not among that: it can resume under another limit.
-        """
-        if isinstance(stage, PartStage):
-            name = digest(self._describe(stage.window), stage.tiling, stage.signature)
-            self.counts[name] = len(stage.tiling)
-            return [(stage, name, 0)]
-        operands = [self._describe(operand.window) for operand in stage.operands]
-        layout = replace(stage.layout, chunks=(1, 1)) if stage.target.is_file else stage.layout
-        made = len(self.counts), operands, layout
-        found: list[tuple[Source | PartStage, str, int]] = []
-        for output, inner in zip(stage.outputs, stage.tiling.inner, strict=True):
-            name = self.names[output] = digest(made, inner, stage.tiling.triangle)
-            self.counts[name] = prod(stage.layout.grid)
-            found.append((output, name, bytes_written(stage) // len(stage.tiling.inner)))
-        return found
+    def remark(self, note: str) -> None:
+        """Warn once of what a task has met, and keep it for a rerun, which will skip that task."""
+        if note not in self.notes:
+            self.warn(note)
+            if self.workspace:
+                self.workspace.folder(REMARKS, True).put([(digest(note), [note.encode()])])
 
-    def _describe(self, window: Window) -> tuple[object, ...]:
-        base = window.base
-        return describe(window, {base: self.names[base] if base in self.names else base.identity()})
-
-    def _begin(self, workspace: Workspace, record: Record) -> None:
-        """Start or resume, and say why if earlier work is lost or this run's would be."""
-        old = workspace.record
-        if record.fingerprint is None:
-            note = (
-                "Starting afresh: a dask array, an in-memory Zarr array, a kernel function or a "
-                "store that cannot be listed has no identity, so this job cannot resume. Save that "
-                "operand first if it should."
-            )
-            self.notes.append(note)
-            (_log.warning if old else Progress(bool(self.options.progress)).say)(note)
-        elif old and not (workspace.holds(record) and self._reads_hold(workspace)):
-            self._warn(
-                "Starting again: the inputs or options changed since the unfinished run, or "
-                "another release began it."
-            )
-            workspace.discard()
-        elif old and old.scratch != record.scratch:
-            self._warn(_REPLANNED)
-        workspace.begin(record)
-
-        def place(names: Sequence[str], result: str | None) -> list[LocalFolder | Url]:
-            if workspace.declare(self.counts, result):
-                self._warn(_REPLANNED)
-            return [workspace.folder(name) for name in names]
-
-        self._place = place
-
-    def _reads_hold(self, workspace: Workspace) -> bool:
-        assert workspace.record is not None
-        reads = logged_reads(map(workspace.folder, workspace.record.chunks))
-        return reads is not None and self.runner.reads_hold(reads)
-
-    def _warn(self, note: str) -> None:
+    def warn(self, note: str) -> None:
         self.notes.append(note)
-        _log.warning(note)
+        logging.getLogger("tilerank").warning(note)
+
+
+def _chunks(stage: Stage) -> int:
+    is_parts = stage.target.kind == "parts"
+    return len(stage.tiling) if is_parts else len(stage.outputs) * prod(stage.layout.grid)
 
 
 def _fleeting(place: Place) -> LocalFolder | Url:
     return place if isinstance(place, Url) else LocalFolder(place, durable=False)
 
 
-def _may_change_unseen(source: Source) -> bool:
-    """Whether its identity rests on the times of local files."""
-    is_local = any(isinstance(path, Path) for path in source.paths)
-    return is_local and not (source.in_memory or source.is_hashed or checksummed(source))
-
-
-def _hopeless(error: BaseException) -> bool:
-    """Mending these changes the inputs or the options, so no tile would be reused."""
-    refused_values = isinstance(error, RefusedError) and isinstance(error, ValueError)
-    return refused_values or isinstance(error, DoesNotFitError | InputChangedError)
-
-
-def _check_unchanged(identities: Mapping[Source, str | None]) -> None:
+def check_unchanged(identities: Mapping[Source, str | None]) -> None:
     for source, identity in identities.items():
         if source.identity() != identity:
             raise InputChangedError(

@@ -1,26 +1,25 @@
 """Operands are matched by position. Where their labels disagree with that, the user is told."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tilerank.pipelines.engine.expression import Expression, Product, bases, halves
-from tilerank.storage.core.source import Source
-from tilerank.storage.core.view import Window
+from tilerank.pipelines.engine.expression import Expression
+from tilerank.pipelines.engine.operation import operations
 from tilerank.storage.stores.labels import label_memory, labels_of
 
 _NUMBERED = re.compile(r"[VX]?(\d{1,18})")
 """What pandas and R call the rows and columns that have no names."""
 
 
-def comparing_memory(expression: Expression) -> int:
-    pairs = _matched(expression)
-    return max((label_memory(left, 1) + label_memory(right, 0) for left, right in pairs), default=0)
+def comparing_memory(*expressions: Expression) -> int:
+    pairs = _matched(expressions)
+    return max((label_memory(left, 0) + label_memory(right, 0) for left, right in pairs), default=0)
 
 
-def disagreements(expression: Expression) -> Iterator[str]:
-    """A warning for each product whose operands name its inner dimension differently."""
-    for left, right in _matched(expression):
-        pairs = zip(labels_of(left, 1) or (), labels_of(right, 0) or (), strict=False)
+def disagreements(*expressions: Expression) -> Iterator[str]:
+    """A warning for each pair of operands that name the same positions differently."""
+    for left, right in _matched(expressions):
+        pairs = zip(labels_of(left, 0) or (), labels_of(right, 0) or (), strict=False)
         if found := _first_difference(pairs):
             position, ours, theirs = found
             yield (
@@ -30,24 +29,9 @@ def disagreements(expression: Expression) -> Iterator[str]:
             )
 
 
-def _matched(expression: Expression) -> list[tuple[Window, Window]]:
-    """The windows whose columns and rows meet in a product, where both have labels."""
-    products = (base for base in bases(expression) if isinstance(base, Product))
-    pairs = {(_outer(product.left, 1), _outer(product.right, 0)): None for product in products}
-    return [
-        (left, right)
-        for left, right in pairs
-        if left[:0, :] != right.T[:0, :]
-        and labels_of(left, 1) is not None
-        and labels_of(right, 0) is not None
-    ]
-
-
-def _outer(expression: Expression, axis: int) -> Window:
-    """The factor that gives a product its rows, or its columns."""
-    while not isinstance(base := expression.base, Source):
-        expression = halves(expression)[axis]
-    return expression.over(base)
+def _matched(expressions: Sequence[Expression]) -> list[tuple[Expression, Expression]]:
+    pairs = {pair: None for operation in operations(*expressions) for pair in operation.matched()}
+    return [(left, right) for left, right in pairs if left and right and left != right]
 
 
 def _first_difference(pairs: Iterator[tuple[str, str]]) -> tuple[int, str, str] | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilerank.cards.pages import plan_card
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines.engine.stage import PartStage, Stage
+from tilerank.pipelines.engine.stage import Stage
 from tilerank.storage.formats.text.write import longest_value
 from tilerank.units import count, format_flops, format_shape, format_size
 
@@ -15,7 +15,7 @@ from tilerank.units import count, format_flops, format_shape, format_size
 class Plan:
     """What a job will do. Print it for the stages and the reasons behind them."""
 
-    _stages: tuple[Stage | PartStage, ...]
+    _stages: tuple[Stage, ...]
     _resources: Resources
     peak_memory: int
     """The most bytes that count towards the limit at any time, on any one worker."""
@@ -59,12 +59,13 @@ class Plan:
         stages = [
             {
                 "name": stage.name,
-                **_made(stage),
+                "shape": stage.shape,
+                "dtype": stage.target.dtype.name,
                 "tile": stage.tile,
                 "tasks": len(stage.tiling),
                 "tasks_at_once": stage.schedule.tasks,
                 "blas_threads": stage.schedule.threads,
-                "notes": stage.notes,
+                "notes": tuple(stage.notes),
             }
             for stage in self._stages
         ]
@@ -107,20 +108,13 @@ class Plan:
         return "\n".join(filter(None, [*lines, resources.note]))
 
 
-def bytes_written(stage: Stage | PartStage) -> int:
-    if isinstance(stage, PartStage):
-        return 0
-    entries, dtype = prod(stage.tiling.shape), stage.target.dtype
-    return {
-        "zarr": stage.layout.stored_bytes * len(stage.tiling.inner),
-        "npy": entries * dtype.itemsize,
-        "text": entries * longest_value(dtype),
-        "picture": entries,
-        "memory": 0,
-    }[stage.target.kind]
-
-
-def _made(stage: Stage | PartStage) -> dict[str, Any]:
-    if isinstance(stage, PartStage):
-        return {"shape": stage.window.shape, "dtype": stage.window.dtype.name}
-    return {"shape": stage.tiling.shape, "dtype": stage.target.dtype.name}
+def bytes_written(stage: Stage) -> int:
+    kind, dtype = stage.target.kind, stage.target.dtype
+    if kind == "zarr":
+        return stage.layout.stored_bytes * len(stage.tiling.inner)
+    entry = (
+        longest_value(dtype)
+        if kind == "text"
+        else {"npy": dtype.itemsize, "picture": 1}.get(kind, 0)
+    )
+    return prod(stage.shape) * entry

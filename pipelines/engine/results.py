@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -12,38 +12,89 @@ import numpy as np
 
 from tilerank.buffers import Array, copy_into
 from tilerank.caching import cached_property
+from tilerank.cluster.budget import Resources
 from tilerank.errors import MemoryLimitError
-from tilerank.pipelines.engine.expression import (
-    Expression,
-    Product,
-    digest,
-    labels,
-    labels_memory,
-    paths,
-)
-from tilerank.pipelines.engine.fitting import make_plan
+from tilerank.pipelines.engine.expression import Expression, digest, paths
+from tilerank.pipelines.engine.fitting import plan_within_limit
 from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.operation import labels, labels_memory
 from tilerank.pipelines.engine.options import Options
-from tilerank.pipelines.engine.plan import Plan
+from tilerank.pipelines.engine.plan import Plan, bytes_written
+from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.report import Report
+from tilerank.pipelines.engine.resuming import commit
 from tilerank.pipelines.engine.runner import Receiver
 from tilerank.pipelines.engine.stage import Stage, Target
 from tilerank.storage.commit.destination import Destination
-from tilerank.storage.commit.journal import CHUNKS
 from tilerank.storage.commit.workspace import Record
 from tilerank.storage.formats.files.npy import NpyWriter
 from tilerank.storage.formats.images.png import PngWriter
 from tilerank.storage.formats.text.write import TextWriter, check_writable
 from tilerank.storage.fs.failures import storage_errors
-from tilerank.storage.fs.folder import LocalFolder
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.stores.codecs import check_chunk_size
 from tilerank.storage.stores.labels import write_labels
-from tilerank.units import format_size
+from tilerank.units import MiB, format_shape, format_size
+
+
+def make_plan(
+    expression: Expression, target: Target, resources: Resources, driver: Resources | None
+) -> Plan:
+    """For workers that need not exist."""
+    attempt = partial(_planned, expression, target, 0)
+    return plan_within_limit(attempt, [expression], resources, driver)
+
+
+def _planned(expression: Expression, target: Target, labelling: int, planner: Planner) -> Plan:
+    """`labelling` is what the labels hold: beside the tiles in text, and otherwise after them."""
+    planner.held = labelling * target.is_file
+    planner.finish(expression, target)
+    if labelling and not target.is_file:  # Their reader reuses what the copies have left.
+        planner.reserve(max(0, labelling - planner.retained[0]))
+    return planner.plan(f"a {format_shape(expression.shape[: target.ndim])} {target.dtype} result")
+
+
+def stream(results: Sequence[tuple[Expression, Receiver]], options: Options) -> None:
+    """Hand over each result block by block, in any order and from any thread."""
+    job = JobContext(options, *(expression for expression, _ in results))
+
+    def attempt(planner: Planner) -> dict[Stage, Receiver]:
+        planner.survey(*job.inputs)
+        receivers = {}
+        for expression, receiver in results:
+            planner.finish(expression, Target(expression.dtype, "memory"))
+            receivers[planner.stages[-1]] = receiver
+        return receivers
+
+    receivers = job.plan(attempt)
+    with job.temporary():
+        job.run(into=receivers)
+
+
+def computed(expressions: Sequence[Expression], options: Options) -> list[Array]:
+    """The values of several expressions, from one job."""
+    arrays = [_allocated(expression) for expression in expressions]
+    stream([(e, partial(_place, a)) for e, a in zip(expressions, arrays, strict=True)], options)
+    return arrays
+
+
+def _allocated(expression: Expression) -> Array:
+    try:
+        return np.empty(expression.shape, expression.dtype)
+    except (MemoryError, ValueError):
+        size = format_size(expression.size * expression.dtype.itemsize)
+        raise MemoryLimitError(
+            f"The result takes {size}, which cannot be allocated. Use .save(), or compute a "
+            "window such as C[:512, :512]."
+        ) from None
+
+
+def _place(result: Array, top: int, left: int, block: Array) -> None:
+    copy_into(result[top : top + block.shape[0], left : left + block.shape[1]], block)
 
 
 @dataclass
-class Job:
+class Saving:
     expression: Expression
     target: Target
     options: Options
@@ -55,44 +106,23 @@ class Job:
         return labels(self.expression, axis) if is_wanted else None
 
     @cached_property
-    def work(self) -> JobContext:
+    def job(self) -> JobContext:
         return JobContext(self.options, self.expression)
 
     @cached_property
     def plan(self) -> Plan:
-        place = self.destination.path if self.destination else None
-        resources = self.work.resources(place, isinstance(self.expression.base, Product))
         is_labelled = self.keeps_labels and self.target.kind in ("zarr", "text")
-        sizes = (labels_memory(self.expression, axis) for axis in range(self.target.ndim))
-        return make_plan(self.expression, self.target, *resources, max(sizes) if is_labelled else 0)
-
-    @property
-    def stages(self) -> list[Stage]:
-        return [stage for stage in self.plan._stages if isinstance(stage, Stage)]
-
-    def compute(self) -> Array:
-        try:
-            result = np.empty(self.expression.shape, self.target.dtype)
-        except (MemoryError, ValueError):
-            size = format_size(self.expression.size * self.target.dtype.itemsize)
-            raise MemoryLimitError(
-                f"The result takes {size}, which cannot be allocated. Use .save(), or compute a "
-                "window such as C[:512, :512]."
-            ) from None
-
-        def place(top: int, left: int, block: Array) -> None:
-            copy_into(result[top : top + block.shape[0], left : left + block.shape[1]], block)
-
-        self.stream(place)
-        return result
-
-    def stream(self, place: Receiver) -> None:
-        """Hand over the result block by block, in any order and from any thread."""
-        *earlier, last = self.stages
-        work = self.work
-        with work.temporary():
-            work.store_all(earlier)
-            work.runner.assemble(last, place)
+        axes = range(self.target.ndim * is_labelled)
+        labelling = max((labels_memory(self.expression, axis) for axis in axes), default=0)
+        advice = (
+            f" Reading the labels takes {format_size(labelling)}; convert with labels=False "
+            "(--no-labels) leaves them out."
+        )
+        return self.job.plan(
+            partial(_planned, self.expression, self.target, labelling),
+            self.destination.path if self.destination else None,
+            advice=advice * (labelling > 96 * MiB),
+        )
 
     def check(self, destination: Destination) -> None:
         """Refuse an output that this job could never write."""
@@ -118,27 +148,22 @@ class Job:
             *(target.scale or ()),
         )
         asked = Record(options, list(self.expression.shape[: target.ndim]), target.dtype.name)
-        ran = self.work.commit(
-            destination, overwrite, asked, lambda: partial(self._produce, self.stages, destination)
-        )
-        return self.work.report(destination.path, self.plan, ran)
 
-    def _produce(self, stages: list[Stage], destination: Destination) -> Place:
+        def prepare() -> Callable[[], Place]:
+            return partial(self._produce, self.plan._stages[-1], destination.delimiter)
+
+        ran = commit(self.job, destination, overwrite, asked, prepare)
+        return self.job.report(destination.path, self.plan, ran)
+
+    def _produce(self, last: Stage, delimiter: str) -> Place:
         """Run every stage. Returns the finished file or folder, still inside the workspace."""
-        (*earlier, last), runner = stages, self.work.runner
-        folder = self.work.add(stages, final=True)[-1]
-        if isinstance(folder, LocalFolder):
-            # A copy is made in order to be read next. A product's cores have better to do.
-            runner.folders[last.outputs[0]] = replace(folder, cached=not self.plan.flops)
-        for stage in earlier:
-            runner.store(stage)
-        if not self.target.is_file:
-            manifest = runner.store(last)
-            pages = write_labels(folder / CHUNKS, [self.labels(0), self.labels(1)])
-            replace(manifest, labels=pages).write(folder / CHUNKS)
-            (folder / CHUNKS).create()  # Sweeps up after tasks whose worker died.
-            return folder.path / CHUNKS
-        return self.work.export(folder, partial(self._export, last, destination.delimiter))
+        if self.target.is_file:
+            return self.job.export(partial(self._export, last, delimiter), bytes_written(last))
+        folder, manifests = self.job.publish({"": last})
+        pages = write_labels(folder, [self.labels(0), self.labels(1)])
+        replace(manifests[""], labels=pages).write(folder)
+        folder.create()  # Sweeps up after tasks whose worker died.
+        return folder.path
 
     def _export(self, stage: Stage, delimiter: str, file: BinaryIO) -> None:
         target, shape = self.target, self.expression.shape[: self.target.ndim]
@@ -148,4 +173,4 @@ class Job:
             write = PngWriter(file, shape, target.scale).write
         else:
             write = TextWriter(file, delimiter, self.labels(0), self.labels(1)).write
-        self.work.runner.assemble(stage, write)
+        self.job.run(into={stage: write})

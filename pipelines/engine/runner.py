@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from math import prod
 from typing import Any, TypeVar
@@ -17,18 +17,15 @@ from tilerank.cluster.executor import Batch, Executor, Tick
 from tilerank.cluster.local import LocalExecutor
 from tilerank.cluster.progress import Progress
 from tilerank.cluster.selection import active_executor
-from tilerank.pipelines.engine.stage import PartStage, Stage, Tile
-from tilerank.pipelines.engine.tasks import PartTask, TileTask, batch_of, corner, tile_batch
+from tilerank.pipelines.engine.outputs import Chunks, PartFiles
+from tilerank.pipelines.engine.stage import Stage, Tile
+from tilerank.pipelines.engine.tasks import TileTask, batch_of, tile_batch
 from tilerank.sharing import share
-from tilerank.storage.commit.journal import Journal, recorded_chunks
-from tilerank.storage.commit.parts import PartJournal, Parts
+from tilerank.storage.commit.journal import recorded_chunks
 from tilerank.storage.core.read_log import checking_memory, is_unchanged
 from tilerank.storage.core.source import Source
-from tilerank.storage.core.view import resolved
 from tilerank.storage.formats.reading import advising_open
-from tilerank.storage.fs.folder import Folder
 from tilerank.storage.fs.paths import Place
-from tilerank.storage.stores.manifest import Manifest
 from tilerank.storage.stores.native import Block, NativeSource, Receipt
 
 Found = TypeVar("Found")
@@ -42,9 +39,10 @@ _INSPECTED = 32
 @dataclass
 class Runner:
     progress: Progress
-    folders: dict[Source | PartStage, Folder] = field(default_factory=dict)
-    """Where each stored output of a stage goes."""
+    remark: Callable[[str], None]
+    """Takes what tasks have remarked on."""
     finished: dict[Source, NativeSource] = field(default_factory=dict)
+    """The stored matrix behind each output of a stage."""
     logged: dict[Source, int] = field(default_factory=dict)
     """The inputs whose reads a rerun will check, with their numbers in the log."""
     tasks_run: int = 0
@@ -81,36 +79,25 @@ class Runner:
             return self.awaited or self.doing, None, None
         return self.doing, *watcher.position()
 
-    def store(self, stage: Stage, member: Folder | None = None) -> Manifest:
-        """Write the stage's outputs as chunks, keeping what an earlier run left."""
-        layout = stage.layout
-        journals = [Journal(self.folders[output], layout, member) for output in stage.outputs]
-        checksums = np.zeros((len(journals), *layout.grid), np.uint64)
-        present = np.zeros(checksums.shape, bool)
+    def recover(self, stage: Stage, output: Chunks | PartFiles) -> None:
+        """Take up what an earlier run left, as far as it reads back right."""
+        brief = self.progress.brief
+        for part in range(len(output.journals)):
+            journal = output.journals[part]
+            recorded, places = recorded_chunks(journal.folder), [journal.folder.path]
+            intact = self.inspect("recover", stage, journal.intact, recorded, places, brief)
+            output.record(part, sorted(intact))
 
-        def record(part: int, receipt: Receipt) -> None:
-            for i, j, checksum in receipt:
-                checksums[part, i, j], present[part, i, j] = checksum, True
-
-        def is_finished(tile: Tile) -> bool:
-            down, across = (
-                slice(span[0] // size, span[-1] // size + 1)
-                for span, size in zip((tile.rows, tile.cols), layout.chunks, strict=True)
-            )
-            mirror = tile.symmetry != "mirrored" or present[tile.part, across, down].all()
-            return bool(mirror and present[tile.part, down, across].all())
-
-        for part, journal in enumerate(journals):
-            record(part, self._recover(stage, journal))
-        tiles = [tile for tile in stage.tiling if not is_finished(tile)]
-        writers, folders = zip(*((j.write, j.folder) for j in journals), strict=True)
-        task = TileTask(stage.resolved(self.finished), writers, folders, self._logged(stage))
-        self._run(task, tiles, lambda tile, receipt: record(tile.part, receipt))
-        assert present.all()
-        for output, journal, table in zip(stage.outputs, journals, checksums, strict=True):
-            manifest = Manifest(layout, table)
-            self.finished[output] = NativeSource(journal.chunks, manifest, published=False)
-        return self.finished[stage.outputs[0]].manifest
+    def store(self, stage: Stage, output: Chunks | PartFiles) -> None:
+        """Write the tiles that are not finished."""
+        writers, folders = zip(*((j.write, j.folder) for j in output.journals), strict=True)
+        paths = {path for source in stage.sources for path in source.paths}
+        logged = {s: n for s, n in self.logged.items() if paths.intersection(s.paths)}
+        tiles = [tile for tile in stage.tiling if not output.has(tile)]
+        task = TileTask(stage.reading(self.finished), writers, folders, logged)
+        self._run(task, tiles, lambda tile, receipt: output.record(tile.part, receipt))
+        if isinstance(output, Chunks):
+            self.finished.update(zip(stage.outputs, output.sources(), strict=True))
 
     def assemble(self, stage: Stage, place: Receiver) -> None:
         """Bring the stage's tiles into this process: into an array, or a file."""
@@ -127,29 +114,19 @@ class Runner:
 
         # Local tasks place their own tiles. Returned ones would all be held until the end.
         writers = (write,) if isinstance(self._executor(stage), LocalExecutor) else ()
-        self._run(TileTask(stage.resolved(self.finished), writers), list(stage.tiling), receive)
+        self._run(TileTask(stage.reading(self.finished), writers), list(stage.tiling), receive)
 
-    def keep(self, stage: PartStage) -> Parts:
-        """Write the stage's parts, keeping what an earlier run left."""
-        journal = PartJournal(self.folders[stage])
-        found = {(i, j): checksum for i, j, checksum in self._recover(stage, journal)}
-        tiles = [tile for tile in stage.tiling if corner(tile) not in found]
-        task = self._part_task(stage, journal)
-        self._run(task, tiles, lambda tile, checksum: found.update({corner(tile): checksum}))
-        return Parts(journal, {place: found[place] for place in sorted(found)})
-
-    def summarise(self, stage: PartStage) -> list[bytes]:
+    def summarise(self, stage: Stage) -> list[bytes]:
         """The summaries of the stage's parts, tile by tile. Nothing is written."""
         found: dict[Tile, bytes] = {}
-        self._run(
-            self._part_task(stage, None), list(stage.tiling), found.__setitem__, self.progress.brief
-        )
+        task = TileTask(stage.reading(self.finished))
+        self._run(task, list(stage.tiling), found.__setitem__, self.progress.brief)
         return [found[tile] for tile in stage.tiling]
 
     def inspect(
         self,
         name: str,
-        stage: Stage | PartStage,
+        stage: Stage,
         function: Callable[[Receipt], list[Found]],
         chunks: Receipt,
         places: list[Place],
@@ -157,7 +134,7 @@ class Runner:
     ) -> list[Found]:
         """What `function` finds in stored chunks of a stage. Workers read them, a few to a task."""
         groups = [chunks[start : start + _INSPECTED] for start in range(0, len(chunks), _INSPECTED)]
-        size = stage.layout.chunk_bytes if isinstance(stage, Stage) else 1
+        size = stage.layout.chunk_bytes if stage.target.kind != "parts" else 1
         batch, found = batch_of(name, stage, partial(_inspect, function), groups, places), []
         weights = [float(len(group) * size) for group in groups]
         with (progress or self.progress).stage(name, sum(weights), 0, "B") as advance:
@@ -183,28 +160,12 @@ class Runner:
                 self._watch("check inputs", self.executor, batch, watcher, source.sequential)
         return all(verdicts)
 
-    def _recover(self, stage: Stage | PartStage, journal: Journal | PartJournal) -> Receipt:
-        recorded, places = recorded_chunks(journal.folder), [journal.folder.path]
-        return sorted(
-            self.inspect("recover", stage, journal.intact, recorded, places, self.progress.brief)
-        )
-
-    def _part_task(self, stage: PartStage, journal: PartJournal | None) -> PartTask:
-        bound = replace(stage, window=resolved(stage.window, self.finished))
-        return PartTask(bound, journal, self._logged(stage) if journal else {})
-
-    def _logged(self, stage: Stage | PartStage) -> dict[Source, int]:
-        """Those of the logged inputs whose files the stage reads."""
-        windows = [o.window for o in stage.operands] if isinstance(stage, Stage) else [stage.window]
-        paths = {path for window in windows for path in window.base.paths}
-        return {source: n for source, n in self.logged.items() if paths.intersection(source.paths)}
-
-    def _executor(self, stage: Stage | PartStage) -> Executor:
+    def _executor(self, stage: Stage) -> Executor:
         return LocalExecutor() if stage.schedule.on_driver else self.executor
 
     def _run(
         self,
-        task: TileTask | PartTask,
+        task: TileTask,
         tiles: list[Tile],
         done: Callable[[Tile, Any], object],
         progress: Progress | None = None,
@@ -220,15 +181,21 @@ class Runner:
         if not tiles:
             return
         size = stage.cost.read
-        if isinstance(stage, Stage):
+        if not stage.extent:
             size = prod(stage.tiling.shape) * stage.target.dtype.itemsize
         total, unit = (stage.cost.flops, "FLOP") if stage.cost.flops else (size, "B")
         scale = total / sum(tile.work for tile in stage.tiling)
         weights = [tile.work * scale for tile in tiles]
         self.flops += sum(weights) if stage.cost.flops else 0
         already = total - sum(weights) if skipped else 0
+
+        def receive(tile: Tile, outcome: tuple[Any, list[str]]) -> None:
+            for remark in outcome[1]:
+                self.remark(remark)
+            done(tile, outcome[0])
+
         with progress.stage(stage.name, total, already, unit) as advance:
-            watcher = _Watcher(self, tiles, weights, already, advance, done)
+            watcher = _Watcher(self, tiles, weights, already, advance, receive)
             in_order = stage.schedule.in_order
             self._watch(
                 stage.name, self._executor(stage), tile_batch(task, tiles), watcher, in_order

@@ -3,7 +3,6 @@
 A block of rank r and shape m × n takes 2r(m + n) flops for each column of X.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +11,7 @@ from tilerank.buffers import Array, DType, empty
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device, Resident
 from tilerank.cluster.executor import Tick
+from tilerank.pipelines.engine.stage import Task
 from tilerank.pipelines.factored import scaling
 from tilerank.sharing import share
 from tilerank.storage.core.view import Window, load
@@ -27,12 +27,10 @@ class MultiplyFactors:
     threads: int
     """That share the blocks, each with a sum of its own."""
 
-    def __call__(
-        self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
-    ) -> Array:
-        left, right = operands
+    def __call__(self, task: Task) -> Array:
+        left, right = task.operands
         factors, other = (right.T, left.T) if self.on_the_right else (left, right)
-        y = self.multiply(factors, load(other, self.work), device, tick)
+        y = self.multiply(factors, load(other, self.work), task.device, task.tick)
         return y.T if self.on_the_right else y
 
     def multiply(self, factors: Window, x: Array, device: Device, tick: Tick) -> Array:

@@ -27,10 +27,6 @@ _BLOCK_SECONDS = 50e-6
 _CORE_FLOPS = 30e9
 
 
-def is_factored(window: Window) -> bool:
-    return isinstance(window.base, FactorSource)
-
-
 def plan_factored(left: Window, right: Window, target: Target, resources: Resources) -> Stage:
     """If the stage has several outputs, their sum is the product."""
     inner = left.shape[1]
@@ -43,6 +39,12 @@ def plan_factored(left: Window, right: Window, target: Target, resources: Resour
         if found:  # The inner dimension is split only to fit.
             return min(found, key=lambda stage: stage.cost.seconds)
     raise costs.NoRoomError
+
+
+class Factors(FactorSource):
+    """Products with them never form the matrix."""
+
+    plan_product = staticmethod(plan_factored)
 
 
 def _streaming_memory(
@@ -93,7 +95,7 @@ class _Tiler:
         """The schedule's threads share a task's blocks, so BLAS itself gets one."""
         tasks, threads = schedule.tasks, schedule.threads
         left, right, target, resources = self.left, self.right, self.target, self.resources
-        shape, flipped = (left.shape[0], right.shape[1]), not is_factored(left)
+        shape, flipped = (left.shape[0], right.shape[1]), not isinstance(left.base, Factors)
         factors, other = (right.T, left.T) if flipped else (left, right)
         store, work = _store(factors), carried_dtype([left.dtype, right.dtype], target.dtype)
         inner = tuple(cut(range(left.shape[1]), self.length)) or (range(0),)
@@ -140,5 +142,6 @@ class _Tiler:
             Tiling(shape, *tiles.choice(best[0]), inner),
             costs.schedule(resources, int(at_once[best]), on_card[best]),
             Cost(int(memory[best]), int(read[best]), float(price[best]), work_done, retained),
-            (f"by the factors of {store.folder}, in {work}, {count(threads, 'thread')} a task",),
+            "multiply",
+            [f"by the factors of {store.folder}, in {work}, {count(threads, 'thread')} a task"],
         )

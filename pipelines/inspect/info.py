@@ -157,8 +157,11 @@ def _factor_rows(factors: dict[str, Any]) -> dict[str, str]:
 
 
 def _unfinished(workspace: Workspace) -> Info:
-    record, (done, total) = workspace.record, workspace.progress()
+    record, done = workspace.record, workspace.progress()
     assert record is not None
+    written = (
+        f"{done:,} of {count(record.total, 'chunk')}" if record.total else count(done, "chunk")
+    )
     return Info(
         str(workspace.destination),
         "unfinished output",
@@ -168,6 +171,5 @@ def _unfinished(workspace: Workspace) -> Info:
         prod(record.shape) * np.dtype(record.dtype).itemsize,
         stored_size(workspace.root.path),
         False,
-        f"incomplete: {done:,} of {count(total, 'chunk')} written; if its job has stopped, run "
-        "the same command to resume",
+        f"incomplete: {written} written; if its job has stopped, run the same command to resume",
     )

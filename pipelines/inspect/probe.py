@@ -11,7 +11,7 @@ with ε the machine epsilon of the accumulator, and u that of the stored dtype.
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from math import sqrt
 
@@ -19,11 +19,12 @@ import numpy as np
 
 from tilerank.buffers import Array, DType
 from tilerank.errors import DoesNotFitError, WrongProductError
-from tilerank.pipelines.engine.expression import Product
 from tilerank.pipelines.engine.options import Options, RunOptions
-from tilerank.pipelines.matrix import Matrix, matmul
+from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.opening import matmul
 from tilerank.pipelines.product.arithmetic import carried_dtype
 from tilerank.pipelines.product.mapped import mapped
+from tilerank.pipelines.product.operation import Product
 from tilerank.pipelines.random import random
 from tilerank.storage.core.grid import as_slice, cut
 from tilerank.storage.core.source import Source
@@ -87,7 +88,7 @@ def _readable(matrix: Matrix, place: Place, options: RunOptions) -> Matrix:
         return matrix
     if isinstance(base, Product) and not base.rounded and base.dtype.kind != "b":
         carried = carried_dtype([base.left.dtype, base.right.dtype], base.dtype)
-        view = view.over(replace(base, dtype=carried))
+        view = view.over(Product(base.left, base.right, carried, False))
     return Matrix(view, 2).save(place, **options)
 
 

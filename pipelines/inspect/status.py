@@ -119,7 +119,7 @@ def _status(place: Place) -> Status:
             _check_opens(place)
             return Status(path, "complete")
         return _status(place)
-    done = workspace.progress()[0] if workspace.record else 0
+    done = workspace.progress() if workspace.record else 0
     if found and found.state != "running":
         return Status(path, found.state, found.doing, found.fraction, None, done, cause=found.cause)
     cause = "Its driver ended without a word: it was killed, or lost its host or the store."

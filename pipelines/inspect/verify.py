@@ -12,13 +12,13 @@ import numpy as np
 from tilerank.buffers import allocate
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.engine.expression import Expression, paths
-from tilerank.pipelines.engine.fitting import make_plan
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.options import Options, RunOptions
-from tilerank.pipelines.engine.results import Job
-from tilerank.pipelines.engine.stage import Stage, Target
+from tilerank.pipelines.engine.results import stream
+from tilerank.pipelines.engine.stage import Target
 from tilerank.pipelines.inspect.probe import check_product
-from tilerank.pipelines.matrix import Matrix, operand
+from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.opening import operand
 from tilerank.storage.core.source import Source
 from tilerank.storage.core.view import View
 from tilerank.storage.formats.opening import checksummed
@@ -73,12 +73,11 @@ def verify(
     stored = opened(path)
     source, checksums = stored._expression.base, None
     if not isinstance(source, Source):
-        raise ArgumentError("This product is lazy, so nothing is stored to check. Save it first.")
+        raise ArgumentError("This matrix is lazy, so nothing is stored to check. Save it first.")
     if arrays := checksummed(source):
         checksums = sum(_check_chunks(array, stored._expression, parsed) for array in arrays)
     else:
-        job = Job(stored._expression, Target(stored.dtype, "memory"), parsed)
-        job.stream(lambda top, left, block: None)
+        stream([(stored._expression, lambda top, left, block: None)], parsed)
     error = None if a is None else check_product(stored, opened(a), opened(b), options)
     return Verification(source.name, checksums, error)
 
@@ -94,16 +93,15 @@ def _verify_group(place: Place, options: Options) -> Verification:
 
 def _check_chunks(source: NativeSource, stored: Expression, options: Options) -> int:
     """Unlike a job, this goes on after a damaged chunk, so that all of them are counted."""
-    layout, work = source.manifest.layout, JobContext(options, stored)
-    resources = work.resources(None, computes=False)
+    layout, job = source.manifest.layout, JobContext(options, stored)
     # Reading a chunk at a time is planned as a copy would be, and refused alike.
-    (stage,) = make_plan(
-        View.of(source), Target(source.dtype, chunks=layout.chunks), *resources
-    )._stages
-    assert isinstance(stage, Stage)
+    job.plan(
+        lambda planner: planner.write(View.of(source), Target(source.dtype, chunks=layout.chunks))
+    )
+    (stage,) = job.planner.stages
     chunks = [(i, j, 0) for i, j in np.ndindex(layout.grid)]
     places = list(source.paths or paths(stored))
-    found = sorted(work.runner.inspect("verify", stage, partial(_problems, source), chunks, places))
+    found = sorted(job.runner.inspect("verify", stage, partial(_problems, source), chunks, places))
     problems = [problem for *_, problem in found]
     if problems:
         more = [f"and {len(problems) - _LISTED:,} more"] if len(problems) > _LISTED else []

@@ -16,6 +16,7 @@ from tilerank.errors import ArgumentError
 from tilerank.pipelines.engine.expression import digest
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.resuming import commit
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.batches import gathered
 from tilerank.pipelines.models.adapter.examples import calibration_batches
@@ -84,13 +85,13 @@ def compress_model(
     if budget.layers and not batches:
         warn(UNCALIBRATED, stacklevel=3)
     window = array_window(np.frombuffer(prepared.identity(), np.uint8), "the model")
-    work, asked = JobContext(parsed, window), Record(digest(request), [prepared.nbytes], "uint8")
-    job = cache(lambda: ModelCompression.plan(prepared, budget, work, window, destination.path))
+    job, asked = JobContext(parsed, window), Record(digest(request), [prepared.nbytes], "uint8")
+    planned = cache(lambda: ModelCompression.plan(prepared, budget, job, window, destination.path))
     with whole_process(False):  # The model is outside the limit.
-        ran = work.commit(destination, overwrite, asked, lambda: job().produce)
-        plan = job().planner.plan(f"the factors of a {type(module).__name__}")
+        ran = commit(job, destination, overwrite, asked, lambda: planned().produce)
+        plan = job.planner.plan(f"the factors of a {type(module).__name__}")
     facts = NetworkStore(destination.path).fields["report"]
-    return model_report(work.report(destination.path, plan, ran), facts)
+    return model_report(job.report(destination.path, plan, ran), facts)
 
 
 def _share(value: Any, name: str) -> float:

@@ -15,16 +15,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.packing import Packed, check_room_to_pack, pack
 from tilerank.pipelines.engine.costs import NoRoomError
 from tilerank.pipelines.engine.expression import digest
-from tilerank.pipelines.engine.fitting import fit
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.engine.stage import Cost, PartKernel, PartStage, Schedule, Tile
+from tilerank.pipelines.engine.stage import Cost, Kernel, Schedule, Stage, Task, Tile
 from tilerank.pipelines.models import stages
 from tilerank.pipelines.models.budget import Budget, Curves
 from tilerank.pipelines.models.bundles import Bundles, bundle
@@ -49,10 +47,9 @@ _TRUST = 1000.0
 class ModelCompression:
     prepared: PreparedModel
     budget: Budget
-    work: JobContext
+    job: JobContext
     window: Window
     """It stands for the model and the data, of which it holds the digest."""
-    planner: Planner
     groups: list[list[Layer]]
     """Of layers whose statistics fit in memory together. Each takes a pass over the data."""
 
@@ -60,7 +57,7 @@ class ModelCompression:
     def plan(
         prepared: PreparedModel,
         budget: Budget,
-        work: JobContext,
+        job: JobContext,
         window: Window,
         destination: Place,
     ) -> ModelCompression:
@@ -69,9 +66,9 @@ class ModelCompression:
             if budget.layers:
                 stages.room(budget.layers, planner.free())
             groups = _grouped(budget.layers, planner.free(on_driver=True).budget)
-            return ModelCompression(prepared, budget, work, window, planner, groups)
+            return ModelCompression(prepared, budget, job, window, groups)
 
-        return fit(attempt, window, *work.resources(destination, computes=True))
+        return job.plan(attempt, destination, computes=True)
 
     def produce(self) -> Place:
         """Returns the finished store, still inside the workspace."""
@@ -136,34 +133,32 @@ class ModelCompression:
             offer["part"], offer["start"], offer["checksum"] = corner, start, checksum
             offer["size"] = offer["length"] = size
         source, fields = Packed(taken, result.parts), json.loads(result["fields"].tobytes())
-        folder, manifest = pack(source, self.planner.free(), self.planner, self.work)
+        folder, manifest = pack(source, self.job.planner.free(), self.job)
         folder.put((name, [result[f"files/{name}"].data]) for name in fields["files"])
         finish(folder, fields, manifest, result["index"], None)
         return folder.path
 
     def _on_workers(
-        self, name: str, kernel: PartKernel, layers: Sequence[Layer], basis: object
+        self, name: str, kernel: Kernel, layers: Sequence[Layer], basis: object
     ) -> Bundles:
-        resources, signature = self.planner.free(), digest(name, basis)
+        resources, signature = self.job.planner.free(), digest(name, basis)
         return self._keep(
             stages.plan_layers(name, kernel, layers, self.window, resources, signature)
         )
 
     def _here(self, name: str, steps: Sequence[Step], basis: object, memory: int = 0) -> Bundles:
-        def kernel(window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
-            return bundle(steps[tile.rows.start](tick))
+        def kernel(task: Task) -> Part:
+            return bundle(steps[task.tile.rows.start](task.tick))
 
         tiles = tuple(Tile(range(k, k + 1), range(1)) for k in range(len(steps)))
-        schedule = Schedule(1, self.planner.free(on_driver=True).cores, on_driver=True)
+        schedule = Schedule(1, self.job.planner.free(on_driver=True).cores, on_driver=True)
         cost, signature = Cost(memory, self.budget.total, 0.0), digest(name, basis)
         return self._keep(
-            PartStage(name, kernel, self.window, tiles, (1, 1), schedule, cost, (), signature)
+            Stage.of_parts(name, kernel, self.window, tiles, (1, 1), schedule, cost, signature)
         )
 
-    def _keep(self, stage: PartStage) -> Bundles:
-        self.planner.include(stage)
-        self.work.add([stage])
-        return Bundles(self.work.runner.keep(stage))
+    def _keep(self, stage: Stage) -> Bundles:
+        return Bundles(self.job.keep(stage))
 
 
 def _held(group: Sequence[Layer]) -> int:

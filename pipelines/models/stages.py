@@ -9,9 +9,8 @@ import numpy as np
 from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.device import Device
-from tilerank.cluster.executor import Tick
 from tilerank.pipelines.engine import costs
-from tilerank.pipelines.engine.stage import Cost, PartKernel, PartStage, Schedule, Tile
+from tilerank.pipelines.engine.stage import Cost, Kernel, Schedule, Stage, Task, Tile
 from tilerank.pipelines.models.bundles import Bundles, bundle
 from tilerank.pipelines.models.forms import Choice, Form, Layer
 from tilerank.pipelines.models.weighted import Factors, Fit, Objective
@@ -54,7 +53,8 @@ class ErrorCurves:
     statistics: Bundles
     blocks: int | None
 
-    def __call__(self, window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
+    def __call__(self, task: Task) -> Part:
+        tile, device, tick = task.tile, task.device, task.tick
         layer = self.layers[tile.rows.start]
         objective, forms = _objective(layer, self.statistics, device), layer.forms(self.blocks)
         found: dict[str, Array] = {}
@@ -78,7 +78,8 @@ class Factoring:
     statistics: Bundles
     choices: Sequence[Choice]
 
-    def __call__(self, window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
+    def __call__(self, task: Task) -> Part:
+        tile, device, tick = task.tile, task.device, task.tick
         layer, choice = self.layers[tile.rows.start], self.choices[tile.rows.start]
         objective = _objective(layer, self.statistics, device)
         factors = Fit(objective, choice.form).fitted(choice.rank, lambda: tick(0))
@@ -121,12 +122,12 @@ def _ratio(found: float, expected: float) -> float:
 
 def plan_layers(
     name: str,
-    kernel: PartKernel,
+    kernel: Kernel,
     layers: Sequence[Layer],
     window: Window,
     resources: Resources,
     signature: object,
-) -> PartStage:
+) -> Stage:
     """The longest tasks come first."""
     schedule, memory = room(layers, resources)
     order = sorted(range(len(layers)), key=lambda k: -_flops(layers[k]))
@@ -134,7 +135,7 @@ def plan_layers(
     shares = [1 + int(1000 * _flops(layer) / _flops(longest)) for layer in layers]
     tiles = tuple(Tile(range(k, k + 1), range(shares[k])) for k in order)
     cost = Cost(memory, sum(4 * prod(layer.shape()) + metric_bytes(layer) for layer in layers), 0.0)
-    return PartStage(name, kernel, window, tiles, longest.shape(), schedule, cost, (), signature)
+    return Stage.of_parts(name, kernel, window, tiles, longest.shape(), schedule, cost, signature)
 
 
 def room(layers: Sequence[Layer], resources: Resources) -> tuple[Schedule, int]:

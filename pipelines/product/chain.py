@@ -3,31 +3,13 @@
 from functools import lru_cache
 from typing import TypeAlias
 
-from tilerank.pipelines.engine.expression import Expression, Product, halves
-from tilerank.pipelines.product.arithmetic import same_algebra
+from tilerank.pipelines.engine.expression import Expression
 
 Chain: TypeAlias = "tuple[Expression, ...]"
 
-_LONGEST = 32
+LONGEST = 32
 _STORING = 100
 """Multiply-adds that take as long as writing one entry of an intermediate and reading it back."""
-
-
-def factors(expression: Expression) -> Chain:
-    """The factors of a window of a product, cut down to what that window needs."""
-    chain: Chain = halves(expression)
-    if isinstance(expression.base, Product) and expression.base.metric:
-        return chain
-    while True:
-        longer: list[Expression] = []
-        for factor in chain:
-            base = factor.base
-            free = isinstance(base, Product) and not base.rounded
-            free = free and same_algebra(base.dtype, expression.dtype)
-            longer.extend(halves(factor) if free else [factor])
-        if not len(chain) < len(longer) <= _LONGEST:
-            return chain
-        chain = tuple(longer)
 
 
 def transposed(chain: Chain) -> Chain:

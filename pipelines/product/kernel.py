@@ -1,7 +1,7 @@
 """One tile of a product: C (m × n) = A (m × k) B (k × n), accumulated in place."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +13,7 @@ from tilerank.caching import cached_property
 from tilerank.cluster.device import Device, Resident
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.engine.casting import cast, does_not_fit
-from tilerank.pipelines.engine.stage import DeviceTile, Tile
+from tilerank.pipelines.engine.stage import DeviceTile, Task, Tile
 from tilerank.pipelines.product import integers
 from tilerank.pipelines.product.arithmetic import Arithmetic
 from tilerank.pipelines.product.metric import Finish, Metric
@@ -36,11 +36,9 @@ class Multiply:
         work = self.arithmetic.work
         return int(self.metric.memory(lines, inner, work, threads)) if self.metric else 0
 
-    def __call__(
-        self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
-    ) -> Array | DeviceTile:
-        left, right = operands
-        task = _Task(self, left, right, device, tick)
+    def __call__(self, given: Task) -> Array | DeviceTile:
+        (left, right), diagonal, device = given.operands, given.diagonal, given.device
+        task = _Accumulation(self, left, right, device, given.tick)
         if self.arithmetic.guarded:
             return task.exactly(diagonal)
         if self.metric:
@@ -60,7 +58,7 @@ class Multiply:
 
 
 @dataclass
-class _Task:
+class _Accumulation:
     kernel: Multiply
     left: Window
     right: Window

@@ -1,17 +1,18 @@
 """A product that is computed as it is read, for one that is too large to be worth storing."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 
 from tilerank.buffers import Array, DType, copy_into
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.executor import ignore_ticks
+from tilerank.pipelines.engine.stage import Task, Tile
 from tilerank.pipelines.product.arithmetic import Arithmetic
 from tilerank.pipelines.product.kernel import Multiply
 from tilerank.pipelines.product.metric import Metric
 from tilerank.pipelines.product.panels import Panels
 from tilerank.storage.core.grid import as_slice, cut
 from tilerank.storage.core.source import ReadProfile, Source
-from tilerank.storage.core.view import Window, resolved
+from tilerank.storage.core.view import Window
 from tilerank.units import MiB
 
 _SIDE = 1024
@@ -19,10 +20,9 @@ _SIDE = 1024
 
 class ProductSource(Source):
     def __init__(self, left: Window, right: Window, dtype: DType, metric: Metric | None) -> None:
-        self.left, self.right, self.dtype = left, right, dtype
+        self.children, self.dtype = (left, right), dtype
         self.shape, inner = (left.shape[0], right.shape[1]), left.shape[1]
-        self.name, self.key = "the product", (left, right, dtype, metric)
-        self.paths = (*left.base.paths, *right.base.paths)
+        self.name, self.key = "the product", object()
         self.symmetric = left == right.T
         arithmetic = Arithmetic.of(left.dtype, right.dtype, dtype, inner)
         depth = max(1, min(inner, _SIDE))
@@ -42,19 +42,27 @@ class ProductSource(Source):
             byte_seconds=inner * 5e-12,
         )
 
+    @property
+    def left(self) -> Window:
+        return self.children[0]
+
+    @property
+    def right(self) -> Window:
+        return self.children[1]
+
+    def needs(self, rows: slice, cols: slice) -> tuple[Window, Window]:
+        return self.left[rows, :], self.right[:, cols]
+
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
         for down in map(as_slice, cut(range(len(rows)), _SIDE)):
             for across in map(as_slice, cut(range(len(cols)), _SIDE)):
-                operands = self.left[as_slice(rows[down]), :], self.right[:, as_slice(cols[across])]
-                values = self.kernel(
-                    operands, self.symmetric and rows[down] == cols[across], CPU, ignore_ticks
-                )
+                tile = Tile(rows[down], cols[across])
+                if self.symmetric and tile.rows == tile.cols:
+                    tile = replace(tile, symmetry="diagonal")
+                operands = self.needs(as_slice(tile.rows), as_slice(tile.cols))
+                values = self.kernel(Task(operands, tile, CPU, ignore_ticks))
                 assert not callable(values)
                 copy_into(out[down, across], values)
 
     def identity(self) -> str:
-        return "product"  # It is made inside a job, whose own identity covers the operands.
-
-    def resolved(self, stored: Mapping[Source, Source]) -> Source:
-        left, right = resolved(self.left, stored), resolved(self.right, stored)
-        return ProductSource(left, right, self.dtype, self.kernel.metric)
+        return ascii(("product", self.dtype, self.kernel.metric and self.kernel.metric.name))

@@ -7,11 +7,10 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, pieces
 from tilerank.cluster.budget import Resources
-from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.engine.casting import cast, does_not_fit
 from tilerank.pipelines.engine.copying import plan_elementwise
-from tilerank.pipelines.engine.stage import Stage, Target
+from tilerank.pipelines.engine.stage import Stage, Target, Task
 from tilerank.pipelines.product.integers import unwrapped
 from tilerank.storage.core.view import Window, load
 
@@ -20,9 +19,8 @@ from tilerank.storage.core.view import Window, load
 class Sum:
     dtype: DType
 
-    def __call__(
-        self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
-    ) -> Array:
+    def __call__(self, task: Task) -> Array:
+        operands, tick = task.operands, task.tick
         total = _added(operands, _wide(self.dtype), tick)
         if self.dtype.kind not in "iu":
             return cast(total, self.dtype)

@@ -178,4 +178,4 @@ class GemmTiler(ABC):
         operands = Operand(self.left, (True, False)), Operand(self.right, (False, True))
         kernel = Multiply(self.arithmetic, panels, self.metric, self.strassen)
         name = self.metric.name if self.metric else "multiply"
-        return Stage(name, kernel, operands, self.target, tiling, schedule, cost, tuple(notes))
+        return Stage(name, kernel, operands, self.target, tiling, schedule, cost, name, notes)

@@ -1,23 +1,16 @@
-"""Two images compared pixel by pixel: the source, its kernel and its stage."""
+"""Two images compared pixel by pixel, as a source."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, empty, pieces
-from tilerank.cluster.budget import Resources
-from tilerank.cluster.cpu import CPU
+from tilerank.buffers import Array, DType, pieces
 from tilerank.cluster.device import Device, Resident
-from tilerank.cluster.executor import Tick
-from tilerank.pipelines.engine import costs
-from tilerank.pipelines.engine.casting import cast, does_not_fit
-from tilerank.pipelines.engine.copying import plan_elementwise
-from tilerank.pipelines.engine.stage import Stage, Target
-from tilerank.storage.core.read_log import LoggedSource
-from tilerank.storage.core.source import ReadProfile, Source
-from tilerank.storage.core.view import View, Window, cover
+from tilerank.pipelines.engine.casting import does_not_fit
+from tilerank.pipelines.engine.copying import Computed
+from tilerank.storage.core.source import ReadProfile
+from tilerank.storage.core.view import View, cover
 from tilerank.storage.formats.images.pixels import Pixels
 from tilerank.units import KiB, MiB
 
@@ -45,7 +38,7 @@ class Colours:
         return planes / self.white if self.white else planes
 
 
-class MapSource(Source):
+class MapSource(Computed):
     read_once = True
 
     def __init__(self, a: Colours, b: Colours, is_cosine: bool) -> None:
@@ -62,19 +55,16 @@ class MapSource(Source):
             down = max(1, min(down, _MOST_READ // (size * (across := self.shape[1]))))
         grain = min(down, self.shape[0]), min(across, self.shape[1])
         self.batch = max(prod(grain), _READ // size)
+        self.on_card = 8 * max(_COMPUTED, self.channels) * self.dtype.itemsize + 8 * KiB
         self.profile = ReadProfile(
             *(grain, grain),
             overhead=sum(image.resident for image in images)
             + max(image.memory for image in images)
             + 3 * size * self.batch
-            + self.step_bytes,
+            + self.on_card,
             byte_seconds=3e-9,
             unit=max(images, key=lambda image: image.resident + image.memory).unit,
         )
-
-    @property
-    def step_bytes(self) -> int:
-        return 8 * max(_COMPUTED, self.channels) * self.dtype.itemsize + 8 * KiB
 
     @property
     def bounds(self) -> tuple[float, float] | None:
@@ -87,11 +77,7 @@ class MapSource(Source):
         found = [(side.pixels.identity(), side.count) for side in self.sides]
         return ascii((found, self.is_cosine)) if all(name for name, _ in found) else None
 
-    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        self.fill(rows, cols, out, CPU)
-
-    def fill(self, rows: range, cols: range, out: Array, device: Device) -> None:
-        """Both ranges ascend."""
+    def fill(self, rows: range, cols: range, out: Array, workspace: Array, device: Device) -> None:
         size = max(1, self.batch // (rows.step * cols.step))
         for down, across in cover(View(self, rows, cols), size):
             spans, place = (rows[down], cols[across]), out[down, across]
@@ -136,34 +122,3 @@ def _summed(a: Resident, b: Resident, device: Device) -> Array:
     for channel in range(1, len(products)):
         total += products[channel]
     return device.download(total)
-
-
-@dataclass(frozen=True)
-class _Map:
-    dtype: DType
-
-    def __call__(
-        self, operands: Sequence[Window], diagonal: bool, device: Device, tick: Tick
-    ) -> Array:
-        window, source = operands[0], operands[0].base
-        log = source if isinstance(source, LoggedSource) else None
-        source = log.source if log else source
-        assert isinstance(source, MapSource)
-        values = empty((len(window.rows), len(window.cols)), source.dtype)
-        down, across = (
-            slice(None, None, -1 if s.step < 0 else 1) for s in (window.rows, window.cols)
-        )
-        source.fill(window.rows[down], window.cols[across], values[down, across], device)
-        if log:
-            log.record(window.rows[down], window.cols[across], values[down, across])
-        return cast(values.T if window.transposed else values, self.dtype)
-
-
-def plan_map(name: str, window: Window, target: Target, resources: Resources) -> Stage:
-    assert isinstance(window.base, MapSource)
-    entry, on_card = window.dtype.itemsize + target.dtype.itemsize, window.base.step_bytes
-    stage = plan_elementwise(name, _Map(target.dtype), [window], entry, target, resources)
-    if not costs.fits(resources, 0, stage.schedule.tasks * on_card):
-        raise costs.NoRoomError
-    processor = costs.schedule(resources, stage.schedule.tasks, on_card).processor
-    return replace(stage, schedule=replace(stage.schedule, processor=processor))

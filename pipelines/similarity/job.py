@@ -19,25 +19,19 @@ from tilerank.caching import cached_property
 from tilerank.cluster.budget import Resources
 from tilerank.pipelines.engine.copying import plan_copy
 from tilerank.pipelines.engine.costs import NoRoomError
-from tilerank.pipelines.engine.expression import (
-    Expression,
-    Product,
-    digest,
-    labels,
-    labels_memory,
-    paths,
-)
-from tilerank.pipelines.engine.fitting import fit
+from tilerank.pipelines.engine.expression import Expression, digest, paths
 from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.operation import labels, labels_memory
 from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.report import Report
-from tilerank.pipelines.engine.stage import PartStage, Stage, Target
+from tilerank.pipelines.engine.resuming import commit
+from tilerank.pipelines.engine.stage import Stage, Target
+from tilerank.pipelines.product.operation import lazy_product
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.matches import Field, Matches
 from tilerank.pipelines.similarity.metrics import METRICS
 from tilerank.storage.commit.destination import Destination
-from tilerank.storage.commit.journal import CHUNKS
 from tilerank.storage.commit.parts import Parts
 from tilerank.storage.commit.workspace import Record
 from tilerank.storage.core.view import View
@@ -53,7 +47,7 @@ _LINES = 2**14
 class Scheme(NamedTuple):
     """One way to search."""
 
-    first: PartStage
+    first: Stage
     largest: Matches
     """A stand-in for the result, which takes as much memory to read as that could."""
     run: Callable[[], Matches]
@@ -68,12 +62,10 @@ class NeighbourJob(ABC):
     metric: str
     options: Options
 
-    planner: Planner = field(init=False)
-    """With the stages so far, once the search has been planned."""
     found: list[Parts] = field(init=False, default_factory=list)
 
     @cached_property
-    def work(self) -> JobContext:
+    def job(self) -> JobContext:
         return JobContext(self.options, self.scores)
 
     @property
@@ -84,8 +76,7 @@ class NeighbourJob(ABC):
 
     @property
     def meets_itself(self) -> bool:
-        product = self.scores.base
-        return isinstance(product, Product) and product.left == product.right.T
+        return self.scores.base.symmetric
 
     @property
     @abstractmethod
@@ -95,19 +86,18 @@ class NeighbourJob(ABC):
     @abstractmethod
     def plan(self, source: ProductSource, resources: Resources) -> Scheme: ...
 
-    def scan(self, stage: PartStage) -> Parts:
+    def scan(self, stage: Stage) -> Parts:
         if self.found:  # It reuses what the first has left with BLAS.
-            self.planner.stages.append(stage)
-        else:
-            self.planner.include(stage)
-        self.work.add([stage])
-        self.found.append(self.work.runner.keep(stage))
+            stage = replace(
+                stage, cost=replace(stage.cost, memory=stage.cost.memory - stage.cost.retained)
+            )
+        self.found.append(self.job.keep(stage))
         return self.found[-1]
 
     def compute(self) -> list[Array]:
         """The arrays of the result, which are outside the memory limit."""
         find = self._planned(None)
-        with self.work.temporary():
+        with self.job.temporary():
             matches = find()
             arrays = [np.empty(matches.shape, matches.dtype(name)) for name in matches.arrays]
             for rows, records in self._read(matches):
@@ -133,17 +123,17 @@ class NeighbourJob(ABC):
 
         options = digest(self.about, destination.format, destination.delimiter)
         asked = Record(options, list(self.scores.shape), self.scores.dtype.name)
-        ran = self.work.commit(destination, overwrite, asked, prepare)
-        plan = self.planner.plan(f"the {self.about['kind']} by {self.metric}")
-        return self.work.report(destination.path, plan, ran)
+        ran = commit(self.job, destination, overwrite, asked, prepare)
+        plan = self.job.planner.plan(f"the {self.about['kind']} by {self.metric}")
+        return self.job.report(destination.path, plan, ran)
 
     def _planned(self, destination: Destination | None) -> Callable[[], Matches]:
         """Reads nothing. Refuses a memory limit under which any stage would not fit."""
         form = destination and destination.format
 
-        def attempt(fresh: Planner) -> tuple[Planner, Scheme]:
+        def attempt(fresh: Planner) -> Scheme:
             planner, scheme = self._cheapest(fresh)
-            trial = replace(planner, stages=[*planner.stages, scheme.first])
+            (trial := planner.fork()).add(scheme.first)
             held = max(labels_memory(self.scores, axis) for axis in (0, 1)) if form else 0
             if form == "zarr":
                 self._copies(scheme.largest, trial)
@@ -153,23 +143,23 @@ class NeighbourJob(ABC):
                 named = (self.scores.shape[a] for a in (0, 1) if labels(self.scores, a) is not None)
                 held += _TEXT_MEMORY + 9 * sum(named)
             trial.reserve(held)
-            planner.peak = trial.peak
-            return planner, scheme
+            self.job.planner, planner.peak = planner, trial.peak
+            return scheme
 
-        resources = self.work.resources(destination.path if destination else None, computes=True)
-        self.planner, scheme = fit(attempt, self.scores, *resources)
+        scheme = self.job.plan(attempt, destination.path if destination else None)
 
         def find() -> Matches:
-            self.work.store_all(self.planner.stages)
+            self.job.run(scheme.first.operands[0].window)
             return scheme.run()
 
         return find
 
     def _cheapest(self, planner: Planner) -> tuple[Planner, Scheme]:
         """Over the operands as they are, or over copies if that pays."""
-        source, options = planner.lazy_product(self.scores), []
+        planner.survey(self.scores)
+        source, options = lazy_product(self.scores, planner), []
         for staged in (False, True):
-            trial = replace(planner, stages=list(planner.stages))
+            trial = planner.fork()
             with suppress(NoRoomError):
                 if staged:
                     x = trial.staged(source.left)
@@ -195,12 +185,11 @@ class NeighbourJob(ABC):
         }
 
     def _store(self, matches: Matches) -> Place:
-        stages, manifests = self._copies(matches, self.planner), {}
-        folder = self.work.add(list(stages.values()), final=True)[-1] / CHUNKS
-        for name, stage in stages.items():
-            self.planner.include(stage)
-            (folder / name).create()
-            manifest = self.work.runner.store(stage, folder / name)
+        stages = self._copies(matches, self.job.planner)
+        for stage in stages.values():
+            self.job.planner.add(stage)
+        folder, manifests = self.job.publish(stages)
+        for name, manifest in manifests.items():
             named = [labels(self.scores, 0)] if matches.ndim == 2 else []
             manifests[name] = replace(manifest, labels=write_labels(folder / name, named))
         fields = {"format": FORMAT_VERSION, **self.about, "shape": self.scores.shape}
@@ -227,10 +216,10 @@ class NeighbourJob(ABC):
                     for start in range(0, records.size, _LINES):
                         writer.write({n: c[start : start + _LINES] for n, c in columns.items()})
 
-        return self.work.export(self.work.result_folder(), write)
+        return self.job.export(write)
 
     def _read(self, matches: Matches) -> Iterator[tuple[range, Array]]:
-        runner, rows = self.work.runner, range(matches.shape[0])
+        runner, rows = self.job.runner, range(matches.shape[0])
         runner.doing, runner.watcher = "merge", None
         with runner.progress.stage("merge", len(rows), 0, " rows") as advance:
             for band in matches.bands(rows):

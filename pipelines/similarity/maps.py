@@ -15,8 +15,7 @@ from tilerank.errors import ArgumentError, DTypeError, ShapeError
 from tilerank.pipelines.engine.dask_operand import paths_read_by
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.plan import Plan
-from tilerank.pipelines.engine.results import Job
-from tilerank.pipelines.engine.stage import Target
+from tilerank.pipelines.engine.results import stream
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.similarity.colours import Colours, MapSource
 from tilerank.pipelines.similarity.metrics import metric_name
@@ -142,7 +141,7 @@ class SimilarityMap(Matrix):
                     ends = [*found, finite.min(), finite.max()] if len(finite) else found
                     found[:] = [float(min(ends)), float(max(ends))] if ends else []
 
-        Job(self._expression, Target(self.dtype, "memory"), Options.parse(**options)).stream(note)
+        stream([(self._expression, note)], Options.parse(**options))
         low, high = min(found, default=0.0), max(found, default=0.0)
         return (low, high) if low < high else (min(low, 0.0), max(high, 0.0) + (low == 0))
 

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilerank.errors import ArgumentError, DTypeError, ShapeError
-from tilerank.pipelines.engine.expression import Expression, Product, nesting
+from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.options import Options
-from tilerank.pipelines.matrix import Matrix, operand
+from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.opening import operand
+from tilerank.pipelines.product.operation import Product
 from tilerank.pipelines.similarity.metrics import METRICS, metric_name
 from tilerank.storage.core.source import numeric_dtype
 from tilerank.storage.core.view import View
@@ -43,7 +45,7 @@ def similarity(
     result = np.dtype("f4" if is_single else "f8") if dtype is None else numeric_dtype(dtype)
     if result.kind != "f":
         raise DTypeError(f"Scores cannot be {result}. Use float16, float32 or float64.")
-    return Matrix(View.of(Product(x, y.T, result, True, nesting(x, y), comparison, True)), 2)
+    return Matrix(View.of(Product(x, y.T, result, True, comparison, True)), 2)
 
 
 def opened_similarity(X: Any, Y: Any, metric: str, options: Options) -> tuple[Expression, str]:

@@ -8,7 +8,6 @@ from tilerank.cluster.budget import Resources
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.report import Report
-from tilerank.pipelines.engine.stage import Tiling
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.job import NeighbourJob, Scheme
 from tilerank.pipelines.similarity.matches import Neighbours
@@ -95,7 +94,6 @@ class _Nearest(NeighbourJob):
         record = record_dtype(["index"], source.shape, source.dtype)
         stage = plan_best(source, kept, record, self.sign, resources)
         tiling = stage.tiling
-        assert isinstance(tiling, Tiling)
         empty = Neighbours((m, self.k), record, self.sign, kept, n, tiling.tile, tiling.triangle)
 
         def run() -> Neighbours:

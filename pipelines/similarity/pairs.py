@@ -111,7 +111,7 @@ class _Threshold(NeighbourJob):
                     waiting += self._divided(strip, ceil_div(3 * total // 2, kernel.capacity))
         finished.sort(key=lambda found: found[0].corner)
         total = sum(len(part) for found in finished for part in found)
-        self.work.notes.append(f"Found {count(total, 'pair')}.")
+        self.job.notes.append(f"Found {count(total, 'pair')}.")
         return Pairs((total, 1), kernel.record, sorting, finished)
 
     def _divided(self, strip: Strip, pieces: int) -> list[Strip]:

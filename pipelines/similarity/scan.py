@@ -6,16 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilerank.buffers import Array, DType, allocate, carve, pieces
-from tilerank.cluster.device import Device
-from tilerank.cluster.executor import Tick
-from tilerank.pipelines.engine.stage import Tile
+from tilerank.pipelines.engine.stage import Task, Tile
 from tilerank.pipelines.product.kernel import Multiply
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.best import Best, positions
 from tilerank.pipelines.similarity.records import part_of, unstored
 from tilerank.storage.commit.parts import Part
 from tilerank.storage.core.grid import as_slice, cut
-from tilerank.storage.core.view import Window
 
 _PIECE_SIDE = 1024
 
@@ -27,27 +24,15 @@ class Scan:
     triangle: bool
     """Whether X meets itself, and pieces under the diagonal are left out."""
 
-    def __call__(
-        self,
-        window: Window,
-        tile: Tile,
-        device: Device,
-        tick: Tick,
-        visit: Callable[[Tile, Array], None],
-    ) -> None:
+    def __call__(self, task: Task, visit: Callable[[Tile, Array], None]) -> None:
         """Each row meets its columns in ascending order, and each column its rows."""
-        source = window.base
+        source, tile = task.operands[0].base, task.tile
         assert isinstance(source, ProductSource)
         work = sum(block.work for block in self._blocks(tile))
         for block in self._blocks(tile):
             rows, cols, share = block.rows, block.cols, block.work / work
-            operands = source.left[as_slice(rows), :], source.right[:, as_slice(cols)]
-            lend = self.product(
-                operands,
-                block.symmetry == "diagonal",
-                device,
-                lambda fraction, share=share: tick(fraction * share),  # type: ignore[misc]
-            )
+            operands, tick = source.needs(as_slice(rows), as_slice(cols)), task.share(share)
+            lend = self.product(Task(operands, block, task.device, tick))
             assert callable(lend)
             for piece in self._pieces(block):
                 with lend(piece) as scores:
@@ -82,7 +67,9 @@ class KeepBest:
     record: DType
     sign: int
 
-    def __call__(self, window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
+    def __call__(self, task: Task) -> Part:
+        tile = task.tile
+
         def best(own: range, others: range) -> Best:
             return Best(len(own), min(self.k, len(others)), self.record, self.sign)
 
@@ -95,7 +82,7 @@ class KeepBest:
             if self.scan.triangle and piece.symmetry != "diagonal":
                 sides[-1].offer(left - tile.cols.start, top, scores.T)
 
-        self.scan(window, tile, device, tick, visit)
+        self.scan(task, visit)
         sizes = [len(side.keys) * side.k for side in sides]
         records = carve(allocate(sum(sizes) * self.record.itemsize), (sum(sizes),), self.record)
         for side, own in zip(sides, np.split(records, sizes[:1]), strict=False):
@@ -118,7 +105,8 @@ class KeepPairs:
     sign: int
     capacity: int
 
-    def __call__(self, window: Window, tile: Tile, device: Device, tick: Tick) -> Part:
+    def __call__(self, task: Task) -> Part:
+        tile = task.tile
         room = min(self.capacity, len(tile.rows) * len(tile.cols))
         records = carve(allocate(room * self.record.itemsize), (room,), self.record)
         count = seen = 0
@@ -140,7 +128,7 @@ class KeepPairs:
                 found["column"] = across + piece.cols[j.start]
 
         try:
-            self.scan(window, tile, device, tick, visit)
+            self.scan(task, visit)
         except _TooManyError:
             return unstored(max(count, count * len(tile.rows) * len(tile.cols) // seen))
         return part_of(by_row(records[:count]))

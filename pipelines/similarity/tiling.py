@@ -16,7 +16,7 @@ from tilerank.cluster.blas import PACKED_DEPTH
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.gpu.processor import Gpu
 from tilerank.pipelines.engine import costs
-from tilerank.pipelines.engine.stage import Cost, PartKernel, PartStage, Schedule, Tile, Tiling
+from tilerank.pipelines.engine.stage import Cost, Kernel, Schedule, Stage, Tile, Tiling
 from tilerank.pipelines.product.metric import passes
 from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.product.source import ProductSource
@@ -79,8 +79,8 @@ class Blocks:
         return self.at_once * self.resources.workers
 
     def stage(
-        self, kernel: PartKernel, tiles: Tiling | tuple[Tile, ...], held: int, more: float
-    ) -> PartStage | None:
+        self, kernel: Kernel, tiles: Tiling | tuple[Tile, ...], held: int, more: float
+    ) -> Stage | None:
         """If it fits, when each task holds so much besides, and all take so many more seconds."""
         source, resources, (rows, cols) = self.source, self.resources, self.shape
         product, inner = self.scan.product, source.left.shape[1]
@@ -122,9 +122,7 @@ class Blocks:
         notes += ["X meets itself, so each pair is computed once"] * self.scan.triangle
         first = next(iter(tiles), Tile(range(0), range(0)))
         tile, window = (len(first.rows), len(first.cols)), View.of(source)
-        return PartStage(
-            "search", kernel, window, tiles, tile, schedule, cost, tuple(notes), kernel
-        )
+        return Stage.of_parts("search", kernel, window, tiles, tile, schedule, cost, kernel, notes)
 
     def _area(self, tile: Tile) -> float:
         meets = self.scan.triangle and tile.cols.start <= tile.rows.start
@@ -144,11 +142,11 @@ class Blocks:
 
 def plan_best(
     source: ProductSource, k: int, record: DType, sign: int, resources: Resources
-) -> PartStage:
+) -> Stage:
     """One triangle halves the arithmetic, and leaves k candidates for each row in every tile."""
     operands = sum(side.size * side.dtype.itemsize for side in (source.left, source.right))
 
-    def options(blocks: Blocks) -> Iterator[tuple[float, PartStage]]:
+    def options(blocks: Blocks) -> Iterator[tuple[float, Stage]]:
         (m, n), triangle = source.shape, blocks.scan.triangle
         for tile in _tiles(blocks, k):
             kept, parts = min(k, tile[1]), ceil_div(n, tile[1])
@@ -225,12 +223,12 @@ def plan_pairs(
     return _cheapest(options, source, resources, {source.symmetric})
 
 
-def pairs_stage(blocks: Blocks, kernel: KeepPairs, strips: Sequence[Strip]) -> PartStage | None:
+def pairs_stage(blocks: Blocks, kernel: KeepPairs, strips: Sequence[Strip]) -> Stage | None:
     tiles = tuple(tile for strip in strips for tile in strip)
     held = sorting_memory(kernel) + 4 * blocks.scan.product.panels.piece + 4 * MiB
     stage = blocks.stage(kernel, tiles, held, 0)
     note = f"a tile with more than {count(kernel.capacity, 'pair')} is divided and tried again"
-    return stage and replace(stage, notes=(*stage.notes, note))
+    return stage and replace(stage, notes=[*stage.notes, note])
 
 
 def sorting_memory(kernel: KeepPairs) -> int:

@@ -26,10 +26,11 @@ if TYPE_CHECKING:
     from tilerank.pipelines.inspect.status import cancel, status
     from tilerank.pipelines.inspect.verify import verify
     from tilerank.pipelines.kernel_matrix import kernel_matrix
-    from tilerank.pipelines.matrix import Matrix, matmul, open
+    from tilerank.pipelines.matrix import Matrix
     from tilerank.pipelines.models.adapter.loading import load_model as load_model
     from tilerank.pipelines.models.compress import compress_model as compress_model
     from tilerank.pipelines.models.evaluate import evaluate_model as evaluate_model
+    from tilerank.pipelines.opening import matmul, open
     from tilerank.pipelines.random import random
     from tilerank.pipelines.similarity.maps import similarity_map
     from tilerank.pipelines.similarity.matrix import similarity
@@ -76,8 +77,8 @@ _HOMES = {
     "estimate_compression": "pipelines.compression.estimate",
     "info": "pipelines.inspect.info",
     "local_cluster": "cluster.remote.launch",
-    "matmul": "pipelines.matrix",
-    "open": "pipelines.matrix",
+    "matmul": "pipelines.opening",
+    "open": "pipelines.opening",
     "plot": "pipelines.display.plot",
     "similar_pairs": "pipelines.similarity.pairs",
     "similarity": "pipelines.similarity.matrix",

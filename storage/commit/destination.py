@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Literal
 
 from tilerank.errors import ArgumentError, DiskSpaceError, OutputExistsError
-from tilerank.storage.formats.spool import is_pipe
 from tilerank.storage.fs.paths import (
     Location,
     Place,
@@ -19,6 +18,7 @@ from tilerank.storage.fs.paths import (
     folder_at,
     is_described,
     is_inside,
+    is_pipe,
     locate,
 )
 from tilerank.storage.fs.remote.url import Url

@@ -31,8 +31,8 @@ class Part:
 class PartJournal:
     folder: Folder
 
-    def write(self, corner: Corner, part: Part) -> int:
-        """Store a part, and only once it is durable, its receipt. Returns its checksum."""
+    def write(self, corner: Corner, part: Part) -> Receipt:
+        """Store a part, and only once it is durable, its receipt."""
         hasher = xxhash.xxh3_64()
         for piece in part.payload:
             hasher.update(piece)
@@ -40,8 +40,7 @@ class PartJournal:
         head = np.array([*sizes, hasher.intdigest()], "<u8").tobytes()
         checksum = xxhash.xxh3_64_intdigest(head + part.summary)
         (self.folder / CHUNKS).put([(_key(corner, checksum), [head, *part.payload, part.summary])])
-        leave_receipt(self.folder, [(*corner, checksum)])
-        return checksum
+        return leave_receipt(self.folder, [(*corner, checksum)])
 
     def intact(self, recorded: Receipt) -> Receipt:
         """Those of an earlier run's parts that read back right: a receipt is no proof."""

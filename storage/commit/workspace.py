@@ -10,7 +10,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 
 from tilerank.errors import (
     DiskSpaceError,
@@ -31,7 +31,7 @@ from tilerank.storage.fs.paths import Place, StorageOptions, folder_at, locate
 from tilerank.storage.fs.remote.url import Url
 from tilerank.units import MiB, format_size
 
-_VERSION = 1
+_VERSION = 2
 _RECORD, _LOCK = "job.json", "lock"
 _RUN = re.compile(r"tilerank-run-[0-9a-f]{32}")
 
@@ -47,10 +47,8 @@ class Record:
     scratch: str | None = None
     run: str = ""
     """The folder of this attempt. A fresh name keeps out tasks of a superseded one."""
-    chunks: dict[str, int] = field(default_factory=dict)
-    """How many chunks or parts each output has when finished, in the order of the stages."""
-    result: str | None = None
-    """The output that will be published, once its stage is planned."""
+    total: int = 0
+    """The chunks and parts of all the stages, once the last is planned."""
     ready: list[int] | None = None
     """The signature of the finished result, once it is being published."""
     format: int = _VERSION
@@ -67,7 +65,9 @@ class Workspace:
         try:
             fields = json.loads(self.root.get(_RECORD) or b"")
             version = fields["format"]
-            record = Record(**fields) if version == _VERSION else None
+            if version == 1:  # It is read only to be cleared away: no fingerprint is the same.
+                del fields["chunks"], fields["result"]
+            record = Record(**fields) if version in (1, _VERSION) else None
         except (ValueError, KeyError, TypeError):
             return None
         if record is None:
@@ -75,9 +75,7 @@ class Workspace:
                 f"{self.root} holds unfinished work of format version {version!r}, which this "
                 "release cannot resume. Upgrade tilerank, or delete that folder."
             )
-        # These names become paths that are removed.
-        safe = _RUN.fullmatch(str(record.run)) and all(map(str.isalnum, record.chunks))
-        return record if safe else None
+        return record if _RUN.fullmatch(str(record.run)) else None  # That folder gets removed.
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -130,39 +128,27 @@ class Workspace:
         elif self.record.scratch != record.scratch:
             if self.record.scratch:
                 self._scratch(self.record).remove()
-            self._save(replace(self.record, scratch=record.scratch, chunks={}))
+            self._save(replace(self.record, scratch=record.scratch))
 
-    def declare(self, chunks: Mapping[str, int], result: str | None) -> bool:
-        """Make folders for the outputs planned so far. Returns whether any of an earlier run's
-        had to go, which happens where the two plans part."""
-        assert self.record is not None
-        record = self.record
-        parted = any(old != new for old, new in zip(record.chunks, chunks, strict=False))
-        if parted or len(chunks) > len(record.chunks):
-            self._save(record := replace(record, chunks=dict(chunks), result=result))
-        wanted = [self.folder(name) for name in record.chunks]
-        for parent in {self._run(record), self._scratch(record)}:
-            parent.create()
-            for stale in {parent / name for name in parent.names()}.difference(wanted):
-                stale.remove()
-        for name in chunks:
-            prepare_journal(self.folder(name))
-        return parted
-
-    def folder(self, name: str) -> LocalFolder | Url:
+    def folder(self, name: str, is_result: bool = False) -> LocalFolder | Url:
         """Where one of the job's outputs is written. Only the result must be beside the output."""
         assert self.record is not None
-        is_result = name == self.record.result
         return (self._run(self.record) if is_result else self._scratch(self.record)) / name
 
-    def progress(self) -> tuple[int, int]:
-        """Chunks recorded as finished, and chunks in all."""
+    def folders(self) -> list[LocalFolder | Url]:
+        """Of all the outputs that have been begun."""
         assert self.record is not None
-        done = sum(
-            len({entry[:2] for entry in recorded_chunks(self.folder(name))})
-            for name in self.record.chunks
-        )
-        return done, sum(self.record.chunks.values())
+        parents = {self._run(self.record), self._scratch(self.record)}
+        return [parent / name for parent in parents for name in parent.names()]
+
+    def expect(self, total: int) -> None:
+        assert self.record is not None
+        if total != self.record.total:
+            self._save(replace(self.record, total=total))
+
+    def progress(self) -> int:
+        """The chunks and parts that are recorded as finished."""
+        return sum(len({entry[:2] for entry in recorded_chunks(f)}) for f in self.folders())
 
     def commit(self, result: Place, check: Callable[[], None]) -> None:
         """Publish, leaving only the record to discard. `check` raises if the job should stop."""
@@ -224,9 +210,10 @@ def check_space(sizes: Mapping[Place, int]) -> None:
     for path, size in sizes.items():
         if isinstance(path, Url):
             continue
-        device = path.stat().st_dev
-        needed[device] += max(0, size - posix.size_on_disk(path))
-        total, free = needed[device] + MiB, shutil.disk_usage(path).free
+        nearest = next(p for p in (path, *path.parents) if p.exists())
+        device = nearest.stat().st_dev
+        needed[device] += max(0, size - (posix.size_on_disk(path) if nearest == path else 0))
+        total, free = needed[device] + MiB, shutil.disk_usage(nearest).free
         if total > free:
             place = next(p for p in path.parents if "tilerank-" not in p.name)
             raise DiskSpaceError(

@@ -86,6 +86,10 @@ class ArraySource(Source):
         for piece in self._visit(window):
             copy_into(out[piece], window[piece])
 
+    def borrow(self, rows: range, cols: range) -> Array | None:
+        is_plain = self.mapping is None and self.array.dtype == self.dtype
+        return self.array[as_slice(rows), as_slice(cols)] if is_plain else None
+
     def identity(self) -> str:
         hasher = xxhash.xxh3_128()
         for piece in self._visit(self.array):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, Shape
 from tilerank.errors import DTypeError, InputChangedError, ShapeError
+from tilerank.storage.core.node import Node, View
 from tilerank.storage.fs.paths import Place
 
 
@@ -36,25 +36,23 @@ class ReadProfile:
     """The indivisible unit, named when it is too large for the memory limit."""
     library: int = 0
     """What opening has imported here, and a worker has yet to."""
+    amplification: float = 1
+    """Bytes that are read from storage for each byte of a source that is computed."""
 
     @property
     def memory(self) -> int:
         return self.workspace + self.overhead
 
 
-class Source(ABC):
+class Source(Node):
     """A matrix that can be read in windows, from any thread, fastest along its rows.
 
     A vector is a source of one column. Column-major data is the source of its transpose.
     """
 
-    shape: Shape
-    dtype: DType
+    children: tuple[View[Source], ...] = ()
+    """The planner stages any that is slow to read."""
     profile: ReadProfile
-    name: str
-    """What messages call it."""
-    key: Hashable
-    """Equal for two sources that are the same matrix, which reveals `A @ A.T`."""
     paths: tuple[Place, ...] = ()
     """The files and folders it reads, which no output may overlap."""
     made_from: tuple[Place, ...] = ()
@@ -65,12 +63,8 @@ class Source(ABC):
     """Whether its identity covers the content of its files, and not only their times."""
     read_once: bool = False
     """Whether reading is so slow that a product must stage it first."""
-    symmetric: bool = False
-    """Whether it equals its transpose by construction."""
     sequential: bool = False
     """Whether it is fast only in whole rows, from top to bottom, in one process."""
-    ingredient: Source | None = None
-    """One that it passes over many times. The planner stages that, and asks for `resolved`."""
     note: str = ""
     """A line for the report, on what was detected in a file."""
     omits: bool = False
@@ -80,28 +74,16 @@ class Source(ABC):
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
         """Fill `out`, casting to its dtype. Both ranges ascend and neither is empty."""
 
-    @abstractmethod
-    def identity(self) -> str | None:
-        """A string that changes when the content does, or None if there can be none.
-
-        Raises `InputChangedError` if this object no longer describes what is stored.
-        """
-
-    def labels(self, axis: int) -> Iterator[str] | None:
-        """The names of the rows or columns, if it has any. They are read as they are asked for."""
+    def borrow(self, rows: range, cols: range) -> Array | None:
+        """The values without a copy, if they lie in memory. They must not be changed."""
         return None
 
     def label_memory(self, axis: int) -> int:
-        """The bytes that reading those holds."""
         return self.profile.memory
 
     def absent(self) -> str:
         """A sentence that counts the chunks that were never stored, if any. It lists the store."""
         return ""
-
-    def resolved(self, stored: Mapping[Source, Source]) -> Source:
-        """This source, reading stored matrices in place of the placeholders that stood for them."""
-        return stored.get(self, self)
 
     def for_tasks(self) -> Source:
         """This source, less anything that need not travel with a stage."""
@@ -114,12 +96,6 @@ class Source(ABC):
         """Say first in the note which member of a container this is."""
         rest = self.note.removeprefix(f"{self.name}: ")
         self.note = f"{container}: took {choice}" + f", {rest}" * bool(rest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
 
 
 def changed(name: object) -> InputChangedError:

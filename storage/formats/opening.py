@@ -18,7 +18,7 @@ from tilerank.storage.formats.files.safetensors import checkpoint_in
 from tilerank.storage.formats.members import chosen
 from tilerank.storage.formats.opened import Opened, oriented
 from tilerank.storage.formats.reading import Reading
-from tilerank.storage.formats.spool import is_pipe, spooled
+from tilerank.storage.formats.spool import spooled
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.paths import (
     Location,
@@ -26,6 +26,7 @@ from tilerank.storage.fs.paths import (
     StorageOptions,
     folder_at,
     is_described,
+    is_pipe,
     locate,
 )
 from tilerank.storage.stores.bllr.network import NetworkStore, holds_network

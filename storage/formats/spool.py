@@ -2,11 +2,9 @@
 
 import os
 import shutil
-import stat
 import tempfile
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from tilerank.errors import FormatError
@@ -14,16 +12,6 @@ from tilerank.storage.formats.opened import Opened
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.paths import Place
 from tilerank.units import MiB
-
-
-def is_pipe(location: object) -> bool:
-    """Or an open file that has no name, as a shell makes for a here-document."""
-    if isinstance(location, str | os.PathLike):
-        with suppress(OSError, ValueError):
-            status = os.stat(location)
-            is_nameless = stat.S_ISREG(status.st_mode) and not status.st_nlink
-            return stat.S_ISFIFO(status.st_mode) or is_nameless
-    return False
 
 
 def spooled(pipe: str, scratch: Place | None, open_copy: Callable[[Path], Opened]) -> Opened:

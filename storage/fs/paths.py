@@ -2,7 +2,9 @@
 
 import os
 import re
+import stat
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -58,3 +60,13 @@ def stored_size(place: Place) -> int:
     if isinstance(place, Url):
         return sum(entry.size for entry in place.entries().values())
     return posix.size_on_disk(place)
+
+
+def is_pipe(location: object) -> bool:
+    """Or an open file that has no name, as a shell makes for a here-document."""
+    if isinstance(location, str | os.PathLike):
+        with suppress(OSError, ValueError):
+            status = os.stat(location)
+            is_nameless = stat.S_ISREG(status.st_mode) and not status.st_nlink
+            return stat.S_ISFIFO(status.st_mode) or is_nameless
+    return False

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, islice, pairwise
 from tempfile import SpooledTemporaryFile
 
-from tilerank.storage.core.view import Window
+from tilerank.storage.core.node import Node, View
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.folder import Folder
 from tilerank.storage.stores.manifest import damaged
@@ -21,7 +21,7 @@ Pages = Mapping[str, Sequence[str]]
 """For each axis that has labels, the SHA-256 of each page."""
 
 
-def labels_of(window: Window, axis: int) -> Iterator[str] | None:
+def labels_of(window: View[Node], axis: int) -> Iterator[str] | None:
     """Nothing is read until the first is asked for."""
     span, found = window.spans[axis], window.base.labels(axis ^ window.transposed)
     if found is None or not span:
@@ -31,7 +31,7 @@ def labels_of(window: Window, axis: int) -> Iterator[str] | None:
     return _reversed(islice(found, span[-1], span.start + 1, -span.step))
 
 
-def label_memory(window: Window, axis: int) -> int:
+def label_memory(window: View[Node], axis: int) -> int:
     """The bytes that it takes to read the labels of an axis, and to write them a page at a time."""
     if labels_of(window, axis) is None:
         return 0

@@ -19,7 +19,7 @@ def test_its_program_runs(here):
 
 
 def test_its_stores_open_whole():
-    known = runpy.run_path(PROGRAM)
+    known = runpy.run_path(str(PROGRAM))
     m, distances, (model, inputs) = known["M"], known["DISTANCES"], known["network"]()
     assert all(tr.verify(store).checksums for store in STORES.iterdir())
     labelled = tr.open(STORES / "labelled.zarr")

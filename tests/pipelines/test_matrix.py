@@ -91,9 +91,7 @@ def test_to_dask_runs_one_task_for_each_tile(symmetric, tiles):
     assert type(array) is da.Array
     assert array.numblocks == (3, 3)
     with mock.patch.object(Multiply, "__call__", autospec=True, wraps=Multiply.__call__) as calls:
-        calls.side_effect = lambda kernel, windows, *_: np.zeros(
-            (windows[0].shape[0], windows[1].shape[1])
-        )
+        calls.side_effect = lambda _, task: np.zeros((len(task.tile.rows), len(task.tile.cols)))
         array.compute()
         assert calls.call_count == tiles
         array[:5, :5].compute()

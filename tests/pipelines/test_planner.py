@@ -15,7 +15,7 @@ import tilerank as tr
 from support import DTYPES, stages
 from tilerank.cluster.budget import Resources
 from tilerank.errors import MemoryLimitError
-from tilerank.pipelines.engine.fitting import make_plan
+from tilerank.pipelines.engine.results import make_plan
 from tilerank.pipelines.engine.stage import Target
 from tilerank.storage.core.source import Source
 from tilerank.storage.core.view import View

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from tilerank.buffers import Array, DType, Shape
 from tilerank.errors import DoesNotFitError, FormatError
 from tilerank.storage.core.grid import as_slice, cut
-from tilerank.storage.core.source import ReadProfile, Source
+from tilerank.storage.core.source import ReadProfile
 from tilerank.storage.core.view import View, load
 from tilerank.storage.formats.files.source import FileSource
 from tilerank.storage.formats.files.stream import Stream
@@ -89,26 +88,21 @@ def _read_header(stream: Stream) -> _Header:
 
 class _Market(FileSource):
     read_once = is_hashed = True
-    ingredient: Source
 
     def __init__(self, entries: TextSource, header: _Header) -> None:
         super().__init__(entries.paths[0], entries.name)
-        self.ingredient, self.header, self.details = entries, header, (header, entries.details)
+        self.children, self.header = (View.of(entries),), header
+        self.details = header, entries.details
         self.dtype: DType = np.dtype(_FIELDS[header.field])
         self.shape = header.shape if header.is_coordinate else header.shape[::-1]
         self.boxes: dict[int, tuple[int, int, int, int]] = {}
 
-    def resolved(self, stored: Mapping[Source, Source]) -> Source:
-        twin = copy.copy(self)
-        twin.ingredient = self.ingredient.resolved(stored)
-        return stored.get(self, twin)
-
     @property
     def overhead(self) -> int:
-        return self.ingredient.profile.memory + 120 * min(_PIECE, self.header.entries)
+        return self.children[0].base.profile.memory + 120 * min(_PIECE, self.header.entries)
 
     def entries(self, start: int) -> Array:
-        return load(View.of(self.ingredient)[start : start + _PIECE, :])
+        return load(self.children[0][start : start + _PIECE, :])
 
     def values(self, entries: Array) -> Array:
         if self.header.field == "complex":

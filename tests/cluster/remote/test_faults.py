@@ -65,7 +65,7 @@ def slow_job(dest="c.zarr"):
 
     with (
         small_tiles(16, most=1),
-        mock.patch("tilerank.pipelines.engine.runner.Journal", Slow),
+        mock.patch("tilerank.pipelines.engine.outputs.Journal", Slow),
         ThreadPoolExecutor(1) as pool,
     ):
         yield pool.submit(tr.matmul(A, A.T.copy()).save, dest)

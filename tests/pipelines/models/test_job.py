@@ -16,7 +16,7 @@ from networks import decaying, distance, random_batches, text_batches
 from support import interrupted_after, names, sample, stages
 from tilerank import errors
 from tilerank.cluster.cpu import CPU
-from tilerank.pipelines.engine.stage import Tile
+from tilerank.pipelines.engine.stage import Task, Tile
 from tilerank.pipelines.models import stages as model_stages
 from tilerank.pipelines.models.forms import Choice, Form, Layer
 from tilerank.storage.commit.parts import PartJournal
@@ -94,7 +94,7 @@ def test_a_task_keeps_to_its_plan(layer, form):
         model_stages.Factoring([layer], Statistics(), [choice]),
     ):
         tracemalloc.start()
-        kernel(None, Tile(range(1), range(1)), CPU, lambda fraction: None)
+        kernel(Task((), Tile(range(1), range(1)), CPU, lambda fraction: None))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < model_stages._held(layer) - 40 * model_stages._side(layer) ** 2  # LAPACK's.

@@ -1,0 +1,67 @@
+"""The two plainest ways to get a matrix: opening and multiplying."""
+
+from __future__ import annotations
+
+from typing import Any, Unpack
+
+from numpy.typing import DTypeLike
+
+from tilerank.cluster.progress import Progress
+from tilerank.pipelines.bllr import BLLR
+from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.factored.tiling import Factors
+from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.operands import Lazy, lazy, multiplied, opened
+from tilerank.storage.formats.reading import (
+    Reading,
+    ReadOptions,
+)
+from tilerank.storage.fs.paths import Location, StorageOptions
+
+
+def open(
+    source: Any,
+    *,
+    key: str | None = None,
+    dtype: DTypeLike | None = None,
+    progress: bool | None = None,
+    scratch: Location | None = None,
+    storage_options: StorageOptions = None,
+    **reading: Unpack[ReadOptions],
+) -> Matrix:
+    """A lazy matrix over a path or URL, an ndarray, a memmap, a Zarr array or a dask array.
+
+    A file's format is recognised by its content: Zarr, .npy, .npz, HDF5, safetensors, Parquet,
+    Matrix Market or text. `key` names an array in a container. Only metadata is read, except that
+    text is scanned once, and a pipe is copied to `scratch`. `storage_options` are fsspec's.
+
+    Packed and missing values in netCDF and Zarr are decoded by their CF attributes, unless
+    `decode=False`.
+
+    For tables, `delimiter`, `decimal`, `header`, `index`, `columns`, `skip`, `skip_footer`,
+    `empty_rows` and `encoding` override what is detected. Raw binary takes `shape` and `dtype`, and
+    perhaps `order` and `offset`.
+    """
+    how = Reading.parse(key, dtype, Progress(progress).brief.stage, reading)
+    options = Options.parse(progress=progress, scratch=scratch, storage_options=storage_options)
+    return _matrix(opened(source, how, options))
+
+
+def operand(source: Any, options: Options | None = None) -> Matrix:
+    """For a call that takes no options for reading."""
+    return _matrix(lazy(source, options))
+
+
+def _matrix(found: Lazy) -> Matrix:
+    if isinstance(found, Matrix):
+        return found
+    window = found._expression
+    return BLLR(window.over(window.base)) if isinstance(window.base, Factors) else Matrix.of(found)
+
+
+def matmul(a: Any, b: Any, dtype: DTypeLike | None = None, *, labels: bool = False) -> Matrix:
+    """The lazy product `a @ b` of anything that `open` takes. `dtype` is the result's.
+
+    With `labels`, it takes those of the rows of `a` and of the columns of `b`.
+    """
+    return Matrix.of(multiplied(a, b, dtype, bool(labels)))

@@ -1,0 +1,112 @@
+"""Whatever a user may give as an operand, as an expression."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tilerank.buffers import DType
+from tilerank.cluster.progress import Progress
+from tilerank.errors import ArgumentError, DTypeError, ShapeError
+from tilerank.pipelines.engine.dask_operand import DaskSource
+from tilerank.pipelines.engine.expression import Expression
+from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.factored.tiling import Factors
+from tilerank.pipelines.product.arithmetic import result_dtype
+from tilerank.pipelines.product.operation import Product
+from tilerank.storage.core.arrays import array_window, unmasked
+from tilerank.storage.core.source import numeric_dtype
+from tilerank.storage.core.view import View
+from tilerank.storage.formats.opening import open_location, open_zarr
+from tilerank.storage.formats.reading import (
+    Reading,
+    advising_open,
+    with_advice_to_open,
+)
+from tilerank.storage.fs.remote.url import Url
+from tilerank.storage.stores.bllr.source import FactorSource
+
+
+class Lazy:
+    """An expression, with the number of dimensions that NumPy would give it."""
+
+    def __init__(self, expression: Expression, ndim: int) -> None:
+        self._expression = expression  # A vector is one column, and a scalar 1 × 1.
+        self._ndim = ndim
+
+    @property
+    def ndim(self) -> int:
+        return self._ndim
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._expression.shape[: self.ndim]
+
+    @property
+    def dtype(self) -> DType:
+        return self._expression.dtype
+
+
+def lazy(source: Any, options: Options | None = None) -> Lazy:
+    """Open it for a call that takes no options for reading, so that its advice names `open`."""
+    options = options or Options.parse()
+    how = Reading(meter=Progress(options.progress).brief.stage)
+    with advising_open():
+        return opened(source, how, options, with_advice_to_open)
+
+
+def opened(source: Any, how: Reading, options: Options, worded: Callable[[str], str] = str) -> Lazy:
+    library = type(source).__module__.partition(".")[0]
+    if isinstance(source, str | os.PathLike | Url):
+        found = open_location(source, how, options.storage_options, options.scratch)
+        if isinstance(base := found.window.base, FactorSource):
+            return Lazy(View.of(Factors(base.store, base.paths)), 2)
+        if found.window.base.omits:
+            logging.getLogger("tilerank").warning(worded(found.window.base.note))
+        elif found.window.base.note and options.progress:
+            Progress(True).say(found.window.base.note)
+        return Lazy(found.window, found.ndim)
+    plain = Reading(decode=how.decode or library != "zarr", meter=how.meter)
+    if name := next((n for n in vars(plain) if getattr(how, n) != getattr(plain, n)), None):
+        raise ArgumentError(f"{name}= applies only to a path. Omit it.")
+    if isinstance(source, Lazy):
+        return source
+    if isinstance(source, list | tuple):
+        unmasked(source, "the list")
+        try:
+            source = np.array(source)
+        except ValueError:
+            raise ShapeError("The list's rows differ in length. Give them one length.") from None
+    if isinstance(source, np.ndarray | np.generic | int | float | complex):
+        return Lazy(array_window(np.asanyarray(source)), np.ndim(source))
+    if library == "zarr" and hasattr(source, "shape"):
+        found = open_zarr(source, how)
+        return Lazy(found.window, found.ndim)
+    if library.startswith("dask") and hasattr(source, "rechunk"):
+        return Lazy(View.of(DaskSource(source)), source.ndim)
+    raise DTypeError(
+        f"A {type(source).__name__} cannot be used as a matrix. Give a path, an ndarray, a Zarr "
+        "array or a dask array."
+    )
+
+
+def multiplied(a: Any, b: Any, dtype: DTypeLike | None = None, labels: bool = False) -> Lazy:
+    left, right = lazy(a), lazy(b)
+    if not (left.ndim and right.ndim):
+        raise ShapeError("A scalar is not an operand of a matrix product. Give a vector or matrix.")
+    if left.shape[-1] != right.shape[0]:
+        raise ShapeError(
+            f"Cannot multiply shapes {left.shape} and {right.shape}: the inner dimensions "
+            f"{left.shape[-1]} and {right.shape[0]} do not match. Check the order of the operands, "
+            "or transpose one with .T (--transpose-a, --transpose-b)."
+        )
+    first, second = left._expression if left.ndim == 2 else left._expression.T, right._expression
+    asked = None if dtype is None else numeric_dtype(dtype)
+    result = result_dtype(left.dtype, right.dtype, asked)
+    product = View.of(Product(first, second, result, asked is not None, None, labels))
+    return Lazy(product if left.ndim == 2 else product.T, left.ndim + right.ndim - 2)

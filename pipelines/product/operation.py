@@ -1,0 +1,180 @@
+"""The lazy product, and its lowering: the order of a chain, and which operands to copy first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from itertools import product as combinations
+
+from tilerank.buffers import DType
+from tilerank.cluster.budget import Resources
+from tilerank.errors import ArgumentError
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.expression import Expression
+from tilerank.pipelines.engine.operation import Operation, names
+from tilerank.pipelines.engine.planner import DEEPEST, Planner, seconds
+from tilerank.pipelines.engine.stage import Stage, Target
+from tilerank.pipelines.product.arithmetic import carried_dtype, same_algebra
+from tilerank.pipelines.product.chain import LONGEST, Chain, last_product, transposed
+from tilerank.pipelines.product.cpu_tiling import CpuGemmTiler
+from tilerank.pipelines.product.gpu_tiling import GpuGemmTiler
+from tilerank.pipelines.product.metric import Metric
+from tilerank.pipelines.product.source import ProductSource
+from tilerank.pipelines.product.summing import plan_sum
+from tilerank.pipelines.product.tiling import plan_product
+from tilerank.storage.core.grid import as_slice
+from tilerank.storage.core.view import View, Window
+
+ProductPlanner = Callable[[Window, Window, Target, Resources], Stage]
+"""If its stage has several outputs, their sum is the product. A source that multiplies faster in
+its own form offers one as its `plan_product`."""
+
+
+class Product(Operation):
+    is_heavy = True
+
+    def __init__(
+        self,
+        left: Expression,
+        right: Expression,
+        dtype: DType,
+        rounded: bool,
+        metric: Metric | None = None,
+        labelled: bool = False,
+    ) -> None:
+        """`rounded` says that the user named the dtype, so that no chain is reordered across it.
+
+        If `labelled`, it takes the labels of the left operand's rows and the right one's columns.
+        """
+        parameters = rounded, metric and metric.name, labelled
+        super().__init__((left.shape[0], right.shape[1]), dtype, (left, right), *parameters)
+        self.left, self.right, self.rounded, self.metric = left, right, rounded, metric
+        self.labelled, self.symmetric = labelled, left == right.T
+        self.name = f"a lazy {metric.name} matrix" if metric else "a lazy product"
+        if labelled:
+            self.named = names(left, 0), names(right, 1)
+        inside = (side.base.depth for side in (left, right) if isinstance(side.base, Product))
+        self.depth: int = 1 + max(inside, default=0)
+        if self.depth > DEEPEST:
+            raise ArgumentError(
+                f"Lazy products nest at most {DEEPEST} deep. Save or compute one of them."
+            )
+
+    def nesting(self, child: Expression) -> int:
+        return 1 if isinstance(child.base, Product) else super().nesting(child)
+
+    def matched(self) -> Iterable[tuple[Expression | None, Expression | None]]:
+        return [(_outer_names(self.left, 1), _outer_names(self.right, 0))]
+
+    def read(self, view: Expression, planner: Planner) -> Window:
+        """A product that is much larger than its operands is computed as it is read."""
+        inner = last_product(_factors(view, planner))[1][0].shape[0]
+        if 4 * inner * sum(view.shape) <= view.size:
+            return View.of(lazy_product(view, planner))
+        return planner.store(view, "it is smaller than what computing it again would read")
+
+    def write(self, view: Expression, target: Target, planner: Planner) -> Window:
+        if target.dtype != self.dtype or target.is_file:
+            return planner.copy(planner.store(view), target)
+        return _multiply(_factors(view, planner), target, self.metric, planner)
+
+
+def halves(view: Expression) -> tuple[Expression, Expression]:
+    """The operands of a window of a product, cut down to what that window needs."""
+    left, right = view.base.children
+    left, right = left[as_slice(view.rows), :], right[:, as_slice(view.cols)]
+    return (right.T, left.T) if view.transposed else (left, right)
+
+
+def lazy_product(view: Expression, planner: Planner) -> ProductSource:
+    """A product, over operands that tasks can read."""
+    assert isinstance(view.base, Product)
+    sides = last_product(_factors(view, planner))
+    left, right = (_operand(side, view.dtype, planner) for side in sides)
+    return ProductSource(left, right, view.dtype, view.base.metric)
+
+
+def _outer_names(view: Expression, axis: int) -> Expression | None:
+    """Of the factor that gives a product its rows, or its columns."""
+    while isinstance(view.base, Product):
+        view = halves(view)[axis]
+    return names(view, axis)
+
+
+def _factors(view: Expression, planner: Planner) -> Chain:
+    """The factors of a window of a product, as far as they may be multiplied in any order."""
+
+    def is_free(factor: Expression) -> bool:
+        base = factor.base
+        is_plain = isinstance(base, Product) and not (base.rounded or planner.find(factor))
+        return is_plain and same_algebra(base.dtype, view.dtype)
+
+    chain: Chain = halves(view)
+    while not (isinstance(view.base, Product) and view.base.metric):
+        longer = tuple(each for f in chain for each in (halves(f) if is_free(f) else [f]))
+        if not len(chain) < len(longer) <= LONGEST:
+            break
+        chain = longer
+    return chain
+
+
+def _operand(chain: Chain, result: DType, planner: Planner) -> Window:
+    if len(chain) == 1:
+        return (planner.store if isinstance(chain[0].base, Product) else planner.read)(chain[0])
+    dtype, known = carried_dtype([factor.dtype for factor in chain], result), planner.known
+    flipped: Window | None = known.get((transposed(chain), dtype))
+    if not flipped and (chain, dtype) not in known:
+        known[chain, dtype] = _multiply(chain, Target(dtype), None, planner)
+    return flipped.T if flipped else known[chain, dtype]
+
+
+def _multiply(chain: Chain, target: Target, metric: Metric | None, planner: Planner) -> Window:
+    left, right = (_operand(side, target.dtype, planner) for side in last_product(chain))
+    left, right = planner.find(left) or left, planner.find(right) or right
+    *staging, product = _cheapest_layouts(left, right, target, metric, planner)
+    for stage in staging:
+        planner.stored[stage.operands[0].window] = planner.add(stage)
+    result = planner.add(product)
+    if len(product.outputs) == 1:
+        return result
+    return planner.add(plan_sum([*map(View.of, product.outputs)], target, planner.free()))
+
+
+def _cheapest_layouts(
+    left: Window, right: Window, target: Target, metric: Metric | None, planner: Planner
+) -> list[Stage]:
+    """The product, after copies of those operands whose layout makes a copy worth its cost."""
+    sides = dict.fromkeys(side.T if side.transposed else side for side in (left, right))
+    own = {} if metric else {side: getattr(side.base, "plan_product", None) for side in sides}
+    dense = partial(plan_product, GpuGemmTiler if planner.workers.gpu else CpuGemmTiler, metric)
+    plan: ProductPlanner = next(filter(None, own.values()), dense)
+
+    def attempt(copies: dict[Window, Stage]) -> list[Stage] | None:
+        def staged(window: Window) -> Window:
+            if window.transposed:
+                return staged(window.T).T
+            return View.of(copies[window].outputs[0]) if window in copies else window
+
+        resources = planner.free(False, *copies.values())
+        with suppress(costs.NoRoomError):
+            return [*copies.values(), plan(staged(left), staged(right), target, resources)]
+        return None
+
+    direct, once = attempt({}), sum(costs.read_once(side)[0] for side in (left, right))
+    if direct and (planner.driver is None or direct[0].cost.read <= 1.1 * once):
+        return direct
+    copies: dict[Window, Stage] = {}
+    for window in (side for side in sides if not own.get(side)):
+        with suppress(costs.NoRoomError):
+            copy = planner.staging(window, *copies.values())
+            if not direct or copy.cost.seconds < seconds(direct) / 2:
+                copies[window] = copy
+    options = [direct]
+    for wanted in list(combinations((False, True), repeat=len(copies)))[1:]:
+        options.append(
+            attempt({w: copies[w] for w, take in zip(copies, wanted, strict=True) if take})
+        )
+    if not any(options):
+        raise costs.NoRoomError
+    return min(filter(None, options), key=seconds)

@@ -1,0 +1,87 @@
+"""Rows or columns of a source, chosen by their indices."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
+import xxhash
+
+from tilerank.buffers import Array, pieces
+from tilerank.storage.core.node import Node
+from tilerank.storage.core.source import ReadProfile, Source
+from tilerank.storage.core.view import View, Window, cuts, read
+from tilerank.units import MiB, ceil_div, round_up
+
+_PIECE = 2**18
+_READ_SECONDS = 30e-6
+"""Of one more call to the source, however little it reads."""
+
+
+def gathered(window: Window, indices: Array) -> Window:
+    """Those rows of the window."""
+    found: Window = View.of(_Gathered(window, indices))
+    return found.T if window.transposed else found
+
+
+class _Gathered(Source):
+    """It is laid out as its child's source is, and reads each cell of that once for each call."""
+
+    def __init__(self, window: Window, indices: Array) -> None:
+        self.children, self.indices, self.dtype = (window,), indices, window.dtype
+        self.shape, self.name = window.orient((len(indices), window.shape[1])), window.base.name
+        self.key, own = object(), window.base.profile
+        down, across = (
+            max(1, min(side // abs(span.step), len(span)))
+            for side, span in zip(window.orient(own.grain), window.spans, strict=True)
+        )
+        # A run of rows that lie side by side in the source is best read whole.
+        wide = min(512 if window.transposed else 4096, _PIECE // down) // across
+        width = max(1, min(window.shape[1], across * max(1, wide)))
+        self.piece = max(1, min(window.shape[0], down * max(1, _PIECE // (down * width)))), width
+        self.grain, size = (down, across), self.piece[0] * width * self.dtype.itemsize
+        self.buffer = round_up(size, 64)
+        self.gap = max(down, int(_READ_SECONDS / (own.byte_seconds * size / self.piece[0])))
+        cell = max(down, min(self.gap, self.piece[0]) if window.transposed else 1)
+        bands = indices // cell
+        touched, visits = len(np.unique(bands)), 1 + int(np.count_nonzero(np.diff(bands)))
+        more = min(touched * cell, window.shape[0]) / max(1, len(indices))
+        # Out of order, any few rows may touch every cell.
+        height = 1 if cell == 1 else ceil_div(len(indices), visits if visits <= 2 * touched else 1)
+        self.profile = ReadProfile(
+            grain=window.orient((max(1, height), across)),
+            request=window.orient((max(1, height), width)),
+            workspace=self.buffer + own.workspace,
+            overhead=own.overhead + 48 * len(indices) + 2 * MiB,
+            retained=own.retained,
+            request_seconds=_READ_SECONDS,
+            byte_seconds=more * own.byte_seconds + 0.2e-9,
+            unit=own.unit,
+            library=own.library,
+            amplification=more * own.amplification,
+        )
+
+    def needs(self, rows: slice, cols: slice) -> Iterable[View[Node]]:
+        (window,) = self.children
+        rows, cols = (cols, rows) if window.transposed else (rows, cols)
+        wanted = self.indices[rows]
+        return [window[wanted.min() : wanted.max() + 1, cols]] if len(wanted) else []
+
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        (window,), buffers = self.children, (workspace[: self.buffer], workspace[self.buffer :])
+        if window.transposed:
+            rows, cols, out = cols, rows, out.T
+        wanted = self.indices[rows.start : rows.stop : rows.step]
+        order = np.argsort(wanted, kind="stable")
+        wanted, window = wanted[order], window[:, cols.start : cols.stop : cols.step]
+        bands = (wanted + window.spans[0].start % self.grain[0]) // self.piece[0]
+        breaks = 1 + np.flatnonzero((np.diff(wanted) > self.gap) | (np.diff(bands) > 0))
+        for across in cuts(window.spans[1], self.piece[1], self.grain[1]):
+            for first, last in pairwise([0, *breaks.tolist(), len(wanted)]):
+                low, high = wanted.item(first), wanted.item(last - 1)
+                values = read(window[low : high + 1, across], self.dtype, *buffers)
+                places, chosen = order[first:last], wanted[first:last] - low
+                for some, _ in pieces((len(places), len(values.T)), max(2**16, len(values.T))):
+                    out[places[some], across] = values[chosen[some]]
+
+    def identity(self) -> str:
+        return f"rows {xxhash.xxh3_128_hexdigest(self.indices.astype(np.int64).data)}"
