@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
@@ -61,3 +63,8 @@ def test_labels_far_down_a_file_are_not_looked_for():
 
 def test_an_estimate():
     assert "chosen" in text_of(tr.estimate_compression(smooth(200, 200), tol=1e-3))
+
+
+def test_jinja_is_not_imported_before_a_card_is_shown():
+    script = "import sys, tilerank.cards.pages; assert 'jinja2' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
