@@ -26,6 +26,7 @@ from distributed import (
 
 from tilerank.cluster.remote.launch import LOOPBACK, default_dashboard, start
 from tilerank.cluster.streams import say
+from tilerank.decoding import file_text
 from tilerank.errors import ArgumentError, FormatError, NotFoundError
 from tilerank.units import MiB
 
@@ -142,10 +143,12 @@ for _tag in ("timestamp", "value"):
 def _fields(path: str) -> dict[str, Any]:
     try:
         with Path(path).expanduser().open("rb") as file:
-            text = file.read(MiB + 1)
-        if len(text) > MiB:
+            data = file.read(MiB + 1)
+        if len(data) > MiB:
             raise yaml.YAMLError("it is larger than the limit of 1 MiB")
-        fields = yaml.load(_decoded(text), _Loader)
+        text = file_text(data)
+        is_json = text.lstrip().startswith("{")  # It may be indented with tabs, which YAML forbids.
+        fields = yaml.load(text.replace("\t", " ") if is_json else text, _Loader)
     except OSError as error:
         raise NotFoundError(f"Cannot read the cluster file {path}: {error.strerror}.") from None
     except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
@@ -174,12 +177,6 @@ def _fields(path: str) -> dict[str, Any]:
         if not isinstance(fields.get("adapt", {}).get(name), int | float | None):
             raise FormatError(f"In {path}, {name} must be a number. Correct it.")
     return fields
-
-
-def _decoded(text: bytes) -> str:
-    """JSON may be indented with tabs, which YAML forbids."""
-    decoded = text.decode("utf-16" if text[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    return decoded.replace("\t", " ") if decoded.lstrip().startswith("{") else decoded
 
 
 def _cluster_class(name: str, path: str) -> Any:

@@ -12,6 +12,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from tilerank.decoding import file_text
 from tilerank.errors import FormatError, NotFoundError
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.units import MiB
@@ -22,8 +23,6 @@ _INPUTS, _LABELS = ("sentence", "text", "tokens", "file"), ("label", "labels", "
 _PAIRS = [("question", "sentence"), ("premise", "hypothesis"), ("query", "passage")]
 _PAIRS += [(f"{name}1", f"{name}2") for name in ("sentence", "question", "text")]
 _COUNTERS = {"", "id", "idx", "index"}
-_MARKS = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32"}
-_MARKS |= {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 
 
 @dataclass(frozen=True)
@@ -129,9 +128,7 @@ def _text(path: Path) -> str:
         data = file.read(_LARGEST + 1) if path.stat().st_size <= _LARGEST else None
     if data is None or len(data) > _LARGEST:
         raise FormatError(f"{path} is past the limit of 256 MiB. Give a part of it.")
-    marked = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]
-    for encoding in marked[:1] or ("utf-8-sig", "cp1252"):
-        with suppress(UnicodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return text
+    with suppress(UnicodeError):
+        if "\0" not in (text := file_text(data)):
+            return text
     raise FormatError(f"{path} is not text in a known encoding. Save it as UTF-8.")

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from tilerank.decoding import wide_encoding
 from tilerank.errors import ArgumentError, FormatError
 from tilerank.storage.core.view import View
 from tilerank.storage.formats.files import npy, npz, safetensors, vecs
@@ -16,12 +17,6 @@ from tilerank.storage.formats.text.lines import is_binary
 from tilerank.storage.fs.paths import Place
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
-_WIDE = {
-    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
-    rb"\xff\xfe|\xfe\xff": "utf-16",
-    rb"(?:[\t-\r -~]\0){2}(?:[^\0].|\0[^\0])*\Z": "utf-16-le",
-    rb"(?:\0[\t-\r -~]){2}(?:[^\0].|\0[^\0])*\Z": "utf-16-be",
-}
 
 
 def open_file(path: Place, reading: Reading) -> Opened:
@@ -66,8 +61,7 @@ def _open_stream(stream: Stream, reading: Reading) -> Opened:
     if b"\0" in head[:4] and re.search(r"\.[fib]vecs(\.\w+)?$", str(stream), re.I):
         return vecs.open_vecs(stream)
     refuse_known_format(stream, head)
-    wide = (name for pattern, name in _WIDE.items() if re.match(pattern, head, re.S))
-    if encoding := reading.encoding or next(wide, None):
+    if encoding := reading.encoding or wide_encoding(head):
         stream = Stream(stream.path, stream.member, stream.compression, encoding, stream.memory)
         head = stream.head()
     if is_binary(head):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilerank.decoding import decoded
 from tilerank.errors import ArgumentError, FormatError
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.reading import Reading, listed
@@ -56,7 +57,7 @@ def detected(stream: Stream, reading: Reading) -> tuple[Dialect, list[str], list
     if kind := _OCTAVE.search(stream.head()):
         raise FormatError(
             f"{stream} holds an Octave variable that is not a plain matrix "
-            f"({words.decoded(kind[0][2:40]).strip()}). Save full(double(A)) instead."
+            f"({decoded(kind[0][2:40]).strip()}). Save full(double(A)) instead."
         )
     start, delimiter = _delimiter(stream, reading)
     syntax = Syntax(delimiter, reading.decimal.encode() if reading.decimal else None)

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from tilerank.decoding import decoded
 from tilerank.errors import FormatError
 from tilerank.storage.formats.text.numeric_header import step
 from tilerank.storage.formats.text.sample import Row
-from tilerank.storage.formats.text.words import decoded, kind
+from tilerank.storage.formats.text.words import kind
 
 _FIELDS = 12
 """Of a line, those that are looked at."""

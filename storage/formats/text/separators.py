@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from itertools import chain
 
+from tilerank.decoding import decoded
 from tilerank.errors import FormatError
-from tilerank.storage.formats.text.words import decoded, kind, unquoted
+from tilerank.storage.formats.text.words import kind, unquoted
 
 _CANDIDATES = b"\t", b";", b"|", b","
 _FIELDS = 12

@@ -6,6 +6,7 @@ import numpy as np
 
 from tilerank.buffers import Array, DType
 from tilerank.caching import cached_property
+from tilerank.decoding import decoded
 from tilerank.errors import FormatError
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.text import words
@@ -57,7 +58,7 @@ class Table:
         except FieldError as error:
             number, problem = error.args
             row, column = divmod(number, len(self.columns))
-            shown = words.decoded(data[starts[number] : ends[number]][:40])
+            shown = decoded(data[starts[number] : ends[number]][:40])
             if "not a number" in problem:
                 problem += " To leave the column out, pass columns= (--columns)."
             place = f", column {self.columns[column] + 1}: {shown!r} {problem}"
@@ -66,7 +67,7 @@ class Table:
         return values if self.order is None else values[:, self.order]
 
     def names(self) -> Iterator[str]:
-        index, name = self.dialect.index or 0, words.decoded if self.dialect.tokens else words.label
+        index, name = self.dialect.index or 0, decoded if self.dialect.tokens else words.label
         for start, end in zip(self.fields.first, self.first, strict=True):
             yield name(self.fields.text(start + index, end + index))
 

@@ -2,8 +2,9 @@
 
 import math
 import re
-from contextlib import suppress
 from typing import Literal
+
+from tilerank.decoding import decoded
 
 Kind = Literal["number", "missing", "odd", "word"]
 """An odd field is meant as a value, but is none: it must be reported, and never taken for text."""
@@ -37,12 +38,6 @@ _DOTTED = re.compile(r"\d+\.\d\d?\.\d+(\.\d+)?")
 _DAMAGED = re.compile(r"\0|(?=.*\0)(?=.*\d)[-+.,\ded \0]+")
 """What a zero byte leaves of a number."""
 _FORMULA = re.compile(r"\s*[-=+@]|['\t\r]")
-
-
-def decoded(field: bytes) -> str:
-    with suppress(UnicodeError):
-        return field.decode()
-    return field.decode("cp1252", "replace")
 
 
 def value(field: bytes) -> int | float | complex | None:
