@@ -218,7 +218,7 @@ def _check_names(fields: dict[str, Any], kind: Any, path: str) -> None:
 
 
 def _parameters(kind: Any) -> set[str]:
-    """Subclasses pass on what they do not name themselves."""
+    """Return the parameter names of a function, or of a class and all its base classes."""
     makers = (
         [vars(base).get("__init__") for base in kind.__mro__[:-1]]
         if inspect.isclass(kind)

@@ -1,4 +1,4 @@
-"""The pictures themselves: figures in, a matplotlib `Figure` out."""
+"""Draw heat maps, rank maps and charts as matplotlib figures."""
 
 import io
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ _GREY = "#b0b0b0"
 
 
 class Picture(Figure):
-    """It shows in a notebook without pyplot, whose global state is the user's."""
+    """A figure that shows in a notebook without pyplot, whose global state is the user's."""
 
     def _repr_png_(self) -> bytes:
         return encoded(self, "png")
@@ -148,7 +148,7 @@ def _figure(title: str, caption: str, inches: tuple[float, float]) -> tuple[Figu
 
 
 def _grid(axes: Axes, values: Array, grid: BlockGrid, **style: Any) -> Any:
-    """On axes that count the matrix's entries, inside a frame that covers none of them."""
+    """Draw the cells on axes that count the matrix's entries, with the frame outside them."""
     down, across = (np.array(side) - 0.5 for side in (grid.row_edges, grid.col_edges))
     if grid == BlockGrid.even(grid.shape, grid.counts):  # The smaller cells get a pixel too.
         down, across = down[[0, -1]], across[[0, -1]]
@@ -163,7 +163,7 @@ def _grid(axes: Axes, values: Array, grid: BlockGrid, **style: Any) -> Any:
 
 
 def _resolving(figure: Figure, axes: Axes, cells: Sequence[int]) -> Figure:
-    """Enlarged, if the labels have left a cell less than a pixel."""
+    """Enlarge the figure if its labels leave less than a pixel for each cell."""
     figure.draw_without_rendering()
     box = axes.get_window_extent()
     growth = max(1, (cells[0] + 4) / box.height, (cells[1] + 4) / box.width)

@@ -11,7 +11,10 @@ from tilerank.cluster.streams import warn
 
 
 def lettered(texts: Sequence[str], length: int) -> tuple[list[str], dict[str, Any]]:
-    """The texts in about that many characters each, and the properties to draw them with."""
+    """Return the texts shortened to `length`, and the properties to draw them with.
+
+    Only the fonts that are needed join matplotlib's fallback list, since it keeps each one open.
+    """
     shown, families = [_shortened(text, length) for text in texts], list(rcParams["font.family"])
     missing = _lacking(font_manager.findfont(font_manager.FontProperties()), set("".join(shown)))
     for font in font_manager.fontManager.ttflist:
@@ -37,6 +40,6 @@ def _lacking(path: str, characters: set[str]) -> set[str]:
 
 
 def _shortened(text: str, length: int) -> str:
-    """In the middle, since names may differ at either end."""
+    """Cut the middle out of a long text, since names may differ at either end."""
     text = " ".join(text.split())
     return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"

@@ -68,7 +68,7 @@ def _images(folder: Path) -> Samples:
 
 
 def _columns(path: Path) -> tuple[list[str], list[str] | None, list[str] | None]:
-    """A table's inputs, labels and second texts, or else the lines."""
+    """Return a table's inputs, labels and second texts, or the lines of any other text."""
     text = re.sub("\r\n?", "\n", _text(path)).lstrip("\n").rstrip("\x1a")
     first = text.split("\n", _TITLES)[:_TITLES]
     for (number, line), delimiter in product(enumerate(first), "\t,;"):
@@ -88,7 +88,7 @@ def _columns(path: Path) -> tuple[list[str], list[str] | None, list[str] | None]
 
 
 def _text_columns(path: Path, header: list[str]) -> tuple[str, ...]:
-    """One or two. There are none if this is no header."""
+    """Return the names of the one or two text columns, or nothing if the line is no header."""
     for names in (*_PAIRS, *zip(_INPUTS)):
         if set(names) <= set(header):
             return names
@@ -103,7 +103,7 @@ def _text_columns(path: Path, header: list[str]) -> tuple[str, ...]:
 
 
 def _rows(path: Path, text: str, delimiter: str, header: list[str]) -> list[list[str]]:
-    """Between tabs, a quote is mostly text. It quotes only if it does so throughout the file."""
+    """Split the rows. Between tabs, quotes are text unless the whole file uses them to quote."""
     rows: list[tuple[int, list[str]]] = []
     try:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)

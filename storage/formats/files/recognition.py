@@ -46,7 +46,7 @@ def open_file(path: Place, reading: Reading) -> Opened:
 
 
 def _open_stream(stream: Stream, reading: Reading) -> Opened:
-    """The formats that can be read from front to back."""
+    """Open a file in one of the formats that can be read from front to back."""
     stream = stream.decompressed()
     if reading.key is not None:
         raise ArgumentError(
@@ -82,5 +82,5 @@ def _is_hdf5(head: bytes) -> bool:
 
 
 def _is_parquet(head: bytes) -> bool:
-    """Not a table of text whose first column is called PAR1."""
+    """Whether the file is Parquet, and not a text table whose first column is called PAR1."""
     return head.startswith(b"PAR1") and bool(re.search(rb"[\0-\x08\x15]", head))

@@ -40,12 +40,12 @@ _SIGNATURES = {
 class Stream:
     path: Place
     member: str | None = None
-    """Of a zip archive."""
+    """The name of the file within a zip archive."""
     compression: str | None = None
     encoding: str | None = None
-    """One that is turned into UTF-8."""
+    """The text encoding, if the bytes must be converted to UTF-8."""
     memory: int = 0
-    """What undoing these takes."""
+    """The bytes of memory that unpacking the stream needs."""
 
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else str(self.path)
@@ -55,7 +55,7 @@ class Stream:
         return not (self.member or self.compression or self.encoding)
 
     def decompressed(self) -> Stream:
-        """This stream, under the compression that its first bytes show."""
+        """Return a stream that undoes the compression, if the first bytes show one."""
         head = self.head()
         for name, signatures in _SIGNATURES.items():
             if head.startswith(signatures):
@@ -77,7 +77,7 @@ class Stream:
     def pieces(
         self, advance: Callable[[float], None] | None = None, size: int | None = None
     ) -> Iterator[bytes]:
-        """From the start. `advance` takes the stored bytes that are consumed."""
+        """Yield the content from the start, and tell `advance` how many stored bytes were read."""
         is_head, size = size is not None, size or PIECE
         with self.damage(), buffered(self.path, size if is_head else _REQUEST) as stored:
             file: Any = zipfile.ZipFile(stored).open(self.member) if self.member else stored  # noqa: SIM115
@@ -136,7 +136,7 @@ def buffered(path: Place, request: int = 64 * KiB) -> Any:
 
 
 def _from_the_start(stream: Stream, mark: int) -> Iterator[bytes]:
-    """One piece behind, so that the checksum at the end is tested before the last is used."""
+    """Yield each piece one step late, so that the checksum is tested before the last is used."""
     held = b""
     for piece in stream.pieces():
         yield held
@@ -145,7 +145,7 @@ def _from_the_start(stream: Stream, mark: int) -> Iterator[bytes]:
 
 
 def _decompressed(file: Any, compression: str | None, size: int) -> Iterator[bytes]:
-    """`bz2.open` and `lzma.open` take a damaged second stream for the end of the file."""
+    """Yield unpacked pieces. `bz2.open` and `lzma.open` would ignore a damaged second stream."""
     if compression == "xz":
         return _xz(file, size)
     if compression == "gzip":
@@ -158,7 +158,7 @@ def _decompressed(file: Any, compression: str | None, size: int) -> Iterator[byt
 
 
 class _Borrowed(io.RawIOBase):
-    """Arrow closes what it is given."""
+    """A wrapper that keeps a file open, since Arrow closes what it is given."""
 
     def __init__(self, file: Any) -> None:
         self.read = file.read  # type: ignore[method-assign]

@@ -29,21 +29,21 @@ _PADDED = re.compile(rb"(?:\xef\xbb\xbf)?(?:[#%][^\d,;\t\r\n]+[,;\t]+[\r\n]+)+")
 class Dialect:
     syntax: Syntax
     start: int
-    """The offset of the rows."""
+    """The byte offset of the first row of data."""
     width: int
     """Fields in a row. Any others must be empty, and so must the first `margin`."""
     columns: Sequence[int]
     margin: int = 0
     index: int | None = None
     header: tuple[int, int, int] | None = None
-    """Its start, its end, and the column of its first field."""
+    """The header's start and end offsets, and the column of its first field."""
     tokens: bool = False
     """Whether the row names are a vocabulary: taken as they stand, even with spaces."""
     rows: int | None = None
-    """As the file states."""
+    """The number of rows, if the file states it."""
 
     def names(self, stream: Stream, columns: Sequence[int]) -> Iterator[str]:
-        """Those columns' headings."""
+        """Yield the headings of the given columns."""
         if self.header:
             start, end, shift = self.header
             stream.read_into(data := np.empty(end - start, np.uint8), start)
@@ -53,7 +53,7 @@ class Dialect:
 
 
 def detected(stream: Stream, reading: Reading) -> tuple[Dialect, list[str], list[str], list[str]]:
-    """With phrases that say what was found, the columns of text left out, and any warnings."""
+    """Return the dialect, phrases that describe it, the text columns left out, and warnings."""
     if kind := _OCTAVE.search(stream.head()):
         raise FormatError(
             f"{stream} holds an Octave variable that is not a plain matrix "
@@ -113,7 +113,7 @@ def detected(stream: Stream, reading: Reading) -> tuple[Dialect, list[str], list
 
 
 def _delimiter(stream: Stream, reading: Reading) -> tuple[int, bytes | None]:
-    """And the offset of the first line that counts."""
+    """Return the offset of the first line that is not skipped, and the delimiter."""
     start, given = sample.after_lines(stream, reading.skip or 0), reading.delimiter
     if not start and (
         hint := re.match(rb'(?:\xef\xbb\xbf)?"?sep=([,;|\t])"?\W*?[\r\n]', stream.head())
@@ -148,7 +148,7 @@ def _check_preamble(stream: Stream, start: int, dialect: Dialect) -> None:
 
 
 def _stated_shape(rows: list[sample.Row]) -> tuple[int, int] | None:
-    """From the first line of word2vec's format."""
+    """Return the shape on the first line, if the file is in word2vec's format."""
     if len(rows) < 2 or rows[0].count != 2:
         return None
     if not all(re.fullmatch(rb"\d{1,15}", cell) for cell in rows[0].cells.values()):

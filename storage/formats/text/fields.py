@@ -61,7 +61,7 @@ class Fields:
         return starts[numbers], ends[numbers]
 
     def text(self, first: int, last: int | None = None) -> bytes:
-        """Of one field or several, with any quotes, and without a comment after it."""
+        """Return the text of one field or several, with any quotes but no trailing comment."""
         start, end = self.starts[first], self.ends[first if last is None else last]
         if self.lines.masked[end - 1] == ord(" "):
             end = start + len(self.lines.masked[start:end].tobytes().rstrip())

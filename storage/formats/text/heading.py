@@ -91,7 +91,7 @@ class Heading:
         return corner.lower() in ROW_NAMES and self.width > self.margin + 1 and not is_escaped
 
     def _text_columns(self, body: list[Row], has_title: bool) -> set[int]:
-        """A word among numbers is an error, so text must be nearly all that a column holds."""
+        """Find the columns that are mostly words. A stray word among numbers stays an error."""
         found = {self.margin} if self.reading.index is True else set()
         for column in body[0].cells if len(body) > 1 or has_title else ():
             kinds = Counter(row.kinds[column] for row in body)
@@ -178,14 +178,14 @@ class Heading:
             )
 
     def _may_be_data(self, row: Row) -> bool:
-        """Under the header, a line of units has no number and no name of its own."""
+        """Whether a line under the header may be data. A line of units has no number or name."""
         if not (self.header and row.start > self.header.start and self._fits(row)):
             return False
         name = label(row.cells.get(self.margin, b"")) if self.margin in self.text else ""
         return row.has_numbers or not re.fullmatch(r"|-+|units?|[\[(].*", name, re.I)
 
     def _check_single(self, header: Row, has_rival: bool) -> None:
-        """pandas gives each level of the columns a line, and one more to the index's name."""
+        """Refuse a header of several rows, as pandas writes for columns with several levels."""
         names, (first, *others) = header.between(1, self.width), self.rows[:3]
         has_levels = has_rival or len(set(names)) < len(names)
         if has_levels and self.text and any(row.filled == 1 for row in (first, *others)):

@@ -14,13 +14,13 @@ from tilerank.units import MiB, format_size
 
 LONGEST_LINE = 64 * MiB
 _LONGEST_QUOTE = MiB
-"""Of quoted text with line breaks."""
+"""The most bytes that quoted text with line breaks may take."""
 _LONG_LINE = 1000
 _BOM = b"\xef\xbb\xbf"
 
 
 class Lines:
-    """Their `starts` and `ends`. Blank ones and comments are left out, except from `breaks`."""
+    """The `starts` and `ends` of the lines that hold data. `breaks` has the ends of all lines."""
 
     def __init__(self, data: bytes, syntax: Syntax) -> None:
         self.data = data = data if data.endswith((b"\n", b"\r")) else data + b"\n"
@@ -46,7 +46,7 @@ class Lines:
         return len(self.starts)
 
     def _ends(self) -> Array:
-        """A few long lines are found several times faster one by one."""
+        """Find the line ends. If lines are long, a search for each beats a mask several times."""
         data, found = self.data, [-1]
         for _ in range(0 if b"\r" in data else len(data) // _LONG_LINE):
             found.append(data.find(b"\n", found[-1] + 1))
@@ -66,7 +66,7 @@ def segments(
     start: int = 0,
     advance: Callable[[float], None] | None = None,
 ) -> Iterator[tuple[int, bytes]]:
-    """Each with its offset, from `start` on."""
+    """Yield segments of whole lines, each with its offset, from `start` on."""
     pending: list[bytes | memoryview] = []
     offset = size = seen = 0
     for piece in stream.pieces(advance):
@@ -127,7 +127,7 @@ def zero_byte(stream: Stream, offset: int) -> DamagedError:
 
 
 def line_number(stream: Stream, offset: int) -> int:
-    """As an editor counts. It takes a pass, so it is for errors."""
+    """Return the line number of an offset, from 1. This rereads the file, so it is for errors."""
     number, last = 1, b""
     for piece in stream.pieces():
         piece, offset = piece[:offset], offset - len(piece)

@@ -38,7 +38,7 @@ def parsed(data: bytes, starts: Array, ends: Array, dtype: DType, decimal: bytes
 
 
 def _ordinary(data: bytes, starts: Array, ends: Array, dtype: DType) -> tuple[Array, Array]:
-    """The values, and which fields are still to be read."""
+    """Convert fields with Arrow. Return the values, and a mask of the fields left to parse."""
     is_float = dtype.kind == "f"
     if is_float and (b"D" in data or b"d" in data):
         data = data.translate(_EXPONENTS)
@@ -63,7 +63,7 @@ def _ordinary(data: bytes, starts: Array, ends: Array, dtype: DType) -> tuple[Ar
 
 
 def _strings(data: bytes, offsets: Array, chosen: Array) -> Any:
-    """Over the bytes themselves. What lies between two fields is a null entry."""
+    """View the fields as an Arrow array without copying. The gaps between them are nulls."""
     valid = np.zeros(len(offsets) - 1, bool)
     valid[::2] = chosen
     buffers = np.packbits(valid, bitorder="little"), offsets, data
@@ -71,7 +71,7 @@ def _strings(data: bytes, offsets: Array, chosen: Array) -> Any:
 
 
 def _cast(strings: Any, dtype: DType) -> Array:
-    """Not by `to_numpy`, which imports pandas."""
+    """Convert strings to numbers, avoiding `to_numpy`, which imports pandas."""
     found = pc.cast(strings, pa.from_numpy_dtype(dtype), memory_pool=pa.system_memory_pool())
     return np.frombuffer(found.buffers()[1], dtype, len(found))[::2].copy()
 

@@ -12,7 +12,7 @@ _USUAL_CORNERS = {"name", "sample", "gene", "label", "date", "time", "country", 
 def heads(
     cells: Sequence[bytes], below: Sequence[Sequence[bytes]], is_delimited: bool
 ) -> bool | None:
-    """In a table without row names. None if it cannot be told."""
+    """Whether the cells are the header of a table without row names, or None if unclear."""
     if (numbers := integers(cells)) != list(range(len(cells))):
         return False
     if len(cells) > 2 and are_fractions(below):
@@ -67,13 +67,13 @@ def are_fractions(rows: Sequence[Sequence[bytes]]) -> bool:
 
 
 def integers(cells: Sequence[bytes]) -> list[int]:
-    """Empty unless all are, without a plus sign."""
+    """Return the cells as integers, or nothing unless all are integers without a plus sign."""
     bare = list(map(unquoted, cells))
     return list(map(int, bare)) if all(re.fullmatch(rb"-?\d{1,20}", x) for x in bare) else []
 
 
 def step(numbers: Sequence[int]) -> int:
-    """0 unless they are evenly spaced."""
+    """Return the difference between evenly spaced numbers, or 0 if they are uneven."""
     steps = {second - first for first, second in pairwise(numbers)}
     return steps.pop() if len(steps) == 1 else 0
 

@@ -21,7 +21,7 @@ from tilerank.units import KiB
 MOST_LINES = 400
 _FEWEST_LINES, _ENOUGH_BYTES = 8, 64 * KiB
 LEADING, _LAST = 1000, 24
-"""Of a wider row, the fields between these are taken to be numbers."""
+"""How many fields are sampled at each end of a row. Those between are taken to be numbers."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Row:
     end: int
     count: int
     filled: int
-    """Its fields up to the last that is not empty."""
+    """The number of fields up to the last one that is not empty."""
     cells: dict[int, bytes]
     is_spaced: bool
     """Whether a space follows its first separator, as in prose."""
@@ -44,7 +44,7 @@ class Row:
         return "number" in self.kinds.values()
 
     def between(self, start: int, stop: int) -> list[bytes]:
-        """Only cells that follow each other."""
+        """Return the cells in a range of columns, up to the last of the leading sampled ones."""
         return [self.cells.get(column, b"") for column in range(start, min(stop, LEADING))]
 
 
@@ -59,7 +59,7 @@ def after_lines(stream: Stream, count: int) -> int:
 
 
 def beginnings(stream: Stream, start: int, footer: int) -> list[bytes]:
-    """Of the first lines, however they are divided."""
+    """Return the beginning of each of the first lines, before the separator is known."""
     return [
         lines.data[lines.starts[k] : lines.ends[k]][: 2 * KiB].partition(b" # ")[0]
         for _, lines, k in _first_lines(stream, Syntax(), start, footer)

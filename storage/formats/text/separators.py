@@ -10,11 +10,11 @@ from tilerank.storage.formats.text.words import kind, unquoted
 
 _CANDIDATES = b"\t", b";", b"|", b","
 _FIELDS = 12
-"""Of a line, at either end."""
+"""How many fields are examined at each end of a line."""
 
 
 def sniffed(lines: Sequence[bytes], decimal: str | None, name: str) -> bytes | None:
-    """The one that leaves the most digits as numbers. None, for spaces, is the last resort."""
+    """Choose the separator that leaves the most digits in numbers, or else None for spaces."""
     rows = [line for line in lines if re.search(rb"(?<!\w)\d", line)] or list(lines)
     rows = [row for row in rows if row.count(b'"') % 2 == 0] or rows  # Not halves of a field.
     rows = rows[len(rows) // 4 :][:40]  # Titles come first.

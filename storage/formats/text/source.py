@@ -96,7 +96,7 @@ class TextSource(FileSource):
         return None if self.dialect.index is None else names
 
     def _check_hollow(self, reading: Reading) -> None:
-        """A spreadsheet writes a blank row as pandas does a row of missing values."""
+        """Refuse rows of bare separators if they could be either blank or missing values."""
         is_open = reading.empty_rows is None and self.dialect.index is None
         if is_open and any(table.has_empty_cells for table in self._tables()):
             raise FormatError(
@@ -105,7 +105,7 @@ class TextSource(FileSource):
             )
 
     def _values(self, number: int) -> Array:
-        """Two tiles may share a segment, and a compressed file cannot step back."""
+        """Parse a segment. The last is kept for the next tile if the stream cannot step back."""
         if (last := self.last) and last[0] == number:
             return last[1]
         values = self._table(number).values(self.dtype)

@@ -32,7 +32,7 @@ def spelled(block: Array, delimiter: bytes, ends_lines: bool) -> bytes:
 
 
 def _arrow(values: Array) -> Any:
-    """Not by `pa.array`, which imports pandas."""
+    """Wrap values as an Arrow array, avoiding `pa.array`, which imports pandas."""
     kind = pa.from_numpy_dtype(values.dtype)
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
 

@@ -29,13 +29,13 @@ class Syntax:
     decimal: bytes | None = None
     """None until the numbers have shown it."""
     named: int = 0
-    """If rows begin with a name, the numbers in each. With as many, a line is never a comment."""
+    """How many numbers follow the name in a row. A line with as many is never a comment."""
     hollow: int = 0
-    """A line with nothing but so many separators is a row. With 0, none is."""
+    """A line of bare separators is a row if it has at least this many. With 0, it never is."""
 
 
 def masked(data: bytes, syntax: Syntax) -> tuple[Array, int | None]:
-    """Of whole lines: comments as spaces, and quoted text as letters. And any unclosed quote."""
+    """Mask comments as spaces and quoted text as letters. Also return any open quote's offset."""
     if b"`" in data and b"```" in data:  # Markdown's fences count as comments.
         data = _FENCE.sub(lambda fence: b" " * len(fence[0]), data)
     data = data.replace(b"\0", b"x") if b"\0" in data else data  # It must not pass for a space.
@@ -49,7 +49,7 @@ def masked(data: bytes, syntax: Syntax) -> tuple[Array, int | None]:
 
 
 def _by_parity(plain: Array, syntax: Syntax) -> Array | None:
-    """The fast way, if every other quote opens a field and the next one closes it."""
+    """Mask quoted text quickly if quotes alternately open and close fields, or return None."""
     quotes = np.flatnonzero(is_quote := plain == ord('"'))
     borders = list(b'"\r\n' + (syntax.delimiter or b" \t"))
     around = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
@@ -92,7 +92,7 @@ def _mark_by_mark(data: bytes, syntax: Syntax) -> tuple[Array, int | None]:
 
 
 def _comment_end(data: bytes, start: int, before: bytes, syntax: Syntax) -> int | None:
-    """None if the mark is text, as in C#, 5% or #N/A."""
+    """Return where a comment ends, or None if its mark is text, as in C#, 5% or #N/A."""
     following = data[start + 1 : start + 2]
     if _VALUE.match(data, start) or following == syntax.delimiter != b"\t":
         return None

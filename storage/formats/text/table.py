@@ -45,7 +45,7 @@ class Table:
         return np.where(inside, plain, np.uint8(ord("\n"))).tobytes()
 
     def check_zero_bytes(self) -> None:
-        """A label may hold one. In a number or a comment, it is a sign of damage."""
+        """Refuse a zero byte in a number or a comment, as damage. A label may hold one."""
         plain, numerals = (np.frombuffer(x, np.uint8) for x in (self.fields.data, self.numerals()))
         is_damaged = (numerals == 0) | ((plain == 0) & (self.fields.lines.masked == ord(" ")))
         if is_damaged.any():

@@ -25,7 +25,7 @@ class Spellings:
         self.seen = self.seen | [way.reshape(-1, len(self.columns)).any(axis=0) for way in ways]
 
     def suspect(self, has_fractions: bool) -> int | None:
-        """The first such column. A writer of fractions that pads 2.150 would also pad 870."""
+        """Return the first column whose points may group thousands, as in 2.150 beside 870."""
         whole, hundreds, grouped, padded, other = self.seen
         found = ~other & ((whole & padded) | (hundreds & grouped & (not has_fractions)))
         return int(self.columns[found.argmax()]) if found.any() else None

@@ -41,7 +41,7 @@ _FORMULA = re.compile(r"\s*[-=+@]|['\t\r]")
 
 
 def value(field: bytes) -> int | float | complex | None:
-    """Of a field with a decimal point. None if it has none; NaN if it is missing."""
+    """Parse a field whose decimal mark is a point. Return NaN if missing, None if not a number."""
     if len(field) > _LONGEST:
         return None
     word = _tidied(field)
@@ -60,7 +60,7 @@ def value(field: bytes) -> int | float | complex | None:
 
 
 def kind(field: bytes) -> Kind:
-    """With either decimal mark."""
+    """Classify a field, accepting either decimal mark."""
     word = _tidied(field[: _LONGEST + 1])
     if word in _MISSING:
         return "missing"
@@ -79,7 +79,7 @@ def _tidied(field: bytes) -> str:
 
 
 def is_fraction(field: bytes) -> bool:
-    """Whether it seems to have a decimal comma, which may be all that it is quoted for."""
+    """Whether a field seems to have a decimal comma, which would explain quotes around it."""
     return b"," in field and kind(field) != "word"
 
 
@@ -92,15 +92,15 @@ def unquoted(field: bytes) -> bytes:
 
 
 def label(field: bytes) -> str:
-    """The inverse of `written`."""
+    """Return the label in a field, without the quotes and the escape that `written` adds."""
     text = decoded(unquoted(field))
     is_escaped = is_quoted(field) and text[:1] == "'"
     return text[1:] if is_escaped and _needs_escape(text[1:], True) else text
 
 
 def written(text: str, heads_data: bool = False) -> bytes:
-    """In quotes, and after an apostrophe if a spreadsheet would take it for a formula, or a reader
-    for a decimal comma or the heading of row names."""
+    """Quote a label. An apostrophe goes first if a spreadsheet would take it for a formula, or a
+    reader for a number with a decimal comma or for the heading of row names."""
     text = "'" * _needs_escape(text, heads_data) + text.replace("\0", " ")
     return b'"' + text.replace('"', '""').encode(errors="replace") + b'"'
 

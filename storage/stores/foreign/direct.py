@@ -23,7 +23,7 @@ from tilerank.units import KiB, MiB, round_up
 
 _ABSENT = 2**64 - 1
 _FAST = {"blosc", "lz4", "zstd"}
-"""These decode into a buffer that they are given."""
+"""The codecs that can decode into a given buffer."""
 
 
 class DirectSource(ForeignSource):
@@ -118,9 +118,9 @@ class DirectSource(ForeignSource):
 
 
 def _decoded_into(out: Array, codec: dict[str, Any], data: Array) -> Array:
-    """The codecs refuse a buffer that is too small, but say nothing if they leave some unfilled.
+    """Decode a chunk into `out`, and check that it fills the buffer, which the codecs do not.
 
-    A last byte that they change was certainly written. If it is unchanged, try another.
+    The last byte is marked first. If the mark survives, it may be data, so another is tried.
     """
     for mark in (0xA5, 0x5A):
         out[-1] = mark

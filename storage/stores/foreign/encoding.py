@@ -10,7 +10,7 @@ import numpy as np
 from tilerank.buffers import Array, DType
 
 BYTE_CODECS = {"blosc", "bz2", "crc32c", "gzip", "lz4", "zlib", "zstd"}
-"""Their streams describe themselves, so decoding needs none of their settings."""
+"""The codecs whose streams describe themselves, so that decoding needs no settings."""
 _V2_FILTERS = {"astype", "delta", "fixedscaleoffset", "quantize", "shuffle"}
 _V3_FIELDS = {
     *("zarr_format", "node_type", "shape", "data_type", "fill_value", "dimension_names"),
@@ -22,16 +22,16 @@ _V3_FIELDS = {
 class ShardIndex:
     at_end: bool
     checked: bool
-    """Whether a CRC follows it."""
+    """Whether a CRC follows the index."""
 
 
 @dataclass(frozen=True)
 class Encoding:
     dtype: DType
-    """As stored, with its byte order."""
+    """The stored dtype, with its byte order."""
     column_major: bool
     codecs: tuple[dict[str, Any], ...]
-    """As numcodecs configures them, in the order that they were applied."""
+    """The numcodecs configurations, in the order that the codecs were applied."""
     key_prefix: str
     key_separator: str
     fill_value: Array
@@ -39,7 +39,7 @@ class Encoding:
 
     @staticmethod
     def of(metadata: dict[str, Any]) -> Encoding | None:
-        """None unless everything in the metadata is understood."""
+        """Parse the metadata without importing Zarr. Return None if any of it is unknown."""
         try:
             found = {2: _version_2, 3: _version_3}[metadata["zarr_format"]](metadata)
         except (ValueError, KeyError, TypeError, IndexError, OverflowError, AttributeError):
@@ -110,7 +110,7 @@ def sharding(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def codec_names(metadata: dict[str, Any]) -> set[str]:
-    """Of the filters in version 2, and of all codecs in version 3."""
+    """Return the names of all codecs in version 3, or "filter" if version 2 has filters."""
     names = {"filter"} if metadata.get("filters") else set()
     for name, settings in map(_named, metadata.get("codecs", [])):
         names |= {name, *codec_names(settings)}
