@@ -21,9 +21,10 @@ from tilerank.cluster.gpu import card
 from tilerank.cluster.local import local_cores
 from tilerank.cluster.remote.guard import REMEDY, check_main_guard, imported_script
 from tilerank.cluster.remote.worker import IDLE
+from tilerank.cluster.sizes import parse_size
 from tilerank.cluster.streams import occupy_closed_descriptors, say
 from tilerank.errors import ArgumentError, ClusterError, DeviceError, TilerankError
-from tilerank.units import MiB, format_size, parse_size, whole_number
+from tilerank.units import MiB, format_size, whole_number
 
 LOOPBACK = "127.0.0.1"
 _SMALLEST_WORKER = 224 * MiB

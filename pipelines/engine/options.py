@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Self, TypedDict, Unpack
 
 from tilerank.cluster.budget import Limits, checked_device
+from tilerank.cluster.sizes import parse_size
 from tilerank.errors import ArgumentError
 from tilerank.storage.fs.paths import Location, Place, StorageOptions, locate
-from tilerank.units import parse_size
 
 
 class RunOptions(TypedDict, total=False):

@@ -1,34 +1,12 @@
-"""Sizes, shapes and counts: rounding them, and how users write and read them."""
+"""Sizes, shapes and counts: round them, check them and format them."""
 
 import operator
-import re
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 from tilerank.errors import ArgumentError
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
-
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE)
-
-
-def parse_size(size: int | str, name: str = "memory") -> int:
-    """Bytes in a number or a string. As in Dask, "2GiB" is binary and "2GB" or "2G" decimal."""
-    value = 0.0
-    if isinstance(size, str):
-        if match := _SIZE.fullmatch(size.strip()):
-            number, prefix, binary = match.groups()
-            power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
-            value = float(number) * (1024 if binary else 1000) ** power
-    elif isinstance(size, Real) and not isinstance(size, bool):
-        value = float(size)
-    if not 1 <= value < 2**63:
-        raise ArgumentError(
-            f"{name}={size!r} is not a size. Give a positive number of bytes, "
-            "or a string such as '512MiB' or '2GiB'."
-        )
-    return int(value)
 
 
 def format_size(size: float) -> str:

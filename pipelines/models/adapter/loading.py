@@ -6,12 +6,13 @@ import torch
 from torch import nn
 
 from tilerank.cluster.budget import checked_device
+from tilerank.cluster.sizes import parse_size
 from tilerank.errors import ArgumentError, DeviceError, MemoryLimitError
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.storing import filled, memory_needed
 from tilerank.storage.formats.opening import open_network
 from tilerank.storage.fs.paths import Location, StorageOptions, locate
-from tilerank.units import MiB, ceil_div, format_size, parse_size
+from tilerank.units import MiB, ceil_div, format_size
 
 
 def load_model(
