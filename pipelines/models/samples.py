@@ -12,6 +12,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from tilerank.decoding import file_text
 from tilerank.errors import FormatError, NotFoundError
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.units import MiB
@@ -22,8 +23,6 @@ _INPUTS, _LABELS = ("sentence", "text", "tokens", "file"), ("label", "labels", "
 _PAIRS = [("question", "sentence"), ("premise", "hypothesis"), ("query", "passage")]
 _PAIRS += [(f"{name}1", f"{name}2") for name in ("sentence", "question", "text")]
 _COUNTERS = {"", "id", "idx", "index"}
-_MARKS = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32"}
-_MARKS |= {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def _images(folder: Path) -> Samples:
 
 
 def _columns(path: Path) -> tuple[list[str], list[str] | None, list[str] | None]:
-    """A table's inputs, labels and second texts, or else the lines."""
+    """Return a table's inputs, labels and second texts, or the lines of any other text."""
     text = re.sub("\r\n?", "\n", _text(path)).lstrip("\n").rstrip("\x1a")
     first = text.split("\n", _TITLES)[:_TITLES]
     for (number, line), delimiter in product(enumerate(first), "\t,;"):
@@ -89,7 +88,7 @@ def _columns(path: Path) -> tuple[list[str], list[str] | None, list[str] | None]
 
 
 def _text_columns(path: Path, header: list[str]) -> tuple[str, ...]:
-    """One or two. There are none if this is no header."""
+    """Return the names of the one or two text columns, or nothing if the line is no header."""
     for names in (*_PAIRS, *zip(_INPUTS)):
         if set(names) <= set(header):
             return names
@@ -104,7 +103,7 @@ def _text_columns(path: Path, header: list[str]) -> tuple[str, ...]:
 
 
 def _rows(path: Path, text: str, delimiter: str, header: list[str]) -> list[list[str]]:
-    """Between tabs, a quote is mostly text. It quotes only if it does so throughout the file."""
+    """Split the rows. Between tabs, quotes are text unless the whole file uses them to quote."""
     rows: list[tuple[int, list[str]]] = []
     try:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
@@ -129,9 +128,7 @@ def _text(path: Path) -> str:
         data = file.read(_LARGEST + 1) if path.stat().st_size <= _LARGEST else None
     if data is None or len(data) > _LARGEST:
         raise FormatError(f"{path} is past the limit of 256 MiB. Give a part of it.")
-    marked = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]
-    for encoding in marked[:1] or ("utf-8-sig", "cp1252"):
-        with suppress(UnicodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return text
+    with suppress(UnicodeError):
+        if "\0" not in (text := file_text(data)):
+            return text
     raise FormatError(f"{path} is not text in a known encoding. Save it as UTF-8.")
