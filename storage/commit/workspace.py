@@ -129,6 +129,8 @@ class Workspace:
             if self.record.scratch:
                 self._scratch(self.record).remove()
             self._save(replace(self.record, scratch=record.scratch))
+        assert self.record is not None
+        self._scratch(self.record).create()
 
     def folder(self, name: str, is_result: bool = False) -> LocalFolder | Url:
         """Where one of the job's outputs is written. Only the result must be beside the output."""

@@ -24,13 +24,12 @@ def open_foreign(path: Place) -> ForeignSource:
 def zarr_array(path: Place, metadata: dict[str, Any]) -> Any:
     """Made from the metadata at hand, since Zarr would parse the attributes, of any size."""
     from zarr import Array
-    from zarr.storage import FsspecStore, LocalStore, StorePath
+    from zarr.storage import LocalStore, StorePath
 
     with _explained(path, metadata):
         store: Any
         if isinstance(path, Url):
-            options, whole = dict(path.access.options) or None, path.access.url(path.location)
-            store = path.request("open", lambda *_: FsspecStore.from_url(whole, options, True))
+            store = path.request("open", lambda *_: path.access.zarr_store(path.location))
         else:
             store = LocalStore(path, read_only=True)
         return Array.from_dict(StorePath(store), dict(metadata))
