@@ -14,7 +14,6 @@ from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.factored.eager import Holder
 from tilerank.pipelines.matrix import Matrix
-from tilerank.storage.core.arrays import unmasked
 from tilerank.storage.core.source import numeric_dtype
 from tilerank.storage.core.view import Window
 from tilerank.storage.stores.bllr.records import Terms
@@ -104,26 +103,9 @@ class BLLR(Matrix):
             y = self._holder.multiply(columns, self._window.transposed, parsed.limits)
             if y is not None:
                 return y if x.ndim == 2 else y[:, 0]
-        return self.__matmul__(x).compute(**options)
+        return super()._apply(x, **options)
 
-    def as_linear_operator(self, **options: Unpack[RunOptions]) -> Any:
-        """A `scipy.sparse.linalg.LinearOperator` that calls `apply` with these options."""
-        from scipy.sparse.linalg import LinearOperator
-
-        quiet: RunOptions = {"progress": False, **options}
-        dtype, transpose = np.result_type(self.dtype, np.float32), self.T
-        Options.parse(**quiet)
-
-        def widened(x: Array) -> Array:
-            return np.asarray(unmasked(x, "the array"), np.result_type(x, dtype))
-
-        def forward(x: Array) -> Array:
-            return self.apply(widened(x), **quiet)
-
-        def adjoint(x: Array) -> Array:
-            return transpose.apply(widened(x).conj(), **quiet).conj()
-
-        return LinearOperator(self.shape, forward, adjoint, forward, dtype, adjoint)
+    _apply = apply
 
     def __repr__(self) -> str:
         return (

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import operator
+import os
 from dataclasses import replace
-from math import prod
 from typing import Any, Unpack, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tilerank.buffers import Array
-from tilerank.errors import ArgumentError, DTypeError, IndexingError
+from tilerank.cluster.streams import warn
+from tilerank.errors import ArgumentError, DTypeError, ShapeError
+from tilerank.pipelines.algebra.broadcasting import elementwise
+from tilerank.pipelines.algebra.methods import Algebra
 from tilerank.pipelines.describing import described
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.operation import Operation, labels
@@ -20,25 +22,26 @@ from tilerank.pipelines.engine.plan import Plan
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.engine.results import Saving, computed
 from tilerank.pipelines.engine.stage import Target
-from tilerank.pipelines.operands import Lazy, multiplied
+from tilerank.pipelines.operands import Lazy
+from tilerank.pipelines.product.operation import Product
 from tilerank.storage.commit.destination import Destination
+from tilerank.storage.core.arrays import unmasked
 from tilerank.storage.formats.opening import open_path
 from tilerank.storage.formats.reading import (
     Reading,
 )
 from tilerank.storage.fs.paths import Location
+from tilerank.storage.fs.remote.url import Url
 from tilerank.units import format_shape, format_size
 
 
-class Matrix(Lazy):
+class Matrix(Algebra["Matrix"]):
     """A matrix or vector that is read or computed only when a result is asked for.
 
-    Get one from `tilerank.open`, `tilerank.random` or `@`. The methods that run work take the
-    options `memory`, `device`, `gpu_memory`, `tf32`, `algorithm`, `progress`, `scratch` and
-    `storage_options`.
+    Get one from `tilerank.open` or `tilerank.random`, or from others by `@`, indexing, and NumPy's
+    operators and ufuncs. The methods that run work take the options `memory`, `device`,
+    `gpu_memory`, `tf32`, `algorithm`, `progress`, `scratch` and `storage_options`.
     """
-
-    __array_ufunc__ = None  # Makes `ndarray @ matrix` ours, and lazy.
 
     def __init__(self, expression: Expression, ndim: int, report: Report | None = None) -> None:
         super().__init__(expression, ndim)
@@ -50,13 +53,17 @@ class Matrix(Lazy):
         return Matrix(lazy._expression, lazy.ndim)
 
     @property
+    def size(self) -> int:
+        return self._expression.size
+
+    @property
     def nbytes(self) -> int:
         """The size that it would have in memory."""
-        return prod(self.shape) * self.dtype.itemsize
+        return self.size * self.dtype.itemsize
 
     @property
     def row_labels(self) -> list[str] | None:
-        """The names that its file gives the rows, or a vector's entries. `@` keeps none."""
+        """The names that its file gives the rows, or a vector's entries."""
         return self._labels(0)
 
     @property
@@ -77,23 +84,43 @@ class Matrix(Lazy):
         return self.shape[0]
 
     def __bool__(self) -> bool:
+        base = self._expression.base
+        is_new = isinstance(base, Operation) and not isinstance(base, Product)
+        if self.ndim and self.dtype.kind == "b" and is_new:
+            raise ArgumentError(
+                "A lazy boolean matrix has no truth value. Call .all().compute() or "
+                ".any().compute(), and combine masks with &, | and ~."
+            )
         if not self.ndim:
-            raise ArgumentError("A lazy scalar has no truth value yet. Call .compute().")
+            raise ArgumentError(
+                "A lazy scalar has no truth value yet. Call .compute(), as in .all().compute()."
+            )
         return True
 
-    def __matmul__(self, other: Any) -> Matrix:
-        return Matrix.of(multiplied(self, other))
+    def __float__(self) -> float:
+        return float(self._scalar())
 
-    def __rmatmul__(self, other: Any) -> Matrix:
-        return Matrix.of(multiplied(other, self))
+    def __int__(self) -> int:
+        return int(self._scalar())
 
-    def __getitem__(self, index: Any) -> Matrix:
-        """Slices and integers, as in NumPy. Only the work that the window needs is ever done."""
-        indices = _one_per_axis(index, self.ndim)
-        rows, cols, *_ = [*map(_as_slice, indices, self.shape), slice(None), slice(None)]
-        kept = [isinstance(item, slice) for item in indices]
-        window = self._expression[rows, cols]
-        return Matrix(window.T if kept == [False, True] else window, sum(kept))
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def _scalar(self) -> Any:
+        if self.ndim:
+            raise DTypeError(f"A matrix of shape {self.shape} is no number. Reduce or index it.")
+        return self._values().item()
+
+    def _compared(self, ufunc: np.ufunc, a: Any, b: Any) -> Any:
+        truth = (a is b) == (ufunc is np.equal)
+        if any(isinstance(each, str | os.PathLike | Url) for each in (a, b)):
+            return truth
+        try:
+            return _Comparison(elementwise(ufunc, a, b), truth)
+        except ShapeError as error:  # `A in [B, A]` must work whatever shape B has.
+            return _Mismatch(error, truth)
+        except DTypeError:
+            return truth
 
     def plan(self, dest: Location | None = None, **options: Unpack[RunOptions]) -> Plan:
         """What `save(dest)` would do. Without `dest`, for a Zarr store. Reads no data."""
@@ -103,7 +130,7 @@ class Matrix(Lazy):
 
     def compute(self, **options: Unpack[RunOptions]) -> Array:
         """The values as an ndarray, which is itself outside the memory limit."""
-        (values,) = computed([self._expression], Options.parse(**options))
+        values = computed(self._expression, Options.parse(**options))
         return cast(Array, values.reshape(self.shape)[()])
 
     def save(
@@ -125,6 +152,28 @@ class Matrix(Lazy):
 
         array = as_dask_array(self._expression, Options.parse(**options))
         return array if self.ndim == 2 else array[:, 0] if self.ndim else array[0, 0]
+
+    def as_linear_operator(self, **options: Unpack[RunOptions]) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator` whose products run with these options."""
+        from scipy.sparse.linalg import LinearOperator
+
+        quiet: RunOptions = {"progress": False, **options}
+        dtype, transpose = np.result_type(self.dtype, np.float32), self.T
+        Options.parse(**quiet)
+
+        def widened(x: Array) -> Array:
+            return np.asarray(unmasked(x, "the array"), np.result_type(x, dtype))
+
+        def forward(x: Array) -> Array:
+            return self._apply(widened(x), **quiet)
+
+        def adjoint(x: Array) -> Array:
+            return transpose._apply(widened(x).conj(), **quiet).conj()
+
+        return LinearOperator(self.shape, forward, adjoint, forward, dtype, adjoint)
+
+    def _apply(self, x: Any, **options: Unpack[RunOptions]) -> Array:
+        return self.__matmul__(x).compute(**options)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -150,7 +199,7 @@ class Matrix(Lazy):
         keeps_labels: bool = True,
         **changes: Any,
     ) -> Saving:
-        """`changes` are to the target."""
+        """The `changes` override the fields of `Target`."""
         target = Target(
             self.dtype, destination.format if destination else "zarr", max(1, self.ndim)
         )
@@ -174,28 +223,31 @@ class Matrix(Lazy):
         return Matrix(stored.window, min(stored.ndim, max(1, self.ndim)), report)
 
 
-def _one_per_axis(index: Any, ndim: int) -> list[Any]:
-    items = list(index) if isinstance(index, tuple) else [index]
-    gaps = [position for position, item in enumerate(items) if item is Ellipsis]
-    if len(gaps) > 1 or len(items) - len(gaps) > ndim:
-        raise IndexingError(f"Too many indices for {ndim} dimensions. Give one for each.")
-    at = gaps[0] if gaps else len(items)
-    return [*items[:at], *[slice(None)] * (ndim - len(items) + len(gaps)), *items[at + 1 :]]
+def _by_identity(truth: bool) -> bool:
+    warn(
+        "The truth value of == or != between matrices says only whether they are the same object. "
+        "To compare their values, call .all().compute() on the result.",
+        stacklevel=3,
+    )
+    return truth
 
 
-def _as_slice(item: Any, length: int) -> slice:
-    try:
-        if isinstance(item, slice):
-            item.indices(length)
-            return item
-        if isinstance(item, bool | np.bool_):
-            raise TypeError
-        position = range(length)[operator.index(item)]
-    except IndexError:
-        raise IndexingError(f"Index {item} is out of range for length {length}.") from None
-    except (TypeError, ValueError):
-        raise IndexingError(
-            f"Cannot index with this {type(item).__name__}. Use integers, and slices of integers "
-            "with a step other than zero; for anything else, index the result of .to_dask()."
-        ) from None
-    return slice(position, position + 1)
+class _Comparison(Matrix):
+    """The result of `==` or `!=`, whose truth value is that of identity."""
+
+    def __init__(self, values: Lazy, truth: bool) -> None:
+        super().__init__(values._expression, values.ndim)
+        self._truth = truth
+
+    def __bool__(self) -> bool:
+        return _by_identity(self._truth)
+
+
+class _Mismatch(_Comparison):
+    """The same for shapes that do not broadcast: any other use of it raises."""
+
+    def __init__(self, error: ShapeError, truth: bool) -> None:
+        self._error, self._truth = error, truth
+
+    def __getattr__(self, name: str) -> Any:
+        raise self._error if name in ("_expression", "_ndim") else AttributeError(name)

@@ -5,17 +5,19 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tilerank.buffers import DType
+from tilerank.buffers import Array, DType
 from tilerank.cluster.progress import Progress
-from tilerank.errors import ArgumentError, DTypeError, ShapeError
+from tilerank.errors import ArgumentError, DTypeError, MemoryLimitError, ShapeError
 from tilerank.pipelines.engine.dask_operand import DaskSource
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.engine.results import computed
 from tilerank.pipelines.factored.tiling import Factors
 from tilerank.pipelines.product.arithmetic import result_dtype
 from tilerank.pipelines.product.operation import Product
@@ -51,9 +53,17 @@ class Lazy:
     def dtype(self) -> DType:
         return self._expression.dtype
 
+    def _values(self) -> Array:
+        """For a caller that takes no options: under the least limit that suits ordinary chunks."""
+        with suppress(MemoryLimitError):
+            return computed(self._expression, Options.parse(memory="256MiB")).reshape(self.shape)
+        return computed(self._expression, Options.parse()).reshape(self.shape)
+
 
 def lazy(source: Any, options: Options | None = None) -> Lazy:
     """Open it for a call that takes no options for reading, so that its advice names `open`."""
+    if isinstance(source, Lazy):
+        return source
     options = options or Options.parse()
     how = Reading(meter=Progress(options.progress).brief.stage)
     with advising_open():

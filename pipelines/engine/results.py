@@ -71,14 +71,13 @@ def stream(results: Sequence[tuple[Expression, Receiver]], options: Options) -> 
         job.run(into=receivers)
 
 
-def computed(expressions: Sequence[Expression], options: Options) -> list[Array]:
-    """The values of several expressions, from one job."""
-    arrays = [_allocated(expression) for expression in expressions]
-    stream([(e, partial(_place, a)) for e, a in zip(expressions, arrays, strict=True)], options)
-    return arrays
+def computed(expression: Expression, options: Options) -> Array:
+    values = allocated(expression)
+    stream([(expression, partial(place, values))], options)
+    return values
 
 
-def _allocated(expression: Expression) -> Array:
+def allocated(expression: Expression) -> Array:
     try:
         return np.empty(expression.shape, expression.dtype)
     except (MemoryError, ValueError):
@@ -89,7 +88,7 @@ def _allocated(expression: Expression) -> Array:
         ) from None
 
 
-def _place(result: Array, top: int, left: int, block: Array) -> None:
+def place(result: Array, top: int, left: int, block: Array) -> None:
     copy_into(result[top : top + block.shape[0], left : left + block.shape[1]], block)
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from tilerank.errors import TilerankError
 
 if TYPE_CHECKING:
+    from tilerank import linalg
     from tilerank.cluster.doctor import doctor
     from tilerank.cluster.remote.launch import local_cluster
     from tilerank.pipelines.bllr import BLLR
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from tilerank.pipelines.display.plot import plot
     from tilerank.pipelines.engine.plan import Plan
     from tilerank.pipelines.engine.report import Report
+    from tilerank.pipelines.functions import compute, concatenate, where
     from tilerank.pipelines.inspect.info import info
     from tilerank.pipelines.inspect.status import cancel, status
     from tilerank.pipelines.inspect.verify import verify
@@ -47,11 +49,14 @@ __all__ = [
     "TilerankError",
     "cancel",
     "compress",
+    "compute",
+    "concatenate",
     "convert",
     "doctor",
     "estimate_compression",
     "info",
     "kernel_matrix",
+    "linalg",
     "local_cluster",
     "matmul",
     "open",
@@ -63,6 +68,7 @@ __all__ = [
     "status",
     "top_k",
     "verify",
+    "where",
 ]
 
 # NumPy, SciPy and Dask load on first use, so that `tilerank --help` answers at once.
@@ -73,6 +79,7 @@ _HOMES = {
     "Report": "pipelines.engine.report",
     "cancel": "pipelines.inspect.status",
     "compress": "pipelines.compression.compress",
+    **dict.fromkeys(["compute", "concatenate", "where"], "pipelines.functions"),
     "doctor": "cluster.doctor",
     "estimate_compression": "pipelines.compression.estimate",
     "info": "pipelines.inspect.info",
@@ -102,6 +109,8 @@ if not TYPE_CHECKING:
         if name not in (*__all__, *_OPTIONAL):
             raise AttributeError(f"module 'tilerank' has no attribute {name!r}")
         import_module("tilerank.cluster.ulimits").affordable_cores()  # Before BLAS is loaded.
+        if name == "linalg":
+            return import_module("tilerank.linalg")
         home = (_HOMES | _OPTIONAL).get(name, f"pipelines.{name.lower()}")
         return getattr(import_module(f"tilerank.{home}"), name)
 

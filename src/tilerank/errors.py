@@ -25,6 +25,10 @@ class IndexingError(RefusedError, IndexError):
     """An index is out of range or of an unsupported kind."""
 
 
+class AxisError(RefusedError, ValueError, IndexError):
+    """A matrix does not have the axis that was named."""
+
+
 class FormatError(RefusedError, ValueError):
     """A file is malformed, or of a format or version that cannot be read."""
 

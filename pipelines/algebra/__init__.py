@@ -1,0 +1,1 @@
+"""Lazy array algebra: elementwise steps, reductions and selections."""

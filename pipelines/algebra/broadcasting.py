@@ -1,0 +1,73 @@
+"""Elementwise functions of lazy matrices, arrays and numbers, by NumPy's rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tilerank.errors import DoesNotFitError, DTypeError, ShapeError
+from tilerank.pipelines.algebra.elementwise import Elementwise
+from tilerank.pipelines.algebra.steps import Cast, Step
+from tilerank.pipelines.operands import Lazy, lazy
+from tilerank.storage.core.node import View
+from tilerank.storage.core.source import numeric_dtype
+
+_NUMBERS = int | float | complex | np.number | np.bool_
+
+
+def elementwise(function: Callable[..., Any], *given: Any, output: int | None = None) -> Lazy:
+    """Numbers stay as they are, so that Python's own do not widen the result."""
+    arguments = [x if isinstance(x, _NUMBERS) else lazy(x) for x in given]
+    if not any(isinstance(each, Lazy) for each in arguments):
+        arguments[0] = lazy(given[0])
+    operands = [each for each in arguments if isinstance(each, Lazy)]
+    try:
+        ndim = len(np.broadcast_shapes(*(each.shape for each in operands)))
+    except ValueError:
+        raise ShapeError(
+            f"The shapes {' and '.join(str(each.shape) for each in operands)} do not broadcast. "
+            "A vector counts as a row: make it a column with v[:, None], or keepdims=True."
+        ) from None
+    views = [o._expression.T if o.ndim == 1 < ndim else o._expression for o in operands]
+    step = Step.of(function, [x.dtype if isinstance(x, Lazy) else x for x in arguments], output)
+    return Lazy(View.of(Elementwise(step, views)), ndim)
+
+
+def astype(matrix: Lazy, dtype: DTypeLike) -> Lazy:
+    if (dtype := numeric_dtype(dtype)) == matrix.dtype:
+        return matrix
+    if matrix.dtype.kind == "c" and dtype.kind not in "cb":
+        raise DTypeError(f"{dtype} would lose the imaginary parts. Take .real or abs() first.")
+    return elementwise(Cast(dtype), matrix)
+
+
+def where(condition: Any, x: Any, y: Any) -> Lazy:
+    found = elementwise(np.where, condition, x, y)
+    if found.dtype.kind in "iu":  # NumPy would wrap such a number without a word.
+        limits = np.iinfo(found.dtype)
+        for number in (x, y):
+            if isinstance(number, int) and not limits.min <= number <= limits.max:
+                raise DoesNotFitError(
+                    f"{number} does not fit {found.dtype}. Widen the matrix first, with .astype()."
+                )
+    return found
+
+
+def clip(matrix: Lazy, low: Any = None, high: Any = None) -> Lazy:
+    if matrix.dtype.kind in "iu":  # A bound beyond the dtype's range has no effect.
+        limits = np.iinfo(matrix.dtype)
+        low = None if type(low) is int and low <= limits.min else low
+        high = None if type(high) is int and high >= limits.max else high
+    bounds = [x if isinstance(x, _NUMBERS) else lazy(x).dtype for x in (low, high) if x is not None]
+    matrix = astype(matrix, np.result_type(matrix.dtype, *bounds))
+    matrix = matrix if low is None else elementwise(np.maximum, matrix, low)
+    return matrix if high is None else elementwise(np.minimum, matrix, high)
+
+
+def real(matrix: Lazy) -> Lazy:
+    return elementwise(np.real, matrix) if matrix.dtype.kind == "c" else matrix
+
+
+def conj(matrix: Lazy) -> Lazy:
+    return elementwise(np.conjugate, matrix) if matrix.dtype.kind == "c" else matrix

@@ -1,0 +1,212 @@
+"""Elementwise steps as one source. It reads its operands in blocks, and computes in strips.
+
+A block is whole chunks of the operand that is dearest to read. A strip is small enough that the
+values of all its steps stay in cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, product
+from math import prod
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, Shape, copy_into, is_column_major, pieces
+from tilerank.cluster.cpu import CPU
+from tilerank.cluster.device import Device
+from tilerank.pipelines.algebra.steps import Step, on_host
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.copying import Computed
+from tilerank.storage.core.arrays import array_window
+from tilerank.storage.core.grid import as_slice
+from tilerank.storage.core.node import Base, View
+from tilerank.storage.core.source import ReadProfile
+from tilerank.storage.core.view import Window, cuts, read
+from tilerank.units import KiB, MiB, round_up
+
+BLOCK = 2**19
+STRIP = 2**16
+_BUFFERS = 32 * MiB
+"""Past this, operands are not all held at once, but each is read when a step needs it."""
+
+Program = Sequence[tuple[Step, tuple[int, ...]]]
+"""Steps with the positions of their operands, counted through the children and then the steps."""
+
+
+def broadcast_part(operand: View[Base], shape: Shape, rows: slice, cols: slice) -> View[Base]:
+    """The part of an operand that this part of a result of that shape depends on."""
+    down, across = operand.shape
+    return operand[
+        rows if down == shape[0] else slice(None), cols if across == shape[1] else slice(None)
+    ]
+
+
+def cell(window: Window) -> Shape:
+    """The smallest part of a window that is efficient to read."""
+    profile = window.base.profile
+    is_square = min(profile.request) > 1 and prod(profile.grain) <= prod(profile.request) <= 2**20
+    sides = window.orient(
+        profile.request if is_square and prod(profile.grain) == 1 else profile.grain
+    )
+    down, across = (
+        max(1, min(n // abs(s.step), len(s))) for n, s in zip(sides, window.spans, strict=True)
+    )
+    return down, across
+
+
+def block_shape(shape: Shape, operands: Sequence[Window]) -> tuple[Shape, Window]:
+    """With the operand that decides it."""
+    main = max(operands, key=lambda each: (each.size, costs.read_once(each)[1]))
+    down, across = cell(main)
+    longest = 512 if any(each.transposed and min(each.shape) > 1 for each in operands) else 8192
+    longest = max(longest, BLOCK // max(1, shape[0]))
+    width = max(1, min(shape[1], across * max(1, min(longest, BLOCK // down) // across)))
+    return (max(1, min(shape[0], down * max(1, BLOCK // (down * width)))), width), main
+
+
+class Fused(Computed):
+    """With several outputs, its entries are records."""
+
+    def __init__(
+        self, shape: Shape, children: Sequence[Window], program: Program, outputs: Sequence[int]
+    ) -> None:
+        self.shape, self.children, self.program = shape, tuple(children), program
+        self.name, self.key, self.outputs = "the elementwise steps", object(), outputs
+        self.remarks: set[str] = set()
+        dtypes = [*(child.dtype for child in children), *(step.dtype for step, _ in program)]
+        self.dtype = (
+            dtypes[outputs[0]] if len(outputs) == 1 else record([dtypes[k] for k in outputs])
+        )
+        last = {slot: position for position, (_, slots) in enumerate(program) for slot in slots}
+        self.dead = [
+            {slot for slot in slots if last[slot] == position and slot not in outputs}
+            for position, (_, slots) in enumerate(program)
+        ]
+        self.block, main = block_shape(shape, children)
+        self.main, self.cell = self.children.index(main), cell(main)
+        self._price(dtypes)
+
+    def _price(self, dtypes: Sequence[DType]) -> None:
+        area, (height, width) = prod(self.block), self.block
+        parts = self.needs(slice(height), slice(width))
+        self.starts = [0, *accumulate(round_up(p.size * p.dtype.itemsize, 64) for p in parts)]
+        self.is_wide = len(parts) > 3 and self.starts[-1] > _BUFFERS
+        live, most = set[int](), len(self.outputs) * 16 * (not self.program)
+        for position, (_, slots) in enumerate(self.program):
+            live.update((*slots, len(parts) + position))
+            most = max(most, sum(dtypes[slot].itemsize for slot in live))
+            live -= self.dead[position]
+        self.strip = area if self.is_wide else min(area, STRIP, max(KiB, 8 * MiB // most))
+        self.starts = [0] if self.is_wide else self.starts
+        profiles, size = [child.base.profile for child in self.children], max(1, prod(self.shape))
+        reads = [
+            costs.read_cost(child, (height,) * 2, (width,) * 2)
+            if child.shape == self.shape
+            else costs.read_once(child)
+            for child in self.children
+        ]
+        read_bytes, seconds = (float(sum(each)) / size for each in zip(*reads, strict=True))
+        seconds += sum(step.seconds for step, _ in self.program)
+        # Checks and reductions hold a few more strips, in double precision.
+        temporaries = self.strip * (most + 64)
+        vectors = sum(p.dtype.itemsize for p in parts if p.size < area) * STRIP * (not self.is_wide)
+        self.on_card = temporaries + 64 * KiB
+        self.profile = ReadProfile(
+            grain=self.cell,
+            request=self.block,
+            workspace=self.starts[-1] + max(each.workspace for each in profiles),
+            overhead=temporaries + vectors + max(each.overhead for each in profiles),
+            retained=min(temporaries, 8 * MiB) + max(each.retained for each in profiles),
+            request_seconds=50e-6 + 3e-6 * len(self.program),
+            byte_seconds=seconds / self.dtype.itemsize,
+            unit=max(profiles, key=lambda each: each.memory).unit,
+            library=max(each.library for each in profiles),
+            amplification=read_bytes / self.dtype.itemsize,
+        )
+
+    def identity(self) -> str:
+        return ascii((self.shape, [(s, s.dtype, k) for s, k in self.program], self.outputs))
+
+    def needs(self, rows: slice, cols: slice) -> list[Window]:
+        return [broadcast_part(child, self.shape, rows, cols) for child in self.children]
+
+    def fill(self, rows: range, cols: range, out: Array, workspace: Array, device: Device) -> None:
+        outs = [out[name] for name in out.dtype.names] if out.dtype.names else [out]
+        for top, left, results in self.strips(rows, cols, workspace, device):
+            for each, values in zip(outs, results, strict=True):
+                copy_into(each[top : top + len(values), left : left + values.shape[1]], values)
+
+    def strips(
+        self, rows: range, cols: range, workspace: Array, device: Device
+    ) -> Iterator[tuple[int, int, list[Array]]]:
+        """Each strip's corner within these rows and columns, and its outputs."""
+        shape, spare = (len(rows), len(cols)), workspace[self.starts[-1] :]
+        windows = self.needs(as_slice(rows), as_slice(cols))
+        spans = (rows, cols) if windows[self.main].shape != shape else windows[self.main].spans
+
+        def loaded(window: Window, buffer: Array | None = None) -> Array:
+            if (values := window.base.borrow(window.rows, window.cols)) is not None:
+                return values.T if window.transposed else values
+            if buffer is None:
+                buffer = np.empty(window.size * window.dtype.itemsize, np.uint8)
+            return read(window, window.dtype, buffer, spare)
+
+        if not self.is_wide:  # A short row or column is read once, and not for each block.
+            is_short = [w.shape != shape and w.size <= STRIP for w in windows]
+            windows = [
+                array_window(loaded(w)) if s else w for w, s in zip(windows, is_short, strict=True)
+            ]
+        for down, across in product(*map(cuts, spans, self.block, self.cell)):
+            size = len(rows[down]), len(cols[across])
+            parts = [broadcast_part(window, shape, down, across) for window in windows]
+            if self.is_wide:
+                found = self._evaluate(lambda k, parts=parts: loaded(parts[k]), size, device)  # type: ignore[misc]
+                yield down.start, across.start, found
+                continue
+            block = [
+                loaded(p, workspace[start:]) for p, start in zip(parts, self.starts, strict=False)
+            ]
+            for i, j in pieces(size, self.strip):
+                strip = [_strip(values, i, j) for values in block]
+                extent = min(i.stop, size[0]) - i.start, min(j.stop, size[1]) - j.start
+                found = self._evaluate(strip.__getitem__, extent, device)
+                yield down.start + i.start, across.start + j.start, found
+
+    def _evaluate(self, fetch: Callable[[int], Array], shape: Shape, device: Device) -> list[Array]:
+        values: dict[int, Array] = {}
+        flags: list[str] = []
+        first, is_gpu = len(self.children), device.xp is not np
+        with np.errstate(all="call", under="ignore", call=lambda kind, _: flags.append(kind)):
+            for position, (step, slots) in enumerate(self.program):
+                operands = [
+                    values[k] if k in values else values.setdefault(k, fetch(k)) for k in slots
+                ]
+                flags.clear()
+                found = values[first + position] = (
+                    step.on(device, operands) if is_gpu else step(operands)
+                )
+                if (flags or not step.is_numpys) and isinstance(found, np.ndarray):
+                    hosted = [on_host(each, device) for each in operands]
+                    self.remarks.update(filter(None, [step.remark(hosted, found)]))
+                for slot in self.dead[position]:
+                    del values[slot]
+        results = [on_host(values[k], device) if k in values else fetch(k) for k in self.outputs]
+        if is_gpu and self.program and not all(np.isfinite(each).all() for each in results):
+            return self._evaluate(fetch, shape, CPU)  # A GPU has no flags that say where from.
+        return [each if each.shape == shape else np.broadcast_to(each, shape) for each in results]
+
+
+def record(dtypes: Sequence[DType]) -> DType:
+    return np.dtype([(str(number), dtype) for number, dtype in enumerate(dtypes)], align=True)
+
+
+def _strip(block: Array, rows: slice, cols: slice) -> Array:
+    """Laid out by rows, as the other operands are."""
+    strip = block[
+        rows if len(block) > 1 else slice(None), cols if block.shape[1] > 1 else slice(None)
+    ]
+    if is_column_major(strip):
+        copy_into(turned := np.empty(strip.shape, strip.dtype), strip)
+        return turned
+    return strip

@@ -1,0 +1,268 @@
+"""The lazy reduction. Those that can share a pass over a matrix do.
+
+Each task of a pass leaves one record, with the state of every reduction over its part of the
+matrix. The records are an ordinary intermediate, and a result merges them as it is read.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from itertools import islice, product
+from math import prod
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, Shape, allocate
+from tilerank.cluster.budget import Resources
+from tilerank.cluster.device import Device
+from tilerank.pipelines.algebra.elementwise import Region, lies_transposed
+from tilerank.pipelines.algebra.fused import Fused
+from tilerank.pipelines.algebra.reducers import Reducer, State
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.copying import Computed, placed_on_gpu
+from tilerank.pipelines.engine.expression import Expression
+from tilerank.pipelines.engine.operation import Operation, names
+from tilerank.pipelines.engine.planner import Planner
+from tilerank.pipelines.engine.stage import Cost, Operand, Schedule, Stage, Target, Task, Tiling
+from tilerank.storage.core.grid import as_slice, grid_shape, overlaps
+from tilerank.storage.core.node import Node, View
+from tilerank.storage.core.source import ReadProfile
+from tilerank.storage.core.view import Window, read
+from tilerank.units import KiB, MiB, count
+
+SHORTEST_TASK = 0.02
+_LONGEST_TASK = 20.0
+"""In nominal seconds."""
+_LONGEST_STATE = 2**16
+_MOST_SHARING = 16
+_ENTRY_SECONDS = 1.5e-9
+
+
+class Reduction(Operation):
+    """A column with a value for each column of its operand, or with one for all of it."""
+
+    name = "a lazy reduction"
+
+    def __init__(self, reducer: Reducer, operand: Expression, axis: int | None) -> None:
+        with np.errstate(all="ignore"):
+            state = reducer.of(np.ones((1, 1), operand.dtype), 0, lambda found: found)
+            dtype = reducer.result(state).dtype
+        shape = 1 if axis is None else operand.shape[1], 1
+        super().__init__(shape, dtype, [operand], reducer, axis)
+        self.named = None if axis is None else names(operand, 1), None
+        dtypes, self.operand = tuple(each.dtype for each in state), operand
+        self.how = _How(reducer, axis, lies_transposed(operand), dtypes, dtype, operand.shape[1])
+
+    def framed(self, span: range) -> Expression:
+        """What that part of the result depends on, turned as it is read fastest."""
+        operand = self.operand if self.how.axis is None else self.operand[:, as_slice(span)]
+        return operand.T if self.how.is_flipped else operand
+
+    def read(self, view: Expression, planner: Planner) -> Window:
+        whole: Expression = View.of(self)
+        if whole not in planner.known and view != whole and view.size:
+            alike = [each for each in _sharing(self, planner) if each.how.kept == self.how.kept]
+            return _add_pass(alike, view.rows, planner)
+        found = planner.known.get(whole) or _add_pass(_sharing(self, planner), None, planner)
+        return view.over(found.base)
+
+
+def _sharing(reduction: Reduction, planner: Planner) -> list[Reduction]:
+    """It and others that are not planned yet, are of the same shape, and do not need each other."""
+    if (key := (Reduction, len(planner.parents))) not in planner.known:
+        levels: dict[Node, int] = {}
+        groups, planner.known[key] = defaultdict[object, list[Reduction]](list), {}
+        for node in planner.parents:  # Each comes after its children.
+            levels[node] = max((levels.get(child.base, 0) for child in node.children), default=0)
+            if isinstance(node, Reduction):
+                levels[node] += 1
+                group = groups[levels[node], node.framed(range(node.shape[0])).shape]
+                planner.known[key][node] = group
+                group.append(node)
+    group = planner.known[key][reduction]
+    others = (each for each in group if each != reduction and View.of(each) not in planner.known)
+    return [reduction, *islice(others, _MOST_SHARING - 1)]
+
+
+def _add_pass(reductions: Sequence[Reduction], span: range | None, planner: Planner) -> Window:
+    """Returns the first one's result, and leaves the others' with the planner."""
+    spans = [span or range(each.shape[0]) for each in reductions]
+    operands = [each.framed(rows) for each, rows in zip(reductions, spans, strict=True)]
+    source = Region(operands, planner, reductions).fused()
+    hows = tuple(each.how for each in reductions)
+    stage = _plan(source, hows, planner.free())
+    records, kernel = planner.add(stage), stage.kernel
+    assert isinstance(kernel, _Pass)
+    for number, (each, rows) in enumerate(zip(reductions, spans, strict=True)):
+        merged = _Merged(records, kernel, number, len(rows))
+        planner.known[View(each, rows, range(1))] = View.of(merged)
+    first: Window = planner.known[View(reductions[0], spans[0], range(1))]
+    return first
+
+
+@dataclass(frozen=True)
+class _How:
+    reducer: Reducer
+    axis: int | None
+    is_flipped: bool
+    """Whether the pass reads the operand's transpose."""
+    dtypes: tuple[DType, ...]
+    """Of the state."""
+    dtype: DType
+    width: int
+    """Of the operand."""
+
+    @property
+    def kept(self) -> int | None:
+        """The axis of the pass along which the result lies."""
+        return None if self.axis is None else 1 - self.is_flipped
+
+
+@dataclass(frozen=True)
+class _Pass:
+    hows: tuple[_How, ...]
+    cell: Shape
+    """The part of the matrix that one task reduces."""
+
+    @property
+    def record(self) -> DType:
+        fields = [
+            (f"{number}.{k}", dtype, (1 if how.kept is None else self.cell[how.kept],))
+            for number, how in enumerate(self.hows)
+            for k, dtype in enumerate(how.dtypes)
+        ]
+        return np.dtype(fields, align=True)
+
+    def state(self, record: Array, number: int) -> list[Array]:
+        return [record[f"{number}.{k}"][0] for k in range(len(self.hows[number].dtypes))]
+
+    def __call__(self, task: Task) -> Array:
+        (window,), record = task.operands, np.zeros(1, self.record)
+        source, states = window.base, [self.state(record, k) for k in range(len(self.hows))]
+        assert isinstance(source, Fused)
+        workspace = allocate(source.profile.workspace)
+        for top, left, strips in source.strips(window.rows, window.cols, workspace, task.device):
+            corner = window.rows.start + top, window.cols.start + left
+            with _remarking(source.remarks):
+                for how, state, values in zip(self.hows, states, strips, strict=True):
+                    _add(how, state, values, (top, left), corner)
+            task.tick(strips[0].size / window.size)
+        return record.view(np.uint8)[None]
+
+
+def _add(how: _How, state: list[Array], values: Array, place: Shape, corner: Shape) -> None:
+    """Merge a strip into a tile's state. It lies at `place` in the tile, and `corner` in all."""
+    if how.is_flipped:
+        values, place, corner = values.T, place[::-1], corner[::-1]
+
+    def position(found: Array) -> Array:
+        if how.axis == 0:
+            return found + corner[0]
+        down, across = np.divmod(found, values.shape[1])
+        return np.asarray((down + corner[0]) * how.width + across + corner[1])
+
+    found: State = how.reducer.of(values, how.axis, position)
+    parts = state if how.axis is None else [s[place[1] :][: values.shape[1]] for s in state]
+    if place[0] or (place[1] and how.axis is None):
+        found = how.reducer.merged(parts, found)
+    for part, new in zip(parts, found, strict=True):
+        part[...] = new
+
+
+@contextmanager
+def _remarking(remarks: set[str]) -> Iterator[None]:
+    def remark(kind: str, flag: int) -> None:
+        remarks.add("A reduction produced NaN or infinity from finite inputs.")
+
+    with np.errstate(all="ignore", over="call", call=remark):
+        yield
+
+
+def _plan(source: Fused, hows: tuple[_How, ...], resources: Resources) -> Stage:
+    """Tasks hold no tile, so their size only balances the load and bounds what a kill loses."""
+    window, kept = View.of(source), {how.kept for how in hows}
+    size, seconds = costs.read_once(window)
+    seconds += window.size * len(hows) * _ENTRY_SECONDS
+    wanted = np.clip(
+        seconds / (8 * resources.cores * resources.workers), SHORTEST_TASK, _LONGEST_TASK
+    )
+    cell = list(source.block)
+    while 2 * prod(cell) * seconds <= wanted * window.size and (
+        axes := [
+            a
+            for a in (0, 1)
+            if cell[a] < source.shape[a] and (a not in kept or 2 * cell[a] <= _LONGEST_STATE)
+        ]
+    ):
+        axis = min(axes, key=lambda a: (a in kept, cell[a]))
+        cell[axis] = min(source.shape[axis], 2 * cell[axis])
+    kernel = _Pass(hows, (cell[0], cell[1]))
+    grid, length = grid_shape(source.shape, kernel.cell), kernel.record.itemsize
+    held = source.profile.memory + 4 * length + 2 * MiB + costs.request_memory(resources)
+    for at_once in (min(n, prod(grid)) for n in costs.task_counts(resources)):
+        memory = at_once * held + int(costs.bookkeeping(prod(grid), prod(grid), resources))
+        if (memory := memory + source.profile.library * resources.remote) <= resources.budget:
+            break
+    else:
+        raise costs.NoRoomError
+    stage = Stage(
+        "reduce",
+        kernel,
+        (Operand(window, cell=kernel.cell),),
+        Target(np.dtype(np.uint8), chunks=(1, length)),
+        Tiling((grid[0], grid[1] * length), (1, length), (1, length)),
+        Schedule(at_once),
+        Cost(memory, int(size), seconds / at_once, 0, at_once * source.profile.retained),
+        kernel,
+        [
+            f"{count(len(hows), 'reduction')} in one pass, after {count(len(source.program), 'step')}"
+        ],
+        kernel.cell,
+    )
+    return placed_on_gpu(stage, source, resources) if source.program else stage
+
+
+class _Merged(Computed):
+    """One reduction's result, from the records of a pass."""
+
+    on_card = KiB
+
+    def __init__(self, records: Window, kernel: _Pass, number: int, length: int) -> None:
+        self.children, self.kernel, self.number = (records,), kernel, number
+        self.how, self.name, self.key = kernel.hows[number], "the reduction", object()
+        self.shape, self.dtype = (length, 1), self.how.dtype
+        self.remarks: set[str] = set()
+        self.side = 1 if self.how.kept is None else kernel.cell[self.how.kept]
+        self.record, own = kernel.record, records.base.profile
+        more = records.size / (length * self.dtype.itemsize)
+        self.profile = ReadProfile(
+            grain=(self.side, 1),
+            request=(self.side, 1),
+            workspace=own.workspace,
+            overhead=6 * self.record.itemsize,
+            byte_seconds=more * (1e-9 + 100e-6 / self.record.itemsize),
+            amplification=more,
+        )
+
+    def identity(self) -> str:
+        return f"reduction {self.number}"
+
+    def fill(self, rows: range, cols: range, out: Array, workspace: Array, device: Device) -> None:
+        (records,), reducer, length = self.children, self.how.reducer, self.record.itemsize
+        grid = range(records.shape[0]), range(records.shape[1] // length)
+
+        def state(tile: tuple[int, int], inside: range) -> State:
+            window = records[tile[0] : tile[0] + 1, tile[1] * length : (tile[1] + 1) * length]
+            record = read(window, window.dtype, np.empty(length, np.uint8), workspace)
+            fields = self.kernel.state(record[0].view(self.record), self.number)
+            return [field[as_slice(inside)] for field in fields]
+
+        for index, inside, place in overlaps(rows, self.side):
+            tiles = product(*([index] if axis == self.how.kept else grid[axis] for axis in (0, 1)))
+            with _remarking(self.remarks):
+                total = reduce(reducer.merged, (state(tile, inside) for tile in tiles))  # type: ignore[arg-type]
+                out[place, 0] = reducer.result(total)
