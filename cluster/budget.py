@@ -50,7 +50,7 @@ class Accelerator:
     tf32: bool = False
     bus: str = ""
     free: int = 0
-    """These two serve to divide a card that several workers see."""
+    """These two serve to divide a GPU that several workers see."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class Gpu:
 
     @contextmanager
     def task(self, threads: int) -> Iterator[Device]:
-        from tilerank.cluster.gpu.station import occupied
+        from tilerank.cluster.gpu.context import task_device
 
-        with CPU.task(threads), occupied(self) as lane:
-            yield lane
+        with CPU.task(threads), task_device(self) as device:
+            yield device

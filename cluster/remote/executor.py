@@ -20,9 +20,9 @@ from distributed.scheduler import NoWorkerError
 
 from tilerank.cluster.budget import Limits, Resources
 from tilerank.cluster.executor import Batch, Observer
-from tilerank.cluster.remote import census
-from tilerank.cluster.remote.courier import abandoned_plugins, courier
-from tilerank.cluster.remote.flight import POLL, Flight
+from tilerank.cluster.remote import worker_resources
+from tilerank.cluster.remote.batch_plugin import abandoned_plugins, batch_plugin
+from tilerank.cluster.remote.submission import POLL, BatchSubmission
 from tilerank.cluster.remote.worker import (
     CORE,
     CORES,
@@ -58,7 +58,7 @@ class ClientExecutor:
         with self._connected():
             for name in self.client.run_on_scheduler(abandoned_plugins()):
                 self._withdraw(name)
-            while not (found := census.survey(self.client, limits)):
+            while not (found := worker_resources.cluster_resources(self.client, limits)):
                 self._await_a_worker(waiting)
         self.planned = found
         return found
@@ -78,11 +78,11 @@ class ClientExecutor:
     def run(self, batch: Batch, observer: Observer) -> None:
         name = f"{batch.name}-{uuid.uuid4().hex}@{self.client.id}"
         with self._connected(), self._assigned(name, batch) as inbox:
-            flight = Flight(self.client, name, batch, self._claim(batch), inbox)
+            submission = BatchSubmission(self.client, name, batch, self._claim(batch), inbox)
             try:
-                flight.follow(observer, self._window(batch))
+                submission.follow(observer, self._window(batch))
             finally:
-                flight.abandon()
+                submission.abandon()
 
     def _claim(self, batch: Batch) -> dict[str, int]:
         """The tasks of a user's own graph have unknown needs, and wait in Dask's queue instead."""
@@ -110,7 +110,7 @@ class ClientExecutor:
             _subscribed.add(client)
         stamps = {source: stamp for source in batch.unchecked if (stamp := self.stamp(source))}
         assignment = Assignment(name, replace(batch, graph={}), self.limits, host_and_pid(), stamps)
-        plugin = courier(name, TOPIC, version("tilerank"), cloudpickle.dumps(assignment))
+        plugin = batch_plugin(name, TOPIC, version("tilerank"), cloudpickle.dumps(assignment))
         try:
             for attempts_left in range(8, -1, -1):
                 try:

@@ -17,7 +17,7 @@ from distributed.deploy.cluster import Cluster
 
 from tilerank.cluster import ulimits
 from tilerank.cluster.budget import addressable, checked_device, default_limit
-from tilerank.cluster.gpu import card
+from tilerank.cluster.gpu import discovery
 from tilerank.cluster.local import local_cores
 from tilerank.cluster.remote.guard import REMEDY, check_main_guard, imported_script
 from tilerank.cluster.remote.worker import IDLE
@@ -84,25 +84,27 @@ def local_cluster(
     Everything listens on loopback, unless `host` or `dashboard_address` says otherwise.
     """
     checked_device(device)
-    cards = [] if device == "cpu" else _visible_cards(required=device == "gpu")
+    gpus = [] if device == "cpu" else _visible_gpus(required=device == "gpu")
     count = (
-        (len(cards) or min(4, local_cores()))
+        (len(gpus) or min(4, local_cores()))
         if workers is None
         else whole_number(workers, "workers", 0)
     )
-    if device == "gpu" and count > len(cards):
+    if device == "gpu" and count > len(gpus):
         raise DeviceError(
-            f"There are {len(cards)} GPUs for {count} workers, and each GPU takes one. Ask for "
+            f"There are {len(gpus)} GPUs for {count} workers, and each GPU takes one. Ask for "
             "fewer workers."
         )
-    usual = max(512 * MiB, 2 * default_limit() // max(1, count)) + 2 * card.RUNTIME * bool(cards)
+    usual = max(512 * MiB, 2 * default_limit() // max(1, count)) + 2 * discovery.RUNTIME * bool(
+        gpus
+    )
     limit = usual if memory is None else parse_size(memory)
     if limit < _SMALLEST_WORKER:
         raise ArgumentError(
             f"A Dask worker cannot run in {format_size(limit)}: it holds half of that when idle. "
             "Give each 256MiB or more."
         )
-    shared = max(1 + bool(cards), local_cores() // max(1, count))
+    shared = max(1 + bool(gpus), local_cores() // max(1, count))
     options: dict[str, Any] = {
         "nthreads": shared if threads is None else whole_number(threads, "threads", 1)
     }
@@ -111,13 +113,13 @@ def local_cluster(
     protocol = "tls" if Security().require_encryption else "tcp"
     options |= {"memory_limit": limit, "protocol": protocol}
     options["preload"] = [*dask.config.get("distributed.worker.preload"), _PRELOAD]
-    on_card = {} if gpu_memory is None else {"gpu_memory": parse_size(gpu_memory, "gpu_memory")}
+    gpu_offer = {} if gpu_memory is None else {"gpu_memory": parse_size(gpu_memory, "gpu_memory")}
 
     def worker(number: int) -> Spec:
-        mine = cards[number : number + 1]
+        mine = gpus[number : number + 1]
         settings: dict[str, Any] = {"host": host, "dashboard_address": f"{LOOPBACK}:0"}
         settings |= {"env": {"CUDA_VISIBLE_DEVICES": "".join(mine)}, "silence_logs": logging.ERROR}
-        settings |= {"resources": {"GPU": 1, **on_card} if mine else None}
+        settings |= {"resources": {"GPU": 1, **gpu_offer} if mine else None}
         return {"cls": Nanny, "options": options | settings}
 
     listening = {"host": host, "port": 0, "dashboard": True, "protocol": protocol}
@@ -225,10 +227,10 @@ def _environment_kept() -> Iterator[None]:
         os.environ.update(before)
 
 
-def _visible_cards(required: bool) -> list[str]:
+def _visible_gpus(required: bool) -> list[str]:
     """Counted in another process, so that this one need not hold CUDA's libraries."""
-    problem = card.NO_CUPY
-    if card.has_cupy():
+    problem = discovery.NO_CUPY
+    if discovery.has_cupy():
         script = "import cupy; print(cupy.cuda.runtime.getDeviceCount())"
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
         if not done.returncode and (count := int(done.stdout.split()[-1])):

@@ -9,11 +9,11 @@ from unittest import mock
 import pytest
 
 from support import DOUBLES, has_real_gpu
-from tilerank.cluster.gpu import card
+from tilerank.cluster.gpu import discovery
 
 _BOUND = (
     "cupy",
-    *(f"tilerank.cluster.gpu.{n}" for n in ("blas", "lane", "pinned", "pool", "station")),
+    *(f"tilerank.cluster.gpu.{n}" for n in ("blas", "cuda_device", "pinned", "pool", "context")),
 )
 
 
@@ -23,16 +23,16 @@ def _the_double():
         return {n: sys.modules.pop(n) for n in list(sys.modules) if n.startswith(_BOUND)}
 
     def forget():
-        card.has_cupy.cache_clear()
-        card._identity.cache_clear()
+        discovery.has_cupy.cache_clear()
+        discovery._identity.cache_clear()
         vars(sys.modules["tilerank.cluster.gpu"]).pop("blas", None)
 
     before = taken()
     forget()
     with (
         mock.patch.object(sys, "path", [str(DOUBLES), *sys.path]),
-        mock.patch.object(card, "_verdict", []),
-        mock.patch.object(card, "RUNTIME", 0),
+        mock.patch.object(discovery, "_verdict", []),
+        mock.patch.object(discovery, "RUNTIME", 0),
     ):
         try:
             yield import_module("cupy")
@@ -50,7 +50,7 @@ def untried_double():
 
 @pytest.fixture
 def double(untried_double):
-    card.working_card()
+    discovery.working_gpu()
     counts = untried_double.cuda.counts
     counts.peak = counts.pinned_peak = 0
     counts.calls.clear()
@@ -66,7 +66,7 @@ def gpu(request):
         return request.getfixturevalue("double")
     if not has_real_gpu():
         pytest.skip("no GPU")
-    card.working_card()
+    discovery.working_gpu()
     return import_module("cupy")
 
 
@@ -85,12 +85,12 @@ def pool_peak(gpu):
     if gpu.__version__.endswith("double"):
         yield lambda: gpu.cuda.counts.peak
         return
-    station, peaks = import_module("tilerank.cluster.gpu.station").Station, [0]
-    close = station.close
+    context, peaks = import_module("tilerank.cluster.gpu.context").GpuContext, [0]
+    close = context.close
 
     def closing(self):
         peaks.append(self.pool.blocks.total_bytes())
         close(self)
 
-    with mock.patch.object(station, "close", closing):
+    with mock.patch.object(context, "close", closing):
         yield lambda: max(peaks)

@@ -1,4 +1,4 @@
-"""The card's memory goes back after a failure, and when factors are dropped."""
+"""The GPU's memory goes back after a failure, and when factors are dropped."""
 
 import os
 import subprocess
@@ -11,34 +11,34 @@ from support import DOUBLES
 
 SCRIPT = """
 import gc, numpy as np, tilerank as tr
-from tilerank.cluster.gpu import card
-from tilerank.cluster.gpu.lane import Lane
+from tilerank.cluster.gpu import discovery
+from tilerank.cluster.gpu.cuda_device import CudaDevice
 
 gc.disable()
-card.working_card()
+discovery.working_gpu()
 assert not held()
-a, gemm = np.ones((300, 300)), Lane.gemm
+a, gemm = np.ones((300, 300)), CudaDevice.gemm
 for kind in (KeyboardInterrupt, ValueError):
     def failing(*arguments):
         assert held()
         raise kind
-    Lane.gemm = failing
+    CudaDevice.gemm = failing
     try:
         tr.matmul(a, a).compute(device="gpu", memory="4GiB")
     except kind:
         assert not held(), f"{held()} bytes are held after {kind}"  # With the traceback alive.
     else:
         raise AssertionError("it did not fail")
-Lane.gemm = gemm
+CudaDevice.gemm = gemm
 
-with card.CHECKING.task(1) as lane:  # As `apply` loads its factors.
-    first, second = lane.allocate(1000), lane.upload(a)[1:]
+with discovery.CHECKING.task(1) as device:  # As `apply` loads its factors.
+    first, second = device.allocate(1000), device.upload(a)[1:]
 del first
 assert held()
 del second
 assert not held(), f"{held()} bytes are held after the last array was dropped"
-with card.CHECKING.task(1) as lane:
-    alive_at_exit = lane.allocate(1000)
+with discovery.CHECKING.task(1) as device:
+    alive_at_exit = device.allocate(1000)
 """
 FACTORS = """
 factors = tr.compress(a, "f.bllr", rank=2, block=100, device="cpu")

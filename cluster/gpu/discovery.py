@@ -37,10 +37,10 @@ os.register_at_fork(after_in_child=_refuse_after_fork)
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     name: str
     bus: str
-    """Tells the cards of one host apart."""
+    """Tells the GPUs of one host apart."""
     total: int
     free: int
 
@@ -59,7 +59,7 @@ def is_started() -> bool:
     return bool(_verdict)
 
 
-def count_cards() -> int:
+def count_gpus() -> int:
     """At least one, or an error that says why there is none."""
     if not has_cupy():
         raise DeviceError(NO_CUPY)
@@ -72,23 +72,23 @@ def count_cards() -> int:
     raise DeviceError(f"CuPy finds no GPU ({problem}). Check nvidia-smi and CUDA_VISIBLE_DEVICES")
 
 
-def working_card() -> Card:
+def working_gpu() -> GpuInfo:
     """The first call starts CUDA, and checks every kernel against NumPy."""
     with _lock:
         if not _verdict:
-            count_cards()
+            count_gpus()
             _verdict.append(_examine())
     if _verdict[0]:
         raise DeviceError(_verdict[0])
-    return describe_card()
+    return describe_gpu()
 
 
-def describe_card() -> Card:
+def describe_gpu() -> GpuInfo:
     name, bus = _identity()
     cuda: Any = import_module("cupy").cuda
     with cuda.Device(0):
         free, total = cuda.runtime.memGetInfo()
-    return Card(name, bus, total, free)
+    return GpuInfo(name, bus, total, free)
 
 
 @cache

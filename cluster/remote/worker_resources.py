@@ -17,7 +17,7 @@ _UNBOUNDED = 8
 """Workers to plan for, where a cluster may grow without limit."""
 
 
-def survey(client: Client, limits: Limits) -> Resources | None:
+def cluster_resources(client: Client, limits: Limits) -> Resources | None:
     """None if no worker answered."""
     present = _check_versions(client)
     if not present:
@@ -71,11 +71,11 @@ def combined(workers: list[tuple[Process, Resources]], expected: int, partial: b
     alike = len(found) == len(workers) and len({(w.limit, w.cores) for w in found}) == 1
     count = max(1, sum(worker.cores for worker in found) // tightest.cores)
     if tightest.gpu:
-        cards = Counter((host, w.gpu.bus) for (host, _), w in workers if w.gpu)
+        sharers = Counter((host, w.gpu.bus) for (host, _), w in workers if w.gpu)
         gpus = [(w.gpu, host) for (host, _), w in workers if w.gpu]
         limit = min(
             gpu.limit
-            if (n := cards[host, gpu.bus]) == 1
+            if (n := sharers[host, gpu.bus]) == 1
             else min(gpu.limit, int(DEFAULT_SHARE * gpu.free / n))
             for gpu, host in gpus
         )

@@ -12,7 +12,7 @@ from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker
 
 from tilerank.cluster.executor import Batch, Observer
-from tilerank.cluster.remote.courier import homeless_keys, task_function
+from tilerank.cluster.remote.batch_plugin import task_function, unrunnable_keys
 from tilerank.errors import ClusterError
 
 POLL = 0.25
@@ -22,7 +22,7 @@ _RESUBMISSIONS = 1
 """Of a task that Dask has given up on, while no other task finishes either."""
 
 
-class Flight:
+class BatchSubmission:
     def __init__(
         self,
         client: Client,
@@ -34,15 +34,15 @@ class Flight:
         """`inbox` gets the workers' news of this batch."""
         self.client, self.batch, self.claim, self.inbox = client, batch, claim, inbox
         self.function, self.keys = task_function(name), batch.keys(name.partition("@")[0])
-        self.flying: dict[Future[Any], int] = {}
+        self.pending: dict[Future[Any], int] = {}
         self.attempts, self.deaths = Counter[int](), Counter[int]()
         self.fetchers = ThreadPoolExecutor(4, thread_name_prefix="tilerank-fetch")
 
     def follow(self, observer: Observer, window: int) -> None:
         """At most `window` tasks are submitted and not yet collected."""
         heard, lacking, total = time.monotonic(), "", len(self.keys)
-        while self.flying or len(self.attempts) < total:
-            self._submit(list(range(len(self.attempts), total)[: window - len(self.flying)]))
+        while self.pending or len(self.attempts) < total:
+            self._submit(list(range(len(self.attempts), total)[: window - len(self.pending)]))
             observer.waiting(lacking)
             try:
                 news = self.inbox.get(timeout=POLL)
@@ -64,9 +64,9 @@ class Flight:
 
     def abandon(self) -> None:
         self.fetchers.shutdown(wait=False, cancel_futures=True)
-        if self.flying and self.client.status == "running":
+        if self.pending and self.client.status == "running":
             with suppress(Exception):  # The scheduler may be what failed.
-                self.client.cancel(list(self.flying))
+                self.client.cancel(list(self.pending))
 
     def _submit(self, positions: list[int]) -> None:
         if not positions:
@@ -79,27 +79,27 @@ class Flight:
             graph[key] = Task(key, self.function, position, *self.batch.arguments(position))
             keys[key] = position
         for future in self.client.get(graph, list(keys), sync=False, resources=self.claim or None):
-            self.flying[future] = keys[future.key]
+            self.pending[future] = keys[future.key]
             future.add_done_callback(self._fetch)
 
     def _fetch(self, future: "Future[Any]") -> None:
         """On other threads: if a result is lost with its worker, this waits until it is made again,
         which may take `_wake`."""
-        with suppress(RuntimeError):  # The flight is over.
+        with suppress(RuntimeError):  # The submission is over.
             fetching = self.fetchers.submit(future.result)
             fetching.add_done_callback(lambda outcome: self.inbox.put((future, outcome)))
 
     def _collect(
         self, future: "Future[Any]", outcome: Callable[[], Any], observer: Observer
     ) -> None:
-        if future not in self.flying:
+        if future not in self.pending:
             return
         try:
             result = outcome()
         except KilledWorker:
             # Dask blames a death on every task that waited there, not just on those that ran.
-            self.deaths[self.flying[future]] += 1
-            if self.deaths[self.flying[future]] > _RESUBMISSIONS:
+            self.deaths[self.pending[future]] += 1
+            if self.deaths[self.pending[future]] > _RESUBMISSIONS:
                 raise
             self._again([future])
             return
@@ -108,19 +108,19 @@ class Flight:
                 raise ClusterError(str(error)) from None
             raise
         self.deaths.clear()
-        observer.finished(self.flying.pop(future), result)
+        observer.finished(self.pending.pop(future), result)
         future.release()
 
     def _again(self, futures: list["Future[Any]"]) -> None:
-        positions = sorted(self.flying.pop(future) for future in futures)
+        positions = sorted(self.pending.pop(future) for future in futures)
         self.client.cancel(futures)
         self._submit(positions)
 
     def _wake(self) -> None:
-        """Dask looks for a place for homeless tasks when a worker joins, but that is before the
+        """Dask looks for a place for unrunnable tasks when a worker joins, but that is before the
         worker has made its offer."""
-        homeless = set(self.client.run_on_scheduler(homeless_keys()))
-        if futures := [future for future in self.flying if future.key in homeless]:
+        unrunnable = set(self.client.run_on_scheduler(unrunnable_keys()))
+        if futures := [future for future in self.pending if future.key in unrunnable]:
             self._again(futures)
 
     def _lacking(self) -> str:

@@ -20,7 +20,7 @@ _SMALL_CORE = 128
 """Up to this side, LAPACK decomposes a square several times faster than cuSOLVER."""
 
 
-class Lane:
+class CudaDevice:
     xp = cupy
 
     def __init__(self, ring: Ring, turn: threading.Lock, tf32: bool) -> None:

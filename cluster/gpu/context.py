@@ -13,7 +13,7 @@ from queue import LifoQueue
 import cupy
 import cupyx
 
-from tilerank.cluster.gpu.lane import Lane
+from tilerank.cluster.gpu.cuda_device import CudaDevice
 from tilerank.cluster.gpu.pinned import Ring
 from tilerank.cluster.gpu.pool import Pool
 from tilerank.cluster.gpu.processor import Gpu
@@ -24,20 +24,20 @@ _GRAIN = 512
 """The pool rounds every size up to a multiple of this."""
 
 
-class Station:
+class GpuContext:
     def __init__(self, share: Gpu) -> None:
         self.pool, self.ring = Pool(share.limit), Ring(share.piece, share.buffers)
-        self.lanes: LifoQueue[Lane] = LifoQueue()
+        self.devices: LifoQueue[CudaDevice] = LifoQueue()
         turn = threading.Lock()
         for _ in range(share.tasks):
-            self.lanes.put(Lane(self.ring, turn, share.tf32))
+            self.devices.put(CudaDevice(self.ring, turn, share.tf32))
 
     @contextmanager
-    def lane(self, memory: int) -> Iterator[Lane]:
-        lane = self.lanes.get()
+    def device(self, memory: int) -> Iterator[CudaDevice]:
+        device = self.devices.get()
         try:
             with (
-                lane.arithmetic,
+                device.arithmetic,
                 cupy.cuda.using_allocator(self.pool.malloc),
                 cupyx.errstate(linalg="raise"),
             ):
@@ -45,11 +45,11 @@ class Station:
                 # Blocks of the sizes that earlier tasks needed would add up instead.
                 self.pool.malloc(memory - memory % _GRAIN)
                 try:
-                    yield lane
+                    yield device
                 finally:
-                    lane.finish()
+                    device.finish()
         finally:
-            self.lanes.put(lane)
+            self.devices.put(device)
 
     def close(self) -> None:
         self.ring.close()
@@ -57,34 +57,34 @@ class Station:
 
 
 _lock = threading.Lock()
-_stations: dict[Gpu, Station] = {}
+_contexts: dict[Gpu, GpuContext] = {}
 _users: Counter[Gpu] = Counter()
 
 
-def _forget_stations() -> None:
-    """A forked child runs none of its parent's tasks, and must not wait for their lanes."""
-    global _lock, _stations, _users
-    _lock, _stations, _users = threading.Lock(), {}, Counter()
+def _forget_contexts() -> None:
+    """A forked child runs none of its parent's tasks, and must not wait for their devices."""
+    global _lock, _contexts, _users
+    _lock, _contexts, _users = threading.Lock(), {}, Counter()
 
 
-os.register_at_fork(after_in_child=_forget_stations)
+os.register_at_fork(after_in_child=_forget_contexts)
 
 
 @contextmanager
-def occupied(share: Gpu) -> Iterator[Lane]:
+def task_device(share: Gpu) -> Iterator[CudaDevice]:
     with _explained(share), cupy.cuda.Device(0):
         with _lock:
-            station = _stations[share] = _stations.get(share) or Station(share)
+            context = _contexts[share] = _contexts.get(share) or GpuContext(share)
             _users[share] += 1
         try:
-            with station.lane(share.memory) as lane:
-                yield lane
+            with context.device(share.memory) as device:
+                yield device
         finally:
             with _lock:
                 _users[share] -= 1
                 if not _users[share]:
                     del _users[share]
-                    _stations.pop(share).close()
+                    _contexts.pop(share).close()
 
 
 @contextmanager

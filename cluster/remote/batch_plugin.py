@@ -10,8 +10,8 @@ from typing import Any
 from distributed import WorkerPlugin
 
 
-def courier(name: str, topic: str, version: str, assignment: bytes) -> WorkerPlugin:
-    class Courier(WorkerPlugin):
+def batch_plugin(name: str, topic: str, version: str, assignment: bytes) -> WorkerPlugin:
+    class BatchPlugin(WorkerPlugin):
         ready: Any = None
 
         async def setup(self, worker: Any) -> None:
@@ -44,7 +44,7 @@ def courier(name: str, topic: str, version: str, assignment: bytes) -> WorkerPlu
             if self.ready:
                 self.ready.stopped = True
 
-    return Courier()
+    return BatchPlugin()
 
 
 def task_function(name: str) -> Callable[..., Any]:
@@ -59,7 +59,7 @@ def task_function(name: str) -> Callable[..., Any]:
     return tilerank_task
 
 
-def homeless_keys() -> Callable[..., list[Any]]:
+def unrunnable_keys() -> Callable[..., list[Any]]:
     """For the scheduler: the tasks that no worker had room for."""
     return lambda dask_scheduler: [task.key for task in dask_scheduler.unrunnable]
 
