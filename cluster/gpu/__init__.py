@@ -1,1 +1,1 @@
-"""The CuPy device. Without CuPy, only `discovery`, `choice` and `processor` may be imported."""
+"""The CuPy device. Only `choice`, `discovery`, `processor` and `share` import without CuPy."""

@@ -16,7 +16,7 @@ import cupyx
 from tilerank.cluster.gpu.cuda_device import CudaDevice
 from tilerank.cluster.gpu.pinned import Ring
 from tilerank.cluster.gpu.pool import Pool
-from tilerank.cluster.gpu.processor import Gpu
+from tilerank.cluster.gpu.share import GpuShare
 from tilerank.errors import DeviceError, MemoryLimitError
 from tilerank.units import format_size
 
@@ -25,7 +25,7 @@ _GRAIN = 512
 
 
 class GpuContext:
-    def __init__(self, share: Gpu) -> None:
+    def __init__(self, share: GpuShare) -> None:
         self.pool, self.ring = Pool(share.limit), Ring(share.piece, share.buffers)
         self.devices: LifoQueue[CudaDevice] = LifoQueue()
         turn = threading.Lock()
@@ -57,8 +57,8 @@ class GpuContext:
 
 
 _lock = threading.Lock()
-_contexts: dict[Gpu, GpuContext] = {}
-_users: Counter[Gpu] = Counter()
+_contexts: dict[GpuShare, GpuContext] = {}
+_users: Counter[GpuShare] = Counter()
 
 
 def _forget_contexts() -> None:
@@ -71,7 +71,7 @@ os.register_at_fork(after_in_child=_forget_contexts)
 
 
 @contextmanager
-def task_device(share: Gpu) -> Iterator[CudaDevice]:
+def task_device(share: GpuShare) -> Iterator[CudaDevice]:
     with _explained(share), cupy.cuda.Device(0):
         with _lock:
             context = _contexts[share] = _contexts.get(share) or GpuContext(share)
@@ -88,7 +88,7 @@ def task_device(share: Gpu) -> Iterator[CudaDevice]:
 
 
 @contextmanager
-def _explained(share: Gpu) -> Iterator[None]:
+def _explained(share: GpuShare) -> Iterator[None]:
     try:
         yield
     except cupy.cuda.memory.OutOfMemoryError as error:
