@@ -16,6 +16,7 @@ from tilerank.cluster.checks import run_checks
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.gpu import discovery
 from tilerank.cluster.local import local_cores
+from tilerank.cluster.remote.versions import poll_versions
 from tilerank.cluster.selection import active_client
 from tilerank.errors import DeviceError
 from tilerank.units import format_size
@@ -47,18 +48,16 @@ class Diagnosis:
 def doctor() -> Diagnosis:
     """Examine this process, and each worker of the active Dask client."""
     client, processes = active_client(), {"local": _examine(None)}
-    ours = metadata.version("tilerank")
-    versions = client.run(metadata.version, "tilerank", on_error="return") if client else {}
-    alike = [address for address, theirs in versions.items() if theirs == ours]
-    answers = client.run(_on_worker, workers=alike, on_error="return") if client and alike else {}
-    for address, theirs in sorted(versions.items()):
-        found = answers.get(address)
-        problem = f"it has tilerank {theirs}, not {ours}" if isinstance(theirs, str) else ""
-        if isinstance(theirs, ImportError):
-            problem = "tilerank is not installed"
-        if not isinstance(found, dict):
-            found = {"problems": [repr(found) if found else problem or repr(theirs)]}
-        processes[address] = found
+    if client:
+        ours, alike, others = poll_versions(client)
+        answers = client.run(_on_worker, workers=alike, on_error="return") if alike else {}
+        for address, found in sorted((answers | others).items()):
+            problem = repr(found)
+            if isinstance(found, str):
+                problem = f"it has tilerank {found}, not {ours}"
+            elif address in others and isinstance(found, ImportError):
+                problem = "tilerank is not installed"
+            processes[address] = found if isinstance(found, dict) else {"problems": [problem]}
     return Diagnosis(processes)
 
 

@@ -3,13 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
-from importlib.metadata import version
 from typing import Any
 
 from distributed import Client
 
 from tilerank.cluster.budget import Limits, Resources
 from tilerank.cluster.gpu.choice import DEFAULT_SHARE
+from tilerank.cluster.remote.versions import poll_versions
 from tilerank.cluster.remote.worker import Process, describe, host_and_pid
 from tilerank.errors import ClusterError, TilerankError
 
@@ -36,20 +36,19 @@ def cluster_resources(client: Client, limits: Limits) -> Resources | None:
 
 
 def _check_versions(client: Client) -> list[str]:
-    """With a function of the standard library, which any release's worker can run."""
-    ours, present = version("tilerank"), []
-    for address, theirs in client.run(version, "tilerank", on_error="return").items():
+    """Return the workers that answered, or raise if one has another version or none."""
+    ours, present, others = poll_versions(client)
+    for address, theirs in others.items():
         if isinstance(theirs, ImportError):
             raise ClusterError(
                 f"The Dask worker at {address} cannot import tilerank. Install tilerank on each "
                 "worker, or close the client to run locally."
             )
-        if isinstance(theirs, str) and theirs != ours:
+        if isinstance(theirs, str):
             raise ClusterError(
                 f"The Dask worker at {address} has tilerank {theirs}, and this process has "
                 f"{ours}. Install the same version on each."
             )
-        present += [address] * isinstance(theirs, str)
     return present
 
 
