@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -17,11 +18,13 @@ from tilerank.cluster.device import Device
 from tilerank.units import MiB
 
 _LARGEST_BUFFER = 128 * MiB
-"""Of OpenBLAS, as it is built by default. NumPy's and SciPy's builds take a quarter of this."""
+"""The size of OpenBLAS's buffer in a default build. NumPy's and SciPy's take a quarter of it."""
+_TRIM_SECONDS = 0.005
+"""How long tasks run between trims. A trim walks the whole heap, and brief tasks free little."""
 
 
 class Cpu:
-    """Both the processor and its device: host memory is its own, so nothing is ever copied."""
+    """The CPU is both a `Processor` and a `Device`. It works in host memory and copies nothing."""
 
     memory, xp = 0, np
 
@@ -32,10 +35,11 @@ class Cpu:
     def task(self, threads: int) -> Iterator[Device]:
         # Kernels look for overflow themselves, and NaN is a value like any other.
         with blas_threads.limited(threads), np.errstate(all="ignore"):
+            start = time.monotonic()
             try:
                 yield self
             finally:
-                _return_freed_memory()
+                _return_freed_memory(time.monotonic() - start)
 
     def allocate(self, nbytes: int) -> Array:
         return allocate(nbytes)
@@ -125,6 +129,7 @@ CPU = Cpu()
 blas_threads = _BlasThreads()
 os.register_at_fork(after_in_child=blas_threads.forget_tasks)
 _libc = ctypes.CDLL(None)
+_untrimmed_seconds = 0.0
 
 
 @cache
@@ -158,7 +163,10 @@ def _set_threads(counts: list[int]) -> None:
         release(force=True)
 
 
-def _return_freed_memory() -> None:
-    """Decoders allocate with `malloc`, whose arenas would otherwise add up over the threads."""
-    if hasattr(_libc, "malloc_trim"):
+def _return_freed_memory(seconds: float) -> None:
+    """Trim `malloc`'s arenas, in which the decoders' memory would add up over the threads."""
+    global _untrimmed_seconds
+    _untrimmed_seconds += seconds
+    if _untrimmed_seconds >= _TRIM_SECONDS and hasattr(_libc, "malloc_trim"):
+        _untrimmed_seconds = 0.0
         _libc.malloc_trim(0)

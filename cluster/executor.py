@@ -1,4 +1,4 @@
-"""What the runner asks of whatever runs its tasks."""
+"""The interface between the runner and the executors that run its tasks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Visible(Protocol):
 
 class Stamped(Protocol):
     def stamp(self) -> str | None:
-        """The same on every host that sees the same content, or None if there is no telling."""
+        """Return a text that is equal on all hosts that see the same content, or else None."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Batch:
     concurrency: int
     """Tasks at once on each worker, where the executor has that choice."""
     memory: int = 0
-    """That each task holds."""
+    """Bytes of host memory that each task holds."""
     gpu_memory: int = 0
     bulky: bool = False
     """Whether results are large."""
@@ -46,10 +46,10 @@ class Batch:
     paths: Sequence[Visible] = ()
     """Files and folders that every worker must see."""
     unchecked: Sequence[Stamped] = ()
-    """Those among them whose content no checksum vouches for."""
+    """The paths that have no checksums, whose stamps each worker compares with the driver's."""
 
     def keys(self, name: str) -> list[Key]:
-        """Dask starts otherwise equal tasks in descending order of their keys, as text."""
+        """Return keys that count down, since Dask starts equal tasks in descending key order."""
         total = len(self.items)
         return [(name, f"{total - position:0{len(str(total))}}") for position in range(total)]
 
@@ -61,14 +61,14 @@ class Observer(Protocol):
     """Each method raises if the job should stop."""
 
     def advanced(self, position: int, fraction: float) -> None:
-        """Called from any thread."""
+        """Record a further fraction of a task's work. Any thread may call this."""
 
     def finished(self, position: int, result: Any) -> None:
-        """Called on the thread that called `run`."""
+        """Receive a task's result, on the thread that called `run`."""
 
     @property
     def waiting(self) -> Callable[[str], None]:
-        """Takes what no task can run without, or an empty string."""
+        """A function that is told what the tasks are waiting for, or an empty string."""
 
 
 class Executor(Protocol):
@@ -79,3 +79,6 @@ class Executor(Protocol):
 
     def run(self, batch: Batch, observer: Observer) -> None:
         """Run every task, or stop the others and raise the first failure."""
+
+    def close(self) -> None:
+        """Release what the job holds on the workers. The executor may be used again afterwards."""

@@ -1,18 +1,17 @@
-"""The same tasks on the workers of a `distributed.Client`."""
+"""The executor that runs batches on the workers of a `distributed.Client`."""
 
 import os
-import threading
 import time
 import uuid
+from asyncio import run_coroutine_threadsafe
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
-from importlib.metadata import version
 from queue import SimpleQueue
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 import cloudpickle
 from distributed import Client, KilledWorker
@@ -21,7 +20,7 @@ from distributed.scheduler import NoWorkerError
 from tilerank.cluster.budget import Limits, Resources
 from tilerank.cluster.executor import Batch, Observer
 from tilerank.cluster.remote import worker_resources
-from tilerank.cluster.remote.batch_plugin import abandoned_plugins, batch_plugin
+from tilerank.cluster.remote.batch_plugin import abandoned_plugins, batch_plugin, fetch_function
 from tilerank.cluster.remote.submission import POLL, BatchSubmission
 from tilerank.cluster.remote.worker import (
     CORE,
@@ -46,6 +45,9 @@ class ClientExecutor:
         self.client, self.limits = client, Limits()
         self.planned: Resources | None = None
         self.stamp: Callable[[Any], str | None] = cache(lambda source: source.stamp())
+        self._idle_plugins: list[str] = []  # One, unless batches have run at the same time.
+        # The collector may run on the client's own thread, where waiting would block the answer.
+        finalize(self, _withdraw, client, self._idle_plugins, 0).atexit = False
 
     @property
     def dashboard(self) -> str | None:
@@ -56,36 +58,44 @@ class ClientExecutor:
     def resources(self, limits: Limits, waiting: Callable[[str], None]) -> Resources:
         self.limits = limits
         with self._connected():
-            for name in self.client.run_on_scheduler(abandoned_plugins()):
-                self._withdraw(name)
+            abandoned = self.client.run_on_scheduler(abandoned_plugins())
+            _withdraw(self.client, abandoned, _WITHDRAWAL_SECONDS)
             while not (found := worker_resources.cluster_resources(self.client, limits)):
                 self._await_a_worker(waiting)
         self.planned = found
         return found
 
     def _await_a_worker(self, waiting: Callable[[str], None]) -> None:
-        """An adaptive cluster starts none until there is a task."""
-        bait, start = (
+        """Submit a trivial task and wait, since an adaptive cluster starts workers on demand."""
+        probe, start = (
             self.client.submit(os.getpid, key=f"tilerank-await-{uuid.uuid4().hex}"),
             time.monotonic(),
         )
-        while not bait.done():
+        while not probe.done():
             waiting("waiting for a Dask worker" if time.monotonic() - start > 1 else "")
             time.sleep(POLL / 4)
-        bait.result()
-        self._bait = bait  # While it holds this result, the worker is not the first to be retired.
+        probe.result()
+        self._probe = probe  # A worker that holds a result is not the first to be retired.
 
     def run(self, batch: Batch, observer: Observer) -> None:
-        name = f"{batch.name}-{uuid.uuid4().hex}@{self.client.id}"
-        with self._connected(), self._assigned(name, batch) as inbox:
-            submission = BatchSubmission(self.client, name, batch, self._claim(batch), inbox)
+        name = f"{batch.name}-{uuid.uuid4().hex}"
+        with self._connected(), self._inbox(name) as inbox, self._plugin() as plugin:
+            self._publish(plugin, name, batch)
+            claim = self._claim(batch)
+            submission = BatchSubmission(self.client, plugin, name, batch, claim, inbox)
             try:
                 submission.follow(observer, self._window(batch))
             finally:
                 submission.abandon()
+            self.client.set_metadata(plugin, None)  # A worker that joins now has nothing to check.
+        if submission.attempts.total() > len(batch.items):
+            self.close()  # The first attempt of a resubmitted task may still be running.
+
+    def close(self) -> None:
+        _withdraw(self.client, self._idle_plugins, _WITHDRAWAL_SECONDS)
 
     def _claim(self, batch: Batch) -> dict[str, int]:
-        """The tasks of a user's own graph have unknown needs, and wait in Dask's queue instead."""
+        """Return the resources that each task claims: none in a user's graph of unknown needs."""
         if batch.needs or self.planned is None:
             return {}
         beyond_idle = max(0, self.planned.baseline - IDLE)  # Such as CUDA's libraries.
@@ -97,44 +107,54 @@ class ClientExecutor:
         return claim
 
     def _window(self, batch: Batch) -> int:
-        """Large results would pile up on the workers if they came faster than they are fetched."""
+        """Return how many tasks to submit ahead, so that large results do not pile up."""
         if batch.bulky and not batch.needs and self.planned:
             return 2 * batch.concurrency * (self.planned.present or 1)
         return len(batch.items)
 
     @contextmanager
-    def _assigned(self, name: str, batch: Batch) -> Iterator[SimpleQueue[Any]]:
-        client, inbox = self.client, _inboxes.setdefault(name, SimpleQueue())
-        if client not in _subscribed:
-            client.subscribe_topic(TOPIC, _deliver)
-            _subscribed.add(client)
-        stamps = {source: stamp for source in batch.unchecked if (stamp := self.stamp(source))}
-        assignment = Assignment(name, replace(batch, graph={}), self.limits, host_and_pid(), stamps)
-        plugin = batch_plugin(name, TOPIC, version("tilerank"), cloudpickle.dumps(assignment))
+    def _inbox(self, name: str) -> Iterator[SimpleQueue[Any]]:
+        """Yield the queue that receives the workers' news of a batch."""
+        if self.client not in _subscribed:
+            self.client.subscribe_topic(TOPIC, _deliver)
+            _subscribed.add(self.client)
         try:
-            for attempts_left in range(8, -1, -1):
-                try:
-                    client.register_plugin(plugin, name)
-                    break
-                except OSError:  # A worker was leaving.
-                    if not attempts_left or client.status != "running":
-                        raise
-                    time.sleep(2 * POLL)
-            yield inbox
+            yield _inboxes.setdefault(name, SimpleQueue())
         finally:
             del _inboxes[name]
-            if client.status == "running":
-                self._withdraw(name)
 
-    def _withdraw(self, name: str) -> None:
-        """Dask waits for every worker's answer, and one of them may be hanging."""
+    @contextmanager
+    def _plugin(self) -> Iterator[str]:
+        """Yield the name of a registered plugin, which is kept for the next batch on success."""
+        kept = ""
+        with suppress(IndexError):
+            kept = self._idle_plugins.pop()
+        name = kept or f"tilerank-{uuid.uuid4().hex}@{self.client.id}"
+        try:
+            if not kept:
+                self._broadcast(self.client.register_plugin, batch_plugin(name, TOPIC), name)
+            yield name
+        except BaseException:
+            _withdraw(self.client, [name], _WITHDRAWAL_SECONDS)
+            raise
+        self._idle_plugins.append(name)
 
-        def unregister() -> None:
-            with suppress(Exception):  # A worker was leaving, or another driver was quicker.
-                self.client.unregister_worker_plugin(name)
+    def _publish(self, plugin: str, name: str, batch: Batch) -> None:
+        """Leave the batch with the scheduler, and have every worker fetch and check it."""
+        stamps = {source: stamp for source in batch.unchecked if (stamp := self.stamp(source))}
+        assignment = Assignment(name, replace(batch, graph={}), self.limits, host_and_pid(), stamps)
+        self.client.set_metadata(plugin, [name, cloudpickle.dumps(assignment)])
+        self._broadcast(self.client.run, fetch_function(plugin))
 
-        (thread := threading.Thread(target=unregister, daemon=True)).start()
-        thread.join(_WITHDRAWAL_SECONDS)
+    def _broadcast(self, send: Callable[..., object], *arguments: object) -> None:
+        for attempts_left in range(8, -1, -1):
+            try:
+                send(*arguments)
+                return
+            except OSError:  # A worker was leaving.
+                if not attempts_left or self.client.status != "running":
+                    raise
+                time.sleep(2 * POLL)
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
@@ -154,6 +174,25 @@ class ClientExecutor:
                 "The Dask scheduler was lost or restarted, or the job's tasks were cancelled "
                 "there. Start a cluster, and run the same command again: it resumes."
             ) from error
+
+
+def _withdraw(client: Client, plugins: list[str], seconds: float) -> None:
+    """Unregister the plugins, which stops their tasks, and empty the list.
+
+    Dask waits for every worker's answer, and one may be hanging, so this waits only `seconds`.
+    """
+
+    def forget(name: str, dask_scheduler: Any) -> None:
+        dask_scheduler.task_metadata.pop(name, None)
+
+    async def unregister(name: str) -> None:
+        with suppress(Exception):  # A worker was leaving, or another driver was quicker.
+            await client.run_on_scheduler(forget, name)
+            await client.unregister_worker_plugin(name)
+
+    while plugins and client.status == "running":
+        loop: Any = client.loop
+        wait([run_coroutine_threadsafe(unregister(plugins.pop()), loop.asyncio_loop)], seconds)
 
 
 def _deliver(event: tuple[float, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The tasks of one batch, from their submission to their results."""
+"""Submit the tasks of one batch to a cluster, and collect their results."""
 
 import time
 from collections import Counter
@@ -19,13 +19,14 @@ POLL = 0.25
 _QUIET = 5.0
 """Seconds without news before asking whether any worker could run a task."""
 _RESUBMISSIONS = 1
-"""Of a task that Dask has given up on, while no other task finishes either."""
+"""How often a task that Dask has given up on is resubmitted while no other task finishes."""
 
 
 class BatchSubmission:
     def __init__(
         self,
         client: Client,
+        plugin: str,
         name: str,
         batch: Batch,
         claim: dict[str, int],
@@ -33,7 +34,7 @@ class BatchSubmission:
     ) -> None:
         """`inbox` gets the workers' news of this batch."""
         self.client, self.batch, self.claim, self.inbox = client, batch, claim, inbox
-        self.function, self.keys = task_function(name), batch.keys(name.partition("@")[0])
+        self.function, self.keys = task_function(plugin, name), batch.keys(name)
         self.pending: dict[Future[Any], int] = {}
         self.attempts, self.deaths = Counter[int](), Counter[int]()
         self.fetchers = ThreadPoolExecutor(4, thread_name_prefix="tilerank-fetch")
@@ -83,8 +84,8 @@ class BatchSubmission:
             future.add_done_callback(self._fetch)
 
     def _fetch(self, future: "Future[Any]") -> None:
-        """On other threads: if a result is lost with its worker, this waits until it is made again,
-        which may take `_wake`."""
+        """Fetch a result on another thread. If it is lost with its worker, the fetch waits until
+        it is computed again, which may need this thread to call `_wake`."""
         with suppress(RuntimeError):  # The submission is over.
             fetching = self.fetchers.submit(future.result)
             fetching.add_done_callback(lambda outcome: self.inbox.put((future, outcome)))
@@ -117,8 +118,8 @@ class BatchSubmission:
         self._submit(positions)
 
     def _wake(self) -> None:
-        """Dask looks for a place for unrunnable tasks when a worker joins, but that is before the
-        worker has made its offer."""
+        """Resubmit the unrunnable tasks. Dask reconsiders them only when a worker joins, which is
+        before that worker has offered its resources."""
         unrunnable = set(self.client.run_on_scheduler(unrunnable_keys()))
         if futures := [future for future in self.pending if future.key in unrunnable]:
             self._again(futures)

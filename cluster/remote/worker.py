@@ -48,12 +48,12 @@ def host_and_pid() -> Process:
 
 
 def dask_setup(worker: Any) -> None:
-    """Preloaded by local workers. Ctrl-C reaches the whole process group, and is the driver's."""
+    """Make a local worker ignore Ctrl-C, which reaches the whole group but is for the driver."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 async def describe(limits: Limits, driver: Process, dask_worker: Any) -> tuple[Process, Resources]:
-    """Starting CUDA takes seconds, during which the worker must go on answering."""
+    """Return a worker's process and resources. CUDA starts on a thread, as it takes seconds."""
     resources = _resources(dask_worker, limits, driver)
     own = _own_gpu_limit(dask_worker)
     limits = replace(limits, gpu_memory=min(filter(None, [own, limits.gpu_memory]), default=None))
@@ -87,7 +87,7 @@ def _own_limit(worker: Any) -> int:
 
 @cache
 def _first_limit(given: int, threads: int) -> int:
-    """It must not change between jobs, as what is available does."""
+    """Return a worker's memory limit, cached because available memory varies between jobs."""
     affordable_cores()
     return addressable(given or default_limit(), threads, IDLE)
 
@@ -105,15 +105,16 @@ class Assignment:
     limits: Limits
     driver: Process
     stamps: dict[Stamped, str]
-    """Of the batch's unchecked inputs, as the driver sees them."""
+    """The stamps of the batch's unchecked inputs, as the driver sees them."""
     stopped: bool = False
 
     async def begin(self, worker: Any) -> bool:
-        """Returns whether the worker's offer is new. It is the same for every job, since one that
-        fell below the claims of another job's tasks would leave those waiting for ever."""
+        """Check the files, offer the worker's resources, and return whether the offer is new.
+
+        Every job makes the same offer, since a smaller one could starve another job's tasks.
+        """
         self.worker = worker
-        await asyncio.to_thread(_check_paths, worker.address, self.batch.paths)
-        await asyncio.to_thread(self._check_stamps)
+        await asyncio.to_thread(self._check_files)
         offer = {CORES: worker.state.nthreads * CORE, MEMORY: int(_SHARE * _own_limit(worker))}
         if self.batch.gpu_memory and await self._has_gpu():
             offer[GPU_MEMORY] = _own_gpu_limit(worker) or discovery.describe_gpu().total
@@ -123,7 +124,8 @@ class Assignment:
             await worker.set_resources(**offer)
         return is_new
 
-    def _check_stamps(self) -> None:
+    def _check_files(self) -> None:
+        _check_paths(self.worker.address, self.batch.paths)
         for source, theirs in self.stamps.items():
             if (self.driver, theirs) in _compared:
                 continue
@@ -160,7 +162,7 @@ class Assignment:
 
 
 def _check_paths(address: str, paths: Sequence[Visible]) -> None:
-    """Or a chunk that this worker cannot see would pass for a lost one."""
+    """Raise if this worker cannot see a path, whose chunks would otherwise seem lost."""
     for pause in (*_LOOKS, None):
         try:
             unseen = next((path for path in paths if not path.exists()), None)

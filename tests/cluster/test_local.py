@@ -1,11 +1,14 @@
+import signal
 import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from tilerank.cluster.executor import Batch
 from tilerank.cluster.local import LocalExecutor
+from tilerank.errors import JobCancelledError
 
 
 def observer(results):
@@ -22,6 +25,28 @@ def test_tasks_start_in_order():
     LocalExecutor().run(Batch("test", task, range(25), 1), observer(results))
     assert started == list(range(25))
     assert results == {item: -item for item in range(25)}
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, JobCancelledError])
+def test_a_lone_task_is_stopped_at_a_tick_and_has_ended_by_then(stop):
+    events, watcher = [], observer({})
+
+    def task(item, tick):
+        time.sleep(0.05)
+        if stop is KeyboardInterrupt:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        else:
+            watcher.advanced = mock.Mock(side_effect=stop("cancelled"))
+        time.sleep(0.05)
+        events.append("reached a tick")
+        for _ in range(3000):
+            tick(0)
+            time.sleep(0.01)
+        events.append("ran on")
+
+    with pytest.raises(stop):
+        LocalExecutor().run(Batch("test", task, [0], 1), watcher)
+    assert events == ["reached a tick"]
 
 
 def test_a_failure_stops_the_other_tasks_before_it_is_raised():

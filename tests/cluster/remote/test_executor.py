@@ -1,7 +1,8 @@
 """The same jobs on real worker processes."""
 
 import os
-from contextlib import contextmanager
+import time
+from contextlib import closing, contextmanager
 from importlib.metadata import PackageNotFoundError
 from types import SimpleNamespace
 from unittest import mock
@@ -13,6 +14,7 @@ import zarr
 from distributed import Client, Event, LocalCluster, get_task_stream
 
 import tilerank as tr
+from servers import wait_until
 from support import (
     assert_product,
     covariance,
@@ -24,6 +26,9 @@ from support import (
     stages,
 )
 from tilerank.cluster.budget import peak_resident_memory
+from tilerank.cluster.executor import Batch
+from tilerank.cluster.remote import worker
+from tilerank.cluster.remote.executor import ClientExecutor
 from tilerank.cluster.remote.worker import MEMORY
 from tilerank.errors import (
     ClusterError,
@@ -47,6 +52,7 @@ def client(tmp_path_factory):
         LocalCluster(**options, **LOOPBACK, local_directory=folder) as cluster,
         Client(cluster) as client,
     ):
+        client.run(lambda: setattr(worker, "_LOOKS", (0.01,)))  # No file system here is late.
         yield client
 
 
@@ -83,7 +89,7 @@ def test_a_large_array_reaches_workers_through_scratch_once(client):
 
 
 def test_a_long_inner_dimension_is_shared_among_workers(client):
-    a, b = tr.random((8, 2_000_000), "f8", 1), tr.random((2_000_000, 8), "f8", 2)
+    a, b = tr.random((8, 500_000), "f8", 1), tr.random((500_000, 8), "f8", 2)
     assert [stage["name"] for stage in stages((a @ b).plan())] == ["multiply", "sum"]
     assert_product((a @ b).compute(), a.compute(), b.compute())
 
@@ -192,6 +198,55 @@ def test_a_worker_with_another_version_or_none_is_refused(client):
     ):
         with on_one_worker(client, target, replacement), pytest.raises(ClusterError, match=message):
             (a @ a).compute()
+
+
+def run_batch(executor, function):
+    results, ignore = {}, lambda *_: None
+    observer = SimpleNamespace(advanced=ignore, waiting=ignore, finished=results.__setitem__)
+    executor.run(Batch("tilerank-test", function, range(2), 1), observer)
+    return results
+
+
+def test_a_job_registers_one_plugin_until_it_is_closed_or_dropped(client):
+    def traces():
+        """Names of plugins on the workers and the scheduler, and of the scheduler's metadata."""
+        scheduler, workers = client.cluster.scheduler, client.run(on_worker).values()
+        return {*scheduler.worker_plugins, *scheduler.task_metadata}.union(*workers) - before
+
+    def on_worker(dask_worker):
+        return list(dask_worker.plugins)
+
+    before, executor = set(), ClientExecutor(client)
+    before = traces()
+    with mock.patch.object(client, "register_plugin", wraps=client.register_plugin) as register:
+        for n in range(3):
+            assert run_batch(executor, lambda item, tick, n=n: item + n) == {0: n, 1: n + 1}
+    assert register.call_count == len(traces()) == 1
+    executor.close()
+    assert not traces()
+    assert run_batch(executor, lambda item, tick: -item) == {0: 0, 1: -1}
+    del executor
+    wait_until(lambda: not traces())
+
+
+def test_a_failure_stops_the_other_tasks_and_the_executor_still_works(client):
+    def task(item, tick):
+        if item:
+            Event("running").wait(60)
+            raise ZeroDivisionError
+        Event("running").set()
+        try:
+            for _ in range(6000):
+                tick(0)
+                time.sleep(0.01)
+        finally:
+            Event("stopped").set()
+
+    with closing(ClientExecutor(client)) as executor:
+        with pytest.raises(ZeroDivisionError):
+            run_batch(executor, task)
+        assert Event("stopped").wait(20)
+        assert run_batch(executor, lambda item, tick: item) == {0: 0, 1: 1}
 
 
 def test_workers_inside_this_process(tmp_path):

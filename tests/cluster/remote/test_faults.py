@@ -48,7 +48,8 @@ def worker(address, memory="400MiB", threads=1, **environment):
 
 @pytest.fixture
 def scheduler(here):
-    with dask_process("scheduler", "--port", port := free_port()) as process:
+    without_tilerank = "--preload", "import sys; sys.modules['tilerank'] = None"
+    with dask_process("scheduler", "--port", port := free_port(), *without_tilerank) as process:
         process.address = f"tcp://127.0.0.1:{port}"
         with Client(process.address) as process.client:
             yield process
