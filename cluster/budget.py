@@ -1,4 +1,4 @@
-"""From a memory limit and a set of workers to what tasks may use."""
+"""Work out what tasks may use, given a memory limit and a set of workers."""
 
 import resource
 import sys
@@ -23,7 +23,7 @@ _owned: ContextVar[bool] = ContextVar("tilerank_owns_the_process", default=False
 
 @dataclass(frozen=True)
 class Limits:
-    """What the caller allows. None leaves a size to what is available."""
+    """The limits that the caller sets. A size of None is chosen from what is available."""
 
     memory: int | None = None
     device: str = "cpu"
@@ -41,16 +41,16 @@ def checked_device(device: str) -> str:
 
 @dataclass(frozen=True)
 class Accelerator:
-    """A worker's GPU, as far as planning cares."""
+    """The properties of a worker's GPU that planning needs."""
 
     name: str
     limit: int
     cores: int
-    """That may move data to and from it."""
+    """The number of host cores that may move data to and from the GPU."""
     tf32: bool = False
     bus: str = ""
     free: int = 0
-    """These two serve to divide a GPU that several workers see."""
+    """Free bytes. With `bus`, this serves to divide a GPU that several workers see."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Resources:
     limit: int
     """Bytes for each worker process."""
     cores: int
-    """Of each worker."""
+    """The number of cores of each worker."""
     workers: int = 1
     baseline: int = 0
     """What the process holds without any task, if that counts towards the limit."""
@@ -74,7 +74,7 @@ class Resources:
     """Workers that have joined. `workers` counts those that may, and large ones as several."""
     networked: bool = False
     strassen: bool = False
-    """Whether the caller allows that method."""
+    """Whether the caller allows Strassen's method."""
     gpu: Accelerator | None = None
     note: str = ""
     """Why no GPU is used, where one might have been."""
@@ -100,7 +100,7 @@ def whole_process(owned: bool = True) -> Iterator[None]:
 def local_resources(
     limit: int | None, cores: int, runtime: int = 0, quiet: bool = True
 ) -> Resources:
-    """`runtime` is what a GPU's libraries hold already."""
+    """Return this process's resources. `runtime` is the bytes that CUDA's libraries hold."""
     baseline = process_baseline(96 * MiB + runtime) if _owned.get() else 0
     wanted = 0 if quiet else limit or _SMALLEST_DEFAULT
     fitted = addressable(limit or default_limit(), cores, baseline, wanted)
@@ -128,7 +128,7 @@ def addressable(memory: int, cores: int, baseline: int, wanted: int = 0) -> int:
 
 
 def process_baseline(usual: int) -> int:
-    """What this process holds now, in coarse steps, so that a rerun makes the same plan."""
+    """Return this process's resident memory, rounded up so that a rerun makes the same plan."""
     step = 16 * MiB
     return max(usual, round_up(psutil.Process().memory_info().rss, step))
 
@@ -148,7 +148,7 @@ def _container_limits(*where: Path) -> Iterator[int]:
 
 
 def peak_resident_memory() -> int:
-    """The most that this process has held."""
+    """Return the peak resident memory of this process, in bytes."""
     with suppress(OSError):  # On Linux, `getrusage` may report the parent's peak instead.
         for line in Path("/proc/self/status").read_text().splitlines():
             if line.startswith("VmHWM:"):

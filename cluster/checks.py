@@ -1,4 +1,4 @@
-"""Each kernel of a device against NumPy, on a tiny input."""
+"""Check each kernel of a device against NumPy, on a tiny input."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from tilerank.cluster.device import Device, Processor
 from tilerank.cluster.gpu.processor import Gpu
 
 Check = Callable[[Device], tuple[Array, Array]]
-"""What the device gives, and what it should."""
+"""A check returns the device's result and the expected one."""
 
 
 def failures(processor: Processor) -> dict[str, str]:
@@ -68,7 +68,7 @@ def _finite(device: Device) -> tuple[Array, Array]:
 
 
 def _products(dtype: str, device: Device) -> tuple[Array, Array]:
-    """Both orders of each operand, into a window, and then a triangle."""
+    """Check `gemm` into windows and `syrk`, with operands in both memory orders."""
     a, b = _sample(dtype, 24, 40), _sample(dtype, 40, 32)
     total = device.zeros((32, 32), np.result_type(dtype, np.float32))
     for pair in ((a, b), (np.asfortranarray(a), np.asfortranarray(b))):
@@ -92,7 +92,7 @@ def _qr(dtype: str, device: Device) -> tuple[Array, Array]:
 
 
 def _svd(dtype: str, device: Device) -> tuple[Array, Array]:
-    """Of a thin stack, and of a matrix large enough to take another route."""
+    """Check the SVD of a thin stack, and of a matrix that is large enough for cuSOLVER."""
     found, wanted = [], []
     for stack in (_sample(dtype, 3, 6, 40), _sample(dtype, 1, 132, 130)):
         u, s, v = map(device.download, device.svd(device.upload(stack)))

@@ -17,31 +17,31 @@ class Device(Protocol):
         """The module whose functions take its arrays."""
 
     def allocate(self, nbytes: int) -> Resident:
-        """Uninitialised bytes."""
+        """Return that many uninitialised bytes of the device's memory."""
 
     def zeros(self, shape: Shape, dtype: DType) -> Resident: ...
 
     def spare(self, array: Array) -> Resident:
-        """Room for an array like this one, whose own values are no longer needed."""
+        """Return an uninitialised array of this shape and type, which may reuse its memory."""
 
     def upload(self, array: Array) -> Resident:
-        """The two may share memory."""
+        """Bring a host array to the device. The result may share its memory."""
 
     def download(self, array: Resident) -> Array:
-        """The two may share memory."""
+        """Bring an array to the host. The result may share its memory."""
 
     def filling(self, window: Resident) -> AbstractContextManager[Array]:
-        """A host array whose values go to this window of a row-major matrix."""
+        """Yield a host array to fill, which is then copied to a window of a row-major matrix."""
 
     def reading(self, window: Resident) -> AbstractContextManager[Array]:
-        """The values of such a window, in a host array that may be changed."""
+        """Yield a window of a row-major matrix as a host array, which may be changed."""
 
     def fence(self) -> None:
-        """Order those copies and the arithmetic: what follows waits for all that went before."""
+        """Make all later copies and arithmetic wait for all earlier ones."""
 
     def turn(self) -> AbstractContextManager[None]:
-        """A stretch of arithmetic. Tasks that share a GPU take turns, so that one stores its
-        result while the other computes."""
+        """Enclose a task's arithmetic. Tasks that share a GPU take turns, so that one stores
+        its result while the other computes."""
 
     def gemm(self, a: Resident, b: Resident, c: Resident) -> None:
         """C += A B. C is row-major; A and B are contiguous in either order."""
@@ -50,7 +50,7 @@ class Device(Protocol):
         """C += Bᵀ B, on and above the diagonal, without conjugation."""
 
     def surely_finite(self, matrix: Resident) -> bool:
-        """False if it holds NaN or infinity, and perhaps if it comes near overflow."""
+        """Return False if the matrix holds NaN or infinity, and perhaps if it nears overflow."""
 
     def squared_norms(self, stack: Resident) -> Array:
         """The squared Frobenius norm of each matrix of a stack."""
@@ -63,11 +63,11 @@ class Device(Protocol):
 
 
 class Processor(Protocol):
-    """Where a stage computes. It travels inside tasks."""
+    """A picklable description of where a stage computes."""
 
     @property
     def memory(self) -> int:
-        """Bytes of its own memory that a task takes, apart from the host's."""
+        """Bytes of device memory that a task takes, in addition to host memory."""
 
     def task(self, threads: int) -> AbstractContextManager[Device]:
-        """`threads` is the number of cores that the task's BLAS may use."""
+        """Yield the device for one task, whose BLAS may use `threads` cores."""

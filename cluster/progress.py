@@ -31,7 +31,7 @@ class Progress:
 
     @property
     def brief(self) -> "Progress":
-        """For steps that are many or mostly short, so that only the long ones show."""
+        """A display that shows only long stages, for steps that are many or mostly short."""
         return Progress(None if self.show else self.show)
 
     def say(self, message: str) -> None:
@@ -81,7 +81,7 @@ def _meter(style: dict[str, Any], delay: float) -> Any:
 
 
 class _Log:
-    """A line at the start, then at growing intervals, and at the end. No control characters."""
+    """Print plain lines of progress at the start, at growing intervals, and at the end."""
 
     def __init__(self, style: dict[str, Any], delay: float) -> None:
         self.style, self.n = style, style["initial"]

@@ -54,7 +54,7 @@ def say(message: str) -> None:
 
 
 def warn(message: str, stacklevel: int = 1) -> None:
-    """`warnings.warn`, which by itself raises if `sys.stderr` is closed."""
+    """Warn like `warnings.warn`, but do not raise if `sys.stderr` is closed."""
     with suppress(ValueError):
         warnings.warn(message, stacklevel=stacklevel + 1)
 

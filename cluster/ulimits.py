@@ -23,13 +23,13 @@ from tilerank.units import KiB, MiB, ceil_div, round_up
 _LIBRARIES = {"numpy": 88 * MiB, "scipy.linalg": 104 * MiB}
 """The address space that each takes with one BLAS thread."""
 _START = 32 * MiB
-"""That of the other modules which every command imports."""
+"""The address space of the other modules that every command imports."""
 _FIRST_CORE = 224 * MiB
-"""That of BLAS's buffers for one task, of a file format's library, and of the smallest tiles."""
+"""The address space of one task's BLAS buffers, a format's library and the smallest tiles."""
 _BLAS_PER_CORE = 128 * MiB
 """NumPy's and SciPy's OpenBLAS each map 32 MiB for every thread of theirs, and for every caller."""
 THREADS_PER_CORE = 5
-"""A task, its reader, a writer, and a thread of each BLAS."""
+"""Each core runs a task, its reader, a writer, and a thread of each BLAS."""
 _ARROW = 136 * MiB
 _M_ARENA_MAX = -8
 
@@ -37,11 +37,11 @@ _M_ARENA_MAX = -8
 @dataclass(frozen=True)
 class Limit:
     name: str
-    """As the user sets it, such as "ulimit -v"."""
+    """The name by which the user sets it, such as "ulimit -v"."""
     allowed: int
     used: int
     unit: int = 1
-    """Of the value that the user sets."""
+    """The size of one unit of the value that the user sets."""
 
     @property
     def free(self) -> int:
@@ -69,7 +69,7 @@ def address_limits() -> list[Limit]:
 
 
 def thread_limits() -> list[Limit]:
-    """Those that are near enough to matter. Linux counts every thread as a process."""
+    """Return the limits on threads that are nearly reached. Linux counts threads as processes."""
     found, plenty = [], 64 * (os.cpu_count() or 1) + 256
     for group in control_groups("pids"):
         with suppress(OSError, ValueError):  # Absent, or "max".

@@ -13,7 +13,7 @@ from tilerank.units import MiB, ceil_div, format_size
 _LEAST_BUDGET = 128 * MiB
 _IMPORT = 256 * MiB
 DEFAULT_SHARE = 0.8
-"""Of the free memory. The rest is for CUDA's own handles, which no pool counts, and for others."""
+"""The part of free GPU memory to use. The rest is for CUDA's handles and other programs."""
 _MOST_SHARE = 0.97
 
 
@@ -35,7 +35,7 @@ def with_gpu(resources: Resources, limits: Limits, cores: int) -> Resources:
     if lacking > 0:
         least = ceil_div(int(resources.limit + (lacking + 64 * MiB) / resources.share), MiB)
         problem = (
-            f"CUDA's libraries take {format_size(discovery.RUNTIME)} of host memory, which does not fit "
+            f"CUDA's libraries take {format_size(starting)} of host memory, which does not fit "
             f"a limit of {format_size(resources.limit)}. Allow {least}MiB or more (--memory)"
         )
         if limits.device == "gpu":

@@ -1,6 +1,6 @@
-"""What the tasks of a stage share in one process: the pool, the pinned buffers and the turn.
+"""The memory pool, pinned buffers and compute lock that a stage's tasks share in one process.
 
-It is set up by the first task and given back by the last, so an idle process holds no GPU memory.
+The first task sets them up and the last releases them, so an idle process holds no GPU memory.
 """
 
 import os

@@ -101,7 +101,7 @@ class CudaDevice:
         blas.syrk(b, c, self.tf32)
 
     def surely_finite(self, matrix: Resident) -> bool:
-        """By the sums of its rows, which need no temporary of its size."""
+        """Test finiteness from row sums, which avoids a full-size temporary."""
         sums = self.zeros((len(matrix), 1), matrix.dtype)
         self.gemm(matrix, self.upload(np.ones((matrix.shape[1], 1), matrix.dtype)), sums)
         return bool(np.isfinite(self.download(sums)).all())
@@ -115,7 +115,7 @@ class CudaDevice:
         return cupy.linalg.qr(stack)[0]
 
     def svd(self, stack: Resident) -> tuple[Resident, Resident, Resident]:
-        """By QR and the decomposition of R, since cuSOLVER's takes a millisecond even if thin."""
+        """Use QR and the SVD of R, since cuSOLVER's SVD takes a millisecond even when thin."""
         if stack.shape[1] < stack.shape[2]:
             v, s, u = self.svd(stack.mT)
             return u.mT, s, v.mT

@@ -40,7 +40,7 @@ os.register_at_fork(after_in_child=_refuse_after_fork)
 class GpuInfo:
     name: str
     bus: str
-    """Tells the GPUs of one host apart."""
+    """The PCI address, which tells the GPUs of one host apart."""
     total: int
     free: int
 
@@ -51,7 +51,7 @@ def has_cupy() -> bool:
 
 
 def may_exist() -> bool:
-    """Without importing anything."""
+    """Tell whether there may be a GPU, without importing CuPy."""
     return has_cupy() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
 
@@ -60,7 +60,7 @@ def is_started() -> bool:
 
 
 def count_gpus() -> int:
-    """At least one, or an error that says why there is none."""
+    """Return the number of visible GPUs, or raise an error that says why there is none."""
     if not has_cupy():
         raise DeviceError(NO_CUPY)
     try:
@@ -73,7 +73,7 @@ def count_gpus() -> int:
 
 
 def working_gpu() -> GpuInfo:
-    """The first call starts CUDA, and checks every kernel against NumPy."""
+    """Describe the GPU, or raise. The first call starts CUDA and checks every kernel."""
     with _lock:
         if not _verdict:
             count_gpus()

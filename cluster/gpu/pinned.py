@@ -35,7 +35,7 @@ class Ring:
 
     @contextmanager
     def borrowed(self) -> Iterator[tuple[Array, Any]]:
-        """A buffer that no copy is using, and the event to record after the next one."""
+        """Yield a buffer that no copy is using, and the event to record after the next copy."""
         assert self.slots
         slot = self.idle.get()
         try:

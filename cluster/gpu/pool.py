@@ -37,7 +37,7 @@ class Pool:
         self._release()
 
     def _patiently(self, size: int) -> Any:
-        """A worker's profiler may hold a finished frame, and so its arrays, for a moment."""
+        """Allocate with retries, since a worker's profiler may briefly hold finished arrays."""
         for pause in (0.01, 0.1, 0.5):
             with suppress(cupy.cuda.memory.OutOfMemoryError):
                 return self.blocks.malloc(size)

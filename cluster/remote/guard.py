@@ -41,7 +41,7 @@ def imported_script() -> str | None:
 
 
 def _under_any_condition(script: Path, lines: list[int]) -> bool:
-    """Any `if` may be the guard. If it is not, the workers find that out."""
+    """Tell whether a line is under any `if` or `match`, which may be the main guard."""
     try:
         tree = ast.parse(script.read_bytes())
     except (OSError, SyntaxError, ValueError):

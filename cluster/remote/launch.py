@@ -28,7 +28,7 @@ from tilerank.units import MiB, format_size, parse_size, whole_number
 LOOPBACK = "127.0.0.1"
 _SMALLEST_WORKER = 224 * MiB
 _ADDRESSES = 256 * MiB
-"""What Dask's threads and the dashboard map."""
+"""The address space that Dask's threads and the dashboard map."""
 _CONNECT_SECONDS = 10
 _PRELOAD = "tilerank.cluster.remote.worker"
 
@@ -36,7 +36,7 @@ Spec = dict[str, Any]
 
 
 class OwningClient(Client):
-    """Closing it closes its cluster."""
+    """A client that closes its cluster when it is closed."""
 
     _owned: Any = None
 
@@ -56,7 +56,7 @@ class ProcessCluster(SpecCluster):
         SpecCluster.__init__(self, workers, scheduler, worker(0), silence_logs=logging.ERROR)
 
     def new_worker_spec(self) -> dict[int, Spec]:
-        """For `scale` and `adapt`: the lowest free number, and with it that GPU."""
+        """Give a worker that `scale` or `adapt` adds the lowest free number, and that GPU."""
         number = min(set(range(len(self.worker_spec) + 1)) - self.worker_spec.keys())
         return {number: self._numbered(number)}
 
@@ -95,9 +95,8 @@ def local_cluster(
             f"There are {len(gpus)} GPUs for {count} workers, and each GPU takes one. Ask for "
             "fewer workers."
         )
-    usual = max(512 * MiB, 2 * default_limit() // max(1, count)) + 2 * discovery.RUNTIME * bool(
-        gpus
-    )
+    for_cuda = 2 * discovery.RUNTIME * bool(gpus)
+    usual = max(512 * MiB, 2 * default_limit() // max(1, count)) + for_cuda
     limit = usual if memory is None else parse_size(memory)
     if limit < _SMALLEST_WORKER:
         raise ArgumentError(
@@ -192,7 +191,7 @@ def default_dashboard() -> str:
 
 
 def _check_limits(workers: int = 0, threads: int = 0) -> None:
-    """Dask hangs, or blames something else, when it runs out of threads or descriptors."""
+    """Refuse limits on threads, files or address space under which Dask would hang or fail."""
     occupy_closed_descriptors()
     if workers and not os.stat(".").st_nlink:
         raise ClusterError(
@@ -216,8 +215,7 @@ def _announced(client: Client, quiet: bool) -> Client:
 
 @contextmanager
 def _environment_kept() -> Iterator[None]:
-    """A nanny sets its worker's variables in this process, which would limit later BLAS to one
-    thread."""
+    """Restore the environment, in which a nanny sets variables that limit BLAS to one thread."""
     before = dict(os.environ)
     try:
         yield
@@ -228,7 +226,7 @@ def _environment_kept() -> Iterator[None]:
 
 
 def _visible_gpus(required: bool) -> list[str]:
-    """Counted in another process, so that this one need not hold CUDA's libraries."""
+    """List the GPUs from another process, so that this one need not load CUDA's libraries."""
     problem = discovery.NO_CUPY
     if discovery.has_cupy():
         script = "import cupy; print(cupy.cuda.runtime.getDeviceCount())"

@@ -1,4 +1,4 @@
-"""From the real workers of a cluster to the resources that a plan may count on."""
+"""Ask a cluster's workers what they have, and derive the resources that a plan may count on."""
 
 import math
 from collections import Counter, defaultdict
@@ -18,7 +18,7 @@ _UNBOUNDED = 8
 
 
 def cluster_resources(client: Client, limits: Limits) -> Resources | None:
-    """None if no worker answered."""
+    """Return the resources of the client's workers, or None if no worker answered."""
     present = _check_versions(client)
     if not present:
         return None
@@ -53,7 +53,7 @@ def _check_versions(client: Client) -> list[str]:
 
 
 def combined(workers: list[tuple[Process, Resources]], expected: int, partial: bool) -> Resources:
-    """A task may land on any worker, so the one with least memory for each thread counts.
+    """Plan for the worker with least memory per thread, since a task may land on any worker.
 
     If any worker has a GPU, the arithmetic is planned for those that do.
     """
