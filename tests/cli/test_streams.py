@@ -67,16 +67,21 @@ def test_a_refusal_keeps_its_status():
     assert redirected([*COMMAND, "--unknown"], "2>&-").returncode == 2
 
 
-@pytest.mark.parametrize(
-    "damage", ["sys.stderr = None", "sys.stderr.close()", "os.dup2(1, 2)", "os.close(2)"]
-)
-def test_a_call_from_python_needs_no_standard_error(damage):
+def test_a_call_from_python_needs_no_standard_error():
+    """Each kind of damage is done in a forked child, which saves importing everything again."""
+    damages = ["sys.stderr = None", "sys.stderr.close()", "os.dup2(1, 2)", "os.close(2)"]
     script = f"""
 import os, sys, tilerank as tr
 product = tr.matmul("a.npy", "a.npy")
-{damage}
-product.save("c.npy", progress=True)
-assert os.open("c.npy", os.O_RDONLY) > 2
+for number, damage in enumerate({damages}):
+    if not os.fork():
+        exec(damage)
+        product.save(f"{{number}}.npy", progress=True)
+        assert os.open("a.npy", os.O_RDONLY) > 2
+        break
+    assert not os.wait()[1], damage
 """
-    assert not redirected([sys.executable, "-c", script], "").returncode
-    assert_product(np.load("c.npy"), A, A)
+    done = redirected([sys.executable, "-c", script], "")
+    assert not done.returncode, done.stderr
+    for number in range(len(damages)):
+        assert_product(np.load(f"{number}.npy"), A, A)

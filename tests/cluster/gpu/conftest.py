@@ -7,6 +7,7 @@ from importlib import import_module
 from unittest import mock
 
 import pytest
+from threadpoolctl import threadpool_limits
 
 from support import DOUBLES, has_real_gpu
 from tilerank.cluster.gpu import discovery
@@ -42,6 +43,13 @@ def _the_double():
             forget()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_blas_thread():
+    """On a busy machine, threads that spin for one another cost more than these small inputs."""
+    with threadpool_limits(1):
+        yield
+
+
 @pytest.fixture
 def untried_double():
     with _the_double() as cupy:
@@ -50,12 +58,12 @@ def untried_double():
 
 @pytest.fixture
 def double(untried_double):
-    discovery.working_gpu()
-    counts = untried_double.cuda.counts
-    counts.peak = counts.pinned_peak = 0
-    counts.calls.clear()
+    """The double, taken as checked: `test_every_kernel_passes_its_check` runs those checks."""
+    with mock.patch.object(discovery, "_examine", return_value=""):
+        discovery.working_gpu()
     yield untried_double
-    gc.collect()
+    if untried_double.cuda.pinned:
+        gc.collect()
     assert not untried_double.cuda.pinned
 
 
