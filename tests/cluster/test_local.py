@@ -28,7 +28,9 @@ def test_tasks_start_in_order():
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, JobCancelledError])
-def test_a_lone_task_is_stopped_at_a_tick_and_has_ended_by_then(stop):
+def test_a_lone_task_is_stopped_at_a_tick_and_has_ended_by_then(stop, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # dask-jobqueue replaces it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     events, watcher = [], observer({})
 
     def task(item, tick):
