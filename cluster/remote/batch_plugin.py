@@ -1,7 +1,7 @@
 """The worker plugin that brings a job's batches to every worker, those that join later too.
 
-The driver keeps the current batch in the scheduler's metadata, under the plugin's name. A worker
-fetches it when it joins, and whenever the driver asks it to.
+The driver sends each batch to the workers that are present. It also leaves the latest one in the
+scheduler's metadata, under the plugin's name, where a worker that joins finds it.
 
 The plugin and the other functions here are made inside functions, so that they are pickled by
 value. The scheduler then needs no tilerank, and a worker that lacks it can still say so.
@@ -25,11 +25,11 @@ def batch_plugin(name: str, topic: str) -> WorkerPlugin:
 
         async def setup(self, worker: Any) -> None:
             self.lock = asyncio.Lock()
-            await self.fetch(worker)
+            await self.receive(worker, None)
 
-        async def fetch(self, worker: Any) -> None:
+        async def receive(self, worker: Any, sent: tuple[str, bytes] | None) -> None:
             async with self.lock:
-                current = await worker.scheduler.get_metadata(keys=[name], default=None)
+                current = sent or await worker.scheduler.get_metadata(keys=[name], default=None)
                 if not current or current[0] == self.batch:
                     return
                 self.teardown(worker)
@@ -66,12 +66,12 @@ def batch_plugin(name: str, topic: str) -> WorkerPlugin:
     return BatchPlugin()
 
 
-def fetch_function(name: str) -> Callable[..., Awaitable[None]]:
-    async def tilerank_fetch(dask_worker: Any) -> None:
+def delivery_function(name: str) -> Callable[..., Awaitable[None]]:
+    async def tilerank_deliver(sent: tuple[str, bytes], dask_worker: Any) -> None:
         if plugin := dask_worker.plugins.get(name):  # Or it is joining, and will fetch by itself.
-            await plugin.fetch(dask_worker)
+            await plugin.receive(dask_worker, sent)
 
-    return tilerank_fetch
+    return tilerank_deliver
 
 
 def task_function(name: str, batch: str) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from distributed.scheduler import NoWorkerError
 from tilerank.cluster.budget import Limits, Resources
 from tilerank.cluster.executor import Batch, Observer
 from tilerank.cluster.remote import worker_resources
-from tilerank.cluster.remote.batch_plugin import abandoned_plugins, batch_plugin, fetch_function
+from tilerank.cluster.remote.batch_plugin import abandoned_plugins, batch_plugin, delivery_function
 from tilerank.cluster.remote.submission import POLL, BatchSubmission
 from tilerank.cluster.remote.worker import (
     CORE,
@@ -87,7 +87,6 @@ class ClientExecutor:
                 submission.follow(observer, self._window(batch))
             finally:
                 submission.abandon()
-            self.client.set_metadata(plugin, None)  # A worker that joins now has nothing to check.
         if submission.attempts.total() > len(batch.items):
             self.close()  # The first attempt of a resubmitted task may still be running.
 
@@ -140,11 +139,11 @@ class ClientExecutor:
         self._idle_plugins.append(name)
 
     def _publish(self, plugin: str, name: str, batch: Batch) -> None:
-        """Leave the batch with the scheduler, and have every worker fetch and check it."""
+        """Leave the batch with the scheduler, and send it to every worker to check."""
         stamps = {source: stamp for source in batch.unchecked if (stamp := self.stamp(source))}
         assignment = Assignment(name, replace(batch, graph={}), self.limits, host_and_pid(), stamps)
-        self.client.set_metadata(plugin, [name, cloudpickle.dumps(assignment)])
-        self._broadcast(self.client.run, fetch_function(plugin))
+        self.client.set_metadata(plugin, sent := (name, cloudpickle.dumps(assignment)))
+        self._broadcast(self.client.run, delivery_function(plugin), sent)
 
     def _broadcast(self, send: Callable[..., object], *arguments: object) -> None:
         for attempts_left in range(8, -1, -1):
