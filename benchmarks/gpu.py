@@ -21,8 +21,8 @@ import psutil
 from targets import judge
 
 import tilerank as tr
-from tilerank.cluster.gpu.card import working_card
-from tilerank.cluster.gpu.station import Station
+from tilerank.cluster.gpu.context import GpuContext
+from tilerank.cluster.gpu.discovery import working_gpu
 from tilerank.units import GiB, format_size
 
 
@@ -63,19 +63,19 @@ def resident_seconds(n, dtype, rounds):
 
 @contextmanager
 def pool_peaks():
-    peaks, close = [], Station.close
+    peaks, close = [], GpuContext.close
 
-    def closing(station):
-        peaks.append(station.pool.total_bytes())
-        close(station)
+    def closing(context):
+        peaks.append(context.pool.total_bytes())
+        close(context)
 
-    with mock.patch.object(Station, "close", closing):
+    with mock.patch.object(GpuContext, "close", closing):
         yield peaks
 
 
 def largest_side(dtype):
     """At which the peer's three matrices fit the card, and ours the host."""
-    room = min(0.95 * working_card().free, 0.7 * psutil.virtual_memory().available)
+    room = min(0.95 * working_gpu().free, 0.7 * psutil.virtual_memory().available)
     return min(65536, int((room / 3 / np.dtype(dtype).itemsize) ** 0.5) // 4096 * 4096)
 
 
@@ -143,7 +143,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown case {unknown.pop()}; choose from {', '.join(CASES)}")
-    print(f"{working_card().name}, {os.cpu_count()} cores, CuPy {cupy.__version__}")
+    print(f"{working_gpu().name}, {os.cpu_count()} cores, CuPy {cupy.__version__}")
     for name in arguments.cases or CASES:
         print(name, flush=True)
         CASES[name](arguments)
