@@ -14,8 +14,9 @@ from threadpoolctl import threadpool_info
 from tilerank.cluster.budget import addressable, default_limit
 from tilerank.cluster.checks import run_checks
 from tilerank.cluster.cpu import CPU
-from tilerank.cluster.gpu import card
+from tilerank.cluster.gpu import discovery
 from tilerank.cluster.local import local_cores
+from tilerank.cluster.remote.versions import poll_versions
 from tilerank.cluster.selection import active_client
 from tilerank.errors import DeviceError
 from tilerank.units import format_size
@@ -47,18 +48,16 @@ class Diagnosis:
 def doctor() -> Diagnosis:
     """Examine this process, and each worker of the active Dask client."""
     client, processes = active_client(), {"local": _examine(None)}
-    ours = metadata.version("tilerank")
-    versions = client.run(metadata.version, "tilerank", on_error="return") if client else {}
-    alike = [address for address, theirs in versions.items() if theirs == ours]
-    answers = client.run(_on_worker, workers=alike, on_error="return") if client and alike else {}
-    for address, theirs in sorted(versions.items()):
-        found = answers.get(address)
-        problem = f"it has tilerank {theirs}, not {ours}" if isinstance(theirs, str) else ""
-        if isinstance(theirs, ImportError):
-            problem = "tilerank is not installed"
-        if not isinstance(found, dict):
-            found = {"problems": [repr(found) if found else problem or repr(theirs)]}
-        processes[address] = found
+    if client:
+        ours, alike, others = poll_versions(client)
+        answers = client.run(_on_worker, workers=alike, on_error="return") if alike else {}
+        for address, found in sorted((answers | others).items()):
+            problem = repr(found)
+            if isinstance(found, str):
+                problem = f"it has tilerank {found}, not {ours}"
+            elif address in others and isinstance(found, ImportError):
+                problem = "tilerank is not installed"
+            processes[address] = found if isinstance(found, dict) else {"problems": [problem]}
     return Diagnosis(processes)
 
 
@@ -74,12 +73,12 @@ def _examine(worker: Any) -> dict[str, Any]:
     limit = addressable((worker and worker.memory_manager.memory_limit) or default_limit(), 1, 0)
     checks, gpu, no_gpu = {"cpu": run_checks(CPU)}, None, None
     try:
-        cards = card.count_cards()
-        checks["gpu"], cupy = run_checks(card.CHECKING), import_module("cupy")
+        count = discovery.count_gpus()
+        checks["gpu"], cupy = run_checks(discovery.CHECKING), import_module("cupy")
         runtime = cupy.cuda.runtime
         versions |= {"cupy": cupy.__version__, "cuda": _dotted(runtime.runtimeGetVersion())}
         versions |= {"driver": _dotted(runtime.driverGetVersion())}
-        gpu = {**vars(card.describe_card()), "visible": cards}
+        gpu = {**vars(discovery.describe_gpu()), "visible": count}
     except (DeviceError, RuntimeError) as error:
         no_gpu = str(error)
     libraries = (found for found in threadpool_info() if found["user_api"] == "blas")

@@ -1,15 +1,15 @@
-"""From the real workers of a cluster to the resources that a plan may count on."""
+"""Ask a cluster's workers what they have, and derive the resources that a plan may count on."""
 
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
-from importlib.metadata import version
 from typing import Any
 
 from distributed import Client
 
 from tilerank.cluster.budget import Limits, Resources
 from tilerank.cluster.gpu.choice import DEFAULT_SHARE
+from tilerank.cluster.remote.versions import poll_versions
 from tilerank.cluster.remote.worker import Process, describe, host_and_pid
 from tilerank.errors import ClusterError, TilerankError
 
@@ -17,8 +17,8 @@ _UNBOUNDED = 8
 """Workers to plan for, where a cluster may grow without limit."""
 
 
-def survey(client: Client, limits: Limits) -> Resources | None:
-    """None if no worker answered."""
+def cluster_resources(client: Client, limits: Limits) -> Resources | None:
+    """Return the resources of the client's workers, or None if no worker answered."""
     present = _check_versions(client)
     if not present:
         return None
@@ -36,25 +36,24 @@ def survey(client: Client, limits: Limits) -> Resources | None:
 
 
 def _check_versions(client: Client) -> list[str]:
-    """With a function of the standard library, which any release's worker can run."""
-    ours, present = version("tilerank"), []
-    for address, theirs in client.run(version, "tilerank", on_error="return").items():
+    """Return the workers that answered, or raise if one has another version or none."""
+    ours, present, others = poll_versions(client)
+    for address, theirs in others.items():
         if isinstance(theirs, ImportError):
             raise ClusterError(
                 f"The Dask worker at {address} cannot import tilerank. Install tilerank on each "
                 "worker, or close the client to run locally."
             )
-        if isinstance(theirs, str) and theirs != ours:
+        if isinstance(theirs, str):
             raise ClusterError(
                 f"The Dask worker at {address} has tilerank {theirs}, and this process has "
                 f"{ours}. Install the same version on each."
             )
-        present += [address] * isinstance(theirs, str)
     return present
 
 
 def combined(workers: list[tuple[Process, Resources]], expected: int, partial: bool) -> Resources:
-    """A task may land on any worker, so the one with least memory for each thread counts.
+    """Plan for the worker with least memory per thread, since a task may land on any worker.
 
     If any worker has a GPU, the arithmetic is planned for those that do.
     """
@@ -71,11 +70,11 @@ def combined(workers: list[tuple[Process, Resources]], expected: int, partial: b
     alike = len(found) == len(workers) and len({(w.limit, w.cores) for w in found}) == 1
     count = max(1, sum(worker.cores for worker in found) // tightest.cores)
     if tightest.gpu:
-        cards = Counter((host, w.gpu.bus) for (host, _), w in workers if w.gpu)
+        sharers = Counter((host, w.gpu.bus) for (host, _), w in workers if w.gpu)
         gpus = [(w.gpu, host) for (host, _), w in workers if w.gpu]
         limit = min(
             gpu.limit
-            if (n := cards[host, gpu.bus]) == 1
+            if (n := sharers[host, gpu.bus]) == 1
             else min(gpu.limit, int(DEFAULT_SHARE * gpu.free / n))
             for gpu, host in gpus
         )
