@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, chain, pairwise, product
+from itertools import accumulate, chain, pairwise
 from math import prod
 
 import numpy as np
@@ -10,17 +10,13 @@ import numpy as np
 from tilerank.cluster.budget import Resources
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.factoring import Factor, stack_height, work_dtype
-from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.costs import Numbers
-from tilerank.pipelines.engine.stage import Cost, Stage, Tile, Tiling
+from tilerank.pipelines.engine.stage import Schedule, Stage, Tile, Tiling
 from tilerank.storage.core.view import Window
 from tilerank.storage.stores.bllr.records import parts
 from tilerank.units import MiB, ceil_div, format_shape
 
-_ENTRY_SECONDS = 15e-9
-_COPY_SECONDS = 2e-9
-_BLOCK_SECONDS = 0.1e-3
-_PART_SECONDS = 10e-3
 _SOLVER_NUMBERS = 2**22
 
 
@@ -38,35 +34,28 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Stag
     tasks = along * (along + 1) / 2 if triangle else along * np.ceil(grid.counts[1] / across)
     read, seconds = costs.read_cost(window, (rows, rows), (cols, cols))
     piecemeal = costs.read_cost(window, (grid.block[0],) * 2, (grid.block[1],) * 2)
-    if piecemeal[1] <= np.min(seconds) + window.size * _COPY_SECONDS:
+    if piecemeal[1] <= np.min(seconds) + window.size * rates.COPY_SECONDS:
         kernel, (read, seconds) = replace(kernel, by_block=True), piecemeal
     if triangle and not kernel.checked:
         read, seconds = (x * (along + 1) / (2 * along) for x in (read, seconds))
-    work = (window.size * _ENTRY_SECONDS + grid.blocks * _BLOCK_SECONDS) / (1 + triangle)
-    each = (work + seconds) / tasks + _PART_SECONDS
+    work = window.size * rates.COMPRESS_SECONDS + grid.blocks * rates.COMPRESS_BLOCK_SECONDS
+    each = (work / (1 + triangle) + seconds) / tasks + rates.PART_SECONDS
     held = _held(window, kernel, rows * cols.astype(float), down * across)
+    held, on_card = held + costs.request_memory(resources), _on_card(window, kernel, down * across)
 
-    found = []
-    for at_once in costs.task_counts(resources):
-        memory = np.minimum(at_once, tasks) * (held + costs.request_memory(resources))
-        memory = memory + costs.bookkeeping(tasks, tasks, resources)
-        rounds = np.ceil(tasks / (at_once * resources.workers))
+    def priced(schedule: Schedule) -> costs.Price:
+        rounds = np.ceil(tasks / (schedule.tasks * resources.workers))
         # Blocks differ in rank, so a long last task keeps the other cores waiting.
-        price = costs.duration(each, each, read / resources.workers, 0, rounds) + each
-        on_card = np.minimum(at_once, tasks) * _on_card(window, kernel, down * across)
-        if best := costs.cheapest(price, costs.fits(resources, memory, on_card)):
-            at_once, size = min(at_once, int(tasks[best])), np.broadcast_to(read, tasks.shape)[best]
-            cost = Cost(int(memory[best]), int(size), float(price[best]))
-            found.append((cost, at_once, best[0]))
-    if not found:
-        raise costs.NoRoomError
-    cost, at_once, index = min(found, key=lambda option: option[0].seconds)
+        time = costs.duration(each, each, read / resources.workers, 0, rounds) + each
+        return costs.Price(tasks, tasks, held, time, read, on_card)
+
+    best = costs.choose(resources, costs.single_threaded(resources), priced)
     notes = [f"blocks of {format_shape(grid.block)}"]
     if triangle:
         notes.append("one triangle" + ", checked against the other" * kernel.checked)
-    tiling = Tiling(grid.counts, pairs[index], pairs[index], triangle=triangle)
-    tile = int(rows[index]), int(cols[index])
-    schedule = costs.schedule(resources, at_once, _on_card(window, kernel, prod(pairs[index])))
+    blocks, tile = pairs[best.index[0]], (best.of(rows), best.of(cols))
+    tiling = Tiling(grid.counts, blocks, blocks, triangle=triangle)
+    schedule, cost = best.placed(resources), best.cost
     return Stage.of_parts("factor", kernel, window, tiling, tile, schedule, cost, kernel, notes)
 
 
@@ -76,25 +65,19 @@ def plan_sample(
     """The positions are dealt out, so that each task gets a like share of the costly ones."""
     area, slots = prod(kernel.grid.block), resources.cores * resources.workers
     most = min(ceil_div(len(positions), slots), stack_height(kernel.grid, window.dtype))
-    for size, at_once in product((most, 1), costs.task_counts(resources)):
-        tasks = ceil_div(len(positions), size)
-        at_once, by_cost = min(at_once, tasks), sorted(positions, key=lambda p: abs(p[0] - p[1]))
-        hands = [by_cost[k::tasks] for k in range(tasks)]
-        kernel = replace(kernel, by_block=True, sample=tuple(chain(*hands)))
-        memory = at_once * (
-            _held(window, kernel, size * area, size) + costs.request_memory(resources)
-        )
-        memory += costs.bookkeeping(tasks, 0, resources)
-        on_card = _on_card(window, kernel, size)
-        if costs.fits(resources, memory, at_once * on_card):
-            ends = accumulate(map(len, hands), initial=0)
-            tiles = tuple(Tile(range(*pair), range(1)) for pair in pairwise(ends))
-            cost = Cost(int(memory), len(positions) * area * window.dtype.itemsize, 0.0)
-            schedule = costs.schedule(resources, at_once, on_card)
-            return Stage.of_parts(
-                "sample", kernel, window, tiles, kernel.grid.block, schedule, cost, kernel
-            )
-    raise costs.NoRoomError
+    kernel, sizes = replace(kernel, by_block=True), np.array([most, 1])
+    held = _held(window, kernel, sizes * area, sizes) + costs.request_memory(resources)
+    read, on_card = len(positions) * area * window.dtype.itemsize, _on_card(window, kernel, sizes)
+    # Single blocks are the last resort. The price says only that, and is no time.
+    price = costs.Price(-(-len(positions) // sizes), 0, held, np.arange(2), read, on_card)
+    best = costs.choose(resources, costs.single_threaded(resources), lambda _: price)
+    tasks, by_cost = best.of(price.tasks), sorted(positions, key=lambda p: abs(p[0] - p[1]))
+    hands = [by_cost[k::tasks] for k in range(tasks)]
+    kernel, cost = replace(kernel, sample=tuple(chain(*hands))), replace(best.cost, seconds=0.0)
+    ends = accumulate(map(len, hands), initial=0)
+    tiles = tuple(Tile(range(*pair), range(1)) for pair in pairwise(ends))
+    schedule, block = best.placed(resources), kernel.grid.block
+    return Stage.of_parts("sample", kernel, window, tiles, block, schedule, cost, kernel)
 
 
 def _on_card(window: Window, kernel: Factor, blocks: Numbers) -> Numbers:

@@ -11,18 +11,10 @@ from tilerank.buffers import Array, DType, Shape, mirrored
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device
+from tilerank.cluster.gpu.processor import Gpu
 from tilerank.pipelines.engine import costs
 from tilerank.pipelines.engine.casting import cast
-from tilerank.pipelines.engine.stage import (
-    Cost,
-    Kernel,
-    Operand,
-    Schedule,
-    Stage,
-    Target,
-    Task,
-    Tiling,
-)
+from tilerank.pipelines.engine.stage import Kernel, Operand, Schedule, Stage, Target, Task, Tiling
 from tilerank.storage.core.grid import preferred_chunks
 from tilerank.storage.core.read_log import LoggedSource
 from tilerank.storage.core.source import Source
@@ -89,11 +81,11 @@ def plan_copy(name: str, window: Window, target: Target, resources: Resources) -
 
 def placed_on_gpu(stage: Stage, source: Source, resources: Resources) -> Stage:
     """If there is one, and the source has arithmetic for it."""
-    if not isinstance(source, Computed):
+    if not (isinstance(source, Computed) and resources.gpu):
         return stage
-    if not costs.fits(resources, 0, stage.schedule.tasks * source.on_card):
+    if stage.schedule.tasks * source.on_card > resources.gpu.limit:
         raise costs.NoRoomError
-    processor = costs.schedule(resources, stage.schedule.tasks, source.on_card).processor
+    processor = Gpu(source.on_card, resources.gpu.limit, stage.schedule.tasks)
     return replace(stage, schedule=replace(stage.schedule, processor=processor))
 
 
@@ -116,33 +108,27 @@ def plan_elementwise(
     held = area * entry_bytes + source.profile.memory + more
     held = held + tiles.write_memory(target, resources)
     read, seconds = costs.read_cost(windows[0], (tiles.rows,) * 2, (tiles.cols,) * 2)
-    read = np.broadcast_to(read * len(windows), area.shape)
+    read, files = read * len(windows), tiles.files(shape)
     work = seconds * len(windows) + tiles.write_seconds(shape, target)
     longest = work * area / max(1, prod(shape))
 
-    found = []
-    for at_once in [1] if in_order else costs.task_counts(resources):
-        memory = np.minimum(at_once, tasks) * held
-        memory = memory + costs.bookkeeping(tasks, tiles.files(shape), resources)
-        memory = memory + source.profile.library * resources.remote
-        rounds = np.ceil(tasks / (at_once * resources.workers))
+    def priced(schedule: Schedule) -> costs.Price:
+        slots = schedule.tasks * resources.workers
         # A ragged tile is soon done, and leaves its core idle in the last round.
-        each = np.where(at_once * resources.workers > 1, longest, work / tasks)
-        price = costs.duration(each, longest, read / resources.workers, held, rounds)
+        each = longest if slots > 1 else work / tasks
+        time = costs.duration(each, longest, read / resources.workers, held, np.ceil(tasks / slots))
         # Large tiles save nothing here, and would make progress and resuming coarse.
-        price = price * tiles.handicap * (1 + area * entry_bytes / GiB)
-        if best := costs.cheapest(price, memory <= resources.budget):
-            at_once = min(at_once, int(tasks[best]))
-            retained = at_once * source.profile.retained
-            cost = Cost(int(memory[best]), int(read[best]), float(price[best]), 0, retained)
-            tiling = Tiling(shape, *tiles.choice(best[0]), triangle=triangle)
-            found.append((cost, Schedule(at_once, in_order=in_order), tiling))
-    if not found:
-        raise costs.NoRoomError
-    cost, schedule, tiling = min(found, key=lambda option: option[0].seconds)
+        time = time * tiles.handicap * (1 + area * entry_bytes / GiB)
+        kept, library = source.profile.retained, source.profile.library * resources.remote
+        return costs.Price(tasks, files, held, time, read, retained=kept, shared=library)
+
+    among = [Schedule(in_order=True)] if in_order else costs.single_threaded(resources)
+    best = costs.choose(resources, among, priced)
+    tiling = Tiling(shape, *tiles.choice(best.index[0]), triangle=triangle)
     if not target.chunks and not triangle:
         tiling = replace(tiling, chunks=_regrown(tiling, target.dtype))
-    return Stage(name, kernel, tuple(map(Operand, windows)), target, tiling, schedule, cost, kernel)
+    operands = tuple(map(Operand, windows))
+    return Stage(name, kernel, operands, target, tiling, best.schedule, best.cost, kernel)
 
 
 def _regrown(tiling: Tiling, dtype: DType) -> Shape:

@@ -1,18 +1,21 @@
 """The cost model that all planners share. It prices whole arrays of candidates at once.
 
-The rates are round figures for a recent core and disk. Only their ratios matter: arithmetic is
-the same for all candidates, so the choice falls on few bytes read, large calls and even loads.
+Arithmetic is the same for all candidates, so the choice falls on few bytes read, large calls and
+even loads. Each tiler states what its candidates need, and `choose` takes the cheapest that fits.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilerank.buffers import Array, Shape
 from tilerank.cluster.budget import Resources
+from tilerank.cluster.cpu import CPU
 from tilerank.cluster.gpu.processor import Gpu
-from tilerank.pipelines.engine.stage import Schedule, Target
+from tilerank.pipelines.engine import rates
+from tilerank.pipelines.engine.stage import Cost, Schedule, Target
 from tilerank.storage.core.grid import CHUNK_BYTES, chunk_edge, preferred_chunks
 from tilerank.storage.core.view import Window
 from tilerank.storage.formats.text.write import longest_value
@@ -21,14 +24,6 @@ from tilerank.units import KiB, MiB, ceil_div, round_up
 Numbers: TypeAlias = Any
 """A number, or an array with one for each candidate."""
 
-_TASK_SECONDS = 2e-3
-_FILE_SECONDS = 0.5e-3
-_WRITE_SECONDS = 1e-9
-_ALLOCATE_SECONDS = 0.1e-9
-_SHARED_STORAGE_SECONDS = 0.15e-9
-"""For each byte read, however many cores share the reading."""
-NETWORK_SECONDS = 10e-9
-"""For each byte, on one connection to an object store."""
 _STRAGGLING = 0.02
 """The share of a task that idle cores wait for at the end, or that a kill loses."""
 _SMALL_CHUNKS = 1.3
@@ -94,9 +89,9 @@ class Candidates:
     def write_seconds(self, shape: Shape, target: Target) -> Numbers:
         size = shape[0] * shape[1] * target.dtype.itemsize
         if target.kind == "zarr":
-            return size * _WRITE_SECONDS + self.files(shape) * _FILE_SECONDS
+            return size * rates.WRITE_SECONDS + self.files(shape) * rates.FILE_SECONDS
         runs = shape[0] * (self.grid(shape)[1] - 1) if target.is_file else 0
-        return size * _WRITE_SECONDS + runs * 20e-6
+        return size * rates.WRITE_SECONDS + runs * rates.SEEK_SECONDS
 
     def write_memory(self, target: Target, resources: Resources) -> Numbers:
         """What a task holds to deliver its tile, with an allowance for stacks and temporaries."""
@@ -143,15 +138,9 @@ def bookkeeping(tasks: Numbers, files: Numbers, resources: Resources) -> Numbers
 
 def duration(work: Numbers, longest: Numbers, read: Numbers, held: Numbers, rounds: Numbers) -> Any:
     """Seconds for a stage whose busiest core runs `rounds` tasks of `work` seconds on average."""
-    per_task = _TASK_SECONDS + held * _ALLOCATE_SECONDS
+    per_task = rates.TASK_SECONDS + held * rates.ALLOCATE_SECONDS
     busy = np.maximum(rounds * work, longest) + np.ceil(rounds) * per_task
-    return busy + _STRAGGLING * longest + read * _SHARED_STORAGE_SECONDS
-
-
-def cheapest(seconds: Numbers, allowed: Numbers) -> tuple[int, ...] | None:
-    price = np.where(allowed, seconds, np.inf)
-    best = np.unravel_index(np.argmin(price), price.shape)
-    return tuple(map(int, best)) if np.isfinite(price[best]) else None
+    return busy + _STRAGGLING * longest + read * rates.SHARED_STORAGE_SECONDS
 
 
 def read_cost(
@@ -194,11 +183,10 @@ def _cells(span: range, cell: int, outer: Numbers, inner: Numbers) -> Numbers:
     return once + outer_cuts - outer_hits + inner_cuts - inner_hits
 
 
-def task_counts(resources: Resources) -> list[int]:
-    """How many single-threaded tasks a worker might run at once."""
-    if resources.task_per_core:
-        return [resources.cores]
-    return sorted({max(1, resources.cores >> halvings) for halvings in range(12)}, reverse=True)
+def single_threaded(resources: Resources) -> list[Schedule]:
+    """The numbers of single-threaded tasks that a worker might run at once, the largest first."""
+    halvings = range(1 if resources.task_per_core else resources.cores.bit_length())
+    return [Schedule(resources.cores >> halving) for halving in halvings]
 
 
 def schedules(resources: Resources) -> list[Schedule]:
@@ -206,19 +194,65 @@ def schedules(resources: Resources) -> list[Schedule]:
 
     Nothing between would do: OpenBLAS runs one multi-threaded call at a time.
     """
-    found = [Schedule(tasks) for tasks in task_counts(resources)]
-    if not resources.task_per_core and resources.cores > 1:
-        found.append(Schedule(1, resources.cores))
-    return found
+    is_free = not resources.task_per_core and resources.cores > 1
+    return single_threaded(resources) + [Schedule(1, resources.cores)] * is_free
 
 
-def fits(resources: Resources, memory: Numbers, on_card: Numbers) -> Numbers:
-    """Whether a worker has room for this much in host memory, and on its GPU if it has one."""
-    return (memory <= resources.budget) & (resources.gpu is None or on_card <= resources.gpu.limit)
+@dataclass(frozen=True)
+class Price:
+    """What each candidate needs under one schedule."""
+
+    tasks: Numbers
+    files: Numbers
+    held: Numbers
+    """By each task, as are `on_card` and `retained`."""
+    seconds: Numbers = 0.0
+    read: Numbers = 0
+    on_card: Numbers = 0
+    retained: Numbers = 0
+    flops: Numbers = 0
+    shared: Numbers = 0
+    """What a worker holds once, however many tasks it runs."""
 
 
-def schedule(resources: Resources, tasks: int, on_card: Numbers) -> Schedule:
-    """Single-threaded tasks that compute on the worker's GPU, if it has one."""
-    if resources.gpu is None:
-        return Schedule(tasks)
-    return Schedule(tasks, processor=Gpu(int(on_card), resources.gpu.limit, tasks))
+@dataclass(frozen=True)
+class Choice:
+    schedule: Schedule
+    cost: Cost
+    on_card: int
+    index: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def of(self, values: Numbers) -> int:
+        """The chosen candidate's value."""
+        return int(np.broadcast_to(values, self.shape)[self.index])
+
+    def placed(self, resources: Resources, *settings: Any) -> Schedule:
+        """Single-threaded tasks on the worker's GPU, if it has one. The settings go to `Gpu`."""
+        tasks, gpu = self.schedule.tasks, resources.gpu
+        share = Gpu(self.on_card, gpu.limit, tasks, *settings) if gpu else CPU
+        return Schedule(tasks, processor=share)
+
+
+def choose(
+    resources: Resources, among: Iterable[Schedule], priced: Callable[[Schedule], Price]
+) -> Choice:
+    """The cheapest schedule and candidate that fit a worker, or the first of equals."""
+    found, card = [], resources.gpu.limit if resources.gpu else np.inf
+    for each in among:
+        price = priced(each)
+        at_once = np.clip(price.tasks, 1, each.tasks).astype(float)
+        memory = at_once * price.held + bookkeeping(price.tasks, price.files, resources)
+        memory = memory + price.shared
+        fits = (memory <= resources.budget) & (at_once * price.on_card <= card)
+        seconds = np.where(fits, price.seconds, np.inf)
+        best = tuple(map(int, np.unravel_index(np.argmin(seconds), seconds.shape)))
+        if np.isfinite(seconds[best]):
+            values = at_once, memory, price.read, price.flops, price.retained, price.on_card
+            chosen = (int(np.broadcast_to(v, seconds.shape)[best]) for v in values)
+            tasks, size, read, flops, retained, on_card = chosen
+            cost = Cost(size, read, float(seconds[best]), flops, tasks * retained)
+            found.append(Choice(replace(each, tasks=tasks), cost, on_card, best, seconds.shape))
+    if not found:
+        raise NoRoomError
+    return min(found, key=lambda choice: choice.cost.seconds)

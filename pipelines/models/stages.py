@@ -141,12 +141,9 @@ def plan_layers(
 def room(layers: Sequence[Layer], resources: Resources) -> tuple[Schedule, int]:
     """As many tasks at once as fit, and their memory."""
     held = max(map(_held, layers)) + costs.request_memory(resources)
-    on_card = max(map(_on_card, layers))
-    for at_once in (min(count, len(layers)) for count in costs.task_counts(resources)):
-        memory = at_once * held + costs.bookkeeping(len(layers), len(layers), resources)
-        if costs.fits(resources, memory, at_once * on_card):
-            return costs.schedule(resources, at_once, on_card), memory
-    raise costs.NoRoomError
+    price = costs.Price(len(layers), len(layers), held, on_card=max(map(_on_card, layers)))
+    best = costs.choose(resources, costs.single_threaded(resources), lambda _: price)
+    return best.placed(resources), best.cost.memory
 
 
 def _flops(layer: Layer) -> float:

@@ -7,18 +7,14 @@ import numpy as np
 
 from tilerank.caching import cached_property
 from tilerank.cluster.blas import PACKED_DEPTH
-from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.costs import Candidates, Numbers
-from tilerank.pipelines.engine.stage import Cost, Schedule, Stage
+from tilerank.pipelines.engine.stage import Schedule, Stage
 from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.product.tiling import GemmTiler
 from tilerank.storage.core.grid import CHUNK_BYTES
 from tilerank.units import MiB, count
 
-_CORE_FLOPS = 100e9
-"""In single precision."""
-_STEP_SECONDS = 60e-6
-_SUM_SECONDS = 0.2e-9
 _WORTH_STRASSEN = 4096
 _STRIPS = (8, 64, 256, 1024, 2048, 4096, 2**15, 2**18)
 
@@ -64,35 +60,32 @@ class CpuGemmTiler(GemmTiler):
         packing = np.where(np.minimum(rows, cols) > 1, packing, 4)
         passes = 24 / np.minimum(depth, 1024)
         saved = self.strassen / 8 * self.full / np.maximum(0.5, self.full + self.diagonal / 2)
-        blas = self.flops * precision / _CORE_FLOPS * (1 + packing + passes) * (1 - saved)
+        blas = self.flops * precision / rates.CORE_FLOPS * (1 + packing + passes) * (1 - saved)
         volume = self.rows * self.cols.astype(float) * self.depth
-        other = self.flops / self.arithmetic.flops / volume * _STEP_SECONDS
+        other = self.flops / self.arithmetic.flops / volume * rates.STEP_SECONDS
         if self.strassen:  # Its sums pass once over the panels, and thrice over the tile.
             entries = self.inner * (1 / self.rows + 1 / self.cols) + 3 * self.parts
             size = entries * prod(self.shape) * self.arithmetic.work.itemsize
-            other = other + size * _SUM_SECONDS
+            other = other + size * rates.SUM_SECONDS
         # Partial products are written, read and added.
         writing = self.tiles.write_seconds(self.shape, self.target)
         return blas, other + writing * (1 if self.parts == 1 else 2 * self.parts + 1)
 
-    def best(self, schedule: Schedule) -> Stage | None:
+    def _reads_ahead(self, schedule: Schedule) -> bool:
+        """Next to a vector there is no arithmetic to hide reads behind, and data is best used
+        while it is still in the cache of the core that read it."""
+        return min(self.shape) > 8 or schedule.threads > 1
+
+    def priced(self, schedule: Schedule) -> costs.Price:
         tiles, resources, itemsize = self.tiles, self.resources, self.arithmetic.work.itemsize
-        # Next to a vector there is no arithmetic to hide reads behind, and data is best used
-        # while it is still in the cache of the core that read it.
-        read_ahead = min(self.shape) > 8 or schedule.threads > 1
+        read_ahead = self._reads_ahead(schedule)
         accumulator = self._accumulator(tiles)
         depth = self.depth * float(itemsize)
         panels = (1 + read_ahead + self.strassen / 4) * depth * (self.rows + self.cols)
         packed = self._blas_buffers(schedule.threads)
-        profiles = self.left.base.profile, self.right.base.profile
-        reading = max(p.workspace for p in profiles) + max(p.overhead for p in profiles)
-        moving = schedule.movers * (reading + tiles.write_memory(self.target, resources))
+        moving = schedule.movers * (self.reader + tiles.write_memory(self.target, resources))
         returned = schedule.movers > 1 and self.target.kind == "memory"  # Assembled from pieces.
         held = accumulator * (1 + returned) + panels + moving + self._comparing(schedule.movers)
-        tasks = np.maximum(1, self.full + self.diagonal)
-        at_once = np.minimum(schedule.tasks, tasks)
-        files = tiles.files(self.shape) * self.parts
-        memory = at_once * (held + packed) + costs.bookkeeping(tasks, files, resources)
 
         slots = schedule.tasks * resources.workers
         speed = 1 + 0.9 * (schedule.threads - 1)
@@ -102,7 +95,7 @@ class CpuGemmTiler(GemmTiler):
         fetching = self.read_seconds * uncached
         work = np.maximum(blas_seconds / speed + fetching / max(1, schedule.threads / 2), fetching)
         work = work + other_seconds
-        work = work + resources.networked * self.read * costs.NETWORK_SECONDS / schedule.movers
+        work = work + resources.networked * self.read * rates.NETWORK_SECONDS / schedule.movers
         # Tiles on the diagonal are half the work, and fill the gaps that the others leave.
         halves = np.maximum(1, 2 * self.full + self.diagonal)
         rounds = np.maximum(np.ceil(self.full / slots), np.ceil(halves / slots) / 2)
@@ -110,31 +103,20 @@ class CpuGemmTiler(GemmTiler):
         longest = work * largest * np.where(self.triangle & (self.full > 0), 2, 1)
         read = self.read / resources.workers
         price = costs.duration(2 * work / halves, longest, read, held, rounds) * tiles.handicap
-        price = price + self.stage_seconds
-        index = costs.cheapest(price, memory <= resources.budget)
-        if index is None:
-            return None
+        needs = held + packed, price + self.stage_seconds, self.read
+        return costs.Price(self.tasks, self.files, *needs, 0, packed + self.retained, self.flops)
 
-        def chosen(values: Numbers) -> float:
-            return float(np.broadcast_to(values, price.shape)[index])
-
-        cost = Cost(
-            int(chosen(memory)),
-            int(chosen(self.read)),
-            chosen(price),
-            self.flops,
-            retained=int(chosen(at_once * (packed + max(p.retained for p in profiles)))),
-        )
-        rows, slab, cols = (int(chosen(side)) for side in (self.rows, self.depth, self.cols))
-        schedule = replace(schedule, tasks=int(chosen(at_once)))
+    def stage(self, best: costs.Choice) -> Stage:
+        schedule, read_ahead = best.schedule, self._reads_ahead(best.schedule)
         how = f"{count(schedule.threads, 'BLAS thread')} a task" + ", reading ahead" * read_ahead
-        sides = Panels(rows, slab, cols, read_ahead)
+        sides = Panels(best.of(self.rows), best.of(self.depth), best.of(self.cols), read_ahead)
         if schedule.movers > 1:
             how += f", {schedule.movers} requests at once"
-            piece = max(CHUNK_BYTES // 2 // itemsize, *(prod(p.grain) for p in profiles))
+            least = CHUNK_BYTES // 2 // self.arithmetic.work.itemsize
+            piece = max(least, *(prod(p.grain) for p in self.profiles))
             sides = replace(sides, piece=piece, movers=schedule.movers)
-            schedule = replace(schedule, piece=tiles.choice(index[0])[1])
-        return self._stage(index[0], sides, schedule, cost, how)
+            schedule = replace(schedule, piece=self.tiles.choice(best.index[0])[1])
+        return self._stage(best, sides, schedule, how)
 
     def _blas_buffers(self, threads: int) -> Numbers:
         """OpenBLAS packs all rows once, and a block of columns per thread."""

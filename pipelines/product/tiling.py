@@ -8,6 +8,7 @@ that fits is taken. Candidates lie along three array axes: tile, depth and strip
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from typing import ClassVar
@@ -16,9 +17,9 @@ import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
-from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.costs import Candidates, Numbers
-from tilerank.pipelines.engine.stage import Cost, Operand, Schedule, Stage, Target, Tiling
+from tilerank.pipelines.engine.stage import Operand, Schedule, Stage, Target, Tiling
 from tilerank.pipelines.product.arithmetic import Arithmetic, carried_dtype
 from tilerank.pipelines.product.kernel import Multiply
 from tilerank.pipelines.product.metric import Metric, passes
@@ -27,7 +28,6 @@ from tilerank.storage.core.grid import cut
 from tilerank.storage.core.view import Window
 from tilerank.units import ceil_div, format_shape, round_up
 
-_STAGE_SECONDS = 15e-3
 _SHORTEST_PART = 2048
 _SMALLEST_TILE = 32
 _LONGEST_SIDE = 2**22
@@ -49,12 +49,10 @@ def plan_product(
     for length, strassen in product(lengths, sorted({False, resources.strassen and is_plain})):
         split = length < left.shape[1]
         partial = Target(carried_dtype([left.dtype, right.dtype], target.dtype))
-        try:
+        with suppress(costs.NoRoomError):
             made = partial if split else target
-            search = kind(left, right, made, resources, length, triangle, metric, strassen)
-        except costs.NoRoomError:
-            continue
-        found += filter(None, map(search.best, search.schedules()))
+            tiler = kind(left, right, made, resources, length, triangle, metric, strassen)
+            found.append(tiler.stage(costs.choose(resources, tiler.schedules(), tiler.priced)))
     if not found:
         raise costs.NoRoomError
     return min(found, key=lambda stage: stage.cost.seconds)
@@ -101,7 +99,7 @@ class GemmTiler(ABC):
         self.shape = m, n = left.shape[0], right.shape[1]
         self.inner = left.shape[1]
         self.parts = max(1, ceil_div(self.inner, self.length))
-        self.stage_seconds = (self.parts > 1) * _STAGE_SECONDS
+        self.stage_seconds = (self.parts > 1) * rates.STAGE_SECONDS
         self.arithmetic = Arithmetic.of(
             left.dtype, right.dtype, self.target.dtype, self.length, gpu
         )
@@ -115,6 +113,11 @@ class GemmTiler(ABC):
         down, along = tiles.grid(self.shape)
         self.diagonal = down * self.parts if self.triangle else 0
         self.full = self.parts * (down * (down - 1) / 2 if self.triangle else down * along)
+        self.tasks = np.maximum(1, self.full + self.diagonal)
+        self.files = tiles.files(self.shape) * self.parts
+        self.profiles = profiles = left.base.profile, right.base.profile
+        self.reader = max(p.workspace for p in profiles) + max(p.overhead for p in profiles)
+        self.retained = max(p.retained for p in profiles)
         self.read, self.read_seconds = self._reading(down, along)
         self.flops = self.arithmetic.flops * m * n * self.inner
         if self.triangle:
@@ -147,8 +150,10 @@ class GemmTiler(ABC):
     def schedules(self) -> list[Schedule]: ...
 
     @abstractmethod
-    def best(self, schedule: Schedule) -> Stage | None:
-        """The cheapest candidate that fits, if any does."""
+    def priced(self, schedule: Schedule) -> costs.Price: ...
+
+    @abstractmethod
+    def stage(self, best: costs.Choice) -> Stage: ...
 
     @abstractmethod
     def _room(self, tiles: Candidates) -> Numbers:
@@ -158,9 +163,9 @@ class GemmTiler(ABC):
     def _choose_panels(self) -> None:
         """Set `rows` and `cols`, the sides of a step."""
 
-    def _stage(self, index: int, panels: Panels, schedule: Schedule, cost: Cost, how: str) -> Stage:
+    def _stage(self, best: costs.Choice, panels: Panels, schedule: Schedule, how: str) -> Stage:
         inner = tuple(cut(range(self.inner), self.length)) or (range(0),)
-        tiling = Tiling(self.shape, *self.tiles.choice(index), inner, self.triangle)
+        tiling = Tiling(self.shape, *self.tiles.choice(best.index[0]), inner, self.triangle)
         notes = [
             f"steps of ({format_shape((panels.rows, panels.depth))}) @ "
             f"({format_shape((panels.depth, panels.cols))}) in {self.arithmetic.work}, {how}"
@@ -178,4 +183,4 @@ class GemmTiler(ABC):
         operands = Operand(self.left, (True, False)), Operand(self.right, (False, True))
         kernel = Multiply(self.arithmetic, panels, self.metric, self.strassen)
         name = self.metric.name if self.metric else "multiply"
-        return Stage(name, kernel, operands, self.target, tiling, schedule, cost, name, notes)
+        return Stage(name, kernel, operands, self.target, tiling, schedule, best.cost, name, notes)

@@ -12,11 +12,11 @@ from math import log2
 from typing import TypeVar
 
 from tilerank.buffers import DType, Shape
+from tilerank.caching import cached_property
 from tilerank.cluster.blas import PACKED_DEPTH
 from tilerank.cluster.budget import Resources
-from tilerank.cluster.gpu.processor import Gpu
-from tilerank.pipelines.engine import costs
-from tilerank.pipelines.engine.stage import Cost, Kernel, Schedule, Stage, Tile, Tiling
+from tilerank.pipelines.engine import costs, rates
+from tilerank.pipelines.engine.stage import Kernel, Schedule, Stage, Tile, Tiling
 from tilerank.pipelines.product.metric import passes
 from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.product.source import ProductSource
@@ -35,10 +35,6 @@ _NARROWEST = 256
 """Of a block or a panel, since only a large k calls for smaller ones, and those are of few rows."""
 _PIECE = 2**20
 _PANEL = 2**22
-_BLOCK_SECONDS = 1e-3
-_SCORE_SECONDS = 1.5e-9
-_FLOP_SECONDS = 1e-11
-_CANDIDATE_SECONDS = 60e-9
 
 Option = TypeVar("Option")
 Strip = tuple[Tile, ...]
@@ -68,7 +64,7 @@ class Blocks:
         piece = min(_PIECE, max(rows * cols, rows * rows, max(rows, cols) * depth))
         product = replace(source.kernel, panels=Panels(rows, depth, cols, False, piece))
         scan = Scan(product, triangle)
-        return [Blocks(source, resources, scan, n) for n in costs.task_counts(resources)]
+        return [Blocks(source, resources, scan, s.tasks) for s in costs.single_threaded(resources)]
 
     @property
     def shape(self) -> Shape:
@@ -85,19 +81,18 @@ class Blocks:
         source, resources, (rows, cols) = self.source, self.resources, self.shape
         product, inner = self.scan.product, source.left.shape[1]
         panels, itemsize = product.panels, product.arithmetic.work.itemsize
-        lines, at_once = rows + cols, max(1, min(self.at_once, len(tiles)))
+        lines = rows + cols
         arrays = (rows * max(rows * self.scan.triangle, cols) + lines * panels.depth) * itemsize
         packed = min(panels.depth, PACKED_DEPTH) * lines * itemsize + 3 * MiB
         profiles = source.left.base.profile, source.right.base.profile
         held += max(p.memory for p in profiles) + costs.request_memory(resources) + 2 * MiB
         held += 2 * panels.piece * itemsize if resources.gpu else arrays
         held += packed + product.memory(lines, inner, 1)
-        memory = at_once * held + int(costs.bookkeeping(len(tiles), 0, resources))
         on_card = arrays + 2 * lines * itemsize + 8 * KiB
-        if not costs.fits(resources, memory, at_once * on_card):
+        if min(self.at_once, len(tiles)) * held > resources.budget:  # Not worth pricing.
             return None
 
-        areas, (read, seconds) = [*map(self._area, islice(tiles, 16 * self.slots))], self._reading()
+        areas, (read, seconds) = [*map(self._area, islice(tiles, 16 * self.slots))], self._reading
         if isinstance(tiles, Tiling):
             scores = tiles.shape[0] * (
                 (tiles.shape[1] + 1) / 2 if tiles.triangle else tiles.shape[1]
@@ -105,19 +100,21 @@ class Blocks:
         else:
             scores = sum(map(self._area, tiles))
         part = scores / max(1, source.shape[0] * source.shape[1])
-        seconds = seconds * part + more + scores / (rows * cols) * _BLOCK_SECONDS
-        seconds += scores * (_SCORE_SECONDS + inner * itemsize / 2 * _FLOP_SECONDS)
+        seconds = seconds * part + more + scores / (rows * cols) * rates.SCAN_BLOCK_SECONDS
+        seconds += scores * (rates.SCORE_SECONDS + inner * itemsize / 2 / rates.CORE_FLOPS)
         each = seconds / max(1.0, scores)
         busiest = each * (_longest_share(areas, self.slots) + (scores - sum(areas)) / self.slots)
         price = costs.duration(busiest, each * max(areas, default=0), read * part, 0, 1)
-        price += len(tiles) / self.slots * 2 * _BLOCK_SECONDS
-        retained = at_once * (packed + max(p.retained for p in profiles))
-        cost = Cost(memory, int(read * part), float(price), int(2 * scores * inner), retained)
-        schedule = Schedule(at_once)
-        if gpu := resources.gpu:
-            rounds = gpu.tf32 and product.arithmetic.may_round
-            share = Gpu(on_card, gpu.limit, at_once, panels.piece * itemsize, 2 * at_once, rounds)
-            schedule = replace(schedule, processor=share)
+        price += len(tiles) / self.slots * 2 * rates.SCAN_BLOCK_SECONDS
+        retained, flops = packed + max(p.retained for p in profiles), 2 * scores * inner
+        needs = costs.Price(len(tiles), 0, held, price, read * part, on_card, retained, flops)
+        try:
+            best = costs.choose(resources, [Schedule(self.at_once)], lambda _: needs)
+        except costs.NoRoomError:
+            return None
+        rounds = bool(resources.gpu and resources.gpu.tf32 and product.arithmetic.may_round)
+        cost, buffers = best.cost, 2 * best.schedule.tasks
+        schedule = best.placed(resources, panels.piece * itemsize, buffers, rounds)
         notes = [f"blocks of {format_shape(self.shape)} scores in {product.arithmetic.work}"]
         notes += ["X meets itself, so each pair is computed once"] * self.scan.triangle
         first = next(iter(tiles), Tile(range(0), range(0)))
@@ -128,6 +125,7 @@ class Blocks:
         meets = self.scan.triangle and tile.cols.start <= tile.rows.start
         return len(tile.rows) * (len(tile.cols) - meets * (len(tile.rows) - 1) / 2)
 
+    @cached_property
     def _reading(self) -> tuple[float, float]:
         """Bytes and seconds for all the scores."""
         source, (rows, cols), product = self.source, self.shape, self.scan.product
@@ -137,7 +135,7 @@ class Blocks:
         down, along = ceil_div(source.shape[0], rows), ceil_div(source.shape[1], cols)
         times = passes(product.metric, *slabs)
         read, seconds = (times * float(x * along + y * down) for x, y in zip(a, b, strict=True))
-        return read, seconds + self.resources.networked * read * costs.NETWORK_SECONDS
+        return read, seconds + self.resources.networked * read * rates.NETWORK_SECONDS
 
 
 def plan_best(
@@ -157,7 +155,8 @@ def plan_best(
             rows = min(m, tile[0]) * (2 if triangle and parts > 1 else 1)
             held = rows * ((room_for(kept) + kept) * record.itemsize + 16)
             held += selecting_memory(kept, blocks.scan.product.panels.piece)
-            seconds = m * parts * (kept * (2 + log2(tile[1] / kept)) + 100) * _CANDIDATE_SECONDS
+            candidates = m * parts * (kept * (2 + log2(tile[1] / kept)) + 100)
+            seconds = candidates * rates.CANDIDATE_SECONDS
             if stage := blocks.stage(KeepBest(blocks.scan, k, record, sign), tiling, held, seconds):
                 yield stage.cost.seconds, stage
 

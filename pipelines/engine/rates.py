@@ -1,0 +1,33 @@
+"""Nominal rates of a recent core, disk and GPU. Seconds are for each thing in the comment."""
+
+TASK_SECONDS = 2e-3  # Task.
+STAGE_SECONDS = 15e-3  # Further stage.
+FILE_SECONDS = 0.5e-3  # Chunk written.
+PART_SECONDS = 10e-3  # Part written.
+SEEK_SECONDS = 20e-6  # Run of bytes written apart from the last.
+WRITE_SECONDS = 1e-9  # Byte written.
+ALLOCATE_SECONDS = 0.1e-9  # Byte allocated.
+SHARED_STORAGE_SECONDS = 0.15e-9  # Byte read, however many cores share the reading.
+NETWORK_SECONDS = 10e-9  # Byte on one connection to an object store.
+
+CORE_FLOPS = 100e9  # In single precision.
+STEP_SECONDS = 60e-6  # Call of BLAS.
+SUM_SECONDS = 0.2e-9  # Byte that Strassen's method adds.
+
+GPU_FLOPS = 50e12
+TENSOR_CORE_FLOPS = 300e12
+GPU_STEP_SECONDS = 0.5e-3  # Call of cuBLAS.
+LINK_SECONDS = 1 / 20e9  # Byte copied to a GPU.
+PIN_SECONDS = 0.2e-9  # Byte of pinned memory.
+
+FACTORED_FLOPS = 30e9  # Of a core, in a product with factors.
+DECODE_SECONDS = 0.7e-9  # Byte of factors read.
+FACTORED_BLOCK_SECONDS = 50e-6  # Block of factors multiplied.
+
+COMPRESS_SECONDS = 15e-9  # Entry compressed.
+COMPRESS_BLOCK_SECONDS = 0.1e-3  # Block compressed.
+COPY_SECONDS = 2e-9  # Entry copied from a tile into a block.
+
+SCAN_BLOCK_SECONDS = 1e-3  # Block of scores.
+SCORE_SECONDS = 1.5e-9  # Score compared.
+CANDIDATE_SECONDS = 60e-9  # Candidate kept or merged.
