@@ -66,7 +66,7 @@ def pool_peaks():
     peaks, close = [], GpuContext.close
 
     def closing(context):
-        peaks.append(context.pool.total_bytes())
+        peaks.append(context.pool.blocks.total_bytes())
         close(context)
 
     with mock.patch.object(GpuContext, "close", closing):

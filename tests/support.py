@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from tilerank.pipelines.algebra import fused, reduction
 from tilerank.pipelines.engine import costs
 from tilerank.storage.commit.journal import Journal
 from tilerank.storage.core import grid
@@ -70,6 +71,16 @@ def small_tiles(side=16, most=2):
         mock.patch.object(grid, "CHUNK_BYTES", 0),
         mock.patch.object(costs, "_multiples", lambda length, chunk: {most * chunk}),
         mock.patch.object(costs, "_parts", return_value=set()),
+    ):
+        yield
+
+
+@contextmanager
+def small_strips(block=48, strip=12):
+    """Blocks and strips of so many entries, and a task of a reduction for each block."""
+    with (
+        mock.patch.multiple(fused, BLOCK=block, STRIP=strip),
+        mock.patch.object(reduction, "SHORTEST_TASK", 0),
     ):
         yield
 

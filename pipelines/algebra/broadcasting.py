@@ -18,9 +18,9 @@ _NUMBERS = int | float | complex | np.number | np.bool_
 
 def elementwise(function: Callable[..., Any], *given: Any, output: int | None = None) -> Lazy:
     """Numbers stay as they are, so that Python's own do not widen the result."""
-    arguments = [x if isinstance(x, _NUMBERS) else lazy(x) for x in given]
+    arguments = [*map(_argument, given)]
     if not any(isinstance(each, Lazy) for each in arguments):
-        arguments[0] = lazy(given[0])
+        arguments[0] = Lazy(lazy([arguments[0]])._expression, 0)
     operands = [each for each in arguments if isinstance(each, Lazy)]
     try:
         ndim = len(np.broadcast_shapes(*(each.shape for each in operands)))
@@ -32,6 +32,12 @@ def elementwise(function: Callable[..., Any], *given: Any, output: int | None = 
     views = [o._expression.T if o.ndim == 1 < ndim else o._expression for o in operands]
     step = Step.of(function, [x.dtype if isinstance(x, Lazy) else x for x in arguments], output)
     return Lazy(View.of(Elementwise(step, views)), ndim)
+
+
+def _argument(given: Any) -> Any:
+    """A number, or else a lazy matrix."""
+    given = given[()] if type(given) is np.ndarray and not given.ndim else given
+    return given if isinstance(given, _NUMBERS) else lazy(given)
 
 
 def astype(matrix: Lazy, dtype: DTypeLike) -> Lazy:
@@ -59,7 +65,7 @@ def clip(matrix: Lazy, low: Any = None, high: Any = None) -> Lazy:
         limits = np.iinfo(matrix.dtype)
         low = None if type(low) is int and low <= limits.min else low
         high = None if type(high) is int and high >= limits.max else high
-    bounds = [x if isinstance(x, _NUMBERS) else lazy(x).dtype for x in (low, high) if x is not None]
+    bounds = [getattr(x := _argument(each), "dtype", x) for each in (low, high) if each is not None]
     matrix = astype(matrix, np.result_type(matrix.dtype, *bounds))
     matrix = matrix if low is None else elementwise(np.maximum, matrix, low)
     return matrix if high is None else elementwise(np.minimum, matrix, high)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tilerank.pipelines.algebra.epilogue import Hole, epilogue
 from tilerank.pipelines.algebra.fused import Fused, block_shape, broadcast_part
 from tilerank.pipelines.algebra.steps import Step
-from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.operation import Operation, names
 from tilerank.pipelines.engine.planner import Planner
@@ -17,8 +17,6 @@ from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.node import Node, View, postorder
 from tilerank.storage.core.view import Window
 
-_STORING_SECONDS = 3e-9
-"""For each byte of an intermediate: to write it and read it back, with a margin for the disk."""
 
 
 class Elementwise(Operation):
@@ -136,7 +134,7 @@ class Region:
             assert isinstance(view.base, Elementwise)
             so_far += (own := view.base.step.seconds)
             seconds[view] = min(so_far, own + sum(seconds.get(each, 0) for each in operands))
-            if seconds[view] > _STORING_SECONDS * view.dtype.itemsize and self._is_shared(view):
+            if seconds[view] > rates.STORE_SECONDS * view.dtype.itemsize and self._is_shared(view):
                 found = view
         return found
 
@@ -185,6 +183,6 @@ class Region:
             return window
         seconds = costs.read_cost(window, (block[0],) * 2, (block[1],) * 2)[1]
         copying = (
-            costs.read_once(window)[1] + _STORING_SECONDS * window.size * window.dtype.itemsize
+            costs.read_once(window)[1] + rates.STORE_SECONDS * window.size * window.dtype.itemsize
         )
         return self.planner.store(window) if seconds > 2 * copying else window

@@ -75,8 +75,9 @@ def _count_nonzero(a: Lazy, axis: statistics.Axis, keepdims: bool) -> Lazy:
 
 
 def _dot(a: Any, b: Any) -> Lazy:
-    a, b = lazy(a), lazy(b)
-    return multiplied(a, b) if a.ndim and b.ndim else elementwise(np.multiply, a, b)
+    if np.ndim(a) and np.ndim(b):
+        return multiplied(a, b)
+    return elementwise(np.multiply, *(x if isinstance(x, Lazy) else np.asarray(x) for x in (a, b)))
 
 
 def _inner(a: Any, b: Any) -> Lazy:
@@ -146,6 +147,6 @@ _LAZY: dict[Any, Callable[..., Lazy | None]] = {
         elementwise(np.isclose, a, b, rtol, atol, equal_nan)
     ),
     np.array_equal: lambda a1, a2: (
-        _all(elementwise(np.equal, a1, a2)) if np.shape(a1) == np.shape(a2) else lazy(False)
+        _all(elementwise(np.equal, a1, a2)) if np.shape(a1) == np.shape(a2) else _all(lazy([False]))
     ),
 }

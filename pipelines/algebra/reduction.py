@@ -22,7 +22,7 @@ from tilerank.cluster.device import Device
 from tilerank.pipelines.algebra.elementwise import Region, lies_transposed
 from tilerank.pipelines.algebra.fused import Fused
 from tilerank.pipelines.algebra.reducers import Reducer, State
-from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.copying import Computed, placed_on_gpu
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.operation import Operation, names
@@ -39,7 +39,6 @@ _LONGEST_TASK = 20.0
 """In nominal seconds."""
 _LONGEST_STATE = 2**16
 _MOST_SHARING = 16
-_ENTRY_SECONDS = 1.5e-9
 
 
 class Reduction(Operation):
@@ -186,7 +185,7 @@ def _plan(source: Fused, hows: tuple[_How, ...], resources: Resources) -> Stage:
     """Tasks hold no tile, so their size only balances the load and bounds what a kill loses."""
     window, kept = View.of(source), {how.kept for how in hows}
     size, seconds = costs.read_once(window)
-    seconds += window.size * len(hows) * _ENTRY_SECONDS
+    seconds += window.size * len(hows) * rates.REDUCE_SECONDS
     wanted = np.clip(
         seconds / (8 * resources.cores * resources.workers), SHORTEST_TASK, _LONGEST_TASK
     )
@@ -203,24 +202,25 @@ def _plan(source: Fused, hows: tuple[_How, ...], resources: Resources) -> Stage:
     kernel = _Pass(hows, (cell[0], cell[1]))
     grid, length = grid_shape(source.shape, kernel.cell), kernel.record.itemsize
     held = source.profile.memory + 4 * length + 2 * MiB + costs.request_memory(resources)
-    for at_once in (min(n, prod(grid)) for n in costs.task_counts(resources)):
-        memory = at_once * held + int(costs.bookkeeping(prod(grid), prod(grid), resources))
-        if (memory := memory + source.profile.library * resources.remote) <= resources.budget:
-            break
-    else:
-        raise costs.NoRoomError
+    tasks, profile = prod(grid), source.profile
+    shared = profile.library * resources.remote
+
+    def priced(schedule: Schedule) -> costs.Price:
+        time = seconds / min(tasks, schedule.tasks * resources.workers)
+        return costs.Price(tasks, tasks, held, time, size, retained=profile.retained, shared=shared)
+
+    best = costs.choose(resources, costs.single_threaded(resources), priced)
+    steps = f", after {count(len(source.program), 'elementwise step')}" * bool(source.program)
     stage = Stage(
         "reduce",
         kernel,
         (Operand(window, cell=kernel.cell),),
         Target(np.dtype(np.uint8), chunks=(1, length)),
         Tiling((grid[0], grid[1] * length), (1, length), (1, length)),
-        Schedule(at_once),
-        Cost(memory, int(size), seconds / at_once, 0, at_once * source.profile.retained),
+        best.schedule,
+        best.cost,
         kernel,
-        [
-            f"{count(len(hows), 'reduction')} in one pass, after {count(len(source.program), 'step')}"
-        ],
+        [f"{count(len(hows), 'reduction')} in one pass{steps}"],
         kernel.cell,
     )
     return placed_on_gpu(stage, source, resources) if source.program else stage

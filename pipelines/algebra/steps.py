@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array, DType
+from tilerank.caching import cached_property
 from tilerank.cluster.device import Device, Resident
 from tilerank.errors import ArgumentError, DoesNotFitError, DTypeError
+from tilerank.pipelines.engine import rates
 from tilerank.storage.core.source import numeric_dtype
 
 _ESTIMATES: dict[Any, Callable[..., Any]] = {
@@ -61,7 +63,7 @@ class Step:
     def name(self) -> str:
         return self.function.__name__
 
-    @property
+    @cached_property
     def is_numpys(self) -> bool:
         return isinstance(self.function, Cast) or getattr(np, self.name, None) is self.function
 
@@ -71,10 +73,13 @@ class Step:
         special = getattr(sys.modules.get("scipy.special"), self.name, None)
         return self.is_numpys or special is self.function
 
-    @property
+    @cached_property
     def seconds(self) -> float:
         """Nominal, for one entry."""
-        return 3e-9 if any(s in self.name for s in _COSTLY) else 0.4e-9 if self.is_numpys else 30e-9
+        if not self.is_numpys:
+            return rates.SPECIAL_SECONDS
+        is_costly = any(part in self.name for part in _COSTLY)
+        return rates.TRANSCENDENTAL_SECONDS if is_costly else rates.ARITHMETIC_SECONDS
 
     def __repr__(self) -> str:
         return f"{self.is_numpys}:{self.name}{self.arguments!r}[{self.output}]"

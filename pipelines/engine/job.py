@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cache
 from math import prod
@@ -102,6 +102,7 @@ class JobContext:
         identities = {s: s.identity() for s in sources(*self.inputs) if not s.in_memory}
         self.check_labels()
         with ExitStack() as stack:
+            stack.enter_context(closing(self.runner.executor))
             root = cache(lambda: stack.enter_context(temporary_folder(self.options.scratch)))
             self.scratch = Scratch(lambda name, _: _fleeting(root() / name))
             yield
@@ -268,7 +269,8 @@ class JobContext:
         if note not in self.notes:
             self.warn(note)
             if self.workspace:
-                self.workspace.folder(REMARKS, True).put([(digest(note), [note.encode()])])
+                (folder := self.workspace.folder(REMARKS, True)).create()
+                folder.put([(digest(note), [note.encode()])])
 
     def warn(self, note: str) -> None:
         self.notes.append(note)

@@ -10,6 +10,12 @@ ALLOCATE_SECONDS = 0.1e-9  # Byte allocated.
 SHARED_STORAGE_SECONDS = 0.15e-9  # Byte read, however many cores share the reading.
 NETWORK_SECONDS = 10e-9  # Byte on one connection to an object store.
 
+ARITHMETIC_SECONDS = 0.4e-9  # Entry of a plain elementwise step.
+TRANSCENDENTAL_SECONDS = 3e-9  # Entry of one such as exp.
+SPECIAL_SECONDS = 30e-9  # Entry of one from outside NumPy.
+REDUCE_SECONDS = 1.5e-9  # Entry reduced.
+STORE_SECONDS = 3e-9  # Byte of an intermediate written and read back, with a margin for the disk.
+
 CORE_FLOPS = 100e9  # In single precision.
 STEP_SECONDS = 60e-6  # Call of BLAS.
 SUM_SECONDS = 0.2e-9  # Byte that Strassen's method adds.

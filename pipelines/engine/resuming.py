@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def commit(
             if workspace.record and workspace.record.ready:
                 destination.clear_half_published()
             destination.check_replaceable(overwrite)
-        with supervised(workspace, job.runner):
+        with supervised(workspace, job.runner), closing(job.runner.executor):
             ran = _commit(job, workspace, destination, overwrite, asked, prepare())
         workspace.discard()  # Until now, `status` tells from the record that the job is done.
     return ran

@@ -1,6 +1,7 @@
 """Check a stored matrix: every chunk, and optionally that it is the product it should be."""
 
 from collections import deque
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from math import prod
@@ -101,7 +102,10 @@ def _check_chunks(source: NativeSource, stored: Expression, options: Options) ->
     (stage,) = job.planner.stages
     chunks = [(i, j, 0) for i, j in np.ndindex(layout.grid)]
     places = list(source.paths or paths(stored))
-    found = sorted(job.runner.inspect("verify", stage, partial(_problems, source), chunks, places))
+    with closing(job.runner.executor):
+        found = sorted(
+            job.runner.inspect("verify", stage, partial(_problems, source), chunks, places)
+        )
     problems = [problem for *_, problem in found]
     if problems:
         more = [f"and {len(problems) - _LISTED:,} more"] if len(problems) > _LISTED else []

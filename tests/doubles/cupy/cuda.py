@@ -167,7 +167,7 @@ class Device:
 def located(regions, pointer, shape, strides, dtype):
     """The array at a raw address, which must lie wholly in one of the regions."""
     with lock:
-        for start, region in list(regions.items()):
+        for start, region in regions.copy().items():
             if start <= pointer < start + len(region):
                 return np.ndarray(shape, dtype, region, pointer - start, strides)
     raise CUDARuntimeError(f"not {'device' if regions is on_device else 'pinned'} memory")
