@@ -55,12 +55,32 @@ def test_the_rows_show_what_their_spaces_mean(content, values):
 
 
 @pytest.mark.parametrize(("mark", "missing"), [(",", "NA"), (",", ""), ("\t", ""), (" ", "NA")])
-@pytest.mark.parametrize("name", ["#3", "%3", "#tag"])
+@pytest.mark.parametrize("name", ["#3", "%3"])
 def test_a_row_named_like_a_comment_may_be_all_missing(mark, missing, name):
     frame = pd.DataFrame([[1, 2], [NAN, NAN], [5, 6]], ["a", name, "c"], ["x", "y"])
     values, rows, _ = opened(frame.to_csv(sep=mark, na_rep=missing, index_label="n"))
     np.testing.assert_array_equal(values, frame)
     assert rows == ["a", name, "c"]
+
+
+@pytest.mark.parametrize("mark", ",;\t")
+@pytest.mark.parametrize("name", ["#Controls", "#big deal", "# 3", "%tag"])
+def test_a_padded_comment_is_passed_over_with_its_line(mark, name, caplog):
+    frame = pd.DataFrame([[1, 2], [NAN, NAN], [3, 4]], ["r1", name, "x"], ["a", "b"], "Int64")
+    np.testing.assert_array_equal(read(frame.to_csv(sep=mark)), np.array(SQUARE), strict=True)
+    assert "Line 3 is passed over as a comment" in caplog.text
+    caplog.clear()
+    assert opened(frame.to_csv(sep=mark, na_rep="NA"))[1] == ["r1", name, "x"]
+    assert read(frame.to_csv(sep=mark).replace(mark * 2, "")).tolist() == SQUARE
+    assert not caplog.text
+
+
+def test_a_column_that_begins_empty_is_not_called_text(caplog):
+    content = pd.DataFrame({"a": 1, "notes": [NAN] * 3000 + [5]}).to_csv(index=False)
+    assert read(content).shape == (3001, 1)
+    assert re.search("begins empty.*notes.*columns=", caplog.text)
+    assert "the text in" not in caplog.text
+    assert read(content, columns="a,notes")[-1].tolist() == [1, 5]
 
 
 @pytest.mark.parametrize(
@@ -76,6 +96,7 @@ def test_a_row_named_like_a_comment_may_be_all_missing(mark, missing, name):
         "bin\tx\ty\n(0, 10]\t1\t2\n(10, 20]\t3\t4\n",
         "1 2 12:30\n3 4 13:45\n",
         "[ 1 2\nof 3 4\n",
+        "2 2\n[ 1 2\n( 3 4\n",
     ],
 )
 def test_what_is_not_data_stays_out(content):
@@ -125,7 +146,11 @@ def test_brackets_are_refused(content):
 
 
 @pytest.mark.parametrize(
-    "values", [HALVES, np.triu(np.full((3, 3), 20)), np.eye(9, 1), HALVES + 10]
+    "values",
+    [
+        *(HALVES, np.triu(np.full((3, 3), 20)), np.eye(9, 1), HALVES + 10),
+        np.array([[10, 0, 0, 20], [0, 0, 11, 30]]),
+    ],
 )
 @pytest.mark.parametrize("style", [{}, {"zero_based": False}, {"comment": "run 3"}])
 def test_svmlight_is_refused_with_a_way_to_load_it(values, style):
@@ -221,6 +246,11 @@ TOTALS = pd.crosstab(pd.Series([*"aaabbbbbbb"]), pd.Series([*"xyyxxxyyyy"]), mar
         ("town,x,y\n,1,2\n,3,4\n", "empty", {"index": True}, SQUARE),
         ("|town|x|y|\n|-|-|-|\n||1|2|\n||3|4|\n", "empty", {"index": True}, SQUARE),
         ("1 2 3,checked\n3 4 5,checked\n", "joins", {"columns": "1-2"}, SQUARE),
+        ('1 2 3,"checked"\n3 4 5,"checked"\n', "joins", {"columns": "1-2"}, SQUARE),
+        ("HLA,1 1.0 2.0\nKRT,2 3.0 4.0", "joins", {"index": True}, SQUARE),
+        ("1 9:10 17:20\n2 8:15 16:30\n", "clock", {"columns": "1"}, [[1], [2]]),
+        ("1 200,3\n4 500,6\n", "thousand", {"delimiter": ","}, GROUPED),
+        ("1 200,3\n2 500,4\n", "thousand", {"delimiter": "space"}, [[1, 200.3], [2, 500.4]]),
         ("# run\n3 2\na 1 2\nb 3 4\n", "calls for", {"skip": 2}, SQUARE),
         ("2\nA 1 2\nB 3 4\n", "title", {"skip": 1}, SQUARE),
         ("2020,b\n1,2\n3,4\n", "header", {"header": True}, SQUARE),
@@ -283,6 +313,10 @@ def test_thousands_are_noticed_far_down(caplog):
         "x,z,y\n1,,2\n3,,4\n",
         "n,x\nAge,1\nTotal cholesterol,2\n",
         "the 0.5 1\ntotal 1 2\n",
+        "3 2\n[ 0.1 0.2\n( 0.3 0.4\nthe 1.5 2.5",
+        "1,5 200,5\n2,5 300,5\n",
+        "1 200,3\n2 50,4\n",
+        "#title,,\nn,x,y\na,1,2 # one,,\n# a remark\n#3,,\n",
     ],
 )
 def test_ordinary_files_give_no_warning(content, caplog):

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from tilerank.storage.formats.reading import listed
 from tilerank.storage.formats.text.heading import Heading
 from tilerank.storage.formats.text.numeric_header import integers
+from tilerank.storage.formats.text.sample import Row
+from tilerank.storage.formats.text.words import kind
 
-_IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|id[ _.-].*)|.*[a-z]I[dD]")
+IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|id[ _.-].*)|.*[a-z]I[dD]")
 _TOTAL = re.compile(
     rb'[\s,;|"*]*((?i:(?:grand )?totals?|sum|summe|gesamt)|All)\b'
     rb'(?: \([^)]*\))?[ :"*]*(?:[,;|\t]|(?<= )[-+.\d])'
@@ -15,7 +17,7 @@ _TOTAL = re.compile(
 
 
 def about_columns(heading: Heading, columns: Sequence[int], index: int | None) -> Iterator[str]:
-    """Warn of identifiers, and of an empty first column, among those that were not asked for."""
+    """Warn of identifiers, and of columns that begin empty, among those that were not asked for."""
     names = {column: name for column, name in heading.names.items() if column in columns}
     if heading.reading.index is False:
         names.pop(heading.margin, None)
@@ -24,18 +26,45 @@ def about_columns(heading: Heading, columns: Sequence[int], index: int | None) -
             f"The column {names[heading.margin]!r} begins empty, and is read as missing values. "
             "If it is for row names, pass index=True (--index)."
         )
-    found = [
-        name
-        for c, name in names.items()
-        if _IDENTIFIER.fullmatch(name) and _is_distinct(heading, c)
-    ]
-    if found:
-        remedy = "name the other columns in columns= (--columns)"
-        if index is None and len(found) == 1:
-            remedy = f"pass index={found[0]!r} (--index-column), or {remedy}"
+    if blank := [heading.names[c] for c in sorted(heading.blank) if c != index]:
         yield (
-            f"The distinct integers in {listed(found, 5)} may be identifiers, and are read as "
-            f"data. To leave them out, {remedy}."
+            f"A column that begins empty and is headed like text is left out: {listed(blank, 5)}. "
+            "If it has numbers further down, name it with the others in columns= (--columns)."
+        )
+    found = [n for c, n in names.items() if IDENTIFIER.fullmatch(n) and _is_distinct(heading, c)]
+    if found:
+        yield about_identifiers(found, index is not None)
+
+
+def about_identifiers(names: Sequence[str], has_index: bool) -> str:
+    remedy = "name the other columns in columns= (--columns)"
+    if not has_index and len(names) == 1:
+        remedy = f"pass index={names[0]!r} (--index-column), or {remedy}"
+    return (
+        f"The integers in {listed(names, 5)} may be identifiers, and are read as data. To leave "
+        f"them out, {remedy}."
+    )
+
+
+def about_comments(line: int, total: int) -> str:
+    others = f", like {total - 1:,} more," * (total > 1)
+    return (
+        f"Line {line}{others} is passed over as a comment, but may be a name and a row of missing "
+        "values. If it is a row, write NA in its cells; if not, remove the separators after it."
+    )
+
+
+def about_spaces(rows: Sequence[Row]) -> Iterator[str]:
+    """Warn of rows like 1 200,3, unless every number has a decimal comma."""
+    lines = [b" ".join(row.cells.values()).split(b",") for row in rows]
+    if len({len(fields) for fields in lines}) > 1 or len(lines[0]) == 1:
+        return
+    is_bare = any(b"," not in cell for row in rows for cell in row.cells.values())
+    if is_bare and all(kind(field) == "number" for fields in lines for field in fields):
+        yield (
+            "Its spaces are read as separators and its commas as decimal marks, but in rows like "
+            "1 200,3 the space may group thousands. Pass delimiter=',' (--delimiter ,) for "
+            "thousands, or delimiter='space' (--delimiter space) for columns."
         )
 
 

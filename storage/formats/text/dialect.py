@@ -107,8 +107,11 @@ def detected(stream: Stream, reading: Reading) -> tuple[Dialect, list[str], list
     )
     found += [f"skipped {count(heading.titles, 'line')} of text"] * bool(heading.titles)
     found += ["a header" if header else "no header"] + ["row names"] * (index is not None)
+    text = [column for column in text if column not in heading.blank]
     left_out = list(dialect.names(stream, text)) or [f"column {c + 1}" for c in text]
     warnings = list(cautions.about_columns(heading, columns, index)) if asked is None else []
+    if not (delimiter or header or reading.delimiter or reading.decimal):
+        warnings += cautions.about_spaces(heading.rows)
     return dialect, found, left_out, warnings
 
 

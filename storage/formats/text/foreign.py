@@ -14,10 +14,11 @@ _FIELDS = 12
 _GROUP = re.compile(rb"[\[({]([^\[\](){}]*)[\])}]?")
 _OPENING = re.compile(rb"\s*(\w+\s*=\s*)?([\w.]+\()?[\[{][-+.,;\deE\s\[{]*")
 """The first line of an array that goes on in the next."""
+_BRACKET_TOKEN = re.compile(rb"[\[({] [-+.\deE ]+")
 _SVMLIGHT = re.compile(rb"[-+.,\de]*(( |^)(qid|\d+):[-+]?([.\d][-+.\deE]*|nan|inf))*")
 _CLOCK = re.compile(rb"\d\d?:[0-5]\d(\.\d+)?")
 _ATTACHED = re.compile(
-    rb"[-+]?\.?\d[-+.,\deE]*[,;|][A-Za-z\x80-\xff].*|\w*[^\W\d]\w*[,;][-+]?[.\d]+"
+    rb"""[-+]?\.?\d[-+.,\deE]*[,;|]["'A-Za-z\x80-\xff].*|["']?\w*[^\W\d]\w*["']?[,;][-+]?[.\d]+"""
 )
 """A number with a word before or after it, such as 3,checked."""
 
@@ -29,11 +30,13 @@ def check_lines(lines: Sequence[bytes], delimiter: bytes | None, name: str) -> N
         raise FormatError(
             f"{name} is in the svmlight (libsvm) format of index:value pairs, which tilerank does "
             "not read. Load it with sklearn.datasets.load_svmlight_file, and save X.toarray() "
-            "with np.save."
+            "with np.save. If the pairs are clock times, leave them out with columns= (--columns)."
         )
     rows = rows[len(rows) // 4 :][:40]  # Titles come first.
     is_open = bool(lines) and _OPENING.fullmatch(lines[0]) and not _is_token(lines)
-    if is_open or 2 * sum(_is_bracketed(row, delimiter) for row in rows) > len(rows):
+    marks = [row[:2] for row in rows if _BRACKET_TOKEN.fullmatch(row)]
+    tokens = sum(marks.count(mark) == 1 for mark in marks)  # A vocabulary has each only once.
+    if is_open or 2 * (sum(_is_bracketed(row, delimiter) for row in rows) - tokens) > len(rows):
         raise FormatError(
             f"{name} has its numbers in brackets, as JSON, MATLAB and printed arrays do. Remove "
             "the brackets and put each row on one line, or load the values (JSON with json.loads) "
@@ -59,10 +62,11 @@ def check_text(rows: Sequence[Row], columns: Sequence[int], name: str) -> None:
     for column in columns:
         cells = list(filter(_ATTACHED.fullmatch, (row.cells.get(column, b"") for row in rows)))
         if 2 * len(cells) > len(rows):
+            names = " If it names the rows, pass index=True (--index)." * (column == 0)
             raise FormatError(
                 f"{name} is separated by spaces, but column {column + 1} joins a number to a word "
                 f"with another separator ({decoded(cells[0][:40])!r}). Put a space in its place, "
-                "or leave the column out with columns= (--columns)."
+                f"or leave the column out with columns= (--columns).{names}"
             )
 
 
@@ -74,7 +78,10 @@ def _is_svmlight(rows: Sequence[bytes]) -> bool:
     pairs = [field for row in leading for field in row.split()[1:] if b":" in field]
     is_ragged = len({row.count(b":") for row in leading}) > 1
     are_counted = any(re.search(rb" [01]:\S+ [12]:", row) for row in leading)
-    are_times = all(map(_CLOCK.fullmatch, pairs)) and not (is_ragged or are_counted)
+    indices = [[int(index) for index in re.findall(rb"(\d{1,18}):", row)] for row in leading]
+    is_padded = any(re.search(rb"\b0\d", pair) for pair in pairs)
+    ascend = not is_padded and all(len(row) > 1 and row == sorted(set(row)) for row in indices)
+    are_times = all(map(_CLOCK.fullmatch, pairs)) and not (is_ragged or are_counted or ascend)
     return bool(pairs) and not are_times
 
 

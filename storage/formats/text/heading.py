@@ -64,11 +64,14 @@ class Heading:
         if not self.rows:
             raise FormatError(f"{name} holds no numbers under its header. Check the file.")
         self.start = rows[-len(self.rows) - 1].end if len(self.rows) < len(rows) else None
+        self.blank: set[int] = set()
+        """The columns that count as text only by their heading, since they begin empty."""
         for column, heading in self.names.items():
             is_first = column == self.margin
             is_text = _TEXT.fullmatch(heading) or (is_first and heading.lower() in _FIRST_TEXT)
             if is_text and self.is_empty(column) and not (is_first and reading.index is False):
-                self.text.add(column)
+                self.blank.add(column)
+        self.text |= self.blank
 
     @cached_property
     def names(self) -> dict[int, str]:

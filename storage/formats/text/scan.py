@@ -14,7 +14,8 @@ from tilerank.errors import FormatError
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.text import cautions
 from tilerank.storage.formats.text.dialect import Dialect
-from tilerank.storage.formats.text.lines import Lines, count_rows, segments, zero_byte
+from tilerank.storage.formats.text.lines import Lines, count_rows, line_number, segments, zero_byte
+from tilerank.storage.formats.text.syntax import doubtful_comments
 from tilerank.storage.formats.text.table import Table
 from tilerank.storage.formats.text.thousands import Spellings
 from tilerank.storage.formats.text.words import SWAPPED
@@ -51,8 +52,11 @@ class TextScan:
         np.empty(JOINED_MEMORY // 4, np.uint8)
         evidence, syntax = _Evidence(dialect.syntax.decimal), dialect.syntax
         self.last_row, hasher = b"", xxhash.xxh3_128()
+        doubts, first_doubt = 0, 0
         for offset, data, lines in _above_footer(stream, dialect, footer, advance):
             self.hollow += lines.hollow
+            for start in doubtful_comments(data, lines.masked, syntax):
+                doubts, first_doubt = doubts + 1, first_doubt if doubts else offset + start
             if b"#" in data and (variables := variables + data.count(b"# name: ")) > 1:
                 raise FormatError(
                     f"{stream} is an Octave file of several variables. Save one in it."
@@ -72,6 +76,8 @@ class TextScan:
         self.dialect = replace(dialect, syntax=replace(syntax, decimal=decimal))
         self.dtype = evidence.dtype(decimal) if dtype is None else dtype
         self.cautions, self.digest = [], hasher.hexdigest()
+        if doubts:
+            self.cautions.append(cautions.about_comments(line_number(stream, first_doubt), doubts))
         has_fractions = evidence.decimal == b"."
         column = evidence.spellings.suspect(has_fractions)
         if column is not None and decimal == b"." and not syntax.decimal:

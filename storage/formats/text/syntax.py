@@ -1,6 +1,7 @@
 """Quotes and comments. They are masked, so that the later steps see only lines and separators."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +16,9 @@ _MARK = re.compile(rb'["#%]')
 _LINE_END = re.compile(rb"[\r\n]")
 _VALUE = re.compile(rb"#(N/?[AV]\b|[A-Z/0\x80-\xff]+[!?]|#+[,;\t][-\d]|INF|IND|[QS]NAN)")
 """A spreadsheet's #N/A or #DIV/0!, and the 1.#INF of old C libraries."""
-_NAME = re.compile(rb"[#%](\d.*|\w\S*)")
+_NUMBERED = re.compile(rb"[#%]\d+ *")
 """A row's name such as #3, unlike a remark that a spreadsheet has padded with empty cells."""
+_REMARK = re.compile(rb"[#%][^\r\n]*")
 _FENCE = re.compile(rb"(?<![^\r\n]) *```+ ?(?:[A-Za-z]\S*)? *(?=[\r\n])")
 _BEHIND = 200
 """The bytes before a mark that decide what it means."""
@@ -109,12 +111,24 @@ def _comment_end(data: bytes, start: int, before: bytes, syntax: Syntax) -> int 
     return None if is_row else end
 
 
-def _is_row(line: bytes, syntax: Syntax) -> bool:
-    """Whether a line that begins like a comment is a name and a full row of values."""
+def doubtful_comments(data: bytes, plain: Array, syntax: Syntax) -> Iterator[int]:
+    """Yield the offsets of lines that `plain` masks as comments, and that may be empty rows."""
+    if syntax.named and syntax.delimiter and (b"#" in data or b"%" in data):
+        for line in _REMARK.finditer(data):
+            start = line.start()
+            before = data[max(0, start - _BEHIND) : start].rstrip(b" ")
+            is_comment = plain[start] == ord(" ") and before[-1:] in b"\r\n"
+            if is_comment and _is_row(line[0], syntax) is None:
+                yield start
+
+
+def _is_row(line: bytes, syntax: Syntax) -> bool | None:
+    """Whether a line that begins like a comment is a name and a full row, or None if unclear."""
     name, *fields = line.split(syntax.delimiter)
     kinds = [kind(unquoted(field)) for field in fields]
     values = [f for f, found in zip(fields, kinds, strict=True) if found in ("number", "missing")]
     if len(values) < syntax.named or ("word" in kinds and not syntax.delimiter):
         return False
-    is_written = syntax.delimiter and any(map(bytes.strip, values))
-    return bool("number" in kinds or is_written or _NAME.fullmatch(name))
+    if not syntax.delimiter:
+        return "number" in kinds or bool(re.match(rb"[#%]\w", name))
+    return True if any(map(bytes.strip, values)) or _NUMBERED.fullmatch(name) else None
