@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tilerank.errors import FormatError
 from tilerank.storage.formats.reading import listed
+from tilerank.storage.formats.spool import shown
 
 _SPARSE_PARTS = ("indptr", "indices", "data"), ("row", "col", "data")
 
@@ -19,6 +20,7 @@ class Unreadable(NamedTuple):
     """Its numbers. It may be passed over for an array that has as many."""
 
 
+RECORDS = "a table of records. Load it into a pandas.DataFrame, and save that with to_parquet"
 SPARSE = Unreadable(
     "a sparse matrix, which cannot be read yet. Load it with the library that wrote it, and save "
     "it with scipy.io.mmwrite"
@@ -33,10 +35,12 @@ def chosen(
     unreadable: Mapping[str, Unreadable] | None = None,
     usual: str | None = None,
 ) -> str:
-    """The array of that name, or the usual one, or the only one, or the only matrix among vectors.
+    """The array of that name, or else the only one, or the only matrix among vectors.
 
-    `kind` reads "a Zarr group". Nothing is chosen in place of what may be the matrix.
+    `kind` reads "a Zarr group". Nothing is chosen in place of what may be the matrix, nor in place
+    of the `usual` member, where the format has one.
     """
+    key = usual if key is None else key
     for name in () if key is None else (key, key.strip("/")):
         if name in shapes:
             return name
@@ -46,10 +50,8 @@ def chosen(
         for name in [name for name in shapes if name.startswith(prefix)]:
             if prefix.endswith("/") or name[len(prefix) :] in ("shape", *sum(_SPARSE_PARTS, ())):
                 del shapes[name]
-    rival = usual if key is None else key.strip("/")
-    if rival in shapes:
-        return str(rival)
-    if key is None and rival not in others:
+    rival = key and key.strip("/")
+    if key is None:
         matrices = [name for name, shape in shapes.items() if sum(n > 1 for n in shape) > 1]
         only = matrices or list(shapes)
         size = max((prod(shapes[name]) for name in only), default=0)
@@ -59,10 +61,9 @@ def chosen(
     names = sorted(shapes, key=lambda name: (not key or key not in name, len(shapes[name]) != 2))
     choice = "Check that it is the file you meant."
     if names:
-        choice = (
-            f"{listed(names, 40)}. To read one, add its name to the path, as in "
-            f"{path}/{listed(names[:1])}, or give it as key= (--key)."
-        )
+        way = f"add its name to the path, as in {path}/{listed(names[:1])}, or give it"
+        way = way if shown(path) == str(path) else "give its name"  # A pipe has no members.
+        choice = f"{listed(names, 40)}. To read one, {way} as key= (--key)."
     if rival in others:
         subject = f"{path}/{listed([str(rival)])}" if rival else path
         more = f" The other arrays: {choice}" if names else ""

@@ -1,7 +1,10 @@
 """Containers give the member that was meant, and their refusals lead to it."""
 
+import os
 import re
+import threading
 import zipfile
+from pathlib import Path
 
 import anndata
 import h5py
@@ -131,3 +134,58 @@ def test_a_file_that_is_open_for_reading_opens(here, way, chunks):
         assert_array_equal(file["X"], X)
     with h5py.File("m.h5", "r+"), pytest.raises(StorageError, match="open for writing"):
         tr.open("m.h5")
+
+
+@pytest.mark.parametrize("path", ["cells.h5ad", "cells.zarr"])
+def test_anndata_without_x_needs_a_key(here, path):
+    found = anndata.AnnData(obs=pd.DataFrame(index=[*"abc"]), obsm={"X_umap": np.ones((3, 2))})
+    (found.write_zarr if path.endswith("zarr") else found.write_h5ad)(path)
+    assert "without the array 'X'" in (message := refusal(path))
+    assert tr.open(re.search(r"as in (\S+),", message)[1]).shape == (3, 2)
+
+
+@pytest.mark.parametrize("target", ["/nowhere", "/X"])
+def test_a_link_to_nothing_may_be_the_matrix(here, target):
+    with h5py.File("m.h5", "w") as file:
+        file["v"], file["alias"] = np.arange(3.0), h5py.SoftLink("/v")
+    assert tr.open("m.h5").shape == (3,)
+    with h5py.File("m.h5", "r+") as file:
+        file["X"] = h5py.SoftLink(target)
+    assert "m.h5/X is a link" in refusal("m.h5")
+    assert tr.open("m.h5", key="v").shape == (3,)
+
+
+def test_pickled_names_and_settings_are_not_the_matrix(here):
+    names = np.array([f"the sample numbered {k}" for k in range(100)], object)
+    np.savez("m.npz", X=X, names=names, meta={"seed": 1})
+    assert_array_equal(tr.open("m.npz").compute(), X)
+    for rival in ({"weights": np.ones((100, 100))}, np.ones((5, 5), object)):
+        np.savez("m.npz", X=X, rival=rival)
+        assert "rival is a pickle" in refusal("m.npz")
+
+
+def piped(content):
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_bytes, args=[content]).start()
+    return Path("pipe").absolute()
+
+
+@pytest.mark.parametrize("key", [None, "b"])
+def test_a_piped_container_is_named_as_the_pipe(here, key):
+    with netCDF4.Dataset("two.nc", "w") as file:
+        axes = [file.createDimension(name, 2) for name in "yx"]
+        for name in "ab":
+            file.createVariable(name, "f8", axes, fill_value=-1)[:] = np.eye(2)
+    pipe = piped(Path("two.nc").read_bytes())
+    if key:
+        report = tr.convert(pipe, "m.zarr", key=key, scratch="fast").report
+        assert report.notes[0].startswith(f"{pipe}/b: ")
+    else:
+        advice = "Its arrays: a, b. To read one, give its name as key= (--key)."
+        assert refusal(pipe) == f"{pipe} is an HDF5 file. {advice}"
+
+
+def test_a_late_error_in_piped_text_names_the_pipe(here):
+    matrix = tr.open(pipe := piped(b"1.5 2\n" * 300_000 + b"3 x\n"), scratch="fast")
+    with pytest.raises(FormatError, match=f"^{re.escape(str(pipe))}, line 300001"):
+        matrix.compute()

@@ -5,17 +5,17 @@ from typing import Any
 
 import h5py
 
-from tilerank.storage.formats.members import SPARSE, Unreadable
+from tilerank.storage.formats.members import RECORDS, SPARSE, Unreadable
 
 NUMERIC = {"double", "single", "logical", *(f"{u}int{8 << n}" for u in ("", "u") for n in range(4))}
 """MATLAB's classes."""
 _MATLAB_SPARSE = Unreadable(f"{SPARSE.problem}, or in MATLAB save its full()")
 _LINK = Unreadable("a link to another file. Open that one")
+_DANGLING = Unreadable("a link to something that the file lacks. Restore its target")
 _FRAME = Unreadable(
     "a pandas frame that is stored as a table, or has numbers of several types. Load it with "
     "pandas.read_hdf, and save it with to_parquet"
 )
-_TABLE = "a table of records. Load it into a pandas.DataFrame, and save that with to_parquet"
 _HIDDEN = "MATLAB's cells, tables or objects. Save the matrix in them as a variable of its own"
 
 
@@ -42,6 +42,8 @@ class Members:
             name, link = f"{prefix}{child}", group.get(child, getlink=True)
             if isinstance(link, h5py.ExternalLink):
                 self.unreadable[name] = _LINK
+            elif isinstance(link, h5py.SoftLink) and _dangles(group, child):
+                self.unreadable[name] = _DANGLING
             elif not isinstance(link, h5py.HardLink) or (item := group[child]).id in self._seen:
                 continue
             elif isinstance(item, h5py.Dataset):
@@ -63,7 +65,7 @@ class Members:
         elif dtype.names:
             fields = (dtype[field] for field in dtype.names)
             width = sum(prod(field.shape) for field in fields if field.base.kind in "biufc")
-            self.unreadable[name] = Unreadable(_TABLE, dataset.size * width)
+            self.unreadable[name] = Unreadable(RECORDS, dataset.size * width)
 
     def _add_frame(self, group: Any, name: str) -> None:
         """pandas stores the columns of each type as one block, and times as integers."""
@@ -82,6 +84,13 @@ class Members:
 def text_attribute(item: Any, name: str) -> str:
     found = item.attrs.get(name, "")
     return found.decode(errors="replace") if isinstance(found, bytes) else str(found)
+
+
+def _dangles(group: Any, name: str) -> bool:
+    try:
+        return group.get(name) is None
+    except RuntimeError:  # The links form a loop.
+        return True
 
 
 def _is_numeric(item: Any) -> bool:

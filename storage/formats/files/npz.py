@@ -3,20 +3,23 @@
 import struct
 import zipfile
 from dataclasses import replace
+from math import inf, prod
 
 from tilerank.errors import FormatError
 from tilerank.storage.core.raw import RawLayout
 from tilerank.storage.formats.files import npy
 from tilerank.storage.formats.files.source import RawSource
 from tilerank.storage.formats.files.stream import Stream, buffered
-from tilerank.storage.formats.members import Unreadable, chosen
+from tilerank.storage.formats.members import RECORDS, Unreadable, chosen
 from tilerank.storage.formats.opened import Opened, oriented
 from tilerank.storage.fs.paths import Place
-from tilerank.units import MiB, format_size
+from tilerank.units import KiB, MiB, format_size
 
 MAGIC = b"PK\x03\x04", b"PK\x05\x06"
 _MOST_PROBED = 100
 """Of the members, whose headers are read to find the only matrix."""
+_SMALL_PICKLE = 64 * KiB
+"""One object of up to this size is taken for settings, unless it is a sparse matrix."""
 _OTHERS = {
     "xl/workbook.xml": "is an Excel workbook. Save the sheet as CSV",
     "content.xml": "is an OpenDocument file. Save the sheet as CSV",
@@ -26,7 +29,6 @@ _OTHERS = {
     ".zarray": "is a zipped Zarr store. Extract it",
 }
 _FILE = "a file beside NumPy's arrays, and may be the matrix. Extract it"
-_RECORDS = "a table of records. Load it into a pandas.DataFrame, and save that with to_parquet"
 _PICKLE = (
     "a pickle, which could run any code, and may be a sparse matrix. If you trust it, load it and "
     "save it with np.save or scipy.io.mmwrite"
@@ -50,14 +52,17 @@ def member_stream(path: Place, name: str) -> Stream:
 def open_npz(path: Place, entries: dict[str, zipfile.ZipInfo], key: str | None) -> Opened:
     names = [name.removesuffix(".npy") for name in entries if name.endswith(".npy")]
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names, (2, 2))
-    others = {name: _FILE for name in entries if not name.endswith(".npy")}
+    files = (name for name in entries if not name.endswith(".npy"))
+    unreadable = {name: Unreadable(_FILE, entries[name].file_size // 8) for name in files}
     key = key and key.removesuffix(".npy")
     for name in names if key not in shapes and 1 < len(entries) <= _MOST_PROBED else ():
-        shapes[name], _, dtype, _ = npy.read_header(member_stream(path, f"{name}.npy"))
-        if dtype.kind in "OV":
-            others[name], _ = _PICKLE if dtype.hasobject else _RECORDS, shapes.pop(name)
-    sizes = {n: (entries.get(n) or entries[f"{n}.npy"]).file_size // 8 for n in others}
-    unreadable = {name: Unreadable(others[name], sizes[name]) for name in others}
+        stream, size = member_stream(path, f"{name}.npy"), entries[f"{name}.npy"].file_size
+        shapes[name], _, dtype, _ = npy.read_header(stream)
+        if dtype.kind == "O":
+            unreadable[name] = Unreadable(_PICKLE, _pickled_numbers(stream, shapes[name], size))
+        elif dtype.kind == "V":
+            unreadable[name] = Unreadable(RECORDS, size // 8)
+    shapes = {name: shape for name, shape in shapes.items() if name not in unreadable}
     name = chosen(path, "a .npz archive", shapes, key, unreadable)
     stream, info = member_stream(path, f"{name}.npy"), entries[f"{name}.npy"]
     raw, ndim, column_major = npy.layout(stream)
@@ -74,6 +79,15 @@ def open_npz(path: Place, entries: dict[str, zipfile.ZipInfo], key: str | None) 
     if key is None and len(entries) > 1:
         source.note_choice(path, f"the array {name}")
     return Opened(oriented(source, column_major), ndim, "NumPy .npz")
+
+
+def _pickled_numbers(stream: Stream, shape: tuple[int, ...], size: int) -> float:
+    """Estimate the size of the matrix that a pickle may be, without loading it."""
+    if shape:
+        return prod(shape) if sum(n > 1 for n in shape) > 1 else 0  # A vector holds labels.
+    if b"scipy.sparse" in stream.head():
+        return inf
+    return size // 8 if size > _SMALL_PICKLE else 0
 
 
 class _Stored(RawSource):

@@ -6,6 +6,7 @@ from tilerank.buffers import Array
 from tilerank.storage.core.raw import RawLayout
 from tilerank.storage.core.source import Source, numeric_dtype
 from tilerank.storage.formats.files.stream import PIECE, Stream
+from tilerank.storage.formats.spool import shown
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.fs.stamp import stamp
 from tilerank.units import MiB
@@ -20,7 +21,7 @@ class FileSource(Source):
     """All that decides the matrix, besides the file."""
 
     def __init__(self, path: Place, name: str | None = None) -> None:
-        self.name, self.paths, self._stamp = name or str(path), (path,), stamp(path)
+        self.name, self.paths, self._stamp = shown(name or path), (path,), stamp(path)
 
     @property
     def key(self) -> tuple[object, ...]:  # type: ignore[override]

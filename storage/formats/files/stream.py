@@ -20,6 +20,7 @@ from tilerank.buffers import Array
 from tilerank.caching import cached_property
 from tilerank.errors import DamagedError, FormatError, TilerankError
 from tilerank.storage.formats.files.cursor import Cursor
+from tilerank.storage.formats.spool import shown
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.handles import file_size, read_at
 from tilerank.storage.fs.paths import Place
@@ -48,7 +49,7 @@ class Stream:
     """The bytes of memory that unpacking the stream needs."""
 
     def __str__(self) -> str:
-        return f"{self.path}/{self.member}" if self.member else str(self.path)
+        return shown(self.path) + (f"/{self.member}" if self.member else "")
 
     @property
     def is_plain(self) -> bool:
