@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ class Decoding:
     missing: tuple[Any, ...]
     scale: float
     offset: float
+    doubtful: int | None = None
+    """netCDF's default fill among integers, which xarray writes and reads as a number."""
 
     @staticmethod
     def of(
@@ -42,7 +45,7 @@ class Decoding:
         """The decoding that a variable's attributes call for, or None if they call for none."""
         if stored.kind == "b":
             return None
-        numbers = {a: _numbers(attributes[a], a, name) for a in ATTRIBUTES[:4] if a in attributes}
+        numbers = {a: _numbers(attributes[a]) for a in ATTRIBUTES[:4] if a in attributes}
         packing = {a: numbers.pop(a) for a in ("scale_factor", "add_offset") if a in numbers}
         for attribute, values in packing.items():
             if values.size != 1 or not np.isfinite(values[0]) or values.dtype.kind == "c":
@@ -55,15 +58,19 @@ class Decoding:
         is_packed, meant = (scale, offset) != (1, 0), _signed(stored, attributes.get("_Unsigned"))
         missing = _held([v for values in numbers.values() for v in values.tolist()], stored, meant)
         is_float = stored.kind == "f" or is_packed or missing
-        if is_netcdf and is_float and "_FillValue" not in numbers and meant == stored:
-            missing |= _held(filter(None, [_DEFAULT_FILLS.get(stored.str[1:])]), stored, meant)
+        doubtful = None
+        if is_netcdf and is_float and not len(numbers.get("_FillValue", ())) and meant == stored:
+            default = _held(filter(None, [_DEFAULT_FILLS.get(stored.str[1:])]), stored, meant)
+            doubtful = min(default - missing, default=None) if stored.kind in "iu" else None
+            missing |= default
         dtype = np.result_type(meant, "f4") if missing and meant.kind in "iu" else meant
         if is_packed:  # As in xarray, single precision needs a scale_factor of that type.
             is_single = "scale_factor" in packing and all(v.dtype == "f4" for v in packing.values())
             dtype = np.result_type(meant, "f4" if is_single else "f8")
         if not (is_packed or missing or meant != stored):
             return None
-        return Decoding(stored, meant, dtype, tuple(sorted(missing, key=str)), scale, offset)
+        markers = tuple(sorted(missing, key=str))
+        return Decoding(stored, meant, dtype, markers, scale, offset, doubtful)
 
     def __str__(self) -> str:
         steps = [f"as {self.meant}"] * (self.meant != self.stored)
@@ -104,18 +111,29 @@ class Decoded(Source):
         self.source, self.decoding, self.dtype = source, decoding, decoding.dtype
         self.shape, self.profile, self.name = source.shape, source.profile, source.name
         self.key, self.paths, self.in_memory = (source, decoding), source.paths, source.in_memory
-        self.note = f"{source.name}: {decoding}"
+        self.note, self._doubtful = f"{source.name}: {decoding}", decoding.doubtful
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
         self.source.read_into(rows, cols, out, workspace)
         for piece in pieces(out.shape):
+            if (fill := self._doubtful) and (out[piece] == fill).any():
+                self._doubtful = None
+                logging.getLogger("tilerank").warning(
+                    f"{self.name} holds {fill}, which is read as NaN because netCDF leaves it "
+                    "where nothing was written. If it is a number, as xarray takes it, write the "
+                    f"variable with another _FillValue, or {_AS_STORED}."
+                )
             out[piece] = self.decoding(out[piece], self.name)
 
     def identity(self) -> str | None:
         return (found := self.source.identity()) and f"{found}:{self.decoding!r}"
 
     def absent(self) -> str:
-        return self.source.absent()
+        counted, _, fill = (note := self.source.absent()).rpartition(" the fill value ")
+        with suppress(ValueError, OverflowError):
+            value = self.decoding(np.array([fill]).astype(self.decoding.stored), self.name)[0]
+            return f"{counted} {'NaN' if np.isnan(value) else value}, the decoded fill value"
+        return note and f"{note}, which is then decoded"
 
 
 def decoded(source: Source, attributes: Mapping[str, Any], is_netcdf: bool = False) -> Source:
@@ -123,15 +141,16 @@ def decoded(source: Source, attributes: Mapping[str, Any], is_netcdf: bool = Fal
     return Decoded(source, decoding) if decoding else source
 
 
-def _numbers(value: Any, attribute: str, name: str) -> Array:
-    """Some writers spell them as text."""
-    try:
-        values = np.ravel([] if value is None else value)
-        return values if values.dtype.kind in "iufc" else values.astype(float)
-    except (TypeError, ValueError):
-        raise FormatError(
-            f"The {attribute} of {name} is not a number. Correct it, or {_AS_STORED}."
-        ) from None
+def _numbers(value: Any) -> Array:
+    """Return the numbers in an attribute, even those spelled as text, and nothing else of it."""
+    with suppress(ValueError):
+        if (values := np.ravel(value)).dtype.kind in "iufc":
+            return values
+    found = []
+    for item in np.array(value, object).ravel():
+        with suppress(TypeError, ValueError):
+            found.append(float(item))
+    return np.array(found)
 
 
 def _signed(stored: DType, unsigned: Any) -> DType:

@@ -1,5 +1,6 @@
 """Packed and missing values, against the libraries that wrote them."""
 
+import h5py
 import netCDF4
 import numpy as np
 import pytest
@@ -135,3 +136,50 @@ def test_a_product_resumes_only_with_the_same_decoding(here):
         stored = (tr.open(path) @ wanted.T).save("c.zarr")
     assert stored.report.tasks_resumed == 3
     assert_product(stored.compute(), wanted, wanted.T)
+
+
+@pytest.mark.parametrize("form", ["contiguous", "chunked"])
+def test_the_default_fill_among_packed_integers_is_not_silent(here, caplog, form):
+    values = np.linspace(250, 310, 64).reshape(8, 8)
+    packing = {"dtype": "i2", "scale_factor": 60 / 65534, "add_offset": 280.0}
+    path, wanted = write(form, packing, values)
+    assert_array_equal(tr.open(path)[1:].compute(), wanted[1:])
+    assert not caplog.text
+    assert np.isnan(tr.open(path).compute()[0, 0])
+    assert caplog.text.count("holds -32767") == caplog.text.count("another _FillValue") == 1
+    path, wanted = write(form, packing | {"_FillValue": -32768}, values)
+    assert_array_equal(tr.open(path).compute(), wanted)
+
+
+@pytest.mark.parametrize("longer", ["t", "other"])
+def test_a_variable_shorter_than_its_dimension_is_not_silent(here, caplog, longer):
+    with netCDF4.Dataset("t.nc", "w") as file:
+        axes = [file.createDimension("t", None), file.createDimension("x", 2)]
+        file.createVariable("a", "f8", axes)[:2] = [[1, 2], [3, 4]]
+        file.createVariable(longer, "f8", axes[:1])[:] = [0, 1, 2]
+    assert tr.open("t.nc").compute().tolist() == [[1, 2], [3, 4]]
+    assert "dimensions are 3 × 2" in caplog.text
+    caplog.clear()
+    assert tr.open("t.nc", key=longer).shape == (3,)
+    with netCDF4.Dataset("t.nc", "r+") as file:
+        file["a"][-1, -1] = np.ma.masked
+    assert_array_equal(tr.open("t.nc").compute(), [[1, 2], [3, 4], [np.nan] * 2])
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("attribute", ["missing_value", "_FillValue"])
+@pytest.mark.parametrize("marker", ["NA", "", h5py.Empty("f8"), np.bytes_("n/a"), ["NA", "2"]])
+def test_a_marker_that_is_no_number_is_ignored(here, attribute, marker):
+    with h5py.File("m.h5", "w") as file:
+        file.create_dataset("m", data=[[1, 2]]).attrs[attribute] = marker
+    wanted = np.array([[1, np.nan if isinstance(marker, list) else 2]])
+    assert_array_equal(tr.open("m.h5").compute(), wanted, strict=True)
+
+
+@pytest.mark.parametrize(("attribute", "value"), [("_FillValue", "NaN"), ("add_offset", "5.0")])
+def test_absent_chunks_are_reported_as_they_are_decoded(here, attribute, value):
+    with h5py.File("m.h5", "w") as file:
+        dataset = file.create_dataset("m", (2, 2), "f8", chunks=(1, 2))
+        dataset[0], dataset.attrs[attribute] = 1, 0.0 if value == "NaN" else 5.0
+    assert_array_equal(tr.open("m.h5").compute()[1], float(value))
+    assert f"1 of 2 chunks absent, and read as {value}," in tr.info("m.h5").status

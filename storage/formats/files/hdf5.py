@@ -67,8 +67,28 @@ def open_hdf5(path: Place, reading: Reading) -> Opened:
             source.note_choice(path, f"{name}, and left out the frame's columns of other types")
         elif members and key is None and len(members.shapes) + len(members.unreadable) > 1:
             source.note_choice(path, f"the dataset {name}")
+        if short := _shortfall(dataset):
+            source.note = f"{source.note}. {short}" if source.note else f"{source.name}: {short}"
+            source.omits = True
         window = oriented(source, bool(matlab) and dataset.ndim == 2)
         return Opened(window, dataset.ndim, "MATLAB 7.3" if matlab else "HDF5")
+
+
+def _shortfall(dataset: Any) -> str:
+    """Warn if another netCDF variable has grown further along an unlimited dimension."""
+    shape = list(dataset.shape)
+    for axis in (axis for axis, most in enumerate(dataset.maxshape) if most is None):
+        with suppress(KeyError, ValueError, RuntimeError):  # A reference may dangle.
+            for scale in [dataset] if dataset.is_scale else dataset.dims[axis].values():
+                users = [(scale.ref, 0), *scale.attrs.get("REFERENCE_LIST", ())]
+                shape[axis] = max(shape[axis], *(dataset.file[ref].shape[k] for ref, k in users))
+    if tuple(shape) == dataset.shape:
+        return ""
+    return (
+        f"Only the {format_shape(dataset.shape)} values that were written are read, though the "
+        f"dimensions are {format_shape(tuple(shape))}. To have the rest as missing values, set "
+        "the variable's last entry to np.ma.masked with netCDF4."
+    )
 
 
 def _stored(path: Place, name: str, dataset: Any, is_logical: bool) -> Source:
@@ -145,8 +165,9 @@ def _opened(path: Place) -> Iterator[Any]:
         raise
     except Exception as error:  # The library raises every kind.
         raise DamagedError(
-            f"{path} cannot be read as HDF5: {error}. Close it in any program that is writing it, "
-            "or copy it again. A file with filters such as Blosc needs the package hdf5plugin."
+            f"{Stream(path)} cannot be read as HDF5: {error}. Close it in any program that is "
+            "writing it, or copy it again. A file with filters such as Blosc needs the package "
+            "hdf5plugin."
         ) from None
 
 
