@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,12 @@ def read_attributes(folder: Folder) -> dict[str, Any]:
         raise
 
 
+def read_member(read: Callable[[range], bytes], span: range, name: str) -> Any:
+    """Parse one small member of the JSON object in a span, or return None if it has none."""
+    value = next((value for found, value in _members(read, span) if found == name), None)
+    return None if value is None else json.loads(read(value[:_BLOCK]))
+
+
 def check_no_dangling_link(root: Any, key: str) -> None:
     """Something absent may be legal, but not something that is known and was not fetched."""
     for part in (key, *Path(key).parents[:-1]) if isinstance(root, Path) else ():
@@ -65,24 +71,24 @@ def check_no_dangling_link(root: Any, key: str) -> None:
 @lru_cache(8)
 def _abridged(place: Place, key: str, span: range, version: object) -> bytes:
     """The object in that span, without consolidated metadata and unwanted attributes."""
-    folder = folder_at(place)
+    read = partial(_read, folder_at(place), key)
 
     def abridged(span: range, is_attributes: bool) -> bytes:
         kept = []
-        for name, value in _members(folder, key, span):
+        for name, value in _members(read, span):
             if name in _WANTED if is_attributes else name != "consolidated_metadata":
-                text = abridged(value, True) if name == "attributes" else _read(folder, key, value)
+                text = abridged(value, True) if name == "attributes" else read(value)
                 kept.append(b'"%s":%s' % (name.encode(), text))
         return b"{%s}" % b",".join(kept)
 
     return abridged(span, key == ".zattrs")
 
 
-def _members(folder: Folder, key: str, span: range) -> Iterator[tuple[str, range]]:
+def _members(read: Callable[[range], bytes], span: range) -> Iterator[tuple[str, range]]:
     """The name of each member of an object, and where its value lies."""
     depth, quoted, escaped, name, start = 0, False, False, None, 0
     for offset in span[::_BLOCK]:
-        data = _read(folder, key, range(offset, span.stop)[: _BLOCK + 4 * KiB])
+        data = read(range(offset, span.stop)[: _BLOCK + 4 * KiB])
         text = (b"\\" * escaped + data[:_BLOCK]).replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
         codes = np.frombuffer(text[escaped:], np.uint8)
         inside = np.logical_xor.accumulate(codes == ord('"')) ^ quoted

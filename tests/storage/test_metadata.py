@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import tracemalloc
 from decimal import Decimal
 from pathlib import Path
 from unittest import mock
@@ -147,3 +148,27 @@ def test_a_dangling_link_is_an_error(here, link, options):
     for call in (lambda path: tr.open(path).compute(), tr.verify, tr.info):
         with pytest.raises(DamagedError, match="is a link to"):
             call("z")
+
+
+def test_large_attributes_of_a_frame_are_not_parsed(here):
+    frame = pd.DataFrame({"x": [1.5, 2.5]}, pd.Index([7, 9], name="row"))
+    frame.attrs = {"lists": [[]] * 1_000_000}
+    frame.to_parquet("m")
+    tracemalloc.start()
+    try:
+        matrix = tr.open("m")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (matrix.compute().tolist(), matrix.row_labels) == ([[1.5], [2.5]], ["7", "9"])
+    assert peak < 1.5 * Path("m").stat().st_size
+
+
+def test_identifiers_in_parquet_are_not_silent(here, caplog):
+    frame = pd.DataFrame({"x": [1, 3], "doc_id": [7, 9], "class_id": [2, 2]})
+    frame.to_parquet("m", row_group_size=1)
+    assert tr.open("m", index="doc_id").compute().tolist() == [[1, 2], [3, 2]]
+    assert tr.open("m", columns="x,doc_id").shape == (2, 2)
+    assert not caplog.text
+    assert tr.open("m").shape == (2, 3)
+    assert "index='doc_id'" in caplog.text

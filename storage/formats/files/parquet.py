@@ -7,7 +7,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from tilerank.storage.formats.files.stream import Stream, buffered
 from tilerank.storage.formats.members import chosen
 from tilerank.storage.formats.opened import Opened, oriented
 from tilerank.storage.formats.reading import Reading, listed
+from tilerank.storage.formats.text.cautions import IDENTIFIER, about_identifiers
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.fs.remote.url import Url
@@ -36,6 +37,8 @@ _BATCH = 128 * KiB
 """Values that are decoded at once."""
 _LABELS = 2 * MiB
 """Bytes of row names that are decoded at once."""
+_MOST_PROBED = 20
+"""How many columns that are named like identifiers are looked into."""
 _SMALL_PAGES = re.compile("parquet-(cpp|mr|rs)")
 """Writers that end a page near 1 MiB. Others may make one of a whole column."""
 
@@ -71,6 +74,11 @@ def open_parquet(path: Place, reading: Reading) -> Opened:
         others
     )
     source.note, source.omits = f"{path}: {', '.join(found)}", bool(others)
+    if positions is None and not source.sequential:
+        suspects = [n for n in used if IDENTIFIER.fullmatch(n) and pa.types.is_integer(fields[n])]
+        if distinct := [name for name in suspects[:_MOST_PROBED] if source.seems_distinct(name)]:
+            source.note += f". {about_identifiers(distinct, bool(index))}"
+            source.omits = True
     return Opened(oriented(source, not source.sequential), 2, "Parquet")
 
 
@@ -94,8 +102,8 @@ class _File:
             raise
         except (OSError, ValueError, pa.ArrowException) as error:
             raise DamagedError(
-                f"{self.path} cannot be read as Parquet: {str(error).strip().rstrip('.')}. Copy or "
-                "write it again."
+                f"{Stream(self.path)} cannot be read as Parquet: {str(error).strip().rstrip('.')}. "
+                "Copy or write it again."
             ) from None
 
 
@@ -141,6 +149,17 @@ class _Table(FileSource):
         self.dtype = np.dtype("f8") if has_nulls else self.dtype
         self.overhead = 3 * min(page, 4 * MiB if small else 128 * MiB) + 40 * MiB
         self.unit = f"a page of {self.name}"
+
+    def seems_distinct(self, name: str) -> bool:
+        """Whether a column's first values all differ. Pages too large to open are assumed to."""
+        if self.overhead > 64 * MiB:
+            return True
+        with self.file.opened() as reader:
+            groups = range(len(self.file.groups))
+            batches = (batch for k in groups for batch in reader.batches(name, k, 400))
+            first = islice((value for batch in batches for value in batch.to_pylist()), 400)
+            values = [value for value in first if value is not None]
+        return len(set(values)) == len(values) > 1
 
     def row_labels(self) -> Iterator[str]:
         """A few kilobytes may expand to gigabytes, by compression or because a name repeats."""

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from array import array
 from base64 import b64decode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +16,7 @@ from tilerank.errors import FormatError
 from tilerank.storage.formats.files import thrift
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.files.thrift import BINARY, INT32, INT64, LIST, Reader
+from tilerank.storage.stores.metadata import read_member
 from tilerank.units import MiB, format_size
 
 LARGEST_FOOTER = 64 * MiB
@@ -39,12 +39,14 @@ class Footer:
         self.whole, schema = file.metadata, file.schema_arrow
         self.groups = [self.whole.row_group(k).num_rows for k in range(file.num_row_groups)]
         self.rows, self.created_by = self.whole.num_rows, self.whole.created_by or ""
-        self._describe(list(schema), (schema.metadata or {}).get(b"pandas"))
+        pandas = (schema.metadata or {}).get(b"pandas", b"")
+        self._describe(list(schema), lambda at: pandas[at.start : at.stop], range(len(pandas)))
 
-    def _describe(self, fields: list[Any], pandas: bytes | None) -> None:
+    def _describe(self, fields: list[Any], read: Callable[[range], bytes], pandas: range) -> None:
+        """`pandas` is the span of pandas' JSON, which may hold a frame's attributes of any size."""
         self.types = {field.name: field.type for field in fields}
         self.is_ambiguous = len(self.types) < len(fields)
-        self.pandas_index = list(json.loads(pandas or "{}").get("index_columns", ()))
+        self.pandas_index = list(read_member(read, pandas, "index_columns") or ())
 
     def locate(self, name: str, group: int) -> tuple[tuple[int, int], int]:
         """The part that describes a column in a row group, and the group's number there."""
@@ -82,20 +84,29 @@ class _SplitFooter(Footer):
             elif number == 4:
                 self.groups = [self._read_group(reader) for _ in range(reader.length())]
             elif number == 5:
-                pairs = ([reader.binary() for _ in reader.fields()] for _ in range(reader.length()))
-                entries = {pair[0]: pair[-1] for pair in pairs}
+                entries = dict(_used_entries(reader))
             elif number == 6:
                 self.created_by = reader.binary().decode(errors="replace")
         del reader
         bands = (self._parsed(band, b"", 0) for band in range(len(self.schemas)))
         fields = [field for part in bands for field in part.schema.to_arrow_schema()]
-        if encoded := entries.pop(b"ARROW:schema", None):
-            written = pa.ipc.read_schema(pa.py_buffer(b64decode(encoded)))
+        if encoded := entries.get(b"ARROW:schema"):
+            written = list(pa.ipc.read_schema(pa.py_buffer(self._decoded(encoded))))
             fields = (
                 list(map(_as_written, fields, written)) if len(written) == len(fields) else fields
             )
-        self._describe(fields, entries.get(b"pandas"))
+        self._describe(fields, self._text, entries.get(b"pandas", range(0)))
         self.bands = {field.name: k // _BAND for k, field in enumerate(fields)}
+
+    def _text(self, span: range) -> bytes:
+        return bytes(_read(self.stream, self.start + span.start, len(span)))
+
+    def _decoded(self, span: range) -> bytearray:
+        """Decode base64 in pieces, since Arrow's schema repeats all the other entries."""
+        found = bytearray()
+        for start in range(0, len(span), MiB):
+            found += b64decode(self._text(span[start : start + MiB]))
+        return found
 
     def _read_schema(self, reader: Reader) -> None:
         """It is a tree in preorder, and a row group has a chunk for each of its leaves."""
@@ -202,6 +213,15 @@ def pages(stream: Stream, chunk: Any) -> Iterator[tuple[int, int]]:
                 continue
         else:
             raise ValueError("the header of a page is damaged")
+
+
+def _used_entries(reader: Reader) -> Iterator[tuple[bytes, range]]:
+    """Yield the key and the value's span for those entries that describe the columns."""
+    for _ in range(reader.length()):
+        spans = [reader.span() for _ in reader.fields()]
+        for key in (b"ARROW:schema", b"pandas"):
+            if len(spans[0]) == len(key) and reader.data.startswith(key, spans[0].start):
+                yield key, spans[1][: len(reader.data)] if spans[1:] else range(0)
 
 
 def _field(path: str) -> str:

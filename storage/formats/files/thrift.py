@@ -32,9 +32,14 @@ class Reader:
         return (value >> 1) ^ -(value & 1)
 
     def binary(self) -> bytes:
+        span = self.span()
+        return bytes(self.data[span.start : span.stop])
+
+    def span(self) -> range:
+        """Pass over a binary value, and return where it lies."""
         size = self._varint()
         self.position += size
-        return bytes(self.data[self.position - size : self.position])
+        return range(self.position - size, self.position)
 
     def length(self) -> int:
         """Of the list that begins here."""
