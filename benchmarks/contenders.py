@@ -10,6 +10,8 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import methodcaller
 from pathlib import Path
 
 
@@ -167,6 +169,84 @@ def huge(what):
 
 def files(root):
     return (path for path in Path(root).rglob("*") if path.is_file())
+
+
+def genotypes(library, g, k, memory):
+    """Standardise calls with missing values, keep nine samples of ten, and form Z Zᵀ / m."""
+    import numpy as np
+
+    def kinship(xp, calls, mean, deviation):
+        x = xp.where(calls == -1, np.nan, calls.astype("float32"))
+        z = (x - mean(x)) / deviation(x)
+        z = xp.where(np.isnan(z), 0, z)[np.arange(len(z)) % 10 > 0]
+        return z @ z.T / z.shape[1]
+
+    if library == "dask":
+        import dask.array as da
+        import zarr  # noqa: F401
+
+        def run():
+            mean, deviation = partial(da.nanmean, axis=0), partial(da.nanstd, axis=0)
+            found = kinship(da, da.from_zarr(g), mean, deviation)
+            found.rechunk(found.chunksize).to_zarr(k)
+            sync(k)
+
+        return run
+    tr, whole_process = imported()
+    mean, deviation = (methodcaller(name, axis=0, skipna=True) for name in ("mean", "std"))
+
+    def run():
+        with whole_process():
+            kinship(tr, tr.open(g), mean, deviation).save(k, memory=memory, progress=False)
+
+    return run
+
+
+def moments(library, a, out, memory):
+    import numpy as np
+
+    if library == "dask":
+        import dask.array as da
+        import zarr  # noqa: F401
+
+        return lambda: np.save(out, da.compute((x := da.from_zarr(a)).mean(0), x.std(0)))
+    tr, whole_process = imported()
+
+    def run():
+        with whole_process():
+            x = tr.open(a)
+            np.save(out, tr.compute(x.mean(0), x.std(0), memory=memory, progress=False))
+
+    return run
+
+
+def ten_steps(library, rows, dtype, out):
+    """The peak is what the call adds to the array."""
+    import numpy as np
+
+    from tilerank.cluster.budget import peak_resident_memory
+
+    tr, values = imported()[0], np.random.default_rng(0).random((int(rows), 4000), dtype)
+    before = peak_resident_memory()
+
+    def run():
+        x = values if library == "numpy" else tr.open(values)
+        total = (np.sqrt(abs((x - 0.5) * 3 + x * x) + 1) / (x + 2) - 0.25).sum()
+        np.save(out, total if library == "numpy" else total.compute(progress=False))
+
+    run.peak = lambda: peak_resident_memory() - before
+    return run
+
+
+def imported():
+    """tilerank loads its parts on first use, and no contender is charged for its imports."""
+    import tilerank as tr
+    import tilerank.pipelines.functions
+    import tilerank.pipelines.opening
+    import tilerank.storage.stores.foreign.opening
+    from tilerank.cluster.budget import whole_process
+
+    return tr, whole_process
 
 
 def sync(root):

@@ -97,6 +97,11 @@ class Planner:
         self.survey(expression)
         return self.read(expression)
 
+    def evaluate(self, expression: Expression) -> Window:
+        """An intermediate that holds it, for a job that goes on from there."""
+        self.survey(expression)
+        return self.store(expression)
+
     def find(self, view: Expression) -> Window | None:
         """The intermediate that holds the view, if one is planned."""
         if view.transposed:

@@ -14,6 +14,7 @@ from tilerank.errors import IncompleteError
 from tilerank.storage.commit.workspace import Workspace
 from tilerank.storage.formats.opening import checksummed, open_location
 from tilerank.storage.formats.reading import Reading, ReadOptions
+from tilerank.storage.formats.spool import shown
 from tilerank.storage.fs.paths import Location, StorageOptions, locate, stored_size
 from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
 from tilerank.storage.stores.bllr.source import FactorSource
@@ -92,7 +93,7 @@ def info(
     if (workspace := Workspace(place)).record and not workspace.is_published():
         status += "; a job that replaces it has not finished"
     return Info(
-        str(source.paths[0]),
+        shown(source.paths[0]),
         opened.format,
         window.shape[: opened.ndim],
         window.dtype.name,
@@ -102,7 +103,7 @@ def info(
         complete,
         status,
         _factors(source.store) if isinstance(source, FactorSource) else None,
-        source.note.removeprefix(f"{source.paths[0]}: "),
+        source.note.removeprefix(f"{shown(source.paths[0])}: "),
         tuple(name for axis, name in enumerate(AXES) if labels_of(window, axis) is not None),
     )
 
