@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 from tilerank.pipelines.engine import costs
+from tilerank.pipelines.product.tiling import GemmTiler
+from tilerank.storage.commit import checkpoints
 from tilerank.storage.commit.journal import Journal
 from tilerank.storage.core import grid
 
@@ -153,3 +155,44 @@ def contents(folder):
 
 def stages(plan):
     return plan.to_dict()["stages"]
+
+
+@contextmanager
+def checkpoint_after_every_slab(depth=32):
+    def sides(tiler, longest, *_):
+        return np.array([min(depth, longest)])
+
+    with (
+        mock.patch.object(GemmTiler, "_sides", sides),
+        mock.patch.multiple(checkpoints, INTERVAL=0, SPACING=0),
+    ):
+        yield
+
+
+@contextmanager
+def interrupted_after_checkpoints(number):
+    save, turns = checkpoints.Checkpoint.save, iter(range(1, 10**9))
+
+    def failing(*arguments):
+        save(*arguments)
+        if next(turns) >= number:
+            raise KeyboardInterrupt
+
+    with (
+        mock.patch.object(checkpoints.Checkpoint, "save", failing),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        yield
+
+
+@contextmanager
+def restored_terms():
+    """Yields a list of the terms that each task takes from a checkpoint."""
+    restore, found = checkpoints.Checkpoint.restore, []
+
+    def watched(*arguments):
+        found.append(done := restore(*arguments))
+        return done
+
+    with mock.patch.object(checkpoints.Checkpoint, "restore", watched):
+        yield found

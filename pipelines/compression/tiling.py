@@ -47,7 +47,7 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Stag
         rounds = np.ceil(tasks / (schedule.tasks * resources.workers))
         # Blocks differ in rank, so a long last task keeps the other cores waiting.
         time = costs.duration(each, each, read / resources.workers, 0, rounds) + each
-        return costs.Price(tasks, tasks, held, time, read, on_card)
+        return costs.Price(tasks, tasks, held, time, read, on_card, at_risk=each)
 
     best = costs.choose(resources, costs.single_threaded(resources), priced)
     notes = [f"blocks of {format_shape(grid.block)}"]

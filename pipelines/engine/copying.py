@@ -120,7 +120,8 @@ def plan_elementwise(
         # Large tiles save nothing here, and would make progress and resuming coarse.
         time = time * tiles.handicap * (1 + area * entry_bytes / GiB)
         kept, library = source.profile.retained, source.profile.library * resources.remote
-        return costs.Price(tasks, files, held, time, read, retained=kept, shared=library)
+        at_risk = longest * (target.kind == "zarr" and not in_order)
+        return costs.Price(tasks, files, held, time, read, 0, kept, shared=library, at_risk=at_risk)
 
     among = [Schedule(in_order=True)] if in_order else costs.single_threaded(resources)
     best = costs.choose(resources, among, priced)

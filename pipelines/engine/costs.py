@@ -26,6 +26,10 @@ Numbers: TypeAlias = Any
 
 _STRAGGLING = 0.02
 """The share of a task that idle cores wait for at the end, or that a kill loses."""
+LONGEST_TASK = 90.0
+"""The nominal seconds of a task's work that a kill may lose."""
+_LONG_TASKS = 0.25
+"""The most that a plan is handicapped for losing more."""
 _SMALL_CHUNKS = 1.3
 """The handicap of a plan that leaves a stored result in smaller chunks than the preferred."""
 
@@ -213,6 +217,8 @@ class Price:
     flops: Numbers = 0
     shared: Numbers = 0
     """What a worker holds once, however many tasks it runs."""
+    at_risk: Numbers = 0.0
+    """The most seconds of a task's work that a kill would lose."""
 
 
 @dataclass(frozen=True)
@@ -245,7 +251,8 @@ def choose(
         memory = at_once * price.held + bookkeeping(price.tasks, price.files, resources)
         memory = memory + price.shared
         fits = (memory <= resources.budget) & (at_once * price.on_card <= card)
-        seconds = np.where(fits, price.seconds, np.inf)
+        excess = 1 - LONGEST_TASK / np.maximum(price.at_risk, LONGEST_TASK)
+        seconds = np.where(fits, price.seconds * (1 + _LONG_TASKS * excess), np.inf)
         best = tuple(map(int, np.unravel_index(np.argmin(seconds), seconds.shape)))
         if np.isfinite(seconds[best]):
             values = at_once, memory, price.read, price.flops, price.retained, price.on_card

@@ -238,7 +238,10 @@ class JobContext:
         for stage, last_used in steps:
             size = bytes_written(stage) // len(stage.outputs)
             live.update((output, size) for output in stage.outputs if output in self._folders)
-            fullest = max(fullest, live, key=lambda sizes: sum(sizes.values()))
+            now, first = dict(live), stage.outputs[0]
+            if self.runner.can_resume and first in now:
+                now[first] += stage.cost.checkpoints
+            fullest = max(fullest, now, key=lambda sizes: sum(sizes.values()))
             live = {output: size for output, size in live.items() if output not in last_used}
         check_space({self._folders[output].path: size for output, size in fullest.items()})
 

@@ -7,7 +7,8 @@ import numpy as np
 from tilerank.pipelines.engine.stage import Stage, Tile
 from tilerank.storage.commit.journal import Journal
 from tilerank.storage.commit.parts import Corner, PartJournal, Parts
-from tilerank.storage.fs.folder import Folder
+from tilerank.storage.fs.folder import Folder, LocalFolder
+from tilerank.storage.fs.remote.url import Url
 from tilerank.storage.stores.manifest import Manifest
 from tilerank.storage.stores.native import NativeSource, Receipt
 
@@ -15,8 +16,10 @@ from tilerank.storage.stores.native import NativeSource, Receipt
 class Chunks:
     """A matrix for each part of the inner dimension."""
 
-    def __init__(self, stage: Stage, folders: Sequence[Folder], member: Folder | None) -> None:
-        self.layout = stage.layout
+    def __init__(
+        self, stage: Stage, folders: Sequence[LocalFolder | Url], member: Folder | None
+    ) -> None:
+        self.layout, self.folders = stage.layout, tuple(folders)
         self.journals = [Journal(folder, self.layout, member) for folder in folders]
         self.checksums = np.zeros((len(folders), *self.layout.grid), np.uint64)
         self.present = np.zeros(self.checksums.shape, bool)
@@ -44,8 +47,8 @@ class Chunks:
 class PartFiles:
     """A part for each tile."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.journals = [PartJournal(folder)]
+    def __init__(self, folder: LocalFolder | Url) -> None:
+        self.journals, self.folders = [PartJournal(folder)], (folder,)
         self.checksums: dict[Corner, int] = {}
 
     def record(self, part: int, receipt: Receipt) -> None:

@@ -75,7 +75,8 @@ def _commit(
     for note in filter(None, (source.absent() for source in identities)):
         job.notes.append(note)
         Progress(bool(options.progress)).say(note)
-    runner.logged = _to_log(identities) if record.fingerprint else {}
+    runner.can_resume = record.fingerprint is not None
+    runner.logged = _to_log(identities) if runner.can_resume else {}
     _begin(job, workspace, record)
     earlier = set(workspace.folders()) - {remarks := workspace.folder(REMARKS, True)}
     job.scratch = Scratch(workspace.folder, names if record.fingerprint else None, earlier)
@@ -86,7 +87,8 @@ def _commit(
         check_unchanged(identities)
     except BaseException as error:
         with suppress(StorageError):  # Which would hide the first failure.
-            if _hopeless(error) or record.fingerprint is None or not workspace.progress():
+            may_resume = runner.can_resume and not _hopeless(error)
+            if not (may_resume and (workspace.progress() or workspace.checkpoints())):
                 workspace.discard()
         raise
     runner.doing, runner.watcher = "publishing", None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -19,13 +19,16 @@ from tilerank.cluster.progress import Progress
 from tilerank.cluster.selection import active_executor
 from tilerank.pipelines.engine.outputs import Chunks, PartFiles
 from tilerank.pipelines.engine.stage import Stage, Tile
-from tilerank.pipelines.engine.tasks import TileTask, batch_of, tile_batch
+from tilerank.pipelines.engine.tasks import TileTask, batch_of, name_of, tile_batch
 from tilerank.sharing import share
+from tilerank.storage.commit.checkpoints import describe_shares, drop_checkpoints, saved_shares
 from tilerank.storage.commit.journal import recorded_chunks
 from tilerank.storage.core.read_log import checking_memory, is_unchanged
 from tilerank.storage.core.source import Source
 from tilerank.storage.formats.reading import advising_open
+from tilerank.storage.fs.folder import LocalFolder
 from tilerank.storage.fs.paths import Place
+from tilerank.storage.fs.remote.url import Url
 from tilerank.storage.stores.native import Block, NativeSource, Receipt
 
 Found = TypeVar("Found")
@@ -45,6 +48,7 @@ class Runner:
     """The stored matrix behind each output of a stage."""
     logged: dict[Source, int] = field(default_factory=dict)
     """The inputs whose reads a rerun will check, with their numbers in the log."""
+    can_resume: bool = False
     tasks_run: int = 0
     tasks_resumed: int = 0
     flops: float = 0
@@ -90,12 +94,16 @@ class Runner:
 
     def store(self, stage: Stage, output: Chunks | PartFiles) -> None:
         """Write the tiles that are not finished."""
-        writers, folders = zip(*((j.write, j.folder) for j in output.journals), strict=True)
+        writers, folders = tuple(journal.write for journal in output.journals), output.folders
         paths = {path for source in stage.sources for path in source.paths}
         logged = {s: n for s, n in self.logged.items() if paths.intersection(s.paths)}
         tiles = [tile for tile in stage.tiling if not output.has(tile)]
-        task = TileTask(stage.reading(self.finished), writers, folders, logged)
-        self._run(task, tiles, lambda tile, receipt: output.record(tile.part, receipt))
+        task = TileTask(stage.reading(self.finished), writers, folders, logged, self.can_resume)
+        saved = _saved(folders, tiles) if self.can_resume else {}
+        tiles.sort(key=lambda tile: tile not in saved)  # So that their scratch is freed first.
+        self._run(task, tiles, lambda tile, receipt: output.record(tile.part, receipt), saved=saved)
+        for folder in folders if self.can_resume else ():
+            drop_checkpoints(folder)
         if isinstance(output, Chunks):
             self.finished.update(zip(stage.outputs, output.sources(), strict=True))
 
@@ -169,15 +177,17 @@ class Runner:
         tiles: list[Tile],
         done: Callable[[Tile, Any], object],
         progress: Progress | None = None,
+        saved: Mapping[Tile, float] | None = None,
     ) -> None:
-        progress = progress or self.progress
+        """`saved` has the share of each tile's work that a checkpoint holds."""
+        progress, saved = progress or self.progress, saved or {}
         stage, skipped = task.stage, len(task.stage.tiling) - len(tiles)
         self.tasks_run += len(tiles)
         self.tasks_resumed += skipped
-        if skipped:
-            progress.say(
-                f"Resuming {stage.name}: {skipped:,} of {len(stage.tiling):,} tiles are done."
-            )
+        if skipped or saved:
+            begun = f", with {describe_shares(saved.values())}" if saved else ""
+            finished = f"{skipped:,} of {len(stage.tiling):,} tiles are done"
+            progress.say(f"Resuming {stage.name}: {finished}{begun}.")
         if not tiles:
             return
         size = stage.cost.read
@@ -185,9 +195,9 @@ class Runner:
             size = prod(stage.tiling.shape) * stage.target.dtype.itemsize
         total, unit = (stage.cost.flops, "FLOP") if stage.cost.flops else (size, "B")
         scale = total / sum(tile.work for tile in stage.tiling)
-        weights = [tile.work * scale for tile in tiles]
+        weights = [tile.work * scale * (1 - saved.get(tile, 0)) for tile in tiles]
         self.flops += sum(weights) if stage.cost.flops else 0
-        already = total - sum(weights) if skipped else 0
+        already = total - sum(weights) if skipped or saved else 0
 
         def receive(tile: Tile, outcome: tuple[Any, list[str]]) -> None:
             for remark in outcome[1]:
@@ -217,6 +227,17 @@ class Runner:
                     watcher.finished(position, batch.function(tile, lambda fraction: None))
             elif batch.items:
                 executor.run(batch, watcher)
+
+
+def _saved(folders: Sequence[LocalFolder | Url], tiles: list[Tile]) -> dict[Tile, float]:
+    """The shares of these tiles that checkpoints hold. All other checkpoints are removed."""
+    saved = {}
+    for part, folder in enumerate(folders):
+        shares = saved_shares(folder)
+        own = {name_of(t): t for t in tiles if shares and t.part == part and name_of(t) in shares}
+        drop_checkpoints(folder, but=own)
+        saved.update({tile: shares[name] for name, tile in own.items()})
+    return saved
 
 
 def _inspect(

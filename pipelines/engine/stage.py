@@ -15,6 +15,7 @@ from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device, Processor
 from tilerank.cluster.executor import Tick
 from tilerank.sharing import share
+from tilerank.storage.commit.checkpoints import Checkpoint
 from tilerank.storage.commit.parts import Part
 from tilerank.storage.core.grid import as_slice, cut, grid_shape
 from tilerank.storage.core.node import nodes, substituted
@@ -149,6 +150,8 @@ class Task:
     tile: Tile
     device: Device
     tick: Tick
+    checkpoint: Checkpoint | None = None
+    """Only in a job that can resume. It serves one sum over the inner dimension."""
 
     @property
     def diagonal(self) -> bool:
@@ -193,6 +196,8 @@ class Cost:
     flops: int = 0
     retained: int = 0
     """The part of `memory` that BLAS or `malloc` may keep for the life of the process."""
+    checkpoints: int = 0
+    """The most bytes of scratch that they take, on all workers together."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -267,7 +272,7 @@ class Stage:
 
     @contextmanager
     def computed(
-        self, tile: Tile, tick: Tick, *given: Window
+        self, tile: Tile, tick: Tick, *given: Window, checkpoint: Checkpoint | None = None
     ) -> Iterator[Array | Part | list[Iterable[Block]]]:
         """What the kernel made, or streams of its blocks that threads may consume side by side.
 
@@ -276,7 +281,7 @@ class Stage:
         inner, schedule = self.tiling.inner[tile.part], self.schedule
         windows = given or [operand.for_tile(tile, inner) for operand in self.operands]
         with schedule.processor.task(schedule.threads) as device, ExitStack() as stack:
-            values = self.kernel(task := Task(windows, tile, device, tick))
+            values = self.kernel(task := Task(windows, tile, device, tick, checkpoint))
             if callable(values):
                 shape, piece = (len(tile.rows), len(tile.cols)), schedule.piece
                 pieces = iter(list(Tiling(shape, piece, piece, triangle=task.diagonal)))

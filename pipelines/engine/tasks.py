@@ -12,12 +12,14 @@ from tilerank.cluster.executor import Batch, Tick
 from tilerank.pipelines.engine.copying import Computed
 from tilerank.pipelines.engine.dask_operand import DaskSource, block_window, sliced
 from tilerank.pipelines.engine.stage import Stage, Tile
+from tilerank.storage.commit.checkpoints import Checkpoint
 from tilerank.storage.commit.parts import Part
 from tilerank.storage.core.read_log import LoggedSource, write_log
 from tilerank.storage.core.source import Source
 from tilerank.storage.formats.opening import checksummed
-from tilerank.storage.fs.folder import Folder
+from tilerank.storage.fs.folder import LocalFolder
 from tilerank.storage.fs.paths import Place
+from tilerank.storage.fs.remote.url import Url
 from tilerank.storage.fs.retry import file_system_stumbled, retried
 from tilerank.storage.fs.stamp import Unchecked
 
@@ -28,30 +30,48 @@ class TileTask:
 
     stage: Stage
     writers: tuple[Callable[..., Any], ...] = ()
-    folders: tuple[Folder, ...] = ()
+    folders: tuple[LocalFolder | Url, ...] = ()
     logged: Mapping[Source, int] = field(default_factory=dict)
     """The sources whose reads go into the log of the output's folder, with their numbers."""
+    can_resume: bool = False
 
     def __call__(self, tile: Tile, tick: Tick, *blocks: Any) -> tuple[Any, list[str]]:
         """With what its sources have remarked on."""
-        result, sources = self._run(tile, tick, *blocks), self.stage.sources
-        return result, [r for s in sources if isinstance(s, Computed) for r in tuple(s.remarks)]
-
-    def _run(self, tile: Tile, tick: Tick, *blocks: Any) -> Any:
         shape, declared = (len(tile.rows), len(tile.cols)), self.stage.operands[0].window.dtype
         given = [block_window(block, shape, declared) for block in blocks]
         if not self.writers:
-            return self.stage.compute(tile, tick, *given)
+            return self.stage.compute(tile, tick, *given), self._remarks()
         log: list[bytes] = []
-        logged = {source: LoggedSource(source, n, log) for source, n in self.logged.items()}
-        with self.stage.reading(logged).computed(tile, tick, *given) as values:
+
+        def flush() -> list[str]:
             tick(0)  # A job that has stopped writes no more.
-            if log:
-                write_log(self.folders[tile.part], log)
+            if entries := log[:]:  # Another thread may be reading ahead.
+                write_log(self.folders[tile.part], entries)
+                del log[: len(entries)]
+            return self._remarks()
+
+        kept = (
+            Checkpoint(self.folders[tile.part], name_of(tile), flush) if self.can_resume else None
+        )
+        logged = {source: LoggedSource(source, n, log) for source, n in self.logged.items()}
+        with self.stage.reading(logged).computed(tile, tick, *given, checkpoint=kept) as values:
+            flush()
             write = self.writers[tile.part]
             if isinstance(values, Part):
-                return write((tile.rows.start, tile.cols.start), values)
-            return write(*(values if isinstance(values, list) else [tile.blocks(values)]))
+                receipt = write((tile.rows.start, tile.cols.start), values)
+            else:
+                receipt = write(*(values if isinstance(values, list) else [tile.blocks(values)]))
+        if kept:
+            kept.clear()
+        return receipt, self._remarks() + (kept.remarks if kept else [])
+
+    def _remarks(self) -> list[str]:
+        return [r for s in self.stage.sources if isinstance(s, Computed) for r in tuple(s.remarks)]
+
+
+def name_of(tile: Tile) -> str:
+    """Among the checkpoints of its output."""
+    return f"{tile.rows.start}-{tile.cols.start}-{len(tile.rows)}x{len(tile.cols)}-{tile.symmetry}"
 
 
 def batch_of(

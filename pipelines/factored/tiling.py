@@ -109,7 +109,8 @@ def _plan(left: Window, right: Window, target: Target, resources: Resources, len
         each = each + (seconds * passes + tiles.write_seconds(shape, target)) / total
         rounds = np.ceil(total / (schedule.tasks * resources.workers))
         time = costs.duration(each, each, read / resources.workers, held, rounds) * tiles.handicap
-        return costs.Price(total, files, held, time, read, on_card, threads * 4 * MiB, all_flops)
+        needs = held, time, read, on_card, threads * 4 * MiB, all_flops
+        return costs.Price(total, files, *needs, at_risk=each * (target.kind == "zarr"))
 
     among = (s for s in costs.schedules(resources) if s.threads == 1 or not resources.gpu)
     best = costs.choose(resources, among, priced)

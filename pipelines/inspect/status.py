@@ -10,6 +10,7 @@ from tqdm import tqdm
 from tilerank.errors import ClusterError, IncompleteError, StorageError, TilerankError
 from tilerank.storage.commit import locking
 from tilerank.storage.commit.activity import CANCEL, STATUS, Activity
+from tilerank.storage.commit.checkpoints import describe_shares
 from tilerank.storage.commit.destination import PICTURES
 from tilerank.storage.commit.workspace import Workspace
 from tilerank.storage.formats.opening import open_path
@@ -31,12 +32,14 @@ class Status:
     """Of that stage."""
     seconds_left: float | None = None
     chunks_done: int | None = None
-    """Of a job that has ended: what a rerun would keep."""
+    """What a rerun would keep, with the checkpoints."""
     driver: str | None = None
     dashboard: str | None = None
     cause: str | None = None
     has_earlier_result: bool = False
     """Whether what the job was to replace is still there, and whole."""
+    checkpoints: tuple[float, ...] = ()
+    """For each unfinished tile that has one, the share of its work that a rerun would keep."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -47,9 +50,10 @@ class Status:
             progress = f"{self.doing}, {self.fraction:.0%}"
         if self.seconds_left is not None:
             progress = f"{progress}, {tqdm.format_interval(self.seconds_left)} left"
-        kept = self.chunks_done and (
-            f"{count(self.chunks_done, 'chunk')}; run the same command again to resume"
-        )
+        parts = [count(self.chunks_done, "chunk")] if self.chunks_done else []
+        parts += [describe_shares(self.checkpoints)] if self.checkpoints else []
+        advice = "; run the same command again to resume"
+        kept = parts and " and ".join(parts) + (" so far" if self.state == "running" else advice)
         rows = {"progress": progress, "driver": self.driver, "dashboard": self.dashboard}
         rows |= {"cause": self.cause, "kept": kept or None}
         rows |= {"output": "the earlier result is intact" if self.has_earlier_result else None}
@@ -112,22 +116,30 @@ def _status(place: Place) -> Status:
     found, path = Activity.read(workspace.root), str(place)
     if found and found.is_running:
         progress = found.doing, found.fraction, found.seconds_left
-        return Status(path, "running", *progress, None, _driver(found), found.dashboard)
+        running = Status(path, "running", *progress, None, _driver(found), found.dashboard)
+        with suppress(TilerankError):  # Its scratch may be out of this machine's reach.
+            return _with_kept(running, workspace)
+        return running
     ended = found or workspace.record
     if not ended or workspace.is_published():
         with suppress(IncompleteError):  # A job has just begun.
             _check_opens(place)
             return Status(path, "complete")
         return _status(place)
-    done = workspace.progress() if workspace.record else 0
-    if found and found.state != "running":
-        return Status(path, found.state, found.doing, found.fraction, None, done, cause=found.cause)
     cause = "Its driver ended without a word: it was killed, or lost its host or the store."
-    if not found:
-        return Status(path, "stopped", chunks_done=done, cause=cause)
-    return Status(
-        path, "stopped", found.doing, found.fraction, None, done, _driver(found), None, cause
-    )
+    known = Status(path, "stopped", cause=cause)
+    if found and found.state != "running":
+        known = Status(path, found.state, found.doing, found.fraction, cause=found.cause)
+    elif found:
+        known = replace(known, doing=found.doing, fraction=found.fraction, driver=_driver(found))
+    return _with_kept(known, workspace)
+
+
+def _with_kept(known: Status, workspace: Workspace) -> Status:
+    if not (workspace.record and workspace.record.fingerprint):
+        return replace(known, chunks_done=0)
+    done, shares = workspace.progress(), tuple(workspace.checkpoints())
+    return replace(known, chunks_done=done, checkpoints=shares)
 
 
 def _driver(activity: Activity) -> str:

@@ -103,8 +103,9 @@ class CpuGemmTiler(GemmTiler):
         longest = work * largest * np.where(self.triangle & (self.full > 0), 2, 1)
         read = self.read / resources.workers
         price = costs.duration(2 * work / halves, longest, read, held, rounds) * tiles.handicap
-        needs = held + packed, price + self.stage_seconds, self.read
-        return costs.Price(self.tasks, self.files, *needs, 0, packed + self.retained, self.flops)
+        needs = held + packed, price + self.stage_seconds, self.read, 0, packed + self.retained
+        at_risk = self._at_risk(longest, schedule.movers)
+        return costs.Price(self.tasks, self.files, *needs, self.flops, at_risk=at_risk)
 
     def stage(self, best: costs.Choice) -> Stage:
         schedule, read_ahead = best.schedule, self._reads_ahead(best.schedule)

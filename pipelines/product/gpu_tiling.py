@@ -83,7 +83,8 @@ class GpuGemmTiler(GemmTiler):
         price = np.where(tasks.clip(1, schedule.tasks) > 1, overlapped, rounds * (each + storing))
         price = price * tiles.handicap + self.stage_seconds + 2 * movers * piece * rates.PIN_SECONDS
         needs = held, price, self.read, on_card, movers * self.retained, self.flops
-        return costs.Price(tasks, self.files, *needs, shared=2 * movers * piece)
+        at_risk = self._at_risk(each, movers)
+        return costs.Price(tasks, self.files, *needs, shared=2 * movers * piece, at_risk=at_risk)
 
     def stage(self, best: costs.Choice) -> Stage:
         movers, arithmetic = best.schedule.movers, self.arithmetic

@@ -1,7 +1,7 @@
 """One tile of a product: C (m × n) = A (m × k) B (k × n), accumulated in place."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,12 +13,15 @@ from tilerank.caching import cached_property
 from tilerank.cluster.device import Device, Resident
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.engine.casting import cast, does_not_fit
+from tilerank.pipelines.engine.expression import digest
 from tilerank.pipelines.engine.stage import DeviceTile, Task, Tile
 from tilerank.pipelines.product import integers
+from tilerank.pipelines.product.accumulators import Accumulators, piece_entries
 from tilerank.pipelines.product.arithmetic import Arithmetic
 from tilerank.pipelines.product.metric import Finish, Metric
-from tilerank.pipelines.product.panels import Panels, Watch, steps
+from tilerank.pipelines.product.panels import Panels, Step, Watch, steps
 from tilerank.pipelines.product.winograd import Winograd
+from tilerank.storage.commit.checkpoints import Checkpoint
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.view import Window, cover, read
 
@@ -38,7 +41,7 @@ class Multiply:
 
     def __call__(self, given: Task) -> Array | DeviceTile:
         (left, right), diagonal, device = given.operands, given.diagonal, given.device
-        task = _Accumulation(self, left, right, device, given.tick)
+        task = _Accumulation(self, left, right, device, given.tick, given.checkpoint)
         if self.arithmetic.guarded:
             return task.exactly(diagonal)
         if self.metric:
@@ -64,6 +67,7 @@ class _Accumulation:
     right: Window
     device: Device
     tick: Tick
+    checkpoint: Checkpoint | None
     finish: Finish | None = None
 
     def __post_init__(self) -> None:
@@ -74,8 +78,7 @@ class _Accumulation:
     ) -> Resident:
         device, arithmetic = self.device, self.kernel.arithmetic
         total = device.zeros((left.shape[0], right.shape[1]), arithmetic.work)
-        first = None if diagonal else left
-        stream = steps(first, right, self.kernel.panels, arithmetic.panel, device, watch)
+        stream = self._steps(None if diagonal else left, right, [total], watch)
         with device.turn(), closing(stream):
             for step in stream:
                 if diagonal:
@@ -88,14 +91,48 @@ class _Accumulation:
     def by_strassen(self) -> Array | None:
         """None if that is not finite, since its sums may overflow where the product would not."""
         device, panels, work = self.device, self.kernel.panels, self.kernel.arithmetic.work
+        if self.checkpoint and self.checkpoint.holds(self._meaning(1)):
+            return None  # An earlier attempt has found that out.
         total = device.zeros((self.left.shape[0], self.right.shape[1]), work)
         sums = Winograd(total, panels.depth)
-        with closing(steps(self.left, self.right, panels, work, device)) as stream:
+        with closing(self._steps(self.left, self.right, sums.state)) as stream:
             for step in stream:
                 sums.add(step.a, step.b)
                 self.tick(step.share)
         sums.finish()
         return total if device.surely_finite(total) else None
+
+    def _steps(
+        self,
+        left: Window | None,
+        right: Window,
+        sums: Sequence[Resident],
+        watch: Watch | None = None,
+    ) -> Generator[Step, None, None]:
+        """The steps that the checkpoint does not hold yet. Between slabs, it is given the sums."""
+        device, panels, dtype = self.device, self.kernel.panels, self.kernel.arithmetic.panel
+        checkpoint, inner = self.checkpoint, right.shape[0]
+        if not checkpoint or inner <= panels.depth:
+            yield from steps(left, right, panels, dtype, device, watch)
+            return
+        state = Accumulators(sums, self._meaning(len(sums)), panels, device, self.tick)
+        device.fence()
+        start = checkpoint.restore(state)
+        rest = left[:, start:] if left else None, right[start:, :]
+        with closing(steps(*rest, panels, dtype, device, watch)) as stream:
+            for step in stream:
+                yield step
+                if 0 < step.terms < inner - start and checkpoint.is_due():
+                    device.fence()
+                    checkpoint.save(state, start + step.terms, inner)
+
+    def _meaning(self, accumulators: int) -> str:
+        kernel, work = self.kernel, self.kernel.arithmetic.work
+        spans = [(side.rows, side.cols, side.transposed) for side in (self.left, self.right)]
+        piece = piece_entries(kernel.panels, work.itemsize)
+        return digest(
+            kernel.arithmetic, kernel.metric and kernel.metric.name, spans, accumulators, piece
+        )
 
     @contextmanager
     def finished(self, total: Resident, suspect: bool, part: Tile) -> Iterator[Array]:
@@ -146,7 +183,10 @@ class _Accumulation:
             self.tick(0)
 
     def exactly(self, diagonal: bool) -> Array:
-        """Integers in one float64 pass if their values prove that exact, otherwise in limbs."""
+        """Integers in one float64 pass if their values prove that exact, otherwise in limbs.
+
+        Each attempt bounds its own terms by their share of 2⁵³, so a checkpoint needs no proof.
+        """
         left, right, result = self.left, self.right, self.kernel.arithmetic.result
         seen = [0, 0]
 
@@ -162,8 +202,10 @@ class _Accumulation:
             return cast(mirrored(total) if diagonal else total, result)
         except integers.InexactError:
             pass  # The traceback holds the accumulator until this block is left.
+        if self.checkpoint:
+            self.checkpoint.clear()
         a, b = (max(integers.magnitude(v) for _, v in self._scan(w)) for w in (left, right))
-        quiet = replace(self, tick=lambda _: self.tick(0))
+        quiet = replace(self, tick=lambda _: self.tick(0), checkpoint=None)
         return integers.multiply_in_limbs(left, right, (a, b), result, quiet._on_host, self.tick)
 
     def _on_host(

@@ -46,6 +46,8 @@ class Step(NamedTuple):
     b: Resident
     share: float
     """Of the tile's work."""
+    terms: int
+    """If the step ends a slab, the terms that every entry has by then, and otherwise 0."""
 
 
 def steps(
@@ -122,14 +124,16 @@ class _Walk:
         for slab in map(as_slice, cut(range(inner), panels.depth)):
             if left is None:
                 b = self._panel(self.b, right[slab, :])
-                yield Step(everything, everything, b.T, b, len(b) / inner)
+                yield Step(everything, everything, b.T, b, len(b) / inner, slab.stop)
                 continue
             height = left.shape[0]
             for rows in map(as_slice, cut(range(height), panels.rows)):
                 a = self._panel(self.a, left[rows, slab])
                 for cols in map(as_slice, cut(range(width), panels.cols)):
                     b = self._panel(self.b, right[slab, cols])
-                    yield Step(rows, cols, a, b, a.size * b.shape[1] / (height * inner * width))
+                    work = a.size * b.shape[1] / (height * inner * width)
+                    is_last = rows.stop == height and cols.stop == width
+                    yield Step(rows, cols, a, b, work, slab.stop * is_last)
 
     def _panel(self, side: _Side, window: Window) -> Resident:
         """In the side's next buffer, unless it already holds this window."""

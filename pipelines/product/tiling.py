@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import ClassVar
 
@@ -24,10 +24,13 @@ from tilerank.pipelines.product.arithmetic import Arithmetic, carried_dtype
 from tilerank.pipelines.product.kernel import Multiply
 from tilerank.pipelines.product.metric import Metric, passes
 from tilerank.pipelines.product.panels import Panels
+from tilerank.storage.commit import checkpoints
 from tilerank.storage.core.grid import cut
 from tilerank.storage.core.view import Window
 from tilerank.units import ceil_div, format_shape, round_up
 
+_SHORT_TASK = 15.0
+"""Nominal seconds. No disk space is set aside for checkpoints of such tasks."""
 _SHORTEST_PART = 2048
 _SMALLEST_TILE = 32
 _LONGEST_SIDE = 2**22
@@ -146,6 +149,18 @@ class GemmTiler(ABC):
         lines, work = self.height + self.width, self.arithmetic.work
         return self.metric.memory(lines, self.inner, work, movers) if self.metric else 0
 
+    @property
+    def _checkpoint_bytes(self) -> Numbers:
+        return self._area(self.tiles) * self.arithmetic.work.itemsize * (1 + 0.75 * self.strassen)
+
+    def _at_risk(self, longest: Numbers, movers: int) -> Numbers:
+        """Checkpoints come between slabs, and seldom if they are large. Limbs have none."""
+        if self.target.kind != "zarr" or self.arithmetic.guarded:
+            return longest * (self.target.kind == "zarr")
+        rate = rates.WRITE_SECONDS + self.resources.networked * rates.NETWORK_SECONDS / movers
+        spacing = self._checkpoint_bytes * rate * checkpoints.SPACING
+        return np.maximum(longest * self.depth / self.length, np.minimum(longest, spacing))
+
     @abstractmethod
     def schedules(self) -> list[Schedule]: ...
 
@@ -183,4 +198,7 @@ class GemmTiler(ABC):
         operands = Operand(self.left, (True, False)), Operand(self.right, (False, True))
         kernel = Multiply(self.arithmetic, panels, self.metric, self.strassen)
         name = self.metric.name if self.metric else "multiply"
-        return Stage(name, kernel, operands, self.target, tiling, schedule, best.cost, name, notes)
+        cost, running = best.cost, min(len(tiling), schedule.tasks * self.resources.workers)
+        if panels.depth < self.length and cost.seconds * running > len(tiling) * _SHORT_TASK:
+            cost = replace(cost, checkpoints=2 * running * best.of(self._checkpoint_bytes))
+        return Stage(name, kernel, operands, self.target, tiling, schedule, cost, name, notes)

@@ -26,6 +26,9 @@ class Winograd:
         c11, c12, c21, c22 = _quadrants(c[: self.rows, : self.cols])
         p1, p6, p7 = (CPU.zeros(c11.shape, c.dtype) for _ in range(3))
         self.products: tuple[Array, ...] = p1, c11, c12, c21, c22, p6, p7
+        self.is_finished = np.zeros((1, 1), bool)
+        self.state = c, p1, p6, p7, self.is_finished
+        """All that it holds after steps of even depth. It starts as zeros."""
         self.spares = [allocate(side * (depth // 2) * c.itemsize) for side in c11.shape]
         self.remainders: list[tuple[Array, Array]] = []
 
@@ -33,7 +36,7 @@ class Winograd:
         """An odd row, column or term is multiplied in the usual way."""
         c, rows, cols, inner = self.c, self.rows, self.cols, len(b) // 2 * 2
         even = a[:rows, :inner], b[:inner, :cols]
-        if not (self.products and _balanced(*even)):
+        if self.is_finished or not _balanced(*even):
             self.finish()
             CPU.gemm(a, b, c)
             return
@@ -50,6 +53,8 @@ class Winograd:
 
         U is P1 + P6. P2 to P5 lie in C's quadrants, and P4 has the opposite of its usual sign.
         """
+        if self.is_finished:
+            return
         for rows in zip(*self.products, strict=True):  # Whole quadrants would be copied.
             p1, c11, c12, c21, c22, p6, p7 = rows
             c11 += p1
@@ -61,7 +66,7 @@ class Winograd:
             c22 += p7
         for a, b in self.remainders:
             CPU.gemm(a, b, self.c[: self.rows, : self.cols])
-        self.products, self.remainders = (), []
+        self.is_finished.fill(True)
 
     def _add_even(self, a: Array, b: Array) -> None:
         p1, p2, p3, p4, p5, p6, p7 = self.products

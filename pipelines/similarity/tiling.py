@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from heapq import heapreplace
 from itertools import islice
-from math import log2
+from math import isqrt, log2
 from typing import TypeVar
 
 from tilerank.buffers import DType, Shape
@@ -74,6 +74,16 @@ class Blocks:
     def slots(self) -> int:
         return self.at_once * self.resources.workers
 
+    @property
+    def most_scores(self) -> int:
+        """Of a task that is short enough to lose to a kill, with time to spare for its reads."""
+        return max(1, int(costs.LONGEST_TASK / 2 / self._score_seconds))
+
+    @property
+    def _score_seconds(self) -> float:
+        row = self.source.left.shape[1] * self.scan.product.arithmetic.work.itemsize
+        return rates.SCORE_SECONDS + row / 2 / rates.CORE_FLOPS
+
     def stage(
         self, kernel: Kernel, tiles: Tiling | tuple[Tile, ...], held: int, more: float
     ) -> Stage | None:
@@ -101,13 +111,15 @@ class Blocks:
             scores = sum(map(self._area, tiles))
         part = scores / max(1, source.shape[0] * source.shape[1])
         seconds = seconds * part + more + scores / (rows * cols) * rates.SCAN_BLOCK_SECONDS
-        seconds += scores * (rates.SCORE_SECONDS + inner * itemsize / 2 / rates.CORE_FLOPS)
+        seconds += scores * self._score_seconds
         each = seconds / max(1.0, scores)
         busiest = each * (_longest_share(areas, self.slots) + (scores - sum(areas)) / self.slots)
-        price = costs.duration(busiest, each * max(areas, default=0), read * part, 0, 1)
+        longest = each * max(areas, default=0)
+        price = costs.duration(busiest, longest, read * part, 0, 1)
         price += len(tiles) / self.slots * 2 * rates.SCAN_BLOCK_SECONDS
         retained, flops = packed + max(p.retained for p in profiles), 2 * scores * inner
-        needs = costs.Price(len(tiles), 0, held, price, read * part, on_card, retained, flops)
+        sizes = read * part, on_card, retained, flops
+        needs = costs.Price(len(tiles), 0, held, price, *sizes, at_risk=longest)
         try:
             best = costs.choose(resources, [Schedule(self.at_once)], lambda _: needs)
         except costs.NoRoomError:
@@ -188,14 +200,16 @@ def _tiles(blocks: Blocks, k: int) -> set[Shape]:
     if blocks.scan.triangle:
         least = int((2 * blocks.slots) ** 0.5)
         counts = {1, *range(least, least + 4), *(least * 2**step for step in range(1, 6))}
+        counts.add(max(1, ceil_div(n, isqrt(blocks.most_scores))))
         grain = _grain(blocks.source.left, rows)
         sides = {round_up(ceil_div(n, parts), grain) for parts in counts}
         return {(side, side) for side in sides if side >= min(n, 8 * k)}
     found = set()
     for height in {rows, _height(m, rows)}:
-        for waves in (0, 1, 4, 16):
-            parts = max(1, ceil_div(waves * blocks.slots, ceil_div(max(1, m), height)))
-            found.add((height, max(round_up(ceil_div(n, parts), cols), min(n, 8 * k))))
+        down = ceil_div(max(1, m), height)
+        counts = {ceil_div(waves * blocks.slots, down) for waves in (0, 1, 4, 16)}
+        for parts in counts | {ceil_div(height * n, blocks.most_scores)}:
+            found.add((height, max(round_up(ceil_div(n, max(1, parts)), cols), min(n, 8 * k))))
     return found
 
 
@@ -206,12 +220,17 @@ def plan_pairs(
 
     def options(blocks: Blocks) -> Iterator[tuple[float, tuple[Blocks, KeepPairs, list[Strip]]]]:
         (m, n), (rows, cols) = source.shape, blocks.shape
-        stripes = cut(range(m * bool(n)), _height(m, rows))
+        stripes = cut(range(m * bool(n)), height := _height(m, rows))
         width = round_up(ceil_div(n, ceil_div(4 * blocks.slots, max(1, len(stripes)))), cols)
-        if source.symmetric:
-            strips: list[Strip] = [(Tile(rows, range(rows.start, n)),) for rows in stripes]
-        else:
-            strips = [tuple(Tile(rows, some) for some in cut(range(n), width)) for rows in stripes]
+        short = max(
+            height, blocks.most_scores // height, ceil_div(n * len(stripes), 8 * _MOST_TILES)
+        )
+        width = min(max(1, n) if source.symmetric else width, round_up(short, cols))
+        spans = (range(rows.start * source.symmetric, n) for rows in stripes)
+        strips = [
+            tuple(Tile(rows, some) for some in cut(span, width))
+            for rows, span in zip(stripes, spans, strict=True)
+        ]
         for capacity in _CAPACITIES:
             kernel = KeepPairs(blocks.scan, threshold, record, sign, min(capacity, max(1, m * n)))
             if stage := pairs_stage(blocks, kernel, strips):

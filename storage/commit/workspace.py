@@ -21,6 +21,7 @@ from tilerank.errors import (
 )
 from tilerank.storage.commit import locking
 from tilerank.storage.commit.activity import CANCEL, STATUS
+from tilerank.storage.commit.checkpoints import saved_shares
 from tilerank.storage.commit.destination import workspace_path
 from tilerank.storage.commit.journal import CHUNKS, RECEIPTS, recorded_chunks
 from tilerank.storage.commit.locking import FileLock, Lease
@@ -152,6 +153,10 @@ class Workspace:
         """The chunks and parts that are recorded as finished."""
         return sum(len({entry[:2] for entry in recorded_chunks(f)}) for f in self.folders())
 
+    def checkpoints(self) -> list[float]:
+        """For each unfinished tile that has one, the share of its work that it holds."""
+        return sorted(share for f in self.folders() for share in saved_shares(f).values())
+
     def commit(self, result: Place, check: Callable[[], None]) -> None:
         """Publish, leaving only the record to discard. `check` raises if the job should stop."""
         assert self.record is not None
@@ -200,8 +205,8 @@ class Workspace:
 
 
 def prepare_journal(folder: LocalFolder | Url) -> None:
-    (folder / CHUNKS).create()
-    (folder / RECEIPTS).create()
+    for each in (folder, folder / CHUNKS, folder / RECEIPTS):
+        each.create()
     if isinstance(folder, Url):  # So that a worker can tell whether it sees the place.
         folder.put([("begun", [b""])])
 

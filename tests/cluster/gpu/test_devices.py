@@ -11,10 +11,13 @@ import tilerank as tr
 from support import (
     DTYPES,
     assert_product,
+    checkpoint_after_every_slab,
     covariance,
     interrupted_after,
+    interrupted_after_checkpoints,
     rebuild,
     relative_error,
+    restored_terms,
     sample,
     small_tiles,
     smooth,
@@ -217,3 +220,18 @@ def test_tf32_only_when_asked_and_never_mixed_into_a_resumed_job(gpu, here):
         with interrupted_after(2):
             tr.matmul(a, b).save("c.zarr", device="gpu", tf32=True)
         assert_product(tr.matmul(a, b).save("c.zarr", device="gpu").compute(), a, b)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_checkpoint_leaves_and_reaches_the_device_in_pieces(device, here, symmetric, is_damaged):
+    a = sample((60, 200), "f4")
+    b = a.T if symmetric else sample((200, 60), "f4", 1)
+    with small_tiles(most=4), checkpoint_after_every_slab():
+        with interrupted_after_checkpoints(3):
+            tr.matmul(a, b).save("c.zarr", device=device)
+        for piece in here.rglob("checkpoints/*/0") if is_damaged else ():
+            piece.write_bytes(b"\xff" * piece.stat().st_size)
+        with restored_terms() as terms:
+            assert_product(tr.matmul(a, b).save("c.zarr", device=device).compute(), a, b)
+    assert terms == [0 if is_damaged else 96]
