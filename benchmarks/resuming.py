@@ -36,11 +36,11 @@ def job(side, inner, memory, interval, out, last):
         start = time.monotonic()
         if terms := restore(checkpoint, state):
             os.write(1, f"{json.dumps({'restored': time.monotonic() - start})}\n".encode())
-        tasks[checkpoint.tile] = [time.monotonic()]
+        tasks[id(checkpoint)] = [time.monotonic()]
         return terms
 
     def saving(checkpoint, *arguments):
-        start, ends = time.monotonic(), tasks[checkpoint.tile]
+        start, ends = time.monotonic(), tasks[id(checkpoint)]
         save(checkpoint, *arguments)
         ends.append(time.monotonic())
         line = {"worked": start - ends[-2], "wrote": ends[-1] - start}

@@ -5,7 +5,7 @@ import pytest
 
 import tilerank as tr
 from support import sample, stages
-from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.similarity import tiling
 
 
@@ -29,12 +29,13 @@ def test_searches_that_are_cut_short_find_the_same(here, monkeypatch, itself):
 
     def search():
         best = tr.top_k(x, other, k=2, metric="dot", dest="best.zarr", overwrite=True)
-        pairs = tr.pairs(x, other, threshold=9, metric="dot", dest="pairs.zarr", overwrite=True)
+        pairs = tr.similar_pairs(
+            x, other, threshold=9, metric="dot", dest="pairs.zarr", overwrite=True
+        )
         return np.array([stages(report.plan)[0]["tile"] for report in (best, pairs)]).prod(axis=1)
 
     before = search()
-    monkeypatch.setattr(costs, "LONGEST_TASK", 2e-4)
-    monkeypatch.setattr(costs, "_LONG_TASKS", 100)
+    monkeypatch.setattr(rates, "SCORE_SECONDS", 1e-3)
     assert (search() < before).all()
     found = [tr.open(f"pairs.zarr/{name}").compute() for name in ("rows", "columns")]
     assert np.array_equal(found, np.nonzero(np.triu(scores >= 9, 1) if itself else scores >= 9))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import tilerank as tr
 from support import assert_product, sample
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.engine import rates
+from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.product import cpu_tiling
 from tilerank.pipelines.product.winograd import Winograd
 
@@ -34,6 +34,7 @@ def test_integers_come_out_exactly_at_any_size(sides, depth, orders, balanced):
 def eager(monkeypatch):
     """Arithmetic seems so slow that the method pays on small matrices."""
     monkeypatch.setattr(rates, "CORE_FLOPS", 1e6)
+    monkeypatch.setattr(costs, "LONGEST_TASK", 1e9)
     monkeypatch.setattr(cpu_tiling, "_WORTH_STRASSEN", 16)
     return {"algorithm": "strassen"}
 
