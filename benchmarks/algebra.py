@@ -25,7 +25,10 @@ MEMORY = 256
 
 
 def written(path, shape, dtype, chunks, draw):
-    array, rng = zarr.create_array(path, shape=shape, dtype=dtype, chunks=chunks), np.random.default_rng(0)
+    array, rng = (
+        zarr.create_array(path, shape=shape, dtype=dtype, chunks=chunks),
+        np.random.default_rng(0),
+    )
     band = draw(rng, (chunks[0], shape[1]))
     for top in range(0, shape[0], chunks[0]):
         array[top : top + chunks[0]] = np.roll(band, top // chunks[0], axis=1)
@@ -79,7 +82,9 @@ def steps(bench):
 
     for dtype in ("float64", "float32"):
         print(f"  20,000 × 4,000 {dtype}")
-        timings = bench.race(**{name: partial(answered, name, dtype) for name in ("tilerank", "numpy")})
+        timings = bench.race(
+            **{name: partial(answered, name, dtype) for name in ("tilerank", "numpy")}
+        )
         np.testing.assert_allclose(answers["tilerank"], answers["numpy"], rtol=1e-5)
         ratio(timings, "numpy", "tilerank", target=1.5)
 

@@ -18,7 +18,6 @@ from tilerank.storage.core.node import Node, View, postorder
 from tilerank.storage.core.view import Window
 
 
-
 class Elementwise(Operation):
     """Along each axis, an operand is as long as the result, or of length 1."""
 

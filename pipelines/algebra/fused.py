@@ -102,12 +102,11 @@ class Fused(Computed):
         profiles, size = [child.base.profile for child in self.children], max(1, prod(self.shape))
         reads = [
             costs.read_cost(child, (height,) * 2, (width,) * 2)
-            if child.shape == self.shape
+            if child.shape == self.shape != self.block
             else costs.read_once(child)
             for child in self.children
         ]
         read_bytes, seconds = (float(sum(each)) / size for each in zip(*reads, strict=True))
-        seconds += sum(step.seconds for step, _ in self.program)
         # Checks and reductions hold a few more strips, in double precision.
         temporaries = self.strip * (most + 64)
         vectors = sum(p.dtype.itemsize for p in parts if p.size < area) * STRIP * (not self.is_wide)
@@ -123,6 +122,7 @@ class Fused(Computed):
             unit=max(profiles, key=lambda each: each.memory).unit,
             library=max(each.library for each in profiles),
             amplification=read_bytes / self.dtype.itemsize,
+            compute_seconds=sum(step.seconds for step, _ in self.program) / self.dtype.itemsize,
         )
 
     def identity(self) -> str:

@@ -29,6 +29,10 @@ class Reducer(ABC):
     def result(self, state: State) -> Any:
         return state[0]
 
+    def serves(self, other: "Reducer") -> bool:
+        """Whether the other's result can be had from this one's state."""
+        return self == other
+
 
 def _wide(values: Array) -> DType:
     return np.result_type(values.dtype, np.float64)
@@ -70,40 +74,57 @@ class IntegerSum(Reducer):
 
 
 @dataclass(frozen=True)
-class Variance(Reducer):
-    """The count, a shift, the mean's offset from it, and the sum of squared deviations.
+class Moments(Reducer):
+    """The count, a shift, the sum of the differences from it, and that of squared deviations.
 
     The shift is one of the values, so a large offset cancels before anything is rounded. States
     merge as by Chan, Golub and LeVeque.
     """
 
-    ddof: float
     skipna: bool
+    ddof: float | None
+    """For the variance. With None it gives the mean, which takes no shift and no squares."""
+
+    def serves(self, other: Reducer) -> bool:
+        return isinstance(other, Moments) and other.skipna == self.skipna and self.ddof is not None
 
     def of(self, values: Array, axis: int | None, position: Position) -> State:
-        shift = values[0, 0] if axis is None else values[0]
-        if self.skipna and np.isnan(shift).any():
-            shift = np.fmax.reduce(values, axis)
-        deviations = values.astype(_wide(values))
-        deviations -= (shift := shift.astype(deviations.dtype))
+        wide, shift = values.astype(_wide(values)), values[0, 0] if axis is None else values[0]
         count = np.full(shift.shape, values.size / shift.size)
+        if self.ddof is None:
+            shift = np.zeros(shift.shape, wide.dtype)
+        else:
+            if not np.isfinite(shift).all():
+                shift = np.where(np.isfinite(shift := np.fmax.reduce(values, axis)), shift, 0)
+            wide -= (shift := shift.astype(wide.dtype))
         if self.skipna and (missing := np.isnan(values)).any():
-            np.putmask(deviations, missing, 0)
+            np.copyto(wide, 0, where=missing)
             count -= IntegerSum(np.dtype(np.int64)).of(missing, axis, position)[0]
-            shift = np.where(count > 0, shift, 0)
-        offset = deviations.sum(axis) / np.maximum(count, 1)
-        squares = _squares(deviations, axis) - count * np.abs(offset) ** 2
-        return count, shift, offset, np.maximum(squares, 0)
+        total, squares = _sum(wide, axis), shift.real
+        if self.ddof is not None:
+            sizes = np.abs(wide) if wide.dtype.kind == "c" else wide
+            squares = _sum(np.square(sizes, out=sizes), axis)
+            squares = np.maximum(squares - np.abs(total) * np.abs(total / np.maximum(count, 1)), 0)
+        return count, shift, total, squares
 
     def merged(self, a: State, b: State) -> State:
         count, shift = a[0] + b[0], np.where(a[0] > 0, a[1], b[1])
-        step, share = (b[1] - shift) + (b[2] - a[2]), b[0] / np.maximum(count, 1)
-        squares = a[3] + b[3] + np.abs(step * np.sqrt(a[0] * share)) ** 2
-        return count, shift, a[2] + step * share, squares
+        moved = b[2] + b[0] * (b[1] - shift)
+        step = moved / np.maximum(b[0], 1) - a[2] / np.maximum(a[0], 1)
+        between = np.abs(step * np.sqrt(a[0] * b[0] / np.maximum(count, 1))) ** 2
+        return count, shift, a[2] + moved, a[3] + b[3] + (0 if self.ddof is None else between)
 
     def result(self, state: State) -> Any:
-        freedom = np.maximum(state[0] - self.ddof, 0)
-        return np.where(self.skipna & (freedom == 0), np.nan, state[3] / freedom)
+        count, shift, total, squares = state
+        if self.ddof is None:
+            return (total + count * shift) / count
+        freedom = np.maximum(count - self.ddof, 0)
+        return np.where(self.skipna & (freedom == 0), np.nan, squares / freedom)
+
+
+def _sum(wide: Array, axis: int | None) -> Any:
+    """Down real columns, BLAS is twice as fast as NumPy."""
+    return np.ones(len(wide)) @ wide if axis == 0 and wide.dtype.kind == "f" else wide.sum(axis)
 
 
 def _squares(values: Array, axis: int | None) -> Any:

@@ -27,7 +27,7 @@ from tilerank.pipelines.engine.copying import Computed, placed_on_gpu
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.operation import Operation, names
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.engine.stage import Cost, Operand, Schedule, Stage, Target, Task, Tiling
+from tilerank.pipelines.engine.stage import Operand, Schedule, Stage, Target, Task, Tiling
 from tilerank.storage.core.grid import as_slice, grid_shape, overlaps
 from tilerank.storage.core.node import Node, View
 from tilerank.storage.core.source import ReadProfile
@@ -61,6 +61,10 @@ class Reduction(Operation):
         operand = self.operand if self.how.axis is None else self.operand[:, as_slice(span)]
         return operand.T if self.how.is_flipped else operand
 
+    def serves(self, other: Reduction) -> bool:
+        is_alike = (self.operand, self.how.axis) == (other.operand, other.how.axis)
+        return is_alike and self.how.reducer.serves(other.how.reducer)
+
     def read(self, view: Expression, planner: Planner) -> Window:
         whole: Expression = View.of(self)
         if whole not in planner.known and view != whole and view.size:
@@ -89,17 +93,17 @@ def _sharing(reduction: Reduction, planner: Planner) -> list[Reduction]:
 
 def _add_pass(reductions: Sequence[Reduction], span: range | None, planner: Planner) -> Window:
     """Returns the first one's result, and leaves the others' with the planner."""
-    spans = [span or range(each.shape[0]) for each in reductions]
-    operands = [each.framed(rows) for each, rows in zip(reductions, spans, strict=True)]
-    source = Region(operands, planner, reductions).fused()
-    hows = tuple(each.how for each in reductions)
-    stage = _plan(source, hows, planner.free())
-    records, kernel = planner.add(stage), stage.kernel
-    assert isinstance(kernel, _Pass)
-    for number, (each, rows) in enumerate(zip(reductions, spans, strict=True)):
-        merged = _Merged(records, kernel, number, len(rows))
+    spans = {each: span or range(each.shape[0]) for each in reductions}
+    # A mean is had for nothing from the state of a variance.
+    carriers = {each: next((r for r in reductions if r.serves(each)), each) for each in reductions}
+    carried = list(dict.fromkeys(carriers.values()))
+    source = Region([each.framed(spans[each]) for each in carried], planner, reductions).fused()
+    kernel = _Pass.over(source, tuple(each.how for each in carried), planner.free())
+    records = planner.add(_plan(source, kernel, planner.free()))
+    for each, rows in spans.items():
+        merged = _Merged(records, kernel, carried.index(carriers[each]), each.how, len(rows))
         planner.known[View(each, rows, range(1))] = View.of(merged)
-    first: Window = planner.known[View(reductions[0], spans[0], range(1))]
+    first: Window = planner.known[View(reductions[0], spans[reductions[0]], range(1))]
     return first
 
 
@@ -126,6 +130,19 @@ class _Pass:
     hows: tuple[_How, ...]
     cell: Shape
     """The part of the matrix that one task reduces."""
+
+    @staticmethod
+    def over(source: Fused, hows: tuple[_How, ...], resources: Resources) -> _Pass:
+        """Tasks hold no tile, so their size only balances the load and bounds what a kill loses."""
+        seconds, kept, cell = _once(source, hows)[1], {how.kept for how in hows}, [*source.block]
+        wanted = seconds / (8 * resources.cores * resources.workers)
+        most = np.clip(wanted, SHORTEST_TASK, _LONGEST_TASK) / seconds * prod(source.shape)
+        for axis in sorted((0, 1), key=lambda axis: (axis in kept, -axis)):
+            while 2 * prod(cell) <= most and not (axis in kept and 2 * cell[axis] > _LONGEST_STATE):
+                if cell[axis] == (longer := min(source.shape[axis], 2 * cell[axis])):
+                    break
+                cell[axis] = longer
+        return _Pass(hows, (cell[0], cell[1]))
 
     @property
     def record(self) -> DType:
@@ -181,25 +198,14 @@ def _remarking(remarks: set[str]) -> Iterator[None]:
         yield
 
 
-def _plan(source: Fused, hows: tuple[_How, ...], resources: Resources) -> Stage:
-    """Tasks hold no tile, so their size only balances the load and bounds what a kill loses."""
-    window, kept = View.of(source), {how.kept for how in hows}
-    size, seconds = costs.read_once(window)
-    seconds += window.size * len(hows) * rates.REDUCE_SECONDS
-    wanted = np.clip(
-        seconds / (8 * resources.cores * resources.workers), SHORTEST_TASK, _LONGEST_TASK
-    )
-    cell = list(source.block)
-    while 2 * prod(cell) * seconds <= wanted * window.size and (
-        axes := [
-            a
-            for a in (0, 1)
-            if cell[a] < source.shape[a] and (a not in kept or 2 * cell[a] <= _LONGEST_STATE)
-        ]
-    ):
-        axis = min(axes, key=lambda a: (a in kept, cell[a]))
-        cell[axis] = min(source.shape[axis], 2 * cell[axis])
-    kernel = _Pass(hows, (cell[0], cell[1]))
+def _once(source: Fused, hows: Sequence[_How]) -> tuple[float, float]:
+    """The bytes that a pass reads, and its nominal seconds."""
+    size, seconds = costs.read_once(View.of(source))
+    return size, seconds + prod(source.shape) * len(hows) * rates.REDUCE_SECONDS
+
+
+def _plan(source: Fused, kernel: _Pass, resources: Resources) -> Stage:
+    window, hows, (size, seconds) = View.of(source), kernel.hows, _once(source, kernel.hows)
     grid, length = grid_shape(source.shape, kernel.cell), kernel.record.itemsize
     held = source.profile.memory + 4 * length + 2 * MiB + costs.request_memory(resources)
     tasks, profile = prod(grid), source.profile
@@ -231,9 +237,9 @@ class _Merged(Computed):
 
     on_card = KiB
 
-    def __init__(self, records: Window, kernel: _Pass, number: int, length: int) -> None:
+    def __init__(self, records: Window, kernel: _Pass, number: int, how: _How, length: int) -> None:
         self.children, self.kernel, self.number = (records,), kernel, number
-        self.how, self.name, self.key = kernel.hows[number], "the reduction", object()
+        self.how, self.name, self.key = how, "the reduction", object()
         self.shape, self.dtype = (length, 1), self.how.dtype
         self.remarks: set[str] = set()
         self.side = 1 if self.how.kept is None else kernel.cell[self.how.kept]
@@ -249,7 +255,7 @@ class _Merged(Computed):
         )
 
     def identity(self) -> str:
-        return f"reduction {self.number}"
+        return f"state {self.number}: {self.how.reducer}"
 
     def fill(self, rows: range, cols: range, out: Array, workspace: Array, device: Device) -> None:
         (records,), reducer, length = self.children, self.how.reducer, self.record.itemsize

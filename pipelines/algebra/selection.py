@@ -128,7 +128,7 @@ class _DiagonalSource(Source):
             workspace=self.buffer + own.workspace,
             overhead=own.overhead,
             retained=own.retained,
-            byte_seconds=more * own.byte_seconds,
+            byte_seconds=more * (own.byte_seconds + own.compute_seconds),
             unit=own.unit,
             amplification=more * own.amplification,
         )

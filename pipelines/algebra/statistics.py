@@ -15,9 +15,9 @@ from tilerank.pipelines.algebra.reducers import (
     FirstExtreme,
     Fold,
     IntegerSum,
+    Moments,
     Norm,
     Reducer,
-    Variance,
 )
 from tilerank.pipelines.algebra.reduction import Reduction
 from tilerank.pipelines.engine.expression import Expression
@@ -72,15 +72,11 @@ def _inexact(matrix: Lazy, dtype: DTypeLike | None) -> np.dtype[Any]:
     return numeric_dtype(np.result_type(matrix.dtype, 1.0) if dtype is None else dtype)
 
 
-def _wide_sum(matrix: Lazy, axis: Axis, keepdims: bool, skipna: bool) -> Lazy:
-    reducer = Fold(np.add, np.result_type(matrix.dtype, np.float64))
-    return _reduced(reducer, _skipping(matrix, skipna, False), axis, keepdims, 0)
-
-
 def total(matrix: Lazy, axis: Axis, dtype: DTypeLike | None, keepdims: bool, skipna: bool) -> Lazy:
     dtype = numeric_dtype(np.empty(0, matrix.dtype).sum().dtype if dtype is None else dtype)
     if dtype.kind in "fc":
-        return astype(_wide_sum(matrix, axis, keepdims, skipna), dtype)
+        wide = Fold(np.add, np.result_type(matrix.dtype, np.float64))
+        return astype(_reduced(wide, _skipping(matrix, skipna, False), axis, keepdims, 0), dtype)
     if matrix.dtype.kind in "fc" or dtype.kind == "b":
         matrix = astype(_skipping(matrix, skipna, False), dtype)
     reducer = IntegerSum(np.dtype("u8" if matrix.dtype.kind == "u" else "i8"))
@@ -88,12 +84,8 @@ def total(matrix: Lazy, axis: Axis, dtype: DTypeLike | None, keepdims: bool, ski
 
 
 def mean(matrix: Lazy, axis: Axis, dtype: DTypeLike | None, keepdims: bool, skipna: bool) -> Lazy:
-    count: Any = _count(matrix, axis)
-    if skipna and matrix.dtype.kind in "fc":
-        missing = total(elementwise(np.isnan, matrix), axis, None, keepdims, False)
-        count = elementwise(np.subtract, count, missing)
-    quotient = elementwise(np.divide, _wide_sum(matrix, axis, keepdims, skipna), count)
-    return astype(quotient, _inexact(matrix, dtype))
+    reducer = Moments(bool(skipna) and matrix.dtype.kind in "fc", None)
+    return astype(_reduced(reducer, matrix, axis, keepdims, np.nan), _inexact(matrix, dtype))
 
 
 def variance(
@@ -107,7 +99,7 @@ def variance(
 ) -> Lazy:
     if not isinstance(ddof, Real):
         raise ArgumentError(f"ddof={ddof!r} cannot be used. Give a number, such as 0 or 1.")
-    reducer = Variance(float(ddof), bool(skipna) and matrix.dtype.kind in "fc")
+    reducer = Moments(bool(skipna) and matrix.dtype.kind in "fc", float(ddof))
     found = _reduced(reducer, matrix, axis, keepdims, np.nan)
     result = np.empty(0, _inexact(matrix, dtype)).real.dtype
     return astype(elementwise(np.sqrt, found) if root else found, result)

@@ -161,13 +161,14 @@ def read_cost(
     requests = _cells(spans[0], request[0], *rows) * _cells(spans[1], request[1], *cols)
     copied = np.minimum(*(rows if window.transposed else cols)) != profile.grain[1]
     seconds = size * (profile.byte_seconds + copied * profile.copy_seconds)
+    seconds = seconds + window.size * window.dtype.itemsize * profile.compute_seconds
     return size * profile.amplification, seconds + requests * profile.request_seconds
 
 
 def read_once(window: Window) -> tuple[float, float]:
     """The least bytes and seconds in which a window can be read."""
     profile, size = window.base.profile, window.size * window.dtype.itemsize
-    return size * profile.amplification, size * profile.byte_seconds
+    return size * profile.amplification, size * (profile.byte_seconds + profile.compute_seconds)
 
 
 def _cells(span: range, cell: int, outer: Numbers, inner: Numbers) -> Numbers:

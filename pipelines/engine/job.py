@@ -8,15 +8,18 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from math import prod
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
+
+import numpy as np
 
 from tilerank.cluster.budget import Limits, Resources
 from tilerank.cluster.local import LocalExecutor
 from tilerank.cluster.progress import Progress
 from tilerank.errors import InputChangedError
+from tilerank.pipelines.engine.copying import Computed
 from tilerank.pipelines.engine.expression import Expression, digest, paths, sources
 from tilerank.pipelines.engine.fitting import Planned, plan_within_limit
 from tilerank.pipelines.engine.label_check import comparing_memory, disagreements
@@ -26,12 +29,13 @@ from tilerank.pipelines.engine.outputs import Chunks, PartFiles
 from tilerank.pipelines.engine.plan import Plan, bytes_written
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.report import Report
-from tilerank.pipelines.engine.runner import Receiver, Runner
+from tilerank.pipelines.engine.runner import Receiver, Runner, place_block
 from tilerank.pipelines.engine.scratch import Scratch, empty_out
 from tilerank.pipelines.engine.stage import Stage
 from tilerank.storage.commit.journal import CHUNKS, recorded_chunks
 from tilerank.storage.commit.parts import Part, Parts
 from tilerank.storage.commit.workspace import Workspace, check_space, prepare_journal
+from tilerank.storage.core.arrays import ArraySource
 from tilerank.storage.core.node import Node, nodes
 from tilerank.storage.core.source import Source
 from tilerank.storage.core.view import Window
@@ -40,10 +44,11 @@ from tilerank.storage.fs.paths import Place
 from tilerank.storage.fs.remote.url import Url
 from tilerank.storage.fs.temporary import temporary_folder
 from tilerank.storage.stores.manifest import Manifest
-from tilerank.units import format_size
+from tilerank.units import MiB, format_size
 
 REPLANNED = "Starting again where the plan or scratch folder differs from the last run's."
 REMARKS = "remarks"
+_IN_MEMORY = 2 * MiB
 
 
 class JobContext:
@@ -152,10 +157,10 @@ class JobContext:
 
         Each becomes the array of its name there. An empty name stands for the folder itself.
         """
-        outputs = {name: stage.outputs[0] for name, stage in members.items()}
-        self._run([*outputs.values()], {}, {stage: name for name, stage in members.items()})
+        names = {stage: name for name, stage in members.items()}
+        made = self._run([stage.outputs[0] for stage in names], {}, names)
         folder = self._folders[self.planner.stages[-1].outputs[0]] / CHUNKS
-        return folder, {name: self.runner.finished[o].manifest for name, o in outputs.items()}
+        return folder, {n: cast(Chunks, made[s]).sources()[0].manifest for s, n in names.items()}
 
     def export(self, write: Callable[[BinaryIO], object], size: int = 0) -> Place:
         """Make a result that is one file, of at most `size` bytes as far as is known."""
@@ -183,8 +188,9 @@ class JobContext:
     ) -> dict[Stage, Chunks | PartFiles]:
         stages, self._taken = self.planner.stages[self._taken :], len(self.planner.stages)
         self.planner.forget()
+        is_last, into = bool(members or into), {**into, **self._kept_in_memory(stages)}
         outputs = self._placed([stage for stage in stages if stage not in into], members or {})
-        if self.workspace and (members or into):
+        if self.workspace and is_last:
             self.workspace.expect(sum(map(_chunks, self.planner.stages)))
             if self.scratch.sweep():
                 self.warn(REPLANNED)
@@ -214,6 +220,21 @@ class JobContext:
                 self.runner.store(stage, outputs[stage])
             self._delete(last_used)
         return outputs
+
+    def _kept_in_memory(self, stages: Sequence[Stage]) -> dict[Stage, Receiver]:
+        """Small computed intermediates, such as means, need no scratch if nothing can resume."""
+        finished, receivers = self.runner.finished, dict[Stage, Receiver]()
+        room = _IN_MEMORY - sum(
+            s.array.nbytes for s in finished.values() if isinstance(s, ArraySource)
+        )
+        for stage in () if self.workspace else stages:
+            is_matrix = stage.target.kind == "zarr" and len(stage.outputs) == 1
+            is_computed = isinstance(stage.operands[0].window.base, Computed)
+            if is_matrix and is_computed and (size := bytes_written(stage)) <= room // 2:
+                values, room = np.empty(stage.tiling.shape, stage.target.dtype), room - size
+                finished[stage.outputs[0]] = ArraySource(values, "an intermediate")
+                receivers[stage] = partial(place_block, values)
+        return receivers
 
     def _placed(
         self, stages: Sequence[Stage], members: Mapping[Stage, str]

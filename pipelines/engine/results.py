@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tilerank.buffers import Array, copy_into
+from tilerank.buffers import Array
 from tilerank.caching import cached_property
 from tilerank.cluster.budget import Resources
 from tilerank.errors import MemoryLimitError
@@ -23,7 +23,7 @@ from tilerank.pipelines.engine.plan import Plan, bytes_written
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.engine.resuming import commit
-from tilerank.pipelines.engine.runner import Receiver
+from tilerank.pipelines.engine.runner import Receiver, place_block
 from tilerank.pipelines.engine.stage import Stage, Target
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.commit.workspace import Record
@@ -73,7 +73,7 @@ def stream(results: Sequence[tuple[Expression, Receiver]], options: Options) -> 
 
 def computed(expression: Expression, options: Options) -> Array:
     values = allocated(expression)
-    stream([(expression, partial(place, values))], options)
+    stream([(expression, partial(place_block, values))], options)
     return values
 
 
@@ -86,10 +86,6 @@ def allocated(expression: Expression) -> Array:
             f"The result takes {size}, which cannot be allocated. Use .save(), or compute a "
             "window such as C[:512, :512]."
         ) from None
-
-
-def place(result: Array, top: int, left: int, block: Array) -> None:
-    copy_into(result[top : top + block.shape[0], left : left + block.shape[1]], block)
 
 
 @dataclass

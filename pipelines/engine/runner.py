@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilerank.buffers import Array
+from tilerank.buffers import Array, copy_into
 from tilerank.caching import cached_property
 from tilerank.cluster.executor import Batch, Executor, Tick
 from tilerank.cluster.local import LocalExecutor
@@ -29,7 +29,7 @@ from tilerank.storage.formats.reading import advising_open
 from tilerank.storage.fs.folder import LocalFolder
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.fs.remote.url import Url
-from tilerank.storage.stores.native import Block, NativeSource, Receipt
+from tilerank.storage.stores.native import Block, Receipt
 
 Found = TypeVar("Found")
 Receiver = Callable[[int, int, Array], None]
@@ -39,12 +39,16 @@ _INSPECTED = 32
 """Chunks that one task reads back."""
 
 
+def place_block(whole: Array, top: int, left: int, block: Array) -> None:
+    copy_into(whole[top : top + block.shape[0], left : left + block.shape[1]], block)
+
+
 @dataclass
 class Runner:
     progress: Progress
     remark: Callable[[str], None]
     """Takes what tasks have remarked on."""
-    finished: dict[Source, NativeSource] = field(default_factory=dict)
+    finished: dict[Source, Source] = field(default_factory=dict)
     """The stored matrix behind each output of a stage."""
     logged: dict[Source, int] = field(default_factory=dict)
     """The inputs whose reads a rerun will check, with their numbers in the log."""

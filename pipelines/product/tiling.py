@@ -127,8 +127,9 @@ class GemmTiler(ABC):
             self.flops = self.arithmetic.flops * m * (m + 1) // 2 * self.inner
 
     def _sides(self, longest: int, wishes: tuple[int, ...], grains: tuple[int, int]) -> Array:
-        """Panel sides near the wished ones, both as they are and in whole chunks."""
+        """Panel sides near the wished ones, as they are and in whole chunks, or half a long one."""
         sides = {round_up(wish, grain) for wish in wishes for grain in (1, *grains)}
+        sides |= {ceil_div(grain, 2) for grain in grains if grain > 2048}
         return np.array(sorted({min(side, longest, _LONGEST_SIDE) for side in sides | {longest}}))
 
     def _area(self, tiles: Candidates) -> Numbers:

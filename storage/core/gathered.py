@@ -54,10 +54,11 @@ class _Gathered(Source):
             overhead=own.overhead + 48 * len(indices) + 2 * MiB,
             retained=own.retained,
             request_seconds=_READ_SECONDS,
-            byte_seconds=more * own.byte_seconds + 0.2e-9,
+            byte_seconds=more * own.byte_seconds,
             unit=own.unit,
             library=own.library,
             amplification=more * own.amplification,
+            compute_seconds=more * own.compute_seconds + 0.2e-9 / self.dtype.itemsize,
         )
 
     def needs(self, rows: slice, cols: slice) -> Iterable[View[Node]]:

@@ -38,6 +38,8 @@ class ReadProfile:
     """What opening has imported here, and a worker has yet to."""
     amplification: float = 1
     """Bytes that are read from storage for each byte of a source that is computed."""
+    compute_seconds: float = 0
+    """For each byte that is asked for, however little of a cell that is."""
 
     @property
     def memory(self) -> int:

@@ -85,8 +85,9 @@ class DirectSource(ForeignSource):
                             raw = replace(self.raw, offset=offset)
                             raw.read_into(path, inner_rows, inner_cols, part, workspace)
                         else:
-                            chunk = self._decode(file, offset, size, workspace)
-                            copy_into(part, chunk[as_slice(inner_rows), as_slice(inner_cols)])
+                            self._fill(
+                                file, offset, size, (inner_rows, inner_cols), part, workspace
+                            )
 
     def _index(self, file: BinaryIO) -> Array:
         """The offset and size of each chunk in a file. Without sharding there is one."""
@@ -103,7 +104,19 @@ class DirectSource(ForeignSource):
             return table.reshape(*grid[::-1], 2).transpose(1, 0, 2)
         return table.reshape(*grid, 2)
 
-    def _decode(self, file: BinaryIO, offset: int, size: int, workspace: Array) -> Array:
+    def _fill(
+        self,
+        file: BinaryIO,
+        offset: int,
+        size: int,
+        part: tuple[range, range],
+        out: Array,
+        workspace: Array,
+    ) -> None:
+        """A whole chunk is decoded straight into its place, if that has its dtype and layout."""
+        is_alike = (out.shape, out.dtype) == (self.grain, self.encoding.dtype)
+        is_direct = self.in_place and is_alike and out.flags.c_contiguous
+        room = as_bytes(out) if is_direct else workspace[self.encoded :][: self.size]
         data = workspace[: min(size, self.encoded)]
         if self.raw or read_at(file, data, offset) != size:
             raise ValueError(f"{size:,} bytes at offset {offset:,} cannot be right")
@@ -111,10 +124,12 @@ class DirectSource(ForeignSource):
             if codec["id"] == "crc32c":
                 data = _checked(data)
             elif self.in_place:
-                data = _decoded_into(workspace[self.encoded :][: self.size], codec, data)
+                data = _decoded_into(room, codec, data)
             else:
                 data = as_bytes(ensure_contiguous_ndarray(numcodecs.get_codec(codec).decode(data)))
-        return data.view(self.encoding.dtype).reshape(self.grain)
+        if not is_direct:
+            chunk = data.view(self.encoding.dtype).reshape(self.grain)
+            copy_into(out, chunk[as_slice(part[0]), as_slice(part[1])])
 
 
 def _decoded_into(out: Array, codec: dict[str, Any], data: Array) -> Array:
