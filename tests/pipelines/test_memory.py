@@ -215,3 +215,40 @@ def test_compressing_and_applying_in_a_users_process(call, mebibytes):
     )
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) <= limit
+
+
+ALGEBRA = """
+import numpy as np, psutil, scipy.special, tilerank as tr
+from tilerank.cluster.budget import peak_resident_memory
+a, b, g = tr.open("f4"), tr.open("default"), tr.open("i1")
+order = np.random.default_rng(0).permutation(5000)
+x = tr.where(g == 3, np.nan, g.astype("f4"))
+z = tr.where(np.isnan(x), 0, (x - x.mean(axis=0, skipna=True)) / x.std(axis=0, skipna=True))
+lazy = {}
+before = psutil.Process().memory_info().rss
+plan = lazy.save("out", overwrite=True, memory="96MiB").report.plan
+print(peak_resident_memory() - before, plan.peak_memory)
+"""
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "z[:1500] @ z[:1500].T / 5000",
+        "np.exp(a @ b[:, :1500] / 5000) > a[:, :1500]",
+        "scipy.special.erf(a + b.T * 1j) - tr.open('f4.npy')",
+        "a.var(axis=0) + b.argmax(axis=1) + tr.linalg.norm(g)",
+        "tr.open('wide').std(axis=0) + tr.open('wide').max(axis=0)",
+        "g.astype('i8') ** 3 // 7",
+        "b[order][:, order]",
+        "tr.concatenate([a, b.T, g], axis=1)",
+        "sum(tr.random((2000, 2000), 'f8', seed) for seed in range(30))",
+        "(a @ b).diagonal() + tr.open('kernel.bllr').sum(axis=0)",
+    ],
+)
+def test_algebra_in_a_users_process(expression):
+    done = subprocess.run([sys.executable, "-c", ALGEBRA.format(expression)], capture_output=True)
+    assert done.returncode == 0, done.stderr
+    added, planned = map(int, done.stdout.split())
+    assert added <= planned <= 96 * MiB

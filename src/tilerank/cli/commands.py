@@ -46,6 +46,7 @@ tilerank.add_command(similarity.similarity_map)
     default="classical",
     help="strassen is faster on large products, with a weaker error bound.",
 )
+@click.option("--labels", is_flag=True, help="Keep the names of A's rows and of B's columns.")
 @click.option("--dry-run", is_flag=True, help="Print the plan, and compute nothing.")
 @reads_files("a", "b")
 @overwrite_option
@@ -58,6 +59,7 @@ def matmul(
     transpose_b: bool,
     dtype: str | None,
     algorithm: str,
+    labels: bool,
     dry_run: bool,
     overwrite: bool,
     as_json: bool,
@@ -66,7 +68,7 @@ def matmul(
 ) -> None:
     """Multiply A by B."""
     left, right = _operands((a, b), (transpose_a, transpose_b), inputs)
-    product, options["algorithm"] = tr.matmul(left, right, dtype), algorithm
+    product, options["algorithm"] = tr.matmul(left, right, dtype, labels=labels), algorithm
     if dry_run:
         show(product.plan(output, **options), as_json)
     else:

@@ -16,8 +16,8 @@ import pytest
 
 UNPACKED = Path(sys.prefix, "real-cupy")
 NAMES = {
-    "": "empty zeros ascontiguousarray concatenate stack linalg.qr",
-    "ndarray.": "view conj dot set get",
+    "": "empty zeros ascontiguousarray concatenate stack where linalg.qr",
+    "ndarray.": "view astype conj dot set get",
     "cuda.": "using_allocator Stream Event UnownedMemory MemoryPointer device.get_cublas_handle",
     "cuda.MemoryPool.": "set_limit malloc free_all_blocks",
     "cuda.Stream.": "synchronize record wait_event",

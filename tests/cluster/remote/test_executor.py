@@ -256,3 +256,16 @@ def test_workers_inside_this_process(tmp_path):
         assert_product(tr.matmul(a, a.T).compute(memory=len(held) // 2), a, a.T)
         nested = inside.map(lambda n: tr.matmul(a[:n], a.T).compute(), [1, 2])
         assert_product(nested[1].result(timeout=60), a[:2], a.T)
+
+
+def test_algebra_runs_on_the_workers(client, here):
+    np.save("g.npy", genotypes := sample((300, 2000), "int8"))
+    g, weights, keep = tr.open("g.npy"), sample((300, 2000), "f4"), np.arange(300)[::-3] ** 2 % 300
+    z = (tr.concatenate([g[:100], g[100:]]) * weights - g.mean(axis=0))[keep]
+    wanted = (genotypes * weights - genotypes.mean(axis=0))[keep]
+    with get_task_stream() as stream:
+        stored = (z @ z.T / 7).save("k.zarr")
+    assert any("reduce" in str(task["key"]) for task in stream.data)
+    np.testing.assert_allclose(stored.compute(), wanted @ wanted.T / 7, atol=1e-9)
+    np.testing.assert_allclose(np.std(z, axis=1), wanted.std(axis=1))
+    assert "divide produced" in (1 / g).save("inverse.zarr").report.notes[0]

@@ -11,20 +11,23 @@ from types import ModuleType, SimpleNamespace
 
 from cupy import cuda, libraries
 from cupy.arrays import (
+    add,
     ascontiguousarray,
     concatenate,
+    divide,
     empty,
     matmul,
     multiply,
     ndarray,
     stack,
     subtract,
+    where,
     zeros,
 )
 
 __all__ = [
-    "ascontiguousarray", "concatenate", "cuda", "empty", "linalg", "matmul", "multiply", "ndarray",
-    "stack", "subtract", "zeros",
+    "add", "ascontiguousarray", "concatenate", "cuda", "divide", "empty", "linalg", "matmul",
+    "multiply", "ndarray", "stack", "subtract", "where", "zeros",
 ]  # fmt: skip
 __version__ = "0+double"
 linalg = SimpleNamespace(qr=libraries.qr)

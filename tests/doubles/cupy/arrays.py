@@ -53,6 +53,10 @@ class ndarray:
         whole = ascontiguousarray(self)
         return ndarray(whole.values.reshape(*shape), whole.allocation)
 
+    def astype(self, dtype, order="K", casting=None, subok=None, copy=True):
+        is_same = dtype == self.dtype and not copy
+        return self if is_same else queued(lambda values: values.astype(dtype), self)
+
     def conj(self):
         return queued(np.conj, self) if self.dtype.kind == "c" else self
 
@@ -121,6 +125,18 @@ def multiply(x1, x2, out=None):
 
 def subtract(x1, x2, out=None):
     return queued(np.subtract, x1, x2, out=out)
+
+
+def where(condition, x=None, y=None):
+    return queued(np.where, condition, x, y)
+
+
+def add(x1, x2):
+    return queued(np.add, x1, x2)
+
+
+def divide(x1, x2):
+    return queued(np.errstate(all="ignore")(np.divide), x1, x2)
 
 
 def concatenate(tup, axis=0):

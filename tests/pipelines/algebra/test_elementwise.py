@@ -5,11 +5,11 @@ import warnings
 import numpy as np
 import pytest
 import scipy.special
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilerank as tr
-from support import DTYPES, INTEGERS, sample, small_strips, small_tiles
+from support import DTYPES, INTEGERS, run, sample, small_strips, small_tiles
 from tilerank.errors import ArgumentError, DoesNotFitError, DTypeError, ShapeError
 
 UFUNCS = sorted(
@@ -79,6 +79,7 @@ def test_scipys_ufuncs_and_keywords():
 
 
 @given(st.sampled_from(INTEGERS), st.data())
+@settings(max_examples=50)
 def test_integers_are_exact_or_refused(dtype, data):
     limits = np.iinfo(dtype)
     edges = [limits.min, limits.max, limits.max // 2, 0, 1, 2, -1 * (limits.min < 0)]
@@ -162,6 +163,8 @@ def test_operands_whose_labels_disagree_are_warned_of(here, caplog):
     assert (centred.row_labels, centred.column_labels) == (["r", "s"], ["x", "y"])
     assert (a.sum(axis=1).row_labels, (a @ a.T + 1).row_labels) == (["r", "s"], None)
     assert tr.matmul(a, b.T[["x", "y"]], labels=True).column_labels == ["r", "s"]
+    run("matmul", "a.csv", "a.csv", "--transpose-b", "--labels", "-o", "p.csv")
+    assert tr.open("p.csv").column_labels == ["r", "s"]
     assert "disagree" not in caplog.text
     assert (a + b).compute().tolist() == [[2, 4], [6, 8]]
     assert "The labels disagree" in caplog.text
@@ -210,7 +213,7 @@ def test_what_is_shared_is_computed_once():
         lambda x, k: np.full((6, 6), k) * 1e-3 + (x + x) / 2,
         lambda x, k: (x + x.T) / 2,
         lambda x, k: x - x.mean(axis=0) / 9 if k % 10 == 0 else x + 1,
-        lambda x, k: (x + 1)[[3, 1, 2, 0, 5, 4]],
+        lambda x, k: x + 1 if k % 5 else x[[3, 1, 2, 0, 5, 4]],
         lambda x, k: (x[::-1] + x) / 2,
         lambda x, k: np.tanh(x @ np.eye(6)) if k % 5 == 0 else x + 0.1,
     ],

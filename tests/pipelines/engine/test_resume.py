@@ -15,7 +15,7 @@ import pytest
 import zarr
 
 import tilerank as tr
-from support import assert_product, interrupted_after, names, sample, small_tiles
+from support import assert_product, interrupted_after, names, sample, small_strips, small_tiles
 from tilerank.errors import IncompleteError, InputChangedError, StorageError
 from tilerank.storage.commit import publishing
 from tilerank.storage.commit.journal import Journal
@@ -321,3 +321,21 @@ def test_a_change_to_what_no_finished_tile_has_read_costs_nothing():
         stored = tr.matmul("a.npy", B).save("c.zarr")
     assert stored.report.tasks_resumed == 2
     assert_product(stored.compute(), np.array(mapped), B)
+
+
+@pytest.mark.stress
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_kill_9_at_every_step_of_a_reduction_and_a_fused_product():
+    np.save("a.npy", values := A[:32].round())
+    a, centred = tr.open("a.npy"), (values - values.max(axis=0))[::-1]
+    lazy = (z := (a - a.max(axis=0))[::-1]) @ z.T / 4
+    with small_strips(700, 200), dask.config.set(num_workers=1):
+        for step in count():
+            was_killed = killed_at(step, lambda: lazy.save("out/c.zarr"))
+            stored = lazy.save("out/c.zarr", overwrite=True)
+            assert np.array_equal(stored.compute(), centred @ centred.T / 4)
+            assert names("out") == ["c.zarr"]
+            shutil.rmtree("out")
+            if not was_killed:
+                break
+    assert step > 30
