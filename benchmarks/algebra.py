@@ -2,7 +2,7 @@
 
     python benchmarks/algebra.py [CASE ...] [--rounds 3] [--no-peers] [--folder DIR]
 
-Every input is written by plain Zarr with its defaults, in chunks that suit Dask.
+Inputs are read as plain Zarr writes them, in chunks that suit Dask, and as tilerank does.
 """
 
 import time
@@ -60,16 +60,24 @@ def against_dask(bench, name, path, out, load):
         ratio(timings, "dask", "tilerank", target=2)
 
 
+def layouts(path):
+    print("  written by Zarr, with zstd")
+    yield path
+    print("  written by tilerank")
+    tr.convert(path, native := path.with_suffix(".zarr"), progress=False)
+    yield native
+
+
 def genotypes(bench):
-    path = written(bench.folder / "G", (2500, 100_000), "int8", (500, 5000), calls)
-    against_dask(bench, "genotypes", path, bench.out, lambda out: zarr.open_array(out)[...])
+    for path in layouts(written(bench.folder / "G", (2500, 100_000), "int8", (500, 5000), calls)):
+        against_dask(bench, "genotypes", path, bench.out, lambda out: zarr.open_array(out)[...])
 
 
 def moments(bench):
-    path = written(bench.folder / "A", (40_000, 8000), "float32", (2000, 2000), normal)
-    against_dask(bench, "moments", path, bench.out.with_suffix(".npy"), np.load)
-    a = tr.open(path)
-    judge("passes", (a.mean(0) + a.std(0)).plan().bytes_read / a.nbytes, most=1.01)
+    for path in layouts(written(bench.folder / "A", (40_000, 8000), "f4", (2000, 2000), normal)):
+        against_dask(bench, "moments", path, bench.out.with_suffix(".npy"), np.load)
+        a = tr.open(path)
+        judge("passes", (a.mean(0) + a.std(0)).plan().bytes_read / a.nbytes, most=1.01)
 
 
 def steps(bench):

@@ -26,6 +26,15 @@ class Reducer(ABC):
     @abstractmethod
     def merged(self, a: State, b: State) -> State: ...
 
+    def add(
+        self, state: list[Array], values: Array, axis: int | None, position: Position, done: int
+    ) -> None:
+        """Bring a further strip into a state, in place. It follows `done` rows."""
+        for part, new in zip(
+            state, self.merged(state, self.of(values, axis, position)), strict=True
+        ):
+            part[...] = new
+
     def result(self, state: State) -> Any:
         return state[0]
 
@@ -59,11 +68,8 @@ class IntegerSum(Reducer):
     dtype: DType
 
     def of(self, values: Array, axis: int | None, position: Position) -> State:
-        if values.dtype.kind == "b" and (values.size if axis is None else len(values)) < 2**16:
-            values = values.view(np.uint8).sum(
-                axis, np.uint16, keepdims=True
-            )  # Four times as fast.
-        total = values.sum(axis, self.dtype)
+        is_flags = values.dtype.kind == "b"
+        total = np.int64(_count(values, axis)) if is_flags else values.sum(axis, self.dtype)
         return total, total.astype(float) if values.itemsize < 8 else values.sum(axis, float)
 
     def merged(self, a: State, b: State) -> State:
@@ -75,10 +81,10 @@ class IntegerSum(Reducer):
 
 @dataclass(frozen=True)
 class Moments(Reducer):
-    """The count, a shift, the sum of the differences from it, and that of squared deviations.
+    """The count, a shift, and the sums of the differences from it and of their squares.
 
-    The shift is one of the values, so a large offset cancels before anything is rounded. States
-    merge as by Chan, Golub and LeVeque.
+    The shift is one of the values at first, and moves to the mean whenever states merge, so a large
+    offset cancels before anything is rounded.
     """
 
     skipna: bool
@@ -89,37 +95,67 @@ class Moments(Reducer):
         return isinstance(other, Moments) and other.skipna == self.skipna and self.ddof is not None
 
     def of(self, values: Array, axis: int | None, position: Position) -> State:
-        wide, shift = values.astype(_wide(values)), values[0, 0] if axis is None else values[0]
-        count = np.full(shift.shape, values.size / shift.size)
-        if self.ddof is None:
-            shift = np.zeros(shift.shape, wide.dtype)
+        first = values[0, 0] if axis is None else values[0]
+        if not np.isfinite(first).all():
+            first = np.fmax.reduce(values, axis)
+        shift = np.where(np.isfinite(first) & (self.ddof is not None), first, 0).astype(
+            _wide(values)
+        )
+        count, total, squares = self._sums(values, axis, shift)
+        return count + np.zeros(shift.shape), shift, total, squares + np.zeros(shift.shape)
+
+    def add(
+        self, state: list[Array], values: Array, axis: int | None, position: Position, done: int
+    ) -> None:
+        """Merging takes many small steps, so it is done only each time that the count doubles."""
+        has_doubled = (done + len(values)).bit_length() > done.bit_length()
+        if axis is None or has_doubled or (self.skipna and not state[0].all()):
+            super().add(state, values, axis, position, done)
         else:
-            if not np.isfinite(shift).all():
-                shift = np.where(np.isfinite(shift := np.fmax.reduce(values, axis)), shift, 0)
-            wide -= (shift := shift.astype(wide.dtype))
+            for sums, more in zip(
+                (state[0], *state[2:]), self._sums(values, 0, state[1]), strict=True
+            ):
+                sums += more
+
+    def _sums(self, values: Array, axis: int | None, shift: Array) -> State:
+        wide, count = values.astype(_wide(values)), values.size // shift.size
+        if self.ddof is not None:
+            wide -= shift
         if self.skipna and (missing := np.isnan(values)).any():
             np.copyto(wide, 0, where=missing)
-            count -= IntegerSum(np.dtype(np.int64)).of(missing, axis, position)[0]
-        total, squares = _sum(wide, axis), shift.real
-        if self.ddof is not None:
-            sizes = np.abs(wide) if wide.dtype.kind == "c" else wide
-            squares = _sum(np.square(sizes, out=sizes), axis)
-            squares = np.maximum(squares - np.abs(total) * np.abs(total / np.maximum(count, 1)), 0)
-        return count, shift, total, squares
+            count = count - _count(missing, axis)
+        total = _sum(wide, axis)
+        if self.ddof is None:
+            return count, total, 0
+        sizes = np.abs(wide) if wide.dtype.kind == "c" else wide
+        return count, total, _sum(np.square(sizes, out=sizes), axis)
 
     def merged(self, a: State, b: State) -> State:
         count, shift = a[0] + b[0], np.where(a[0] > 0, a[1], b[1])
-        moved = b[2] + b[0] * (b[1] - shift)
-        step = moved / np.maximum(b[0], 1) - a[2] / np.maximum(a[0], 1)
-        between = np.abs(step * np.sqrt(a[0] * b[0] / np.maximum(count, 1))) ** 2
-        return count, shift, a[2] + moved, a[3] + b[3] + (0 if self.ddof is None else between)
+        if self.ddof is None:
+            return count, shift, a[2] + b[2], a[3]
+        offset = (a[2] + b[2] + b[0] * (b[1] - shift)) / np.maximum(count, 1)
+        shift, total, squares = shift + np.where(np.isfinite(offset), offset, 0), 0, 0
+        for n, own, differences, own_squares in (a, b):
+            step = np.where(n > 0, own - shift, 0)
+            total = total + (moved := differences + n * step)
+            squares = squares + own_squares + (step.conj() * (differences + moved)).real
+        return count, shift, total, squares
 
     def result(self, state: State) -> Any:
         count, shift, total, squares = state
         if self.ddof is None:
             return (total + count * shift) / count
+        squares = np.maximum(squares - np.abs(total) * np.abs(total / count), 0)
         freedom = np.maximum(count - self.ddof, 0)
         return np.where(self.skipna & (freedom == 0), np.nan, squares / freedom)
+
+
+def _count(flags: Array, axis: int | None) -> Any:
+    """In narrow integers, if those hold it, which is several times as fast."""
+    if axis is None:
+        return np.count_nonzero(flags)
+    return flags.view(np.uint8).sum(axis, np.min_scalar_type(len(flags))).astype(np.int64)
 
 
 def _sum(wide: Array, axis: int | None) -> Any:

@@ -181,12 +181,12 @@ def _add(how: _How, state: list[Array], values: Array, place: Shape, corner: Sha
         down, across = np.divmod(found, values.shape[1])
         return np.asarray((down + corner[0]) * how.width + across + corner[1])
 
-    found: State = how.reducer.of(values, how.axis, position)
     parts = state if how.axis is None else [s[place[1] :][: values.shape[1]] for s in state]
     if place[0] or (place[1] and how.axis is None):
-        found = how.reducer.merged(parts, found)
-    for part, new in zip(parts, found, strict=True):
-        part[...] = new
+        how.reducer.add(parts, values, how.axis, position, place[0])
+    else:
+        for part, first in zip(parts, how.reducer.of(values, how.axis, position), strict=True):
+            part[...] = first
 
 
 @contextmanager
@@ -258,7 +258,8 @@ class _Merged(Computed):
         return f"state {self.number}: {self.how.reducer}"
 
     def fill(self, rows: range, cols: range, out: Array, workspace: Array, device: Device) -> None:
-        (records,), reducer, length = self.children, self.how.reducer, self.record.itemsize
+        (records,), length = self.children, self.record.itemsize
+        merged = self.kernel.hows[self.number].reducer.merged
         grid = range(records.shape[0]), range(records.shape[1] // length)
 
         def state(tile: tuple[int, int], inside: range) -> State:
@@ -270,5 +271,5 @@ class _Merged(Computed):
         for index, inside, place in overlaps(rows, self.side):
             tiles = product(*([index] if axis == self.how.kept else grid[axis] for axis in (0, 1)))
             with _remarking(self.remarks):
-                total = reduce(reducer.merged, (state(tile, inside) for tile in tiles))  # type: ignore[arg-type]
-                out[place, 0] = reducer.result(total)
+                total = reduce(merged, (state(tile, inside) for tile in tiles))  # type: ignore[arg-type]
+                out[place, 0] = self.how.reducer.result(total)
