@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tilerank.pipelines.algebra import fused, reduction
+from tilerank.pipelines.algebra import blocks, fused, reduction
 from tilerank.pipelines.engine import costs
 from tilerank.pipelines.product.tiling import GemmTiler
 from tilerank.storage.commit import checkpoints
@@ -81,7 +81,8 @@ def small_tiles(side=16, most=2):
 def small_strips(block=48, strip=12):
     """Blocks and strips of so many entries, and a task of a reduction for each block."""
     with (
-        mock.patch.multiple(fused, BLOCK=block, STRIP=strip),
+        mock.patch.object(blocks, "BLOCK", block),
+        mock.patch.object(fused, "STRIP", strip),
         mock.patch.object(reduction, "SHORTEST_TASK", 0),
     ):
         yield

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tilerank.pipelines.algebra.blocks import block_shape, broadcast_part
 from tilerank.pipelines.algebra.epilogue import Hole, epilogue
-from tilerank.pipelines.algebra.fused import Fused, block_shape, broadcast_part
+from tilerank.pipelines.algebra.fused import Fused
 from tilerank.pipelines.algebra.steps import Step
 from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.expression import Expression
@@ -147,12 +148,8 @@ class Region:
             is_free = is_heavy and not (self._is_shared(leaf) or self.planner.find(leaf))
             fits = leaf.shape == self.shape and leaf.dtype.itemsize >= result.dtype.itemsize
             # Storing a symmetric product is cheaper than computing both of its triangles.
-            if (
-                is_free
-                and fits
-                and bases.count(leaf.base) == 1
-                and leaf.is_symmetric <= result.is_symmetric
-            ):
+            spoils = leaf.is_symmetric and not result.is_symmetric
+            if is_free and fits and not spoils and bases.count(leaf.base) == 1:
                 return leaf
         return None
 
@@ -181,7 +178,6 @@ class Region:
         if window.shape != self.shape or block == self.shape or isinstance(window.base, Hole):
             return window
         seconds = costs.read_cost(window, (block[0],) * 2, (block[1],) * 2)[1]
-        copying = (
-            costs.read_once(window)[1] + rates.STORE_SECONDS * window.size * window.dtype.itemsize
-        )
-        return self.planner.store(window) if seconds > 2 * copying else window
+        storing = rates.STORE_SECONDS * window.size * window.dtype.itemsize
+        is_slow = seconds > 2 * (costs.read_once(window)[1] + storing)
+        return self.planner.store(window) if is_slow else window

@@ -1,7 +1,6 @@
 """Elementwise steps as one source. It reads its operands in blocks, and computes in strips.
 
-A block is whole chunks of the operand that is dearest to read. A strip is small enough that the
-values of all its steps stay in cache.
+A strip is small enough that the values of all its steps stay in cache.
 """
 
 from __future__ import annotations
@@ -15,54 +14,22 @@ import numpy as np
 from tilerank.buffers import Array, DType, Shape, copy_into, is_column_major, pieces
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device
+from tilerank.pipelines.algebra.blocks import block_shape, broadcast_part
 from tilerank.pipelines.algebra.steps import Step, on_host
 from tilerank.pipelines.engine import costs
 from tilerank.pipelines.engine.copying import Computed
 from tilerank.storage.core.arrays import array_window
 from tilerank.storage.core.grid import as_slice
-from tilerank.storage.core.node import Base, View
 from tilerank.storage.core.source import ReadProfile
 from tilerank.storage.core.view import Window, cuts, read
 from tilerank.units import KiB, MiB, round_up
 
-BLOCK = 2**19
 STRIP = 2**16
 _BUFFERS = 32 * MiB
 """Past this, operands are not all held at once, but each is read when a step needs it."""
 
 Program = Sequence[tuple[Step, tuple[int, ...]]]
 """Steps with the positions of their operands, counted through the children and then the steps."""
-
-
-def broadcast_part(operand: View[Base], shape: Shape, rows: slice, cols: slice) -> View[Base]:
-    """The part of an operand that this part of a result of that shape depends on."""
-    down, across = operand.shape
-    return operand[
-        rows if down == shape[0] else slice(None), cols if across == shape[1] else slice(None)
-    ]
-
-
-def cell(window: Window) -> Shape:
-    """The smallest part of a window that is efficient to read."""
-    profile = window.base.profile
-    is_square = min(profile.request) > 1 and prod(profile.grain) <= prod(profile.request) <= 2**20
-    sides = window.orient(
-        profile.request if is_square and prod(profile.grain) == 1 else profile.grain
-    )
-    down, across = (
-        max(1, min(n // abs(s.step), len(s))) for n, s in zip(sides, window.spans, strict=True)
-    )
-    return down, across
-
-
-def block_shape(shape: Shape, operands: Sequence[Window]) -> tuple[Shape, Window]:
-    """With the operand that decides it."""
-    main = max(operands, key=lambda each: (each.size, costs.read_once(each)[1]))
-    down, across = cell(main)
-    longest = 512 if any(each.transposed and min(each.shape) > 1 for each in operands) else 8192
-    longest = max(longest, BLOCK // max(1, shape[0]))
-    width = max(1, min(shape[1], across * max(1, min(longest, BLOCK // down) // across)))
-    return (max(1, min(shape[0], down * max(1, BLOCK // (down * width)))), width), main
 
 
 class Fused(Computed):
@@ -75,19 +42,18 @@ class Fused(Computed):
         self.name, self.key, self.outputs = "the elementwise steps", object(), outputs
         self.remarks: set[str] = set()
         dtypes = [*(child.dtype for child in children), *(step.dtype for step, _ in program)]
-        self.dtype = (
-            dtypes[outputs[0]] if len(outputs) == 1 else record([dtypes[k] for k in outputs])
-        )
+        self.dtype = record([dtypes[k] for k in outputs]) if outputs[1:] else dtypes[outputs[0]]
         last = {slot: position for position, (_, slots) in enumerate(program) for slot in slots}
         self.dead = [
             {slot for slot in slots if last[slot] == position and slot not in outputs}
             for position, (_, slots) in enumerate(program)
         ]
-        self.block, main = block_shape(shape, children)
-        self.main, self.cell = self.children.index(main), cell(main)
+        self.block, self.cell, main = block_shape(shape, children)
+        self.main = self.children.index(main)
         self._price(dtypes)
 
     def _price(self, dtypes: Sequence[DType]) -> None:
+        """Lay out the blocks' buffers, size the strips by the most that is live, and price both."""
         area, (height, width) = prod(self.block), self.block
         parts = self.needs(slice(height), slice(width))
         self.starts = [0, *accumulate(round_up(p.size * p.dtype.itemsize, 64) for p in parts)]
@@ -153,10 +119,9 @@ class Fused(Computed):
             return read(window, window.dtype, buffer, spare)
 
         if not self.is_wide:  # A short row or column is read once, and not for each block.
-            is_short = [w.shape != shape and w.size <= STRIP for w in windows]
-            windows = [
-                array_window(loaded(w)) if s else w for w, s in zip(windows, is_short, strict=True)
-            ]
+            for k, window in enumerate(windows):
+                if window.shape != shape and window.size <= STRIP:
+                    windows[k] = array_window(loaded(window))
         for down, across in product(*map(cuts, spans, self.block, self.cell)):
             size = len(rows[down]), len(cols[across])
             parts = [broadcast_part(window, shape, down, across) for window in windows]
@@ -164,9 +129,7 @@ class Fused(Computed):
                 found = self._evaluate(lambda k, parts=parts: loaded(parts[k]), size, device)  # type: ignore[misc]
                 yield down.start, across.start, found
                 continue
-            block = [
-                loaded(p, workspace[start:]) for p, start in zip(parts, self.starts, strict=False)
-            ]
+            block = [loaded(part, workspace[self.starts[k] :]) for k, part in enumerate(parts)]
             for i, j in pieces(size, self.strip):
                 strip = [_strip(values, i, j) for values in block]
                 extent = min(i.stop, size[0]) - i.start, min(j.stop, size[1]) - j.start
@@ -179,13 +142,11 @@ class Fused(Computed):
         first, is_gpu = len(self.children), device.xp is not np
         with np.errstate(all="call", under="ignore", call=lambda kind, _: flags.append(kind)):
             for position, (step, slots) in enumerate(self.program):
-                operands = [
-                    values[k] if k in values else values.setdefault(k, fetch(k)) for k in slots
-                ]
+                values.update((slot, fetch(slot)) for slot in slots if slot not in values)
+                operands = [values[slot] for slot in slots]
                 flags.clear()
-                found = values[first + position] = (
-                    step.on(device, operands) if is_gpu else step(operands)
-                )
+                found = step.on(device, operands) if is_gpu else step(operands)
+                values[first + position] = found
                 if (flags or not step.is_numpys) and isinstance(found, np.ndarray):
                     hosted = [on_host(each, device) for each in operands]
                     self.remarks.update(filter(None, [step.remark(hosted, found)]))
@@ -203,9 +164,8 @@ def record(dtypes: Sequence[DType]) -> DType:
 
 def _strip(block: Array, rows: slice, cols: slice) -> Array:
     """Laid out by rows, as the other operands are."""
-    strip = block[
-        rows if len(block) > 1 else slice(None), cols if block.shape[1] > 1 else slice(None)
-    ]
+    (down, across), whole = block.shape, slice(None)
+    strip = block[rows if down > 1 else whole, cols if across > 1 else whole]
     if is_column_major(strip):
         copy_into(turned := np.empty(strip.shape, strip.dtype), strip)
         return turned

@@ -98,9 +98,8 @@ class Moments(Reducer):
         first = values[0, 0] if axis is None else values[0]
         if not np.isfinite(first).all():
             first = np.fmax.reduce(values, axis)
-        shift = np.where(np.isfinite(first) & (self.ddof is not None), first, 0).astype(
-            _wide(values)
-        )
+        is_usable = np.isfinite(first) & (self.ddof is not None)
+        shift = np.where(is_usable, first, 0).astype(_wide(values))
         count, total, squares = self._sums(values, axis, shift)
         return count + np.zeros(shift.shape), shift, total, squares + np.zeros(shift.shape)
 
@@ -112,10 +111,9 @@ class Moments(Reducer):
         if axis is None or has_doubled or (self.skipna and not state[0].all()):
             super().add(state, values, axis, position, done)
         else:
-            for sums, more in zip(
-                (state[0], *state[2:]), self._sums(values, 0, state[1]), strict=True
-            ):
-                sums += more
+            count, shift, *sums = state
+            for old, new in zip([count, *sums], self._sums(values, 0, shift), strict=True):
+                old += new
 
     def _sums(self, values: Array, axis: int | None, shift: Array) -> State:
         wide, count = values.astype(_wide(values)), values.size // shift.size
@@ -131,7 +129,8 @@ class Moments(Reducer):
         return count, total, _sum(np.square(sizes, out=sizes), axis)
 
     def merged(self, a: State, b: State) -> State:
-        count, shift = a[0] + b[0], np.where(a[0] > 0, a[1], b[1])
+        count: Any = a[0] + b[0]
+        shift: Any = np.where(a[0] > 0, a[1], b[1])
         if self.ddof is None:
             return count, shift, a[2] + b[2], a[3]
         offset = (a[2] + b[2] + b[0] * (b[1] - shift)) / np.maximum(count, 1)

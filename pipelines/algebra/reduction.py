@@ -32,7 +32,7 @@ from tilerank.storage.core.grid import as_slice, grid_shape, overlaps
 from tilerank.storage.core.node import Node, View
 from tilerank.storage.core.source import ReadProfile
 from tilerank.storage.core.view import Window, read
-from tilerank.units import KiB, MiB, count
+from tilerank.units import KiB, MiB, count, round_up
 
 SHORTEST_TASK = 0.02
 _LONGEST_TASK = 20.0
@@ -137,6 +137,8 @@ class _Pass:
         seconds, kept, cell = _once(source, hows)[1], {how.kept for how in hows}, [*source.block]
         wanted = seconds / (8 * resources.cores * resources.workers)
         most = np.clip(wanted, SHORTEST_TASK, _LONGEST_TASK) / seconds * prod(source.shape)
+        if prod(cell) > 2 * most:  # Its entries are so costly that a block is too much.
+            cell[0] = round_up(max(1, int(most / cell[1])), source.cell[0])
         for axis in sorted((0, 1), key=lambda axis: (axis in kept, -axis)):
             while 2 * prod(cell) <= most and not (axis in kept and 2 * cell[axis] > _LONGEST_STATE):
                 if cell[axis] == (longer := min(source.shape[axis], 2 * cell[axis])):

@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 
 from tilerank.buffers import Array
+from tilerank.pipelines.algebra.blocks import cell
 from tilerank.pipelines.algebra.elementwise import Elementwise, lies_transposed, operands_of
-from tilerank.pipelines.algebra.fused import cell
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.operation import Operation, labels, labels_memory, names
 from tilerank.pipelines.engine.planner import Planner

@@ -182,7 +182,8 @@ class Planner:
     def _prepared(self, window: Window) -> Window:
         """With what its source passes over many times, such as a list of entries, in scratch."""
         children = window.base.children
-        if not (self.driver and children and all(child.size for child in children)):
+        is_opened = window.base.read_once and children  # The planner's own sources are prepared.
+        if not (self.driver and is_opened and all(child.size for child in children)):
             return window
         return window.over(window.base.with_children(map(self.read, children)))
 

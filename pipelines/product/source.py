@@ -40,6 +40,7 @@ class ProductSource(Source):
             retained=6 * MiB,
             request_seconds=4e-3,
             byte_seconds=inner * 5e-12,
+            amplification=(rows + cols) * inner / max(1, rows * cols),
         )
 
     @property
