@@ -31,7 +31,7 @@ class Elementwise(Operation):
         )
         unique = () if step.is_known else (id(step.function),)
         super().__init__((down, across), step.dtype, operands, step, *unique)
-        self.step = step
+        self.step, self.seconds = step, step.seconds
         self.symmetric = down == across and all(o.is_symmetric or o.size == 1 for o in operands)
         self.height: int = 1 + max(map(height, operands))
         self.is_flipped = lies_transposed(max(operands, key=lambda each: each.size))
@@ -128,11 +128,12 @@ class Region:
         return view.base not in self.users and len(parents) > 1 and not parents <= self.inside
 
     def _worth_storing(self) -> Expression | None:
-        seconds: dict[Expression, float] = {}
-        found, so_far = None, 0.0
+        lazy = (v for v in self.leaves if v.shape == self.shape and not self.planner.find(v))
+        seconds = {view: view.base.seconds for view in lazy if isinstance(view.base, Operation)}
+        found, so_far = None, sum(seconds.values())
         for view, operands in self.steps.items():
             assert isinstance(view.base, Elementwise)
-            so_far += (own := view.base.step.seconds)
+            so_far += (own := view.base.seconds)
             seconds[view] = min(so_far, own + sum(seconds.get(each, 0) for each in operands))
             if seconds[view] > rates.STORE_SECONDS * view.dtype.itemsize and self._is_shared(view):
                 found = view

@@ -26,6 +26,8 @@ class Operation(Node):
 
     is_heavy = False
     """Whether it has enough arithmetic to be worth starting a GPU."""
+    seconds = 0.0
+    """Nominal, for its own arithmetic on one entry."""
     named: tuple[Expression | None, Expression | None] = None, None
     """For each axis, what `names` gives for the operand whose labels it keeps."""
 

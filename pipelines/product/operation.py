@@ -10,7 +10,7 @@ from itertools import product as combinations
 from tilerank.buffers import DType
 from tilerank.cluster.budget import Resources
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.operation import Operation, names
 from tilerank.pipelines.engine.planner import DEEPEST, Planner, seconds
@@ -52,6 +52,7 @@ class Product(Operation):
         self.left, self.right, self.rounded, self.metric = left, right, rounded, metric
         self.labelled, self.symmetric = labelled, left == right.T
         self.name = f"a lazy {metric.name} matrix" if metric else "a lazy product"
+        self.seconds = 2 * left.shape[1] / rates.CORE_FLOPS
         if labelled:
             self.named = names(left, 0), names(right, 1)
         inside = (side.base.depth for side in (left, right) if isinstance(side.base, Product))
@@ -70,9 +71,12 @@ class Product(Operation):
     def read(self, view: Expression, planner: Planner) -> Window:
         """A product that is much larger than its operands is computed as it is read."""
         inner = last_product(_factors(view, planner))[1][0].shape[0]
+        is_costly = self.seconds > rates.STORE_SECONDS * self.dtype.itemsize
+        if is_costly and len(planner.parents[self]) > 1:
+            return planner.store(view, "several steps need it")
         if 4 * inner * sum(view.shape) <= view.size:
             return View.of(lazy_product(view, planner))
-        return planner.store(view, "it is smaller than what computing it again would read")
+        return planner.store(view, "computing it in small blocks would read its operands many times")
 
     def write(self, view: Expression, target: Target, planner: Planner) -> Window:
         if target.dtype != self.dtype or target.is_file:

@@ -198,6 +198,9 @@ def test_steps_follow_a_product_whatever_its_split(inner):
 def test_what_is_shared_is_computed_once():
     a = tr.open(A)
     assert [s["name"] for s in stages(np.exp(a @ a.T) - (a @ a.T).mean())].count("multiply") == 1
+    x = tr.random((40_000, 2000), "float32")
+    for scores in (x @ x.T, np.exp(x @ x.T)):
+        assert (scores / scores.sum(axis=0)).plan().flops == (x @ x.T).plan().flops
     costly = scipy.special.gammaln(abs(a))
     assert "several passes need it" in str((costly - costly.mean()).plan())
     assert "several passes" not in str((2 * a - (2 * a).mean()).plan())
