@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from tilerank.buffers import Array
 from tilerank.cluster.streams import warn
-from tilerank.errors import ArgumentError, DTypeError, ShapeError
+from tilerank.errors import ArgumentError, DoesNotFitError, DTypeError, ShapeError
 from tilerank.pipelines.algebra.broadcasting import elementwise
 from tilerank.pipelines.algebra.methods import Algebra
 from tilerank.pipelines.describing import described
@@ -114,13 +114,13 @@ class Matrix(Algebra["Matrix"]):
     def _compared(self, ufunc: np.ufunc, a: Any, b: Any) -> Any:
         truth = (a is b) == (ufunc is np.equal)
         if any(isinstance(each, str | os.PathLike | Url) for each in (a, b)):
-            return truth
+            return NotImplemented
         try:
             return _Comparison(elementwise(ufunc, a, b), truth)
         except ShapeError as error:  # `A in [B, A]` must work whatever shape B has.
             return _Mismatch(error, truth)
-        except DTypeError:
-            return truth
+        except (DTypeError, DoesNotFitError):
+            return NotImplemented
 
     def plan(self, dest: Location | None = None, **options: Unpack[RunOptions]) -> Plan:
         """What `save(dest)` would do. Without `dest`, for a Zarr store. Reads no data."""

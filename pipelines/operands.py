@@ -22,6 +22,7 @@ from tilerank.pipelines.factored.tiling import Factors
 from tilerank.pipelines.product.arithmetic import result_dtype
 from tilerank.pipelines.product.operation import Product
 from tilerank.storage.core.arrays import array_window, unmasked
+from tilerank.storage.core.node import nodes
 from tilerank.storage.core.source import numeric_dtype
 from tilerank.storage.core.view import View
 from tilerank.storage.formats.opening import open_location, open_zarr
@@ -52,6 +53,14 @@ class Lazy:
     @property
     def dtype(self) -> DType:
         return self._expression.dtype
+
+    def __getstate__(self) -> list[Any]:
+        """Each node is pickled after its children, so that no depth makes that recurse."""
+        below = nodes([self._expression]) if "_expression" in vars(self) else []
+        return [below, vars(self)]
+
+    def __setstate__(self, state: list[Any]) -> None:
+        vars(self).update(state[1])
 
     def _values(self) -> Array:
         """For a caller that takes no options: under the least limit that suits ordinary chunks."""

@@ -1,6 +1,6 @@
 """Elementwise functions of lazy matrices, arrays and numbers, by NumPy's rules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,21 @@ def elementwise(function: Callable[..., Any], *given: Any, output: int | None = 
     views = [o._expression.T if o.ndim == 1 < ndim else o._expression for o in operands]
     step = Step.of(function, [x.dtype if isinstance(x, Lazy) else x for x in arguments], output)
     return Lazy(View.of(Elementwise(step, views)), ndim)
+
+
+def applied(ufunc: np.ufunc, inputs: Sequence[Any], dtype: DTypeLike | None) -> list[Lazy]:
+    """Each output of a ufunc. With a `dtype`, the inputs are cast as NumPy would cast them."""
+    if dtype is not None:
+        inputs = [*map(_argument, inputs)]
+        given = [
+            getattr(x, "dtype", np.dtype(bool) if type(x) is bool else type(x)) for x in inputs
+        ]
+        signature = (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)
+        loop = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)
+        pairs = zip(inputs, loop, strict=False)
+        inputs = [astype(x, to) if isinstance(x, Lazy) else to.type(x) for x, to in pairs]
+    outputs = range(ufunc.nout) if ufunc.nout > 1 else [None]
+    return [elementwise(ufunc, *inputs, output=output) for output in outputs]
 
 
 def _argument(given: Any) -> Any:

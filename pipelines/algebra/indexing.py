@@ -1,5 +1,6 @@
 """`matrix[...]`: integers, slices, arrays of indices, masks and labels, as in NumPy."""
 
+import logging
 import operator
 from typing import Any
 
@@ -9,7 +10,8 @@ from tilerank.buffers import Array
 from tilerank.errors import IndexingError, ShapeError
 from tilerank.pipelines.algebra.selection import diagonal, take
 from tilerank.pipelines.engine.expression import Expression
-from tilerank.pipelines.engine.operation import labels
+from tilerank.pipelines.engine.label_check import disagreement
+from tilerank.pipelines.engine.operation import labels, names
 from tilerank.pipelines.operands import Lazy
 from tilerank.storage.core.arrays import unmasked
 
@@ -20,11 +22,11 @@ def indexed(matrix: Lazy, index: Any) -> Lazy:
     chosen = [_chosen(item, view.T if axis else view) for axis, item in enumerate(given)]
     arrays = [each for each in chosen if isinstance(each, np.ndarray)]
     shapes = [each.shape for each in arrays]
-    is_outer = [shape[1:] for shape in shapes[:1]] == [(1,)] and shapes[1:] == [
-        (1, arrays[-1].size)
-    ]
     is_paired = len(arrays) == 2 and all(len(shape) == 1 for shape in shapes)
-    if is_paired and (shapes[0] == shapes[1] or (1,) in shapes) and len(given) == len(items):
+    is_outer = len(arrays) == 2 and shapes[0][1:] == (1,) and shapes[1][:-1] in ((), (1,))
+    if arrays and len(items) > len(given) > 1:
+        raise IndexingError("Cannot mix None with an array and another index. Add the axis after.")
+    if is_paired and (shapes[0] == shapes[1] or (1,) in shapes):
         chosen = list(np.broadcast_arrays(*arrays))
     elif is_paired or (not is_outer and any(len(shape) != 1 for shape in shapes)):
         raise IndexingError(
@@ -66,8 +68,12 @@ def _chosen(item: Any, view: Expression) -> int | slice | Array:
         if isinstance(item, slice):
             item.indices(length)
             return item
-        if isinstance(item, Lazy) and item.dtype.kind == "b" and item.shape != (length,):
-            raise _mask_of(item.shape, length)
+        if isinstance(item, Lazy) and item.dtype.kind == "b":
+            if item.shape != (length,):
+                raise _mask_of(item.shape, length)
+            ours, theirs = names(view, 0), names(item._expression, 0)
+            if ours and theirs and ours != theirs and (warning := disagreement(ours, theirs)):
+                logging.getLogger("tilerank").warning(warning)
         array = (
             item._values() if isinstance(item, Lazy) else np.asarray(unmasked(item, "the index"))
         )

@@ -14,7 +14,7 @@ from tilerank.pipelines.algebra import broadcasting, numpy_functions, statistics
 from tilerank.pipelines.algebra.broadcasting import elementwise
 from tilerank.pipelines.algebra.indexing import diagonal_of, indexed
 from tilerank.pipelines.algebra.statistics import Axis
-from tilerank.pipelines.operands import Lazy, lazy, multiplied
+from tilerank.pipelines.operands import Lazy, multiplied
 
 M = TypeVar("M", bound=Lazy)
 
@@ -85,36 +85,35 @@ class Algebra(Lazy, ABC, Generic[M]):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         dtype, outs = keywords.pop("dtype", None), keywords.pop("out", ())
         is_plain = method == "__call__" and (ufunc is np.matmul or not ufunc.signature)
-        if not is_plain or keywords or any(isinstance(out, Lazy) for out in outs):
+        if not is_plain or keywords or not all(isinstance(out, np.ndarray) for out in outs):
             raise DTypeError(
                 f"That form of {ufunc.__name__} has no lazy counterpart. Call it on entries, with "
-                "at most dtype= and an ndarray as out=, or on the result of .compute()."
+                "at most dtype= and ndarrays as out=, or on the result of .compute()."
             )
         if ufunc in (np.equal, np.not_equal) and not outs:
-            return self._compared(ufunc, *inputs)
+            found = self._compared(ufunc, *inputs)
+            return ufunc is np.not_equal if found is NotImplemented else found
         if ufunc is np.matmul:
-            found = [multiplied(inputs[0], inputs[1], dtype)]
+            results = [multiplied(inputs[0], inputs[1], dtype)]
         else:
-            if dtype is not None:
-                loop = ufunc.resolve_dtypes(
-                    (*(lazy(x).dtype for x in inputs), *[None] * ufunc.nout),
-                    signature=(*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout),
-                )
-                inputs = tuple(map(broadcasting.astype, map(lazy, inputs), loop))
-            outputs = range(ufunc.nout) if ufunc.nout > 1 else [None]
-            found = [elementwise(ufunc, *inputs, output=output) for output in outputs]
-        for out, each in zip(outs, found, strict=False):
+            results = broadcasting.applied(ufunc, inputs, dtype)
+        for out, each in zip(outs, results, strict=False):
+            if np.can_cast(each.dtype, out.dtype, "same_kind"):  # NumPy would let integers wrap.
+                each = broadcasting.astype(each, out.dtype)
             np.copyto(out, each._values(), "same_kind")
-        results = outs or tuple(map(self.of, found))
-        return results if len(results) > 1 else results[0]
+        given = outs or tuple(map(self.of, results))
+        return given if len(given) > 1 else given[0]
 
     def __array_function__(
         self, function: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         return numpy_functions.called(function, args, kwargs)
 
-    def astype(self, dtype: DTypeLike) -> M:
-        """The values in another dtype. One that an integer type cannot hold is an error."""
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> M:
+        """The values in another dtype. One that an integer type cannot hold is an error.
+
+        `copy` has no effect, since a matrix never changes.
+        """
         return self.of(broadcasting.astype(self, dtype))
 
     def clip(self, min: Any = None, max: Any = None) -> M:

@@ -1,11 +1,13 @@
 """NumPy's functions of a lazy matrix. They return NumPy values, and hold little beside those."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from inspect import signature
 from typing import Any
 
 import numpy as np
 
+from tilerank.errors import ArgumentError, DoesNotFitError, DTypeError, IndexingError
 from tilerank.pipelines.algebra import broadcasting, statistics
 from tilerank.pipelines.algebra.broadcasting import elementwise
 from tilerank.pipelines.algebra.concatenation import concatenated
@@ -20,24 +22,31 @@ _BY_SHAPE_AND_DTYPE = {
 
 def called(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Any function or argument that has no lazy form here is given the matrix as an array."""
-    if function in _BY_SHAPE_AND_DTYPE:
-        args = [
-            np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, Lazy) else x
-            for x in args
-        ]
-    elif (found := _lazily(function, args, kwargs)) is not None:
-        values = found._values()[()]
-        return bool(values) if function in (np.allclose, np.array_equal) else values
-    return function(*_loaded(args), **{name: _loaded(x) for name, x in kwargs.items()})
+    if (found := _lazily(function, args, kwargs)) is not None:
+        try:
+            values = found._values()[()]
+            return bool(values) if function in (np.allclose, np.array_equal) else values
+        except DoesNotFitError:
+            if found.dtype.kind not in "fc":  # NumPy's floats overflow to infinity, as they did.
+                raise
+    plain = partial(_replaced, _stand_in if function in _BY_SHAPE_AND_DTYPE else np.asarray)
+    implementation = getattr(function, "__wrapped__", function)
+    return implementation(*plain(args), **{name: plain(x) for name, x in kwargs.items()})
 
 
-def _loaded(value: Any) -> Any:
-    if isinstance(value, Lazy):
-        return np.asarray(value)
-    return type(value)(map(_loaded, value)) if type(value) in (list, tuple) else value
+def _stand_in(matrix: Lazy) -> Any:
+    return np.broadcast_to(np.zeros((), matrix.dtype), matrix.shape)
+
+
+def _replaced(array: Callable[[Lazy], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_replaced(array, item) for item in value)
+    return array(value) if isinstance(value, Lazy) else value
 
 
 def _lazily(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lazy | None:
+    if any(isinstance(each, np.ndarray) and each.ndim > 2 for each in args):
+        return None
     kwargs = {name: value for name, value in kwargs.items() if name != "out" or value is not None}
     try:
         signature(form := _LAZY[function]).bind(*args, **kwargs)
@@ -45,7 +54,7 @@ def _lazily(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> La
         return None
     try:
         return form(*args, **kwargs)
-    except (ValueError, IndexError):  # NumPy may allow more, or else has its own words for it.
+    except (ArgumentError, DTypeError, IndexingError):  # NumPy may allow more.
         return None
 
 
@@ -81,7 +90,7 @@ def _dot(a: Any, b: Any) -> Lazy:
 
 
 def _inner(a: Any, b: Any) -> Lazy:
-    return _dot(a, Lazy(b._expression.T, 2) if (b := lazy(b)).ndim == 2 else b)
+    return _dot(a, Lazy(lazy(b)._expression.T, 2) if np.ndim(a) and np.ndim(b) == 2 else b)
 
 
 def _vdot(a: Any, b: Any) -> Lazy | None:
@@ -99,7 +108,9 @@ def _trace(a: Lazy, offset: int = 0) -> Lazy:
     return statistics.total(diagonal_of(a, offset), None, None, False, False)
 
 
-def _take(a: Any, indices: Any, axis: int) -> Lazy | None:
+def _take(a: Any, indices: Any, axis: int | None) -> Lazy | None:
+    if axis is None:
+        return None
     before = [slice(None)] * statistics.checked_axis(axis, (a := lazy(a)).ndim)
     return indexed(a, (*before, indices)) if np.asarray(indices).dtype.kind in "iu" else None
 
@@ -130,19 +141,29 @@ _LAZY: dict[Any, Callable[..., Lazy | None]] = {
     np.linalg.norm: lambda x, ord=None, axis=None, keepdims=False: statistics.norm(
         x, ord, axis, keepdims
     ),
+    np.linalg.vector_norm: lambda x, *, axis=None, keepdims=False: statistics.norm(
+        x, None, axis, keepdims
+    ),
+    np.linalg.matrix_norm: lambda x, *, keepdims=False, ord="fro": statistics.norm(
+        x, ord, (0, 1), keepdims
+    ),
     np.dot: _dot,
     np.inner: _inner,
     np.vdot: _vdot,
     np.linalg.matmul: lambda x1, x2: multiplied(x1, x2),
-    np.diag: lambda v, k=0: diagonal_of(v, k),
+    np.diag: lambda v, k=0: diagonal_of(v, k) if v.ndim == 2 else None,
     **dict.fromkeys([np.diagonal, np.linalg.diagonal], lambda a, offset=0: diagonal_of(a, offset)),
     **dict.fromkeys([np.trace, np.linalg.trace], _trace),
     np.take: _take,
-    np.concatenate: lambda arrays, axis=0: concatenated([*map(lazy, arrays)], axis, by_name=False),
+    np.concatenate: lambda arrays, axis=0: (
+        None if axis is None else concatenated([*map(lazy, arrays)], axis, by_name=False)
+    ),
     np.real: lambda val: broadcasting.real(val),
     np.imag: lambda val: elementwise(np.imag, val),
     np.clip: lambda a, a_min, a_max: broadcasting.clip(lazy(a), a_min, a_max),
-    np.where: broadcasting.where,
+    np.where: lambda condition, x, y: (
+        None if {type(x), type(y)} & {str, bytes} else broadcasting.where(condition, x, y)
+    ),
     np.allclose: lambda a, b, rtol=1e-5, atol=1e-8, equal_nan=False: _all(
         elementwise(np.isclose, a, b, rtol, atol, equal_nan)
     ),

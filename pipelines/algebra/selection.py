@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from functools import cache
 
@@ -53,7 +54,7 @@ def take(view: Expression, indices: Array) -> Expression:
 
 
 def diagonal(square: Expression) -> Expression:
-    """As a column."""
+    """As a column. It has labels if the rows and the columns have the same."""
 
     @cache
     def pushed(part: Expression, depth: int) -> Expression:
@@ -63,7 +64,11 @@ def diagonal(square: Expression) -> Expression:
             return _rebuilt(part, lambda operand: pushed(operand, depth - 1))
         return View.of(Diagonal(part))
 
-    return pushed(square, _PUSHED)
+    found, (rows, cols) = pushed(square, _PUSHED), (labels(square, axis) for axis in (0, 1))
+    if found.base is not square.base and isinstance(found.base, Operation) and square.size > 1:
+        is_named = rows and cols and all(map(operator.eq, rows, cols))
+        found.base.named = names(square, 0) if is_named else None, None
+    return found
 
 
 def _rebuilt(view: Expression, selected: Callable[[Expression], Expression]) -> Expression:
@@ -104,8 +109,6 @@ class Diagonal(Operation):
 
     def __init__(self, square: Expression) -> None:
         super().__init__((square.shape[0], 1), square.dtype, [square])
-        rows, cols = names(square, 0), names(square, 1)
-        self.named = rows if rows == cols else None, None
 
     def read(self, view: Expression, planner: Planner) -> Window:
         square = self.children[0][as_slice(view.rows), as_slice(view.rows)]

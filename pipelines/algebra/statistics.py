@@ -40,7 +40,7 @@ def _axes(matrix: Lazy, axis: Axis) -> tuple[int, ...]:
     given = range(matrix.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
     axes = tuple(checked_axis(each, matrix.ndim) for each in given)
     if len(set(axes)) < len(axes) or (matrix.ndim and not axes):
-        raise AxisError(f"axis={axis!r} cannot be used. Name one axis or both, each once.")
+        raise ArgumentError(f"axis={axis!r} cannot be used. Name one axis or both, each once.")
     return axes
 
 

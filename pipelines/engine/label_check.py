@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.operation import operations
@@ -18,15 +19,20 @@ def comparing_memory(*expressions: Expression) -> int:
 
 def disagreements(*expressions: Expression) -> Iterator[str]:
     """A warning for each pair of operands that name the same positions differently."""
-    for left, right in _matched(expressions):
-        pairs = zip(labels_of(left, 0) or (), labels_of(right, 0) or (), strict=False)
-        if found := _first_difference(pairs):
-            position, ours, theirs = found
-            yield (
-                f"The labels disagree: at position {position + 1:,}, {left.base.name} has "
-                f"{ours[:60]!r} and {right.base.name} has {theirs[:60]!r}. Values are matched by "
-                "position, not by name, so reorder one operand if the names matter."
-            )
+    return filter(None, starmap(disagreement, _matched(expressions)))
+
+
+def disagreement(left: Expression, right: Expression) -> str:
+    """The warning for the labels of these two's rows, if they deserve one."""
+    pairs = zip(labels_of(left, 0) or (), labels_of(right, 0) or (), strict=False)
+    if not (found := _first_difference(pairs)):
+        return ""
+    position, ours, theirs = found
+    return (
+        f"The labels disagree: at position {position + 1:,}, {left.base.name} has "
+        f"{ours[:60]!r} and {right.base.name} has {theirs[:60]!r}. Values are matched by "
+        "position, not by name, so reorder one operand if the names matter."
+    )
 
 
 def _matched(expressions: Sequence[Expression]) -> list[tuple[Expression, Expression]]:

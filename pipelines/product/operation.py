@@ -76,7 +76,9 @@ class Product(Operation):
             return planner.store(view, "several steps need it")
         if 4 * inner * sum(view.shape) <= view.size:
             return View.of(lazy_product(view, planner))
-        return planner.store(view, "computing it in small blocks would read its operands many times")
+        return planner.store(
+            view, "computing it in small blocks would read its operands many times"
+        )
 
     def write(self, view: Expression, target: Target, planner: Planner) -> Window:
         if target.dtype != self.dtype or target.is_file:

@@ -13,6 +13,8 @@ from tilerank.storage.core.view import View, Window, cuts, read
 from tilerank.units import MiB, ceil_div, round_up
 
 _PIECE = 2**18
+_BATCH = 2**18
+"""Of indices that are sorted together."""
 _READ_SECONDS = 30e-6
 """Of one more call to the source, however little it reads."""
 
@@ -21,6 +23,17 @@ def gathered(window: Window, indices: Array) -> Window:
     """Those rows of the window."""
     found: Window = View.of(_Gathered(window, indices))
     return found.T if window.transposed else found
+
+
+def _bands(indices: Array, height: int) -> tuple[int, int]:
+    """How many bands of that height hold an index, and how often the indices enter one."""
+    if height == 1:
+        return len(indices), len(indices)
+    is_touched, visits = np.zeros(indices.max(initial=0) // height + 1, bool), 1
+    for start in range(0, len(indices), _BATCH):
+        is_touched[bands := indices[start : start + _BATCH + 1] // height] = True
+        visits += int(np.count_nonzero(np.diff(bands)))
+    return int(is_touched.sum()), visits
 
 
 class _Gathered(Source):
@@ -40,23 +53,25 @@ class _Gathered(Source):
         self.piece = max(1, min(window.shape[0], down * max(1, _PIECE // (down * width)))), width
         self.grain, size = (down, across), self.piece[0] * width * self.dtype.itemsize
         self.buffer = round_up(size, 64)
-        self.gap = max(down, int(_READ_SECONDS / (own.byte_seconds * size / self.piece[0])))
+        row_seconds = own.byte_seconds * size / self.piece[0]
+        self.gap = max(down, int(_READ_SECONDS / (row_seconds + 1e-9)))
         cell = max(down, min(self.gap, self.piece[0]) if window.transposed else 1)
-        bands = indices // cell
-        touched, visits = len(np.unique(bands)), 1 + int(np.count_nonzero(np.diff(bands)))
+        touched, visits = _bands(indices, cell)
         more = min(touched * cell, window.shape[0]) / max(1, len(indices))
         # Out of order, any few rows may touch every cell.
-        height = 1 if cell == 1 else ceil_div(len(indices), visits if visits <= 2 * touched else 1)
+        height = (
+            1 if cell == 1 else ceil_div(len(indices), max(1, visits * (visits <= 2 * touched)))
+        )
         self.profile = ReadProfile(
             grain=window.orient((max(1, height), across)),
             request=window.orient((max(1, height), width)),
             workspace=self.buffer + own.workspace,
-            overhead=own.overhead + 48 * len(indices) + 2 * MiB,
+            overhead=own.overhead + 48 * min(len(indices), _BATCH) + 2 * MiB,
             retained=own.retained,
             request_seconds=_READ_SECONDS,
             byte_seconds=more * own.byte_seconds,
             unit=own.unit,
-            library=own.library,
+            library=own.library + indices.nbytes,
             amplification=more * own.amplification,
             compute_seconds=more * own.compute_seconds + 0.2e-9 / self.dtype.itemsize,
         )
@@ -68,10 +83,14 @@ class _Gathered(Source):
         return [window[wanted.min() : wanted.max() + 1, cols]] if len(wanted) else []
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        (window,), buffers = self.children, (workspace[: self.buffer], workspace[self.buffer :])
-        if window.transposed:
+        if self.children[0].transposed:
             rows, cols, out = cols, rows, out.T
         wanted = self.indices[rows.start : rows.stop : rows.step]
+        for top in range(0, len(wanted), _BATCH):
+            self._fill(wanted[top : top + _BATCH], cols, out[top : top + _BATCH], workspace)
+
+    def _fill(self, wanted: Array, cols: range, out: Array, workspace: Array) -> None:
+        (window,), buffers = self.children, (workspace[: self.buffer], workspace[self.buffer :])
         order = np.argsort(wanted, kind="stable")
         wanted, window = wanted[order], window[:, cols.start : cols.stop : cols.step]
         bands = (wanted + window.spans[0].start % self.grain[0]) // self.piece[0]
@@ -85,4 +104,4 @@ class _Gathered(Source):
                     out[places[some], across] = values[chosen[some]]
 
     def identity(self) -> str:
-        return f"rows {xxhash.xxh3_128_hexdigest(self.indices.astype(np.int64).data)}"
+        return f"rows {xxhash.xxh3_128_hexdigest(np.ascontiguousarray(self.indices).data)}"

@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import scipy.special
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -71,6 +72,9 @@ def test_scipys_ufuncs_and_keywords():
     assert np.array_equal(lazy.compute(), scipy.special.erf(A) + scipy.special.jv(2, A))
     small = np.full((2, 2), 100, "int8")
     assert (np.add(tr.open(small), small, dtype="int32").compute() == 200).all()
+    assert np.add(tr.open(small), 300, dtype="f4").compute().tolist() == [[400, 400]] * 2
+    with pytest.raises(DoesNotFitError):
+        small += tr.open([100, 100])
     total = np.ones_like(A)
     total += tr.open(A)
     assert np.array_equal(total, A + 1)
@@ -143,7 +147,7 @@ def test_truth_values_stay_as_released():
         found = [a in [b, other, A, a], a in [b, other], bool(a != b), [b, a].index(a)]
     assert found == [True, False, True, 1]
     with warnings.catch_warnings(action="error"):
-        for thing in (None, "text", object(), ["a"]):
+        for thing in (None, "text", object(), 10**400, ["a"]):
             assert (a == thing) is False
             assert (a != thing) is True
         assert ({a: 1, b: 2}[b], bool(a), bool(a + 1), a.size) == (2, True, True, 35)
@@ -225,7 +229,7 @@ def test_a_loop_may_build_a_thousand_steps(step):
     lazy = tr.open(wanted := sample((6, 6)))
     for k in range(1000):
         lazy, wanted = step(lazy, k), step(wanted, k)
-    np.testing.assert_allclose(lazy.compute(), wanted, atol=1e-9)
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(lazy)).compute(), wanted, atol=1e-9)
 
 
 def test_many_operands_are_not_all_held_at_once():
@@ -251,3 +255,12 @@ def test_a_lazy_matrix_is_a_full_operand(here):
     tr.plot(lazy, "lazy.png")
     assert (here / "lazy.png").stat().st_size
     assert "elementwise" in lazy._repr_html_()
+
+
+def test_operands_of_crossed_chunks_are_copied_once(here):
+    values = sample((1500, 1500), "f4")
+    for name, chunks in {"rows": (10, 1500), "columns": (1500, 10)}.items():
+        zarr.create_array(name, data=values, chunks=chunks)
+    a, b, mask = tr.open("rows"), tr.open("columns"), values[:, 0] > 0
+    found = ((total := a + b) - total.mean(axis=0))[mask].compute(memory="64MiB")
+    np.testing.assert_allclose(found, 2 * (values - values.mean(axis=0))[mask], atol=1e-5)

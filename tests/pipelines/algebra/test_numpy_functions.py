@@ -1,3 +1,5 @@
+from collections import deque
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ A, X = sample((7, 5)), sample(5)
 BOUNDED = [
     *(np.sum, np.mean, np.var, np.nanstd, np.amax, np.nanmin, np.argmax, np.any, np.ptp),
     *(np.count_nonzero, np.average, np.diag, np.diagonal, np.trace, np.linalg.norm, np.size),
+    *(np.linalg.vector_norm, np.linalg.matrix_norm, lambda a: np.size(a=a)),
     *(np.shape, np.real, np.imag, np.zeros_like, np.iscomplexobj),
     lambda a: np.std(a, 0, ddof=1, keepdims=True),
     lambda a: np.sum(a, axis=1, dtype="float32", out=None),
@@ -32,6 +35,9 @@ OTHERS = [
     lambda a: np.diag(a[0]),
     lambda a: np.sum(a, where=A > 0),
     lambda a: np.vstack([a, a]),
+    lambda a: np.stack(deque([a, a])),
+    lambda a: np.where(a > 0, "x", "y") == "x",
+    lambda a: np.dot(a, np.ones((2, 5, 3))),
     lambda a: np.where(a > 0),
     lambda a: np.concatenate([a, a], axis=None),
 ]

@@ -31,6 +31,7 @@ def table(here):
         np.s_[[0, 5, 2], [1, 1, 4]],
         np.s_[[0, 5, 2], [1]],
         np.ix_([6, 0, 1], [2, 4]),
+        np.s_[[[6], [0], [1]], [2, 4]],
         np.s_[None, 2],
         np.s_[:, 1, None],
         np.s_[None, :, 1],
@@ -118,3 +119,27 @@ def test_rows_of_a_large_store_are_read_from_few_chunks(here):
     assert np.array_equal(a[rows].compute(memory="64MiB"), values[rows])
     assert a[rows].plan().bytes_read <= 2 * values.nbytes
     assert a[[5, 2001, 7]].plan().bytes_read <= values.nbytes / 10
+
+
+def test_long_selections_fit_the_usual_limit():
+    square, tall = tr.random((10**5, 10**5)), tr.random((10**7, 100))
+    rng = np.random.default_rng(0)
+    order, mask = rng.permutation(10**5), rng.random(10**7) < 0.5
+    for lazy in (square[order].sum(axis=0), square[order][:, order], tall[mask].mean(axis=0)):
+        assert lazy.plan(memory="256MiB").peak_memory <= 2**28
+    assert tr.open(A)[[4, 1, 2]][:, [3, 0, 1]][:0].compute().shape == (0, 3)
+
+
+def test_a_mask_whose_labels_disagree_is_warned_of(table, caplog):
+    table[::-1].to_csv("backwards.csv")
+    a = tr.open("table.csv")
+    assert (a[a[:, "x"] > 0].row_labels, caplog.text) == (list(table.index[table.x > 0]), "")
+    a[tr.open("backwards.csv")[:, "x"] > 0]
+    assert "The labels disagree" in caplog.text
+
+
+def test_a_diagonal_has_the_labels_that_rows_and_columns_share(table):
+    a = tr.open("table.csv")
+    gram = tr.matmul(a, a.T, labels=True).save("gram.zarr")
+    assert gram.diagonal().row_labels == (gram / 2).diagonal().row_labels == list(table.index)
+    assert (a - a.mean(axis=0)).diagonal().row_labels is None
