@@ -21,8 +21,8 @@ import psutil
 from targets import judge
 
 import tilerank as tr
+from tilerank.cluster.gpu.card import working_gpu
 from tilerank.cluster.gpu.context import GpuContext
-from tilerank.cluster.gpu.discovery import working_gpu
 from tilerank.units import GiB, format_size
 
 

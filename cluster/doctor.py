@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info
 from tilerank.cluster.budget import addressable, default_limit
 from tilerank.cluster.checks import run_checks
 from tilerank.cluster.cpu import CPU
-from tilerank.cluster.gpu import discovery
+from tilerank.cluster.gpu import card
 from tilerank.cluster.local import local_cores
 from tilerank.cluster.remote.versions import poll_versions
 from tilerank.cluster.selection import active_client
@@ -73,12 +73,12 @@ def _examine(worker: Any) -> dict[str, Any]:
     limit = addressable((worker and worker.memory_manager.memory_limit) or default_limit(), 1, 0)
     checks, gpu, no_gpu = {"cpu": run_checks(CPU)}, None, None
     try:
-        count = discovery.count_gpus()
-        checks["gpu"], cupy = run_checks(discovery.CHECKING), import_module("cupy")
+        count = card.count_gpus()
+        checks["gpu"], cupy = run_checks(card.CHECKING), import_module("cupy")
         runtime = cupy.cuda.runtime
         versions |= {"cupy": cupy.__version__, "cuda": _dotted(runtime.runtimeGetVersion())}
         versions |= {"driver": _dotted(runtime.driverGetVersion())}
-        gpu = {**vars(discovery.describe_gpu()), "visible": count}
+        gpu = {**vars(card.describe_gpu()), "visible": count}
     except (DeviceError, RuntimeError) as error:
         no_gpu = str(error)
     libraries = (found for found in threadpool_info() if found["user_api"] == "blas")

@@ -1,1 +1,1 @@
-"""The CuPy device. Only `choice`, `discovery`, `processor` and `share` import without CuPy."""
+"""The CuPy device. Only `choice`, `card`, `processor` and `share` import without CuPy."""

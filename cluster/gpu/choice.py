@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from tilerank.cluster.budget import Accelerator, Limits, Resources
-from tilerank.cluster.gpu import discovery
+from tilerank.cluster.gpu import card
 from tilerank.errors import DeviceError, MemoryLimitError
 from tilerank.units import MiB, ceil_div, format_size
 
@@ -18,7 +18,7 @@ _MOST_SHARE = 0.97
 
 
 def runtime_memory() -> int:
-    return discovery.RUNTIME if discovery.is_started() else 0
+    return card.RUNTIME if card.is_started() else 0
 
 
 def with_gpu(resources: Resources, limits: Limits, cores: int) -> Resources:
@@ -26,12 +26,10 @@ def with_gpu(resources: Resources, limits: Limits, cores: int) -> Resources:
 
     `resources` already count `runtime_memory`.
     """
-    if limits.device == "cpu" or (limits.device == "auto" and not discovery.may_exist()):
+    if limits.device == "cpu" or (limits.device == "auto" and not card.may_exist()):
         return resources
-    starting = discovery.RUNTIME - runtime_memory()
-    lacking = (
-        starting + _LEAST_BUDGET - resources.budget if starting and discovery.has_cupy() else 0
-    )
+    starting = card.RUNTIME - runtime_memory()
+    lacking = starting + _LEAST_BUDGET - resources.budget if starting and card.has_cupy() else 0
     if lacking > 0:
         least = ceil_div(int(resources.limit + (lacking + 64 * MiB) / resources.share), MiB)
         problem = (
@@ -41,20 +39,18 @@ def with_gpu(resources: Resources, limits: Limits, cores: int) -> Resources:
         if limits.device == "gpu":
             raise MemoryLimitError(f"Cannot compute on a GPU: {problem}, or use device='cpu'.")
         return replace(resources, note=f"No GPU was used: {problem}.")
-    importing = _IMPORT * (discovery.has_cupy() and "cupy" not in sys.modules)
+    importing = _IMPORT * (card.has_cupy() and "cupy" not in sys.modules)
     try:
-        found = discovery.working_gpu()
+        found = card.working_gpu()
     except DeviceError as error:
         if limits.device == "gpu":
             raise DeviceError(
                 f"Cannot compute on a GPU: {error}, or use device='cpu' (--device cpu)."
             ) from None
         note = f"No GPU was used: {error}."
-        if discovery.is_started():  # It is there, and faulty.
+        if card.is_started():  # It is there, and faulty.
             _warn_once(note)
-        return replace(
-            _holding(resources, starting if discovery.is_started() else importing), note=note
-        )
+        return replace(_holding(resources, starting if card.is_started() else importing), note=note)
     free = found.free
     limit = min(limits.gpu_memory or int(DEFAULT_SHARE * free), int(_MOST_SHARE * free))
     gpu = Accelerator(found.name, max(1, limit), cores, limits.tf32, found.bus, free)

@@ -17,7 +17,7 @@ from distributed.deploy.cluster import Cluster
 
 from tilerank.cluster import ulimits
 from tilerank.cluster.budget import addressable, checked_device, default_limit
-from tilerank.cluster.gpu import discovery
+from tilerank.cluster.gpu import card
 from tilerank.cluster.local import local_cores
 from tilerank.cluster.remote.guard import REMEDY, check_main_guard, imported_script
 from tilerank.cluster.remote.worker import IDLE
@@ -96,7 +96,7 @@ def local_cluster(
             f"There are {len(gpus)} GPUs for {count} workers, and each GPU takes one. Ask for "
             "fewer workers."
         )
-    for_cuda = 2 * discovery.RUNTIME * bool(gpus)
+    for_cuda = 2 * card.RUNTIME * bool(gpus)
     usual = max(512 * MiB, 2 * default_limit() // max(1, count)) + for_cuda
     limit = usual if memory is None else parse_size(memory)
     if limit < _SMALLEST_WORKER:
@@ -228,8 +228,8 @@ def _environment_kept() -> Iterator[None]:
 
 def _visible_gpus(required: bool) -> list[str]:
     """List the GPUs from another process, so that this one need not load CUDA's libraries."""
-    problem = discovery.NO_CUPY
-    if discovery.has_cupy():
+    problem = card.NO_CUPY
+    if card.has_cupy():
         script = "import cupy; print(cupy.cuda.runtime.getDeviceCount())"
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
         if not done.returncode and (count := int(done.stdout.split()[-1])):

@@ -19,7 +19,7 @@ from dask.system import CPU_COUNT
 
 from tilerank.cluster.budget import Limits, Resources, addressable, default_limit, process_baseline
 from tilerank.cluster.executor import Batch, Stamped, Visible
-from tilerank.cluster.gpu import discovery
+from tilerank.cluster.gpu import card
 from tilerank.cluster.gpu.choice import runtime_memory, with_gpu
 from tilerank.cluster.ulimits import affordable_cores, limits_explained
 from tilerank.errors import ClusterError, TilerankError
@@ -117,7 +117,7 @@ class Assignment:
         await asyncio.to_thread(self._check_files)
         offer = {CORES: worker.state.nthreads * CORE, MEMORY: int(_SHARE * _own_limit(worker))}
         if self.batch.gpu_memory and await self._has_gpu():
-            offer[GPU_MEMORY] = _own_gpu_limit(worker) or discovery.describe_gpu().total
+            offer[GPU_MEMORY] = _own_gpu_limit(worker) or card.describe_gpu().total
         if self.driver != host_and_pid():
             offer[MEMORY] = max(0, offer[MEMORY] - IDLE)
         if is_new := not offer.items() <= worker.state.total_resources.items():

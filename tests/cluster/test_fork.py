@@ -14,14 +14,14 @@ import numpy as np
 import tilerank as tr
 from tilerank import sharing
 from tilerank.cluster import cpu
-from tilerank.cluster.gpu import discovery
+from tilerank.cluster.gpu import card
 
 a = np.arange(40_000.0).reshape(200, 200)
 inside, forked, parent, gemm = threading.Event(), threading.Event(), os.getpid(), cpu.Cpu.gemm
 
 def paused(*arguments):
     if os.getpid() == parent:
-        with cpu.blas_threads._lock, discovery._lock:
+        with cpu.blas_threads._lock, card._lock:
             inside.set()
             forked.wait()
     gemm(*arguments)

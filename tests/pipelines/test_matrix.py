@@ -28,7 +28,7 @@ def test_indexing(index):
 
 
 @pytest.mark.parametrize(
-    "index", [6, (0, -5), (0, 0, 0), [0, 1], None, True, 1.5, np.s_[::0], np.s_[..., ...], A > 0]
+    "index", [6, (0, -5), (0, 0, 0), [0, 6], None, True, 1.5, np.s_[::0], np.s_[..., ...], A > 0]
 )
 def test_bad_indices(index):
     with pytest.raises(errors.IndexingError):

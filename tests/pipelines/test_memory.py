@@ -28,22 +28,28 @@ def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("memory")
     values = tr.random((5000, 5000)).compute()
     tr.convert(values, folder / "f4")
+    np.save(folder / "f4.npy", values)
+    np.save(folder / "points.npy", values[:, :2])
+    tr.compress(tr.kernel_matrix(values[:, :2], length_scale=0.1), folder / "kernel.bllr", tol=1e-8)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def every_format(data):
+    folder, values = data, np.load(data / "f4.npy")
     tr.convert(values, folder / "f2", dtype="f2")
     tr.convert(values * 100 // 1, folder / "i1", dtype="i1")
     tr.convert(values[:2500, :2500] * 2**24, folder / "i8", dtype="i8")
     tr.convert(values[:2000, :2000], folder / "c16", dtype="c16")
     tr.random((40, 1_000_000)).save(folder / "wide")
-    np.save(folder / "f4.npy", values)
-    np.save(folder / "points.npy", values[:, :2])
     np.save(folder / "twin.npy", values[:2000, 2:4])
     np.save(folder / "crowds.npy", values[:, :600] + 100 * (np.arange(5000) % 3)[:, None])
     np.save(
         folder / "image.npy", image := (values[:3000, :4998] * 9).astype("u1").reshape(-1, 4998, 3)
     )
     Image.fromarray(image).save(folder / "image.png", compress_level=0)
-    kernel = tr.kernel_matrix(values[:, :2], length_scale=0.1)
-    kernel.save(folder / "kernel")
-    tr.compress(kernel, folder / "kernel.bllr", tol=1e-8)
+    tr.kernel_matrix(values[:, :2], length_scale=0.1).save(folder / "kernel")
     np.savetxt(folder / "square.txt", values[:1500, :1500])
     np.savetxt(folder / "wide.txt", values.reshape(-1, 200_000)[:12])
     np.savetxt(folder / "tall.txt", values.reshape(-1, 1)[:1_000_000] * 9, "%d")
@@ -69,12 +75,12 @@ def data(tmp_path_factory):
         "sharded": {"chunks": (500, 500), "shards": (5000, 5000)},
     }.items():
         zarr.create_array(folder / name, data=values, **options)
-    yield folder
-    shutil.rmtree(folder)
 
 
 @pytest.fixture(autouse=True)
-def in_data(data, monkeypatch):
+def in_data(data, monkeypatch, request):
+    if request.node.get_closest_marker("stress"):
+        request.getfixturevalue("every_format")
     monkeypatch.chdir(data)
 
 

@@ -10,7 +10,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from support import DOUBLES, has_real_gpu
-from tilerank.cluster.gpu import discovery
+from tilerank.cluster.gpu import card
 
 _BOUND = (
     "cupy",
@@ -24,16 +24,16 @@ def _the_double():
         return {n: sys.modules.pop(n) for n in list(sys.modules) if n.startswith(_BOUND)}
 
     def forget():
-        discovery.has_cupy.cache_clear()
-        discovery._identity.cache_clear()
+        card.has_cupy.cache_clear()
+        card._identity.cache_clear()
         vars(sys.modules["tilerank.cluster.gpu"]).pop("blas", None)
 
     before = taken()
     forget()
     with (
         mock.patch.object(sys, "path", [str(DOUBLES), *sys.path]),
-        mock.patch.object(discovery, "_verdict", []),
-        mock.patch.object(discovery, "RUNTIME", 0),
+        mock.patch.object(card, "_verdict", []),
+        mock.patch.object(card, "RUNTIME", 0),
     ):
         try:
             yield import_module("cupy")
@@ -59,8 +59,8 @@ def untried_double():
 @pytest.fixture
 def double(untried_double):
     """The double, taken as checked: `test_every_kernel_passes_its_check` runs those checks."""
-    with mock.patch.object(discovery, "_examine", return_value=""):
-        discovery.working_gpu()
+    with mock.patch.object(card, "_examine", return_value=""):
+        card.working_gpu()
     yield untried_double
     if untried_double.cuda.pinned:
         gc.collect()
@@ -74,7 +74,7 @@ def gpu(request):
         return request.getfixturevalue("double")
     if not has_real_gpu():
         pytest.skip("no GPU")
-    discovery.working_gpu()
+    card.working_gpu()
     return import_module("cupy")
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import tilerank as tr
 from support import assert_product, sample, small_tiles
-from tilerank.cluster.gpu import discovery
+from tilerank.cluster.gpu import card
 from tilerank.errors import DeviceError, MemoryLimitError
 from tilerank.units import GiB
 
@@ -33,7 +33,7 @@ def test_half_precision_goes_to_the_gpu_as_it_is(double):
 def test_a_copy_or_device_cpu_starts_no_gpu(untried_double, here):
     assert tr.convert(A, "a.zarr").report.device == "cpu"
     assert tr.matmul(A, A.T).save("c.zarr", device="cpu").report.device == "cpu"
-    assert not discovery.is_started()
+    assert not card.is_started()
 
 
 def test_without_a_gpu_auto_says_why_and_gpu_is_an_error(untried_double, here, monkeypatch):
@@ -57,23 +57,23 @@ def test_a_gpu_that_computes_wrongly_is_refused(untried_double, kernel, here):
 
 
 def test_cuda_is_not_started_under_a_limit_that_it_would_break(untried_double):
-    with mock.patch.object(discovery, "RUNTIME", GiB):
+    with mock.patch.object(card, "RUNTIME", GiB):
         assert "CUDA's libraries take" in str(tr.matmul(A, A.T).plan(memory="512MiB"))
         with pytest.raises(MemoryLimitError, match="CUDA's libraries") as caught:
             tr.matmul(A, A.T).plan(memory="512MiB", device="gpu")
-        assert not discovery.is_started()
+        assert not card.is_started()
         enough = str(caught.value).split("Allow ")[1].split()[0]
         assert tr.matmul(A, A.T).plan(memory=enough, device="gpu").peak_memory > GiB
 
 
 def test_the_double_catches_mixed_arrays_and_a_missing_fence(double):
-    with discovery.CHECKING.task(1) as device:
+    with card.CHECKING.task(1) as device:
         with pytest.raises(TypeError):
             device.upload(A) @ A.T
         with pytest.raises(TypeError):
             np.asarray(device.upload(A))
         with pytest.raises(MemoryError):
-            device.allocate(discovery.CHECKING.limit + 1)
+            device.allocate(card.CHECKING.limit + 1)
     b = sample((300, 64), "f4", 1)
     with small_tiles(), mock.patch.object(type(device), "fence"), pytest.raises(Exception):  # noqa: B017, PT011
         assert_product(tr.matmul(A, b).compute(gpu_memory="36KiB"), A, b)

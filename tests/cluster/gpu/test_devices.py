@@ -26,7 +26,7 @@ from support import (
 )
 from tilerank.cluster.checks import run_checks
 from tilerank.cluster.cpu import CPU
-from tilerank.cluster.gpu.discovery import CHECKING
+from tilerank.cluster.gpu.card import CHECKING
 from tilerank.errors import DamagedError, DoesNotFitError, MemoryLimitError
 from tilerank.pipelines.product import gpu_tiling
 from tilerank.units import KiB, MiB

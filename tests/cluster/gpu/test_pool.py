@@ -11,11 +11,11 @@ from support import DOUBLES
 
 SCRIPT = """
 import gc, numpy as np, tilerank as tr
-from tilerank.cluster.gpu import discovery
+from tilerank.cluster.gpu import card
 from tilerank.cluster.gpu.cuda_device import CudaDevice
 
 gc.disable()
-discovery.working_gpu()
+card.working_gpu()
 assert not held()
 a, gemm = np.ones((300, 300)), CudaDevice.gemm
 for kind in (KeyboardInterrupt, ValueError):
@@ -31,13 +31,13 @@ for kind in (KeyboardInterrupt, ValueError):
         raise AssertionError("it did not fail")
 CudaDevice.gemm = gemm
 
-with discovery.CHECKING.task(1) as device:  # As `apply` loads its factors.
+with card.CHECKING.task(1) as device:  # As `apply` loads its factors.
     first, second = device.allocate(1000), device.upload(a)[1:]
 del first
 assert held()
 del second
 assert not held(), f"{held()} bytes are held after the last array was dropped"
-with discovery.CHECKING.task(1) as device:
+with card.CHECKING.task(1) as device:
     alive_at_exit = device.allocate(1000)
 """
 FACTORS = """

@@ -18,7 +18,7 @@ from distributed import Security, get_task_stream
 import tilerank as tr
 from servers import free_port
 from support import DOUBLES, assert_product, covariance, names, rebuild, relative_error, run, sample
-from tilerank.cluster.gpu import discovery
+from tilerank.cluster.gpu import card
 from tilerank.cluster.remote import launch
 from tilerank.cluster.remote.cluster_file import ClusterFile
 from tilerank.errors import ClusterError, DeviceError
@@ -57,7 +57,7 @@ def test_each_gpu_gets_one_worker_and_only_those_compute(here, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(DOUBLES))
     monkeypatch.syspath_prepend(DOUBLES)  # Which spawned workers inherit.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    monkeypatch.setattr(discovery, "has_cupy", lambda: True)
+    monkeypatch.setattr(card, "has_cupy", lambda: True)
     with pytest.raises(DeviceError, match="1 GPUs for 2 workers"):
         tr.local_cluster(2, device="gpu")
     a, (_, w) = sample((900, 900)), covariance(200)
@@ -70,7 +70,7 @@ def test_each_gpu_gets_one_worker_and_only_those_compute(here, monkeypatch):
             report = tr.matmul(a, a).save("c.zarr", gpu_memory="2MiB").report
             factors = tr.compress(w, "f.bllr", tol=1e-5, block=100)
         assert_product(tr.matmul(a, a.T).compute(), a, a.T)
-        monkeypatch.setattr(discovery, "has_cupy", lambda: False)
+        monkeypatch.setattr(card, "has_cupy", lambda: False)
         assert "Double" in str(tr.doctor().processes[max(seen, key=seen.get)])
     computing = (t for t in stream.data if "multiply" in str(t["key"]) or "factor" in str(t["key"]))
     assert {seen[task["worker"]] for task in computing} == {"3"}

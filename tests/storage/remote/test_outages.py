@@ -66,6 +66,7 @@ def test_each_status_is_told_apart(proxy, monkeypatch, protocol):
         place.entry()
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("reads", ["stall", None])
 def test_a_job_ends_after_one_deadline_and_resumes(proxy, bucket, impatient, caplog, reads):
     a, write, began = tr.open(A), Journal.write, []
