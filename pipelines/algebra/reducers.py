@@ -90,9 +90,14 @@ class Moments(Reducer):
     skipna: bool
     ddof: float | None
     """For the variance. With None it gives the mean, which takes no shift and no squares."""
+    is_narrow: bool = False
+    """Whether the variance will be rounded to single precision."""
 
     def serves(self, other: Reducer) -> bool:
-        return isinstance(other, Moments) and other.skipna == self.skipna and self.ddof is not None
+        if not isinstance(other, Moments) or self.ddof is None:
+            return False
+        is_exact_enough = other.ddof is None or other.is_narrow >= self.is_narrow
+        return other.skipna == self.skipna and is_exact_enough
 
     def of(self, values: Array, axis: int | None, position: Position) -> State:
         first = values[0, 0] if axis is None else values[0]
@@ -117,7 +122,7 @@ class Moments(Reducer):
 
     def _sums(self, values: Array, axis: int | None, shift: Array) -> State:
         wide, count = values.astype(_wide(values)), values.size // shift.size
-        if self.ddof is not None:
+        if shift.any():
             wide -= shift
         if self.skipna and (missing := np.isnan(values)).any():
             np.copyto(wide, 0, where=missing)
@@ -134,12 +139,12 @@ class Moments(Reducer):
         if self.ddof is None:
             return count, shift, a[2] + b[2], a[3]
         offset = (a[2] + b[2] + b[0] * (b[1] - shift)) / np.maximum(count, 1)
-        shift, total, squares = shift + np.where(np.isfinite(offset), offset, 0), 0, 0
-        for n, own, differences, own_squares in (a, b):
-            step = np.where(n > 0, own - shift, 0)
-            total = total + (moved := differences + n * step)
-            squares = squares + own_squares + (step.conj() * (differences + moved)).real
-        return count, shift, total, squares
+        shift = shift + np.where(np.isfinite(offset), offset, 0)
+        (_, _, *ours), (_, _, *theirs) = _shifted(a, shift), _shifted(b, shift)
+        state = count, shift, ours[0] + theirs[0], ours[1] + theirs[1]
+        # Without a shift, a pass is a quarter faster. It then loses at most 20 bits of 53.
+        is_spread = self.is_narrow and np.all(count * np.abs(shift) ** 2 <= 2.0**20 * state[3])
+        return _shifted(state, 0 * shift) if is_spread else state
 
     def result(self, state: State) -> Any:
         count, shift, total, squares = state
@@ -148,6 +153,13 @@ class Moments(Reducer):
         squares = np.maximum(squares - np.abs(total) * np.abs(total / count), 0)
         freedom = np.maximum(count - self.ddof, 0)
         return np.where(self.skipna & (freedom == 0), np.nan, squares / freedom)
+
+
+def _shifted(moments: State, shift: Array) -> State:
+    count, own, total, squares = moments
+    step = np.where(count > 0, own - shift, 0)
+    moved = total + count * step
+    return count, shift, moved, squares + (step.conj() * (total + moved)).real
 
 
 def _count(flags: Array, axis: int | None) -> Any:

@@ -99,9 +99,9 @@ def variance(
 ) -> Lazy:
     if not isinstance(ddof, Real):
         raise ArgumentError(f"ddof={ddof!r} cannot be used. Give a number, such as 0 or 1.")
-    reducer = Moments(bool(skipna) and matrix.dtype.kind in "fc", float(ddof))
-    found = _reduced(reducer, matrix, axis, keepdims, np.nan)
     result = np.empty(0, _inexact(matrix, dtype)).real.dtype
+    reducer = Moments(bool(skipna) and matrix.dtype.kind in "fc", float(ddof), result.itemsize < 8)
+    found = _reduced(reducer, matrix, axis, keepdims, np.nan)
     return astype(elementwise(np.sqrt, found) if root else found, result)
 
 

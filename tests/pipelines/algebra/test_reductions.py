@@ -56,6 +56,10 @@ def test_a_variance_survives_a_large_offset(axis):
     with small_strips(900, 300):
         found = tr.open(small + 2.0**45).var(axis=axis).compute()
     np.testing.assert_allclose(found, small.var(axis=axis), rtol=1e-12)
+    for offset in (2.0**9, 2.0**20):
+        with small_strips(900, 300):
+            found = tr.open((small + offset).astype("f4")).var(axis=axis).compute()
+        np.testing.assert_allclose(found, small.var(axis=axis), rtol=1e-7)
     assert not tr.open(np.full((300, 200), 0.1, "float32")).std(axis=axis).compute().any()
 
 
