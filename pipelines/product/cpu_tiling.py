@@ -73,8 +73,11 @@ class CpuGemmTiler(GemmTiler):
 
     def _reads_ahead(self, schedule: Schedule) -> bool:
         """Next to a vector there is no arithmetic to hide reads behind, and data is best used
-        while it is still in the cache of the core that read it."""
-        return min(self.shape) > 8 or schedule.threads > 1
+        while it is still in the cache of the core that read it. An operand that is computed keeps
+        its core busy, so the memory is better spent on deeper panels."""
+        is_computed = any(side.base.profile.compute_seconds for side in (self.left, self.right))
+        would_wait = min(self.shape) > 8 and (self.resources.networked or not is_computed)
+        return would_wait or schedule.threads > 1
 
     def priced(self, schedule: Schedule) -> costs.Price:
         tiles, resources, itemsize = self.tiles, self.resources, self.arithmetic.work.itemsize
