@@ -144,6 +144,7 @@ class JobContext:
         kept = PartFiles(folder := self.scratch.claim(question))
         if folder in self.scratch.earlier:
             kept.record(0, kept.journals[0].intact(recorded_chunks(folder)))
+            self.runner.tasks_resumed += len(kept.checksums)
         if not kept.checksums:
             state = Part(answer())
             prepare_journal(folder)

@@ -241,7 +241,7 @@ def test_an_interrupted_compression_resumes_to_the_same_store(journal, tiles, er
 
 
 def test_damaged_scratch_is_made_again_and_other_options_start_again():
-    with interrupted_after(1 + 4, journal=PartJournal):  # The sample's findings, and four parts.
+    with interrupted_after(4, journal=PartJournal):
         tr.compress(LARGE, "f", tol=1e-6)
     with pytest.raises(errors.IncompleteError):
         tr.open("f")
