@@ -5,9 +5,8 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
-
-from tenacity import RetryCallState, Retrying, wait_exponential
 
 from tilerank.errors import StorageError
 
@@ -29,30 +28,35 @@ class _Attempts:
     call: Callable[[], Any]
     may_pass: Callable[[Exception], bool]
     sleep: Callable[[float], None]
-    first_failure: float | None = None
+    first_failure: float
 
-    def is_worth_repeating(self, state: RetryCallState) -> bool:
+    def is_worth_repeating(self, state: Any) -> bool:
         error = state.outcome and state.outcome.exception()
         return isinstance(error, Exception) and self.may_pass(error)
 
     def is_late(self) -> bool:
-        self.first_failure = self.first_failure or time.monotonic()
         return time.monotonic() - self.first_failure >= DEADLINE
 
-    def pause(self, state: RetryCallState) -> None:
+    def pause(self, failures: int) -> None:
         """The pauses vary, so that workers which failed together do not return together."""
-        seconds = wait_exponential(DEADLINE / 250, max=DEADLINE / 8)(state)
+        seconds = min(DEADLINE / 250 * 2 ** min(failures - 1, 9), DEADLINE / 8)
         self.sleep(seconds * _jitter.uniform(0.5, 1.5))
 
 
-# One object serves all calls, since each holds a `threading.local`. Python 3.11.7 deadlocks if it
-# collects one of those inside `sys._current_frames`, which a Dask worker's profiler keeps calling.
-_retrying = Retrying(
-    retry=lambda state: state.args[0].is_worth_repeating(state),
-    stop=lambda state: state.args[0].is_late(),
-    before_sleep=lambda state: state.args[0].pause(state),
-    reraise=True,
-)
+@cache
+def _retrying() -> Any:
+    """One object serves all calls, since each holds a `threading.local`. Python 3.11.7 deadlocks if
+    it collects one of those inside `sys._current_frames`, which a Dask worker's profiler calls."""
+    from tenacity import (
+        Retrying,
+    )  # It brings asyncio, which local jobs can spare.
+
+    return Retrying(
+        retry=lambda state: state.args[0].is_worth_repeating(state),
+        stop=lambda state: state.args[0].is_late(),
+        before_sleep=lambda state: state.args[0].pause(1 + state.attempt_number),
+        reraise=True,
+    )
 
 
 def retried(
@@ -61,7 +65,13 @@ def retried(
     sleep: Callable[[float], None] = time.sleep,
 ) -> Result:
     """Repeat `call` until it succeeds, fails for good, or has been failing for `DEADLINE`."""
-    result: Result = _retrying(lambda attempts: attempts.call(), _Attempts(call, may_pass, sleep))
+    try:
+        return call()
+    except Exception as error:
+        if not may_pass(error):
+            raise
+    (attempts := _Attempts(call, may_pass, sleep, time.monotonic())).pause(1)
+    result: Result = _retrying()(lambda attempts: attempts.call(), attempts)
     return result
 
 

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from tilerank.errors import TilerankError
-from tilerank.storage.fs.remote.watchdog import event_loop
 from tilerank.units import MiB
 
 FAMILIES = {
@@ -33,6 +32,8 @@ def connect(protocol: str, url: str, given: Mapping[str, Any], timeout: float) -
     its own limits, and should be longer than any that the watchdog applies.
     """
     import fsspec
+
+    from tilerank.storage.fs.remote.watchdog import event_loop  # Local jobs need no asyncio.
 
     family = FAMILIES.get(protocol)
     configured = fsspec.config.apply_config(fsspec.get_filesystem_class(protocol), given)

@@ -12,7 +12,6 @@ from typing import TypeVar
 
 from tilerank.storage.fs import retry
 from tilerank.storage.fs.remote.clients import may_pass
-from tilerank.storage.fs.remote.watchdog import watched
 
 Result = TypeVar("Result")
 
@@ -39,6 +38,8 @@ class Outages:
 
     def request(self, action: str, call: Callable[[], Result], silence: float) -> Result:
         """Run `call` with a limit on its silence, and retry the errors that may pass."""
+        from tilerank.storage.fs.remote.watchdog import watched  # Local jobs need no asyncio.
+
         is_write, failures = action in ("write", "copy", "remove"), []
 
         def is_too_long(seconds: float) -> bool:
@@ -48,6 +49,7 @@ class Outages:
             return seconds > silence * (COPY_FACTOR if action == "copy" else 1)
 
         def attempt() -> Result:
+
             with watched(is_too_long):
                 return call()
 
