@@ -7,7 +7,6 @@ from collections import Counter
 from itertools import count
 from unittest import mock
 
-import adlfs
 import numpy as np
 import pytest
 import zarr
@@ -21,6 +20,7 @@ from tilerank.storage.commit.workspace import Workspace
 from tilerank.storage.fs.paths import locate
 from tilerank.units import MiB
 
+adlfs = pytest.importorskip("adlfs", reason="`make test-azure` installs it")
 A, B = sample((48, 20), seed=1), sample((20, 48), seed=2)
 KILLED = """
 import os, sys
