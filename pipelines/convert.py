@@ -35,10 +35,11 @@ def convert(
     chunks: Sequence[int] | None = None,
     codec: str | None = None,
     labels: bool = True,
+    sparse: bool = False,
     overwrite: bool = False,
     **options: Unpack[ConvertOptions],
 ) -> Matrix:
-    """Stream anything that `open` takes to Zarr, .npy or text, and return the stored matrix.
+    """Stream anything that `open` takes to Zarr, .npy, Parquet or text, and return the copy.
 
     With `dtype`, floats may be rounded to narrower floats; any other change of value is an error.
     With `shape`, it is the type of the raw values. `codec` is "zstd", "blosc" or "gzip", for Zarr.
@@ -69,6 +70,7 @@ def convert(
     return matrix._save(
         *(destination, overwrite, running),
         keeps_labels=bool(labels),
+        sparse=bool(sparse),
         dtype=stored,
         chunks=fixed,
         codec=codec,

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from tilerank.buffers import Array
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.algebra import broadcasting
-from tilerank.pipelines.algebra.concatenation import concatenated
+from tilerank.pipelines.algebra.joining import concatenated
 from tilerank.pipelines.algebra.together import computed_together
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.matrix import Matrix

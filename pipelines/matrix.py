@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
+from importlib import import_module
 from typing import Any, Unpack, cast
 
 import numpy as np
@@ -11,7 +11,13 @@ from numpy.typing import DTypeLike
 
 from tilerank.buffers import Array
 from tilerank.cluster.streams import warn
-from tilerank.errors import ArgumentError, DoesNotFitError, DTypeError, ShapeError
+from tilerank.errors import (
+    ArgumentError,
+    DoesNotFitError,
+    DTypeError,
+    MissingPackageError,
+    ShapeError,
+)
 from tilerank.pipelines.algebra.broadcasting import elementwise
 from tilerank.pipelines.algebra.methods import Algebra
 from tilerank.pipelines.describing import described
@@ -21,17 +27,16 @@ from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.plan import Plan
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.engine.results import Saving, computed
+from tilerank.pipelines.engine.sparse_results import SparseSaving, computed_csr
 from tilerank.pipelines.engine.stage import Target
 from tilerank.pipelines.operands import Lazy
 from tilerank.pipelines.product.operation import Product
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.core.arrays import unmasked
 from tilerank.storage.formats.opening import open_path
-from tilerank.storage.formats.reading import (
-    Reading,
-)
+from tilerank.storage.formats.reading import Reading
+from tilerank.storage.formats.shards import is_location
 from tilerank.storage.fs.paths import Location
-from tilerank.storage.fs.remote.url import Url
 from tilerank.units import format_shape, format_size
 
 
@@ -113,7 +118,7 @@ class Matrix(Algebra["Matrix"]):
 
     def _compared(self, ufunc: np.ufunc, a: Any, b: Any) -> Any:
         truth = (a is b) == (ufunc is np.equal)
-        if any(isinstance(each, str | os.PathLike | Url) for each in (a, b)):
+        if is_location(a) or is_location(b):
             return NotImplemented
         try:
             return _Comparison(elementwise(ufunc, a, b), truth)
@@ -122,11 +127,12 @@ class Matrix(Algebra["Matrix"]):
         except (DTypeError, DoesNotFitError):
             return NotImplemented
 
-    def plan(self, dest: Location | None = None, **options: Unpack[RunOptions]) -> Plan:
+    def plan(
+        self, dest: Location | None = None, *, sparse: bool = False, **options: Unpack[RunOptions]
+    ) -> Plan:
         """What `save(dest)` would do. Without `dest`, for a Zarr store. Reads no data."""
-        return self._job(
-            None if dest is None else Destination.at(dest, options.get("storage_options")), options
-        ).plan
+        place = None if dest is None else Destination.at(dest, options.get("storage_options"))
+        return self._job(place, options, sparse=sparse).plan
 
     def compute(self, **options: Unpack[RunOptions]) -> Array:
         """The values as an ndarray, which is itself outside the memory limit."""
@@ -134,14 +140,43 @@ class Matrix(Algebra["Matrix"]):
         return cast(Array, values.reshape(self.shape)[()])
 
     def save(
-        self, dest: Location, *, overwrite: bool = False, **options: Unpack[RunOptions]
+        self,
+        dest: Location,
+        *,
+        overwrite: bool = False,
+        sparse: bool = False,
+        **options: Unpack[RunOptions],
     ) -> Matrix:
         """Store the values, whole or not at all, and return the stored matrix with its `.report`.
 
-        The suffix of `dest` chooses .npy or text (.txt, .csv, .tsv, .dat); any other means Zarr.
+        The suffix of `dest` chooses .npy, .parquet or text (.txt, .csv, .tsv, .dat); any other
+        means Zarr. With `sparse`, that is a group with the vectors of CSR, which AnnData reads.
         If the job is interrupted, the same call resumes it.
         """
-        return self._save(Destination.at(dest, options.get("storage_options")), overwrite, options)
+        destination = Destination.at(dest, options.get("storage_options"))
+        return self._save(destination, overwrite, options, sparse=sparse)
+
+    def to_scipy(self, **options: Unpack[RunOptions]) -> Any:
+        """The entries as a `scipy.sparse.csr_array`, which is itself outside the memory limit."""
+        rows = self._expression if self.ndim == 2 else self._expression.T
+        found = computed_csr(rows, Options.parse(**options))
+        if self.ndim == 1:
+            return type(found)((found.data, found.indices, found.indptr), self.shape)
+        return found
+
+    def to_pandas(self, **options: Unpack[RunOptions]) -> Any:
+        """The values and labels as a DataFrame, or a vector's as a Series."""
+        pandas, values = _library("pandas"), np.atleast_1d(self.compute(**options))
+        if self.ndim < 2:
+            return pandas.Series(values, self.row_labels, copy=False)
+        return pandas.DataFrame(values, self.row_labels, self.column_labels, copy=False)
+
+    def to_xarray(self, **options: Unpack[RunOptions]) -> Any:
+        """A lazy DataArray over `to_dask()`, with the labels along "row" and "column"."""
+        named = {"row": self.row_labels, "column": self.column_labels}
+        coordinates = {axis: found for axis, found in named.items() if found is not None}
+        xarray, axes = _library("xarray"), list(named)[: self.ndim]
+        return xarray.DataArray(self.to_dask(**options), coordinates, axes).rename(None)
 
     def to_dask(self, **options: Unpack[RunOptions]) -> Any:
         """A lazy `dask.array.Array` with one block for each tile.
@@ -197,6 +232,7 @@ class Matrix(Algebra["Matrix"]):
         destination: Destination | None,
         options: RunOptions,
         keeps_labels: bool = True,
+        sparse: bool = False,
         **changes: Any,
     ) -> Saving:
         """The `changes` override the fields of `Target`."""
@@ -204,7 +240,12 @@ class Matrix(Algebra["Matrix"]):
             self.dtype, destination.format if destination else "zarr", max(1, self.ndim)
         )
         parsed = Options.parse(**options)
-        job = Saving(
+        if sparse and (target.kind != "zarr" or self.ndim != 2 or changes.get("chunks")):
+            raise ArgumentError(
+                "sparse=True (--sparse) stores a matrix as a Zarr group, in chunks of its own. "
+                "Use a suffix such as .zarr, omit chunks=, and make a vector a column: v[:, None]."
+            )
+        job = (SparseSaving if sparse else Saving)(
             self._expression, replace(target, **changes), parsed, destination, keeps_labels
         )
         if destination:
@@ -219,8 +260,17 @@ class Matrix(Algebra["Matrix"]):
         if destination.format == "text":
             index, header = (job.labels(axis) is not None for axis in (0, 1))
             reading = Reading(None, destination.delimiter, ".", header, index)
+        elif destination.format == "parquet" and job.labels(0) is None:
+            reading = Reading(index=False)
         stored = open_path(destination.path, reading)
         return Matrix(stored.window, min(stored.ndim, max(1, self.ndim)), report)
+
+
+def _library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise MissingPackageError(f"This needs {name}. Install it: pip install {name}") from None
 
 
 def _by_identity(truth: bool) -> bool:

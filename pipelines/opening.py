@@ -29,11 +29,13 @@ def open(
     storage_options: StorageOptions = None,
     **reading: Unpack[ReadOptions],
 ) -> Matrix:
-    """A lazy matrix over a path or URL, an ndarray, a memmap, a Zarr array or a dask array.
+    """A lazy matrix over a path or URL, or an array or table of another library, dense or sparse.
 
-    A file's format is recognised by its content: Zarr, .npy, .npz, HDF5, safetensors, Parquet,
-    Matrix Market or text. `key` names an array in a container. Only metadata is read, except that
-    text is scanned once, and a pipe is copied to `scratch`. `storage_options` are fsspec's.
+    A file's format is recognised by its content; docs/files.md lists them. A folder, a glob or a
+    list of files is their concatenation by rows. `key` names an array in a container, and
+    `flatten=True` reads one of more dimensions as its first axis by the rest. Only metadata is
+    read, except that text is scanned once, and a pipe is copied to `scratch`. `storage_options`
+    are fsspec's.
 
     Packed and missing values in netCDF and Zarr are decoded by their CF attributes, unless
     `decode=False`.

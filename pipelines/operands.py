@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,6 +13,7 @@ from numpy.typing import DTypeLike
 from tilerank.buffers import Array, DType
 from tilerank.cluster.progress import Progress
 from tilerank.errors import ArgumentError, DTypeError, MemoryLimitError, ShapeError
+from tilerank.pipelines.algebra.concatenation import joined
 from tilerank.pipelines.engine.dask_operand import DaskSource
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.options import Options
@@ -21,17 +21,18 @@ from tilerank.pipelines.engine.results import computed
 from tilerank.pipelines.factored.tiling import Factors
 from tilerank.pipelines.product.arithmetic import result_dtype
 from tilerank.pipelines.product.operation import Product
-from tilerank.storage.core.arrays import array_window, unmasked
+from tilerank.storage.core.arrays import unmasked
 from tilerank.storage.core.node import nodes
-from tilerank.storage.core.source import numeric_dtype
-from tilerank.storage.core.view import View
-from tilerank.storage.formats.opening import open_location, open_zarr
+from tilerank.storage.core.source import flattened, numeric_dtype
+from tilerank.storage.core.view import View, Window
+from tilerank.storage.formats.objects import is_a, open_array, opener_of, with_coordinates
+from tilerank.storage.formats.opened import Opened
 from tilerank.storage.formats.reading import (
     Reading,
     advising_open,
     with_advice_to_open,
 )
-from tilerank.storage.fs.remote.url import Url
+from tilerank.storage.formats.shards import is_location, open_shards
 from tilerank.storage.stores.bllr.source import FactorSource
 
 
@@ -80,21 +81,40 @@ def lazy(source: Any, options: Options | None = None) -> Lazy:
 
 
 def opened(source: Any, how: Reading, options: Options, worded: Callable[[str], str] = str) -> Lazy:
-    library = type(source).__module__.partition(".")[0]
-    if isinstance(source, str | os.PathLike | Url):
-        found = open_location(source, how, options.storage_options, options.scratch)
-        if isinstance(base := found.window.base, FactorSource):
-            return Lazy(View.of(Factors(base.store, base.paths)), 2)
-        if found.window.base.omits:
-            logging.getLogger("tilerank").warning(worded(found.window.base.note))
-        elif found.window.base.note and options.progress:
-            Progress(True).say(found.window.base.note)
-        return Lazy(found.window, found.ndim)
-    plain = Reading(decode=how.decode or library != "zarr", meter=how.meter)
-    if name := next((n for n in vars(plain) if getattr(how, n) != getattr(plain, n)), None):
-        raise ArgumentError(f"{name}= applies only to a path. Omit it.")
-    if isinstance(source, Lazy):
+    if is_location(source):
+        parts = open_shards(source, how, options.storage_options, options.scratch)
+    elif isinstance(source, Lazy):
+        _check_options(how, ())
         return source
+    else:
+        parts = [_open_object(source, how)]
+    for base in (part.window.base for part in parts):
+        if base.omits:
+            logging.getLogger("tilerank").warning(worded(base.note))
+        elif base.note and options.progress:
+            Progress(True).say(base.note)
+    views = [_multiplied_as_stored(part.window) for part in parts]
+    return Lazy(views[0] if len(views) == 1 else joined(views), parts[0].ndim)
+
+
+def _multiplied_as_stored(window: Window) -> Expression:
+    base = window.base
+    return View.of(Factors(base.store, base.paths)) if isinstance(base, FactorSource) else window
+
+
+def _open_object(source: Any, how: Reading) -> Opened:
+    open_it, applying = opener_of(source) or (None, ())
+    _check_options(how, ("flatten", *applying))
+    is_labelled = is_a(source, "xarray", "DataArray")
+    array = source.data if is_labelled and source.chunks is not None else source
+    if type(array).__module__.startswith("dask") and hasattr(array, "rechunk"):
+        shape = flattened(array.shape, how.flatten)
+        window: Window = View.of(
+            DaskSource(array.reshape(shape) if shape != array.shape else array)
+        )
+        return Opened(with_coordinates(source, window) if is_labelled else window, len(shape), "")
+    if open_it:
+        return open_it(source, how)
     if isinstance(source, list | tuple):
         unmasked(source, "the list")
         try:
@@ -102,16 +122,18 @@ def opened(source: Any, how: Reading, options: Options, worded: Callable[[str], 
         except ValueError:
             raise ShapeError("The list's rows differ in length. Give them one length.") from None
     if isinstance(source, np.ndarray | np.generic | int | float | complex):
-        return Lazy(array_window(np.asanyarray(source)), np.ndim(source))
-    if library == "zarr" and hasattr(source, "shape"):
-        found = open_zarr(source, how)
-        return Lazy(found.window, found.ndim)
-    if library.startswith("dask") and hasattr(source, "rechunk"):
-        return Lazy(View.of(DaskSource(source)), source.ndim)
+        return open_array(np.asanyarray(source), how)
     raise DTypeError(
-        f"A {type(source).__name__} cannot be used as a matrix. Give a path, an ndarray, a Zarr "
-        "array or a dask array."
+        f"A {type(source).__name__} cannot be used as a matrix. Give a path, or an array or table "
+        "of NumPy, SciPy, pandas, xarray, PyTorch, h5py, Arrow, Zarr or Dask."
     )
+
+
+def _check_options(how: Reading, applying: tuple[str, ...]) -> None:
+    plain = Reading(meter=how.meter)
+    for name in vars(plain).keys() - applying:
+        if getattr(how, name) != getattr(plain, name):
+            raise ArgumentError(f"{name}= applies only to a path. Omit it.")
 
 
 def multiplied(a: Any, b: Any, dtype: DTypeLike | None = None, labels: bool = False) -> Lazy:

@@ -8,7 +8,8 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import cosine_similarity
 
 from support import small_tiles
-from tilerank.pipelines.similarity import records, tiling
+from tilerank.pipelines.similarity import tiling
+from tilerank.storage.commit import records
 
 METRICS = ["dot", "cosine", "correlation", "covariance", "euclidean"]
 

@@ -7,40 +7,23 @@ from itertools import accumulate
 
 import numpy as np
 
-from tilerank.errors import ArgumentError, ShapeError
+from tilerank.errors import ArgumentError
 from tilerank.pipelines.algebra.elementwise import lies_transposed
 from tilerank.pipelines.algebra.selection import take
-from tilerank.pipelines.algebra.statistics import checked_axis
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.operation import Operation, labels, labels_memory, names
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.operands import Lazy
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.node import View
 from tilerank.storage.core.stacked import spread, stacked
 from tilerank.storage.core.view import Window
+from tilerank.storage.sparse.selected import SparseStack
 
 
-def concatenated(parts: Sequence[Lazy], axis: int = 0, by_name: bool = True) -> Lazy:
-    if not parts or not all(part.ndim == parts[0].ndim > 0 for part in parts):
-        raise ShapeError(
-            f"Cannot concatenate shapes {[part.shape for part in parts]}. Give matrices alone or "
-            "vectors alone; v[None] makes a vector a row, and v[:, None] a column."
-        )
-    axis = checked_axis(axis, parts[0].ndim)
-    views = [part._expression.T if axis else part._expression for part in parts]
-    if odd := next(
-        (p for p, v in zip(parts, views, strict=True) if v.shape[1] != views[0].shape[1]), None
-    ):
-        raise ShapeError(
-            f"Cannot concatenate shapes {parts[0].shape} and {odd.shape} along axis {axis}: the "
-            "other axis must have one length. Check axis=, or transpose a part with .T."
-        )
+def joined(views: Sequence[Expression], by_name: bool = True) -> Expression:
+    """Parts of one width, one below the other."""
     first = next((view for view in views if names(view, 1)), views[0])
-    whole = View.of(
-        Concatenation([_ordered_as(first, view) for view in views] if by_name else views)
-    )
-    return Lazy(whole.T if axis else whole, parts[0].ndim)
+    return View.of(Concatenation([_ordered_as(first, v) for v in views] if by_name else views))
 
 
 def _ordered_as(first: Expression, view: Expression) -> Expression:
@@ -68,7 +51,8 @@ class Concatenation(Operation):
         self.edges = [0, *accumulate(part.shape[0] for part in parts)]
         dtype = np.result_type(*{part.dtype for part in parts})
         super().__init__((self.edges[-1], parts[0].shape[1]), dtype, parts)
-        self.is_flipped = lies_transposed(max(parts, key=lambda part: part.size))
+        self.is_sparse = all(part.base.is_sparse for part in parts)
+        self.is_flipped = lies_transposed(max(parts, key=lambda p: p.size)) and not self.is_sparse
         self.has_row_labels = all(names(part, 0) for part in parts if part.shape[0])
         self.columns = [found for part in parts if (found := names(part, 1))]
 
@@ -92,7 +76,10 @@ class Concatenation(Operation):
     def read(self, view: Expression, planner: Planner) -> Window:
         forwards = slice(None, None, 1 if view.rows.step > 0 else -1), slice(None)
         parts = _parts(view[forwards]) or [self.children[0][:0, as_slice(view.cols)]]
-        return stacked([*map(planner.read, parts)], self.dtype)[forwards]
+        windows = [*map(planner.read, parts)]
+        if self.is_sparse and planner.driver and view.size:
+            return View.of(SparseStack([*map(planner.by_rows, windows)], self.dtype))[forwards]
+        return stacked(windows, self.dtype)[forwards]
 
 
 def _is_nested(view: Expression, dtype: object) -> bool:

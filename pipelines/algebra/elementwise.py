@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import compress
 
+from tilerank.pipelines.algebra.background import after, background
 from tilerank.pipelines.algebra.blocks import block_shape, broadcast_part
+from tilerank.pipelines.algebra.centring import with_offset
 from tilerank.pipelines.algebra.epilogue import Hole, epilogue
 from tilerank.pipelines.algebra.fused import Fused
+from tilerank.pipelines.algebra.program import Program
 from tilerank.pipelines.algebra.steps import Step
 from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.expression import Expression
@@ -17,6 +21,8 @@ from tilerank.pipelines.engine.stage import Target
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.node import Node, View, postorder
 from tilerank.storage.core.view import Window
+from tilerank.storage.sparse.mapped import SparseMap
+from tilerank.storage.sparse.source import Sparse
 
 
 class Elementwise(Operation):
@@ -35,6 +41,8 @@ class Elementwise(Operation):
         self.symmetric = down == across and all(o.is_symmetric or o.size == 1 for o in operands)
         self.height: int = 1 + max(map(height, operands))
         self.is_flipped = lies_transposed(max(operands, key=lambda each: each.size))
+        self.background = after(step, operands, self.shape) if all(self.shape) else None
+        self.is_sparse = bool(self.background and self.background.is_zero)
         self._names = [
             [found for o in operands if o.shape[axis] == length and (found := names(o, axis))]
             for axis, length in enumerate(self.shape)
@@ -57,13 +65,17 @@ class Elementwise(Operation):
         return [(found[0], other) for found in self._names for other in found[1:]]
 
     def read(self, view: Expression, planner: Planner) -> Window:
-        if self.is_flipped:
-            return View.of(Region([view.T], planner).fused()).T
-        return View.of(Region([view], planner).fused())
+        own = view.T if self.is_flipped else view
+        is_centred = self.background and self.background.is_centring and self.dtype.kind in "fc"
+        if (self.is_sparse or is_centred) and planner.driver and view.size > 1:
+            window = SparseRegion([own], planner).window()
+        else:
+            window = View.of(Region([own], planner).fused())
+        return window.T if self.is_flipped else window
 
     def write(self, view: Expression, target: Target, planner: Planner) -> Window:
         """Steps on a product run as its tiles are finished, in their own memory."""
-        if target.dtype != self.dtype or target.is_file or not view.size:
+        if target.dtype != self.dtype or target.is_file or not view.size or self.is_sparse:
             return super().write(view, target, planner)
         region = Region([view], planner, {view.base, *planner.parents[view.base]})
         if not (heavy := region.sole_heavy_operand(view)):
@@ -112,7 +124,7 @@ class Region:
 
         def below(view: Expression) -> list[Expression]:
             is_step = isinstance(view.base, Elementwise) and view.shape == self.shape
-            if not is_step or self.planner.find(view):
+            if not is_step or self.planner.find(view) or not self._takes(view):
                 return []
             self.steps[view] = operands = operands_of(view)
             return sorted(operands, key=height, reverse=True)  # Then few values wait at a time.
@@ -121,6 +133,10 @@ class Region:
         self.leaves = [view for view in order if view not in self.steps]
         self.steps = {view: self.steps[view] for view in order if view in self.steps}
         self.inside = {view.base for view in self.steps} | self.users
+
+    def _takes(self, step: Expression) -> bool:
+        """A sparse result is cheaper to compute on its entries, and to densify afterwards."""
+        return not (step.base.is_sparse and self.planner.driver and step.size > 1)
 
     def _is_shared(self, view: Expression) -> bool:
         """Whether another pass needs it too."""
@@ -159,15 +175,18 @@ class Region:
         if self.planner.driver and all(self.shape):
             block = block_shape(self.shape, children)[0]
             children = [self._in_blocks(child, block) for child in children]
+        fused = Fused(self.shape, children, self.program())
+        fused.symmetric = all(each.is_symmetric for each in self.results)
+        return fused
+
+    def program(self) -> Program:
         slots = {view: slot for slot, view in enumerate([*self.leaves, *self.steps])}
-        program = [
+        steps = [
             (view.base.step, tuple(slots[each] for each in operands))
             for view, operands in self.steps.items()
             if isinstance(view.base, Elementwise)
         ]
-        fused = Fused(self.shape, children, program, [slots[each] for each in self.results])
-        fused.symmetric = all(each.is_symmetric for each in self.results)
-        return fused
+        return Program(len(self.leaves), steps, [slots[each] for each in self.results])
 
     def _readable(self, leaf: Expression) -> Window:
         if leaf.shape != self.shape and isinstance(leaf.base, Operation) and all(self.shape):
@@ -181,4 +200,36 @@ class Region:
         seconds = costs.read_cost(window, (block[0],) * 2, (block[1],) * 2)[1]
         storing = rates.STORE_SECONDS * window.size * window.dtype.itemsize
         is_slow = seconds > 2 * (costs.read_once(window)[1] + storing)
-        return self.planner.store(window) if is_slow else window
+        return self.planner.store(window) if is_slow and not window.base.is_sparse else window
+
+
+class SparseRegion(Region):
+    """The steps over sparse operands whose vectors all lie along one axis."""
+
+    axis: int | None = None
+
+    def _takes(self, step: Expression) -> bool:
+        found = background(step)
+        if not found or (found.is_zero and len({found.axis, self.axis} - {None}) > 1):
+            return False
+        self.axis = found.axis if self.axis is None else self.axis
+        return True
+
+    def _worth_storing(self) -> None:
+        return None
+
+    def window(self) -> Window:
+        """Sparse if the steps keep zeros, and otherwise sparse beside an offset."""
+        (result,), program = self.results, self.program()
+        children = [self._readable(leaf) for leaf in self.leaves]
+        is_full = [child.shape == self.shape for child in children]
+        is_mixed = len({c.shape for c in children if c.size > 1} - {self.shape}) > 1
+        if is_mixed or not all(isinstance(c.base, Sparse) for c in compress(children, is_full)):
+            return View.of(Fused(self.shape, children, program))  # An operand has been stored.
+        children = [
+            self.planner.by_rows(child) if full else child
+            for child, full in zip(children, is_full, strict=True)
+        ]
+        if result.base.is_sparse:
+            return View.of(SparseMap(self.shape, children, program, result.dtype))
+        return with_offset(self.shape, children, program, result.dtype)

@@ -5,17 +5,16 @@ A strip is small enough that the values of all its steps stay in cache.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
 from math import prod
 
 import numpy as np
 
 from tilerank.buffers import Array, DType, Shape, copy_into, is_column_major, pieces
-from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device
 from tilerank.pipelines.algebra.blocks import block_shape, broadcast_part
-from tilerank.pipelines.algebra.steps import Step, on_host
+from tilerank.pipelines.algebra.program import Program
 from tilerank.pipelines.engine import costs
 from tilerank.pipelines.engine.copying import Computed
 from tilerank.storage.core.arrays import array_window
@@ -28,26 +27,18 @@ STRIP = 2**16
 _BUFFERS = 32 * MiB
 """Past this, operands are not all held at once, but each is read when a step needs it."""
 
-Program = Sequence[tuple[Step, tuple[int, ...]]]
-"""Steps with the positions of their operands, counted through the children and then the steps."""
-
 
 class Fused(Computed):
     """With several outputs, its entries are records."""
 
-    def __init__(
-        self, shape: Shape, children: Sequence[Window], program: Program, outputs: Sequence[int]
-    ) -> None:
+    remarks: set[str]
+
+    def __init__(self, shape: Shape, children: Sequence[Window], program: Program) -> None:
         self.shape, self.children, self.program = shape, tuple(children), program
-        self.name, self.key, self.outputs = "the elementwise steps", object(), outputs
-        self.remarks: set[str] = set()
-        dtypes = [*(child.dtype for child in children), *(step.dtype for step, _ in program)]
+        self.name, self.key, self.remarks = "the elementwise steps", object(), program.remarks
+        dtypes = [*(child.dtype for child in children), *(step.dtype for step, _ in program.steps)]
+        outputs = program.outputs
         self.dtype = record([dtypes[k] for k in outputs]) if outputs[1:] else dtypes[outputs[0]]
-        last = {slot: position for position, (_, slots) in enumerate(program) for slot in slots}
-        self.dead = [
-            {slot for slot in slots if last[slot] == position and slot not in outputs}
-            for position, (_, slots) in enumerate(program)
-        ]
         self.block, self.cell, main = block_shape(shape, children)
         self.main = self.children.index(main)
         self._price(dtypes)
@@ -58,11 +49,11 @@ class Fused(Computed):
         parts = self.needs(slice(height), slice(width))
         self.starts = [0, *accumulate(round_up(p.size * p.dtype.itemsize, 64) for p in parts)]
         self.is_wide = len(parts) > 3 and self.starts[-1] > _BUFFERS
-        live, most = set[int](), len(self.outputs) * 16 * (not self.program)
-        for position, (_, slots) in enumerate(self.program):
+        live, most = set[int](), len(self.program.outputs) * 16 * (not self.program)
+        for position, (_, slots) in enumerate(self.program.steps):
             live.update((*slots, len(parts) + position))
             most = max(most, sum(dtypes[slot].itemsize for slot in live))
-            live -= self.dead[position]
+            live -= self.program.dead[position]
         self.strip = area if self.is_wide else min(area, STRIP, max(KiB, 8 * MiB // most))
         self.starts = [0] if self.is_wide else self.starts
         profiles, size = [child.base.profile for child in self.children], max(1, prod(self.shape))
@@ -88,11 +79,11 @@ class Fused(Computed):
             unit=max(profiles, key=lambda each: each.memory).unit,
             library=max(each.library for each in profiles),
             amplification=read_bytes / self.dtype.itemsize,
-            compute_seconds=sum(step.seconds for step, _ in self.program) / self.dtype.itemsize,
+            compute_seconds=self.program.seconds / self.dtype.itemsize,
         )
 
     def identity(self) -> str:
-        return ascii((self.shape, [(s, s.dtype, k) for s, k in self.program], self.outputs))
+        return ascii((self.shape, self.program))
 
     def needs(self, rows: slice, cols: slice) -> list[Window]:
         return [broadcast_part(child, self.shape, rows, cols) for child in self.children]
@@ -126,36 +117,15 @@ class Fused(Computed):
             size = len(rows[down]), len(cols[across])
             parts = [broadcast_part(window, shape, down, across) for window in windows]
             if self.is_wide:
-                found = self._evaluate(lambda k, parts=parts: loaded(parts[k]), size, device)  # type: ignore[misc]
+                found = self.program.evaluate(lambda k, parts=parts: loaded(parts[k]), size, device)  # type: ignore[misc]
                 yield down.start, across.start, found
                 continue
             block = [loaded(part, workspace[self.starts[k] :]) for k, part in enumerate(parts)]
             for i, j in pieces(size, self.strip):
                 strip = [_strip(values, i, j) for values in block]
                 extent = min(i.stop, size[0]) - i.start, min(j.stop, size[1]) - j.start
-                found = self._evaluate(strip.__getitem__, extent, device)
+                found = self.program.evaluate(strip.__getitem__, extent, device)
                 yield down.start + i.start, across.start + j.start, found
-
-    def _evaluate(self, fetch: Callable[[int], Array], shape: Shape, device: Device) -> list[Array]:
-        values: dict[int, Array] = {}
-        flags: list[str] = []
-        first, is_gpu = len(self.children), device.xp is not np
-        with np.errstate(all="call", under="ignore", call=lambda kind, _: flags.append(kind)):
-            for position, (step, slots) in enumerate(self.program):
-                values.update((slot, fetch(slot)) for slot in slots if slot not in values)
-                operands = [values[slot] for slot in slots]
-                flags.clear()
-                found = step.on(device, operands) if is_gpu else step(operands)
-                values[first + position] = found
-                if (flags or not step.is_numpys) and isinstance(found, np.ndarray):
-                    hosted = [on_host(each, device) for each in operands]
-                    self.remarks.update(filter(None, [step.remark(hosted, found)]))
-                for slot in self.dead[position]:
-                    del values[slot]
-        results = [on_host(values[k], device) if k in values else fetch(k) for k in self.outputs]
-        if is_gpu and self.program and not all(np.isfinite(each).all() for each in results):
-            return self._evaluate(fetch, shape, CPU)  # A GPU has no flags that say where from.
-        return [each if each.shape == shape else np.broadcast_to(each, shape) for each in results]
 
 
 def record(dtypes: Sequence[DType]) -> DType:

@@ -10,8 +10,8 @@ import numpy as np
 from tilerank.errors import ArgumentError, DoesNotFitError, DTypeError, IndexingError
 from tilerank.pipelines.algebra import broadcasting, statistics
 from tilerank.pipelines.algebra.broadcasting import elementwise
-from tilerank.pipelines.algebra.concatenation import concatenated
 from tilerank.pipelines.algebra.indexing import diagonal_of, indexed
+from tilerank.pipelines.algebra.joining import concatenated
 from tilerank.pipelines.operands import Lazy, lazy, multiplied
 
 _BY_SHAPE_AND_DTYPE = {

@@ -35,6 +35,10 @@ class Reducer(ABC):
         ):
             part[...] = new
 
+    def repeated(self, zero: State, times: Array) -> State:
+        """The state of so many zeros, given that of one."""
+        return zero
+
     def result(self, state: State) -> Any:
         return state[0]
 
@@ -119,6 +123,9 @@ class Moments(Reducer):
             count, shift, *sums = state
             for old, new in zip([count, *sums], self._sums(values, 0, shift), strict=True):
                 old += new
+
+    def repeated(self, zero: State, times: Array) -> State:
+        return times, *zero[1:]
 
     def _sums(self, values: Array, axis: int | None, shift: Array) -> State:
         wide, count = values.astype(_wide(values)), values.size // shift.size

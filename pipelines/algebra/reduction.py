@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from itertools import islice, product
 from math import prod
 
@@ -21,7 +21,8 @@ from tilerank.cluster.budget import Resources
 from tilerank.cluster.device import Device
 from tilerank.pipelines.algebra.elementwise import Region, lies_transposed
 from tilerank.pipelines.algebra.fused import Fused
-from tilerank.pipelines.algebra.reducers import Reducer, State
+from tilerank.pipelines.algebra.reducers import FirstExtreme, Reducer, State
+from tilerank.pipelines.algebra.sparse_states import States, grouped
 from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.copying import Computed, placed_on_gpu
 from tilerank.pipelines.engine.expression import Expression
@@ -32,12 +33,21 @@ from tilerank.storage.core.grid import as_slice, grid_shape, overlaps
 from tilerank.storage.core.node import Node, View
 from tilerank.storage.core.source import ReadProfile
 from tilerank.storage.core.view import Window, read
+from tilerank.storage.sparse.source import (
+    SCIPY_BYTES,
+    band_memory,
+    bands,
+    likely_entries,
+    most_entries,
+    sparse,
+)
 from tilerank.units import KiB, MiB, count, round_up
 
 SHORTEST_TASK = 0.02
 _LONGEST_TASK = 20.0
 """In nominal seconds."""
 _LONGEST_STATE = 2**16
+_WIDEST_SPARSE = 2**17
 _MOST_SHARING = 16
 
 
@@ -54,7 +64,13 @@ class Reduction(Operation):
         super().__init__(shape, dtype, [operand], reducer, axis)
         self.named = None if axis is None else names(operand, 1), None
         dtypes, self.operand = tuple(each.dtype for each in state), operand
-        self.how = _How(reducer, axis, lies_transposed(operand), dtypes, dtype, operand.shape[1])
+        self.is_by_entries = operand.base.is_sparse and operand.size > 1
+        # A task holds a state for every column of a sparse matrix, so a wide one is transposed.
+        is_wide = self.is_by_entries and axis == 0 and operand.shape[1] > _WIDEST_SPARSE
+        is_flipped = lies_transposed(operand) or is_wide
+        if self.is_by_entries and axis is None and isinstance(reducer, FirstExtreme):
+            is_flipped = False  # Its zeros must be met in row-major order.
+        self.how = _How(reducer, axis, is_flipped, dtypes, dtype, operand.shape[1])
 
     def framed(self, span: range) -> Expression:
         """What that part of the result depends on, turned as it is read fastest."""
@@ -83,7 +99,8 @@ def _sharing(reduction: Reduction, planner: Planner) -> list[Reduction]:
             levels[node] = max((levels.get(child.base, 0) for child in node.children), default=0)
             if isinstance(node, Reduction):
                 levels[node] += 1
-                group = groups[levels[node], node.framed(range(node.shape[0])).shape]
+                frame = node.framed(range(node.shape[0]))
+                group = groups[levels[node], frame if node.is_by_entries else frame.shape]
                 planner.known[key][node] = group
                 group.append(node)
     group = planner.known[key][reduction]
@@ -97,9 +114,16 @@ def _add_pass(reductions: Sequence[Reduction], span: range | None, planner: Plan
     # A mean is had for nothing from the state of a variance.
     carriers = {each: next((r for r in reductions if r.serves(each)), each) for each in reductions}
     carried = list(dict.fromkeys(carriers.values()))
-    source = Region([each.framed(spans[each]) for each in carried], planner, reductions).fused()
-    kernel = _Pass.over(source, tuple(each.how for each in carried), planner.free())
-    records = planner.add(_plan(source, kernel, planner.free()))
+    frames, hows = [each.framed(spans[each]) for each in carried], tuple(r.how for r in carried)
+    if carried[0].is_by_entries and planner.driver:
+        kernel, stage = _plan_entries(
+            planner.by_rows(planner.read(frames[0])), hows, planner.free()
+        )
+    else:
+        source = Region(frames, planner, reductions).fused()
+        kernel = _Pass.over(source, hows, planner.free())
+        stage = _plan(source, kernel, planner.free())
+    records = planner.add(stage)
     for each, rows in spans.items():
         merged = _Merged(records, kernel, carried.index(carriers[each]), each.how, len(rows))
         planner.known[View(each, rows, range(1))] = View.of(merged)
@@ -172,6 +196,28 @@ class _Pass:
         return record.view(np.uint8)[None]
 
 
+class _EntryPass(_Pass):
+    """Its cells span the width of a sparse window."""
+
+    def __call__(self, task: Task) -> Array:
+        (window,), record = task.operands, np.zeros(1, self.record)
+        (height, width), top = window.shape, task.tile.rows.start * self.cell[0]
+        lengths = {None: (1, window.size), 0: (height, width), 1: (width, height)}
+        states = []
+        for number, how in enumerate(self.hows):
+            state = [part[: lengths[how.kept][0]] for part in self.state(record, number)]
+            shift = {None: top * width, 0: 0, 1: top}[how.kept]
+            states.append(States(how.reducer, state, partial(np.add, np.int64(shift))))
+        for each in bands(window):
+            groups = {kept: grouped(each, width, kept) for kept in {how.kept for how in self.hows}}
+            for how, own in zip(self.hows, states, strict=True):
+                own.add(*groups[how.kept])
+            task.tick(len(each.data) / max(1.0, likely_entries(window)))
+        for how, own in zip(self.hows, states, strict=True):
+            own.finish(lengths[how.kept][1], np.zeros(1, window.dtype))
+        return record.view(np.uint8)[None]
+
+
 def _add(how: _How, state: list[Array], values: Array, place: Shape, corner: Shape) -> None:
     """Merge a strip into a tile's state. It lies at `place` in the tile, and `corner` in all."""
     if how.is_flipped:
@@ -207,10 +253,38 @@ def _once(source: Fused, hows: Sequence[_How]) -> tuple[float, float]:
 
 
 def _plan(source: Fused, kernel: _Pass, resources: Resources) -> Stage:
-    window, hows, (size, seconds) = View.of(source), kernel.hows, _once(source, kernel.hows)
-    grid, length = grid_shape(source.shape, kernel.cell), kernel.record.itemsize
-    held = source.profile.memory + 4 * length + 2 * MiB + costs.request_memory(resources)
-    tasks, profile = prod(grid), source.profile
+    stage = _stage(View.of(source), kernel, _once(source, kernel.hows), 0, resources)
+    if not source.program:
+        return stage
+    stage.notes[0] += f", after {count(len(source.program), 'elementwise step')}"
+    return placed_on_gpu(stage, source, resources)
+
+
+def _plan_entries(
+    window: Window, hows: tuple[_How, ...], resources: Resources
+) -> tuple[_Pass, Stage]:
+    each = sparse(window).entry_seconds + len(hows) * rates.GROUP_SECONDS
+    seconds, (height, width) = likely_entries(window) * each, window.shape
+    wanted = np.clip(
+        seconds / (4 * resources.cores * resources.workers), SHORTEST_TASK, _LONGEST_TASK
+    )
+    rows = int(np.clip(height * wanted / max(seconds, 1e-9), 1, height))
+    kernel = _EntryPass(
+        hows, (min(rows, _LONGEST_STATE) if any(h.kept == 0 for h in hows) else rows, width)
+    )
+    held = band_memory(most_entries(window), 96) + 4 * kernel.record.itemsize + SCIPY_BYTES
+    stage = _stage(window, kernel, (costs.read_once(window)[0], seconds), held, resources)
+    stage.notes[0] += ", over the stored entries"
+    return kernel, replace(stage, takes_entries=True)
+
+
+def _stage(
+    window: Window, kernel: _Pass, once: tuple[float, float], held: int, resources: Resources
+) -> Stage:
+    """`once` is the bytes and the seconds of the pass, and a task holds `held` besides."""
+    grid, length = grid_shape(window.shape, kernel.cell), kernel.record.itemsize
+    tasks, profile, (size, seconds) = prod(grid), window.base.profile, once
+    held += profile.memory + 4 * length + 2 * MiB + costs.request_memory(resources)
     shared = profile.library * resources.remote
 
     def priced(schedule: Schedule) -> costs.Price:
@@ -218,8 +292,7 @@ def _plan(source: Fused, kernel: _Pass, resources: Resources) -> Stage:
         return costs.Price(tasks, tasks, held, time, size, retained=profile.retained, shared=shared)
 
     best = costs.choose(resources, costs.single_threaded(resources), priced)
-    steps = f", after {count(len(source.program), 'elementwise step')}" * bool(source.program)
-    stage = Stage(
+    return Stage(
         "reduce",
         kernel,
         (Operand(window, cell=kernel.cell),),
@@ -228,10 +301,9 @@ def _plan(source: Fused, kernel: _Pass, resources: Resources) -> Stage:
         best.schedule,
         best.cost,
         kernel,
-        [f"{count(len(hows), 'reduction')} in one pass{steps}"],
+        [f"{count(len(kernel.hows), 'reduction')} in one pass"],
         kernel.cell,
     )
-    return placed_on_gpu(stage, source, resources) if source.program else stage
 
 
 class _Merged(Computed):

@@ -21,6 +21,8 @@ from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.node import View
 from tilerank.storage.core.source import ReadProfile, Source
 from tilerank.storage.core.view import Window, cuts, read
+from tilerank.storage.sparse.selected import ascend, selected
+from tilerank.storage.sparse.source import Sparse
 
 _PUSHED = 40
 """The levels through which a selection moves down. Below those, it selects from their result."""
@@ -71,9 +73,9 @@ def diagonal(square: Expression) -> Expression:
     return found
 
 
-def _rebuilt(view: Expression, selected: Callable[[Expression], Expression]) -> Expression:
+def _rebuilt(view: Expression, select: Callable[[Expression], Expression]) -> Expression:
     assert isinstance(view.base, Elementwise)
-    return View.of(Elementwise(view.base.step, [*map(selected, operands_of(view))]))
+    return View.of(Elementwise(view.base.step, [*map(select, operands_of(view))]))
 
 
 class Take(Operation):
@@ -83,7 +85,8 @@ class Take(Operation):
         shape, content = (len(indices), operand.shape[1]), xxhash.xxh3_128_hexdigest(indices.data)
         super().__init__(shape, operand.dtype, [operand], content)
         self.indices, self.is_flipped = indices, lies_transposed(operand)
-        self.named = names(operand, 0), names(operand, 1)
+        self.named, self.is_sparse = (names(operand, 0), names(operand, 1)), operand.base.is_sparse
+        self.is_flipped |= self.is_sparse and not ascend(indices)
 
     def names(self, axis: int) -> Expression | None:
         return self.named[1] if axis else self.named[0] and View.of(self)[:, :0]
@@ -101,7 +104,13 @@ class Take(Operation):
 
     def read(self, view: Expression, planner: Planner) -> Window:
         operand = self.children[0][:, as_slice(view.cols)]
-        return gathered(planner.read(operand), self.indices[as_slice(view.rows)])
+        window, indices = planner.read(operand), self.indices[as_slice(view.rows)]
+        if not (isinstance(window.base, Sparse) and planner.driver and view.size):
+            return gathered(window, indices)
+        if not window.transposed and not ascend(indices):  # Only columns can be put in any order.
+            distinct, indices = np.unique(indices, return_inverse=True)
+            window = planner.by_rows(selected(window, distinct).T).T
+        return selected(window, indices)
 
 
 class Diagonal(Operation):

@@ -12,7 +12,7 @@ from tilerank.pipelines.engine.operation import Operation
 from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.results import allocated, stream
-from tilerank.pipelines.engine.runner import place_block
+from tilerank.pipelines.engine.runner import Filling
 from tilerank.storage.core.node import View
 from tilerank.storage.core.view import Window
 
@@ -41,7 +41,7 @@ def computed_together(expressions: Sequence[Expression], options: Options) -> li
     def deliver(numbers: list[int], top: int, left: int, block: Array) -> None:
         fields = [block[name] for name in block.dtype.names] if block.dtype.names else [block]
         for number, values in zip(numbers, fields, strict=True):
-            place_block(arrays[number], top, left, values)
+            Filling(arrays[number])(top, left, values)
 
     def joined(numbers: list[int]) -> Expression:
         parts = [expressions[number] for number in numbers]

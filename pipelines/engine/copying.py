@@ -1,13 +1,13 @@
 """Stages whose tiles need only the same tile of each operand: staging, conversion and sums."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, Shape, mirrored
+from tilerank.buffers import Array, DType, Shape, allocate, mirrored
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device
@@ -18,7 +18,7 @@ from tilerank.pipelines.engine.stage import Kernel, Operand, Schedule, Stage, Ta
 from tilerank.storage.core.grid import preferred_chunks
 from tilerank.storage.core.read_log import LoggedSource
 from tilerank.storage.core.source import Source
-from tilerank.storage.core.view import Window, load
+from tilerank.storage.core.view import Window, load, read_into
 from tilerank.units import GiB, KiB
 
 
@@ -27,8 +27,6 @@ class Computed(Source):
 
     on_card: int
     """The bytes of a GPU that this takes."""
-    remarks: Collection[str] = ()
-    """What it has met while computing, for the job's report."""
 
     @abstractmethod
     def fill(self, rows: range, cols: range, out: Array, workspace: Array, device: Device) -> None:
@@ -67,7 +65,11 @@ class Copy:
         window = task.operands[0].over(_placed(task.operands[0].base, task.device))
         # A source that computes its values then rounds them only once, to the wider type.
         wider = window.dtype.kind in "fc" and np.can_cast(window.dtype, self.dtype)
-        values = cast(load(window, self.dtype if wider else None), self.dtype)
+        values = None if window.transposed else task.out
+        if values is not None and values.dtype == window.dtype == self.dtype:
+            read_into(window, values, allocate(window.base.profile.workspace))
+        else:
+            values = cast(load(window, self.dtype if wider else None), self.dtype)
         return mirrored(values) if task.diagonal else values
 
 
@@ -107,6 +109,8 @@ def plan_elementwise(
     tasks = np.maximum(1, np.multiply(*tiles.grid(shape)))
     held = area * entry_bytes + source.profile.memory + more
     held = held + tiles.write_memory(target, resources)
+    if target.kind == "parquet":  # The footer describes each column of each tile.
+        held = held + tasks * shape[1] * 2 * KiB
     read, seconds = costs.read_cost(windows[0], (tiles.rows,) * 2, (tiles.cols,) * 2)
     read, files = read * len(windows), tiles.files(shape)
     work = seconds * len(windows) + tiles.write_seconds(shape, target)

@@ -105,6 +105,12 @@ class Candidates:
             held = held * 4 + 8 * MiB if target.codec else held
         elif target.kind == "text":  # The finished file is scanned, to be returned as a matrix.
             held = self.cols * (7 * longest_value(target.dtype) + 120) + 24 * MiB
+        elif target.kind == "parquet":  # A copy by columns, the labels, and Arrow's buffers.
+            held = (
+                self.rows * (self.cols * target.dtype.itemsize + 200)
+                + 6 * KiB * self.cols
+                + 32 * MiB
+            )
         elif target.kind == "picture":
             held = self.cols * 32 + 4 * MiB
         elif resources.remote:  # One tile being sent, and one that waits for it.

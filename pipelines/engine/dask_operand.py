@@ -21,6 +21,7 @@ from tilerank.storage.core.source import ReadProfile, Source, matrix_shape, nume
 from tilerank.storage.core.view import Window
 from tilerank.storage.formats.opening import zarr_path
 from tilerank.storage.fs.paths import Place
+from tilerank.storage.sparse.arrays import sparse_window
 from tilerank.units import MiB, round_up
 
 READERS: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -40,7 +41,7 @@ class DaskSource(Source):
         self.dtype = numeric_dtype(array.dtype, "The dtype of the dask array")
         self.array = array if array.ndim == 2 else array[:, None]
         self.profile = ReadProfile((1, 1), (1, 1))
-        self.paths = paths_read_by(array)
+        self.paths, self.is_sparse = paths_read_by(array), _is_sparse(array._meta)
 
     def for_tasks(self) -> Source:
         """Tasks are given blocks, so the graph does not travel inside each of them."""
@@ -70,6 +71,11 @@ def paths_read_by(array: Any) -> tuple[Place, ...]:
     return tuple(filter(None, paths))
 
 
+def _is_sparse(block: Any) -> bool:
+    """Whether it is one of SciPy's sparse arrays, or one that converts to them."""
+    return hasattr(block, "tocsr")
+
+
 def sliced(array: Any, window: Window) -> Any:
     """The part of a dask array that a window of it stands for."""
     part = array[as_slice(window.rows), as_slice(window.cols)]
@@ -78,7 +84,11 @@ def sliced(array: Any, window: Window) -> Any:
 
 def block_window(block: Any, shape: Shape, dtype: DType) -> Window:
     """A computed block as an operand."""
-    window = array_window(np.asanyarray(block), "a block of the dask array")
+    name = "a block of the dask array"
+    if _is_sparse(block):
+        window = sparse_window(block.tocsr(), name)
+    else:
+        window = array_window(np.asanyarray(block), name)
     if window.shape != shape:
         raise ShapeError(
             f"A block of the dask array has shape {window.shape}, but its chunks declare {shape}. "

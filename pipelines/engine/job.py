@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -29,7 +29,7 @@ from tilerank.pipelines.engine.outputs import Chunks, PartFiles
 from tilerank.pipelines.engine.plan import Plan, bytes_written
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.report import Report
-from tilerank.pipelines.engine.runner import Receiver, Runner, place_block
+from tilerank.pipelines.engine.runner import Filling, Receiver, Runner
 from tilerank.pipelines.engine.scratch import Scratch, empty_out
 from tilerank.pipelines.engine.stage import Stage
 from tilerank.storage.commit.journal import CHUNKS, recorded_chunks
@@ -234,7 +234,7 @@ class JobContext:
             if is_matrix and is_computed and (size := bytes_written(stage)) <= room // 2:
                 values, room = np.empty(stage.tiling.shape, stage.target.dtype), room - size
                 finished[stage.outputs[0]] = ArraySource(values, "an intermediate")
-                receivers[stage] = partial(place_block, values)
+                receivers[stage] = Filling(values)
         return receivers
 
     def _placed(

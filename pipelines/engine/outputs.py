@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilerank.buffers import Array
+from tilerank.caching import cached_property
 from tilerank.pipelines.engine.stage import Stage, Tile
 from tilerank.storage.commit.journal import Journal
 from tilerank.storage.commit.parts import Corner, PartJournal, Parts
+from tilerank.storage.core.source import Source
 from tilerank.storage.fs.folder import Folder, LocalFolder
 from tilerank.storage.fs.remote.url import Url
 from tilerank.storage.stores.manifest import Manifest
@@ -59,3 +62,23 @@ class PartFiles:
 
     def parts(self) -> Parts:
         return Parts(self.journals[0], dict(sorted(self.checksums.items())))
+
+    def sources(self) -> list["StoredParts"]:
+        return [StoredParts(self.parts())]
+
+
+class StoredParts(Source):
+    """It stands for a finished stage of parts, among the children of a source that reads those."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.name, self.key = parts, "an intermediate", str(parts.journal.folder)
+
+    @cached_property
+    def summaries(self) -> dict[Corner, bytes]:
+        return dict(zip(self.parts.checksums, self.parts, strict=True))
+
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
+        raise AssertionError("parts were read as a matrix")
+
+    def identity(self) -> None:
+        return None

@@ -115,6 +115,6 @@ def bytes_written(stage: Stage) -> int:
     entry = (
         longest_value(dtype)
         if kind == "text"
-        else {"npy": dtype.itemsize, "picture": 1}.get(kind, 0)
+        else {"npy": dtype.itemsize, "parquet": dtype.itemsize, "picture": 1}.get(kind, 0)
     )
     return prod(stage.shape) * entry

@@ -15,14 +15,17 @@ from typing import Any, Protocol, cast
 from tilerank.cluster.budget import Resources
 from tilerank.pipelines.engine import costs
 from tilerank.pipelines.engine.copying import plan_copy
+from tilerank.pipelines.engine.counting import plan_count
 from tilerank.pipelines.engine.dask_operand import DaskSource, plan_dask_copy
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.plan import Plan
+from tilerank.pipelines.engine.sorting import LARGEST, plan_sort
 from tilerank.pipelines.engine.stage import Pending, Stage, Target
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.node import Base, Node, View, nodes
 from tilerank.storage.core.source import Source
 from tilerank.storage.core.view import Window
+from tilerank.storage.sparse.source import Sparse, is_by_rows
 from tilerank.units import KiB
 
 DEEPEST = 100
@@ -113,6 +116,8 @@ class Planner:
         if found := self.find(view):
             return found
         if isinstance(base := view.base, Source):
+            if self._keeps_sparse(base):
+                return self._prepared(view.over(base))
             return self.store(view) if base.read_once or self._stays_here(base) else view.over(base)
         if view.transposed:
             return self.read(view.T).T
@@ -179,13 +184,37 @@ class Planner:
             reason = "computing it for every panel would cost more"
         return replace(stage, notes=stage.notes or [f"copied to scratch: {reason}"])
 
+    def by_rows(self, window: Window) -> Window:
+        """A readable window as a sparse one that yields its entries in row-major order."""
+        if is_by_rows(window):
+            return window
+        if (key := (plan_sort, window)) not in self.known:
+            if isinstance(window.base, Sparse):
+                down, across = (slice(None, None, -1 if s.step < 0 else 1) for s in window.spans)
+                own = window[down, across].T if window.transposed else window[down, across]
+                counting, counted = plan_count(own, self.free())
+                self.add(counting)
+                window = (View.of(counted).T if window.transposed else View.of(counted))[
+                    down, across
+                ]
+            here = window.base.sequential or self._stays_here(window.base)
+            sorting, self.known[key] = plan_sort(window, self.free(here), here)
+            self.add(sorting)
+        return cast(Window, self.known[key])
+
+    def _keeps_sparse(self, source: Source) -> bool:
+        can_sort = self.driver and 0 < source.shape[0] * source.shape[1] < LARGEST
+        return source.is_sparse and bool(can_sort or isinstance(source, Sparse))
+
     def _prepared(self, window: Window) -> Window:
         """With what its source passes over many times, such as a list of entries, in scratch."""
-        children = window.base.children
-        is_opened = window.base.read_once and children  # The planner's own sources are prepared.
-        if not (self.driver and is_opened and all(child.size for child in children)):
-            return window
-        return window.over(window.base.with_children(map(self.read, children)))
+        source = window.base
+        is_opened = source.read_once or source.is_sparse  # The planner's own sources are prepared.
+        if self.driver and is_opened and source.children:
+            source = source.with_children(self.read(c) if c.size else c for c in source.children)
+        if isinstance(source, Sparse) or not self._keeps_sparse(source):
+            return window.over(source)
+        return window.over(self.by_rows(View.of(source)).base)
 
     def _copy(self, name: str, window: Window, target: Target, *planned: Stage) -> Stage:
         if isinstance(window.base, DaskSource):
@@ -195,7 +224,7 @@ class Planner:
         return replace(stage, schedule=replace(stage.schedule, on_driver=on_driver))
 
     def _stays_here(self, source: Source) -> bool:
-        if not (self.driver and self.workers.remote and source.in_memory):
+        if not (self.driver and self.workers.remote and source.in_memory) or source.children:
             return False
         size = source.shape[0] * source.shape[1] * source.dtype.itemsize
         return size > _TRAVELS_IN_TASKS or bool(source.profile.overhead)
@@ -222,6 +251,8 @@ class Planner:
         """Returns its first output."""
         if epilogue := stage.target.epilogue:
             stage = epilogue.fused(stage)
+        if not stage.takes_entries and any(isinstance(s, Sparse) for s in stage.sources):
+            stage.notes.append("a sparse operand is densified, a panel at a time")
         resources = self.free(stage.schedule.on_driver)
         self.peak = max(self.peak, resources.baseline + resources.kept + stage.cost.memory)
         self.retained = self._retained_after(stage)

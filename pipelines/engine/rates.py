@@ -16,6 +16,14 @@ SPECIAL_SECONDS = 30e-9  # Entry of one from outside NumPy.
 REDUCE_SECONDS = 1.5e-9  # Entry reduced.
 STORE_SECONDS = 3e-9  # Byte of an intermediate written and read back, with a margin for the disk.
 
+SORT_SECONDS = 80e-9  # Entry of a sparse matrix that is sorted and stored.
+MERGE_SECONDS = 30e-9  # Entry read back from sorted runs.
+GROUP_SECONDS = 12e-9  # Entry of a sparse matrix that is reduced.
+BAND_SECONDS = 0.5e-3  # Window of a sparse matrix that is begun.
+ENTRY_SECONDS = 2e-9  # Entry visited by a product.
+SPARSE_FLOPS = 8e9  # Of a core, in a product of a sparse and a dense matrix.
+PAIR_SECONDS = 4e-9  # Pair of entries multiplied in a product of two sparse matrices.
+
 CORE_FLOPS = 100e9  # In single precision.
 STEP_SECONDS = 60e-6  # Call of BLAS.
 SUM_SECONDS = 0.2e-9  # Byte that Strassen's method adds.

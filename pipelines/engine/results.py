@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from math import prod
 from typing import BinaryIO
 
@@ -13,7 +15,7 @@ import numpy as np
 from tilerank.buffers import Array
 from tilerank.caching import cached_property
 from tilerank.cluster.budget import Resources
-from tilerank.errors import MemoryLimitError
+from tilerank.errors import ArgumentError, MemoryLimitError
 from tilerank.pipelines.engine.expression import Expression, digest, paths
 from tilerank.pipelines.engine.fitting import plan_within_limit
 from tilerank.pipelines.engine.job import JobContext
@@ -23,7 +25,7 @@ from tilerank.pipelines.engine.plan import Plan, bytes_written
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.engine.resuming import commit
-from tilerank.pipelines.engine.runner import Receiver, place_block
+from tilerank.pipelines.engine.runner import Filling, Receiver
 from tilerank.pipelines.engine.stage import Stage, Target
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.commit.workspace import Record
@@ -73,7 +75,7 @@ def stream(results: Sequence[tuple[Expression, Receiver]], options: Options) -> 
 
 def computed(expression: Expression, options: Options) -> Array:
     values = allocated(expression)
-    stream([(expression, partial(place_block, values))], options)
+    stream([(expression, Filling(values))], options)
     return values
 
 
@@ -106,7 +108,7 @@ class Saving:
 
     @cached_property
     def plan(self) -> Plan:
-        is_labelled = self.keeps_labels and self.target.kind in ("zarr", "text")
+        is_labelled = self.keeps_labels and self.target.kind in ("zarr", "text", "parquet")
         axes = range(self.target.ndim * is_labelled)
         labelling = max((labels_memory(self.expression, axis) for axis in axes), default=0)
         advice = (
@@ -128,6 +130,12 @@ class Saving:
         )
         if self.target.kind == "text":
             check_writable(self.expression.shape, self.target.dtype)
+        if self.target.kind == "parquet":
+            if self.target.dtype.kind == "c" or not self.expression.shape[1]:
+                raise ArgumentError(
+                    "Parquet needs a column, of real numbers. Save it as Zarr or .npy."
+                )
+            import_module("tilerank.storage.formats.files.parquet_writer")  # The plan counts Arrow.
 
     def save(self, overwrite: bool) -> Report:
         destination, target = self.destination, self.target
@@ -162,6 +170,13 @@ class Saving:
 
     def _export(self, stage: Stage, delimiter: str, file: BinaryIO) -> None:
         target, shape = self.target, self.expression.shape[: self.target.ndim]
+        if target.kind == "parquet":
+            from tilerank.storage.formats.files.parquet_writer import MatrixWriter
+
+            about = self.expression.shape[1], target.dtype, self.labels(0), self.labels(1)
+            with closing(MatrixWriter(file, *about)) as writer:
+                self.job.run(into={stage: writer.write_block})
+            return
         if target.kind == "npy":
             write = NpyWriter(file, shape, target.dtype).write
         elif target.scale:

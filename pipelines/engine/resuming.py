@@ -14,7 +14,7 @@ from tilerank.pipelines.engine.scratch import Scratch
 from tilerank.pipelines.engine.supervision import supervised
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.commit.workspace import Record, Workspace
-from tilerank.storage.core.node import Node
+from tilerank.storage.core.node import Node, View, nodes
 from tilerank.storage.core.read_log import logged_reads, source_number
 from tilerank.storage.core.source import Source
 from tilerank.storage.formats.opening import checksummed
@@ -127,12 +127,17 @@ def _reads_hold(job: JobContext, workspace: Workspace) -> bool:
 
 
 def _to_log(identities: Mapping[Source, str | None]) -> dict[Source, int]:
-    """The inputs whose identity rests on the times of local files, with their numbers."""
+    """The inputs whose identity rests on the times of local files, with their numbers.
+
+    One that is read through others, as a sparse matrix is, has those logged in its place.
+    """
+    own = (View.of(source) for source in identities if not (source.in_memory or source.is_hashed))
+    leaves = (node for node in nodes(own) if isinstance(node, Source) and not node.children)
     return {
         source: source_number(identity)
-        for source, identity in identities.items()
-        if identity and any(isinstance(path, Path) for path in source.paths)
-        if not (source.in_memory or source.is_hashed or checksummed(source))
+        for source in leaves
+        if any(isinstance(path, Path) for path in source.paths) and not checksummed(source)
+        if (identity := identities.get(source) or source.identity())
     }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from typing import Any, TypeVar
@@ -39,8 +39,14 @@ _INSPECTED = 32
 """Chunks that one task reads back."""
 
 
-def place_block(whole: Array, top: int, left: int, block: Array) -> None:
-    copy_into(whole[top : top + block.shape[0], left : left + block.shape[1]], block)
+@dataclass(frozen=True)
+class Filling:
+    """The receiver that fills an array."""
+
+    whole: Array
+
+    def __call__(self, top: int, left: int, block: Array) -> None:
+        copy_into(self.whole[top : top + block.shape[0], left : left + block.shape[1]], block)
 
 
 @dataclass
@@ -108,8 +114,7 @@ class Runner:
         self._run(task, tiles, lambda tile, receipt: output.record(tile.part, receipt), saved=saved)
         for folder in folders if self.can_resume else ():
             drop_checkpoints(folder)
-        if isinstance(output, Chunks):
-            self.finished.update(zip(stage.outputs, output.sources(), strict=True))
+        self.finished.update(zip(stage.outputs, output.sources(), strict=True))
 
     def assemble(self, stage: Stage, place: Receiver) -> None:
         """Bring the stage's tiles into this process: into an array, or a file."""
@@ -125,8 +130,11 @@ class Runner:
             place_all(() if values is None else tile.blocks(values))
 
         # Local tasks place their own tiles. Returned ones would all be held until the end.
-        writers = (write,) if isinstance(self._executor(stage), LocalExecutor) else ()
-        self._run(TileTask(stage.reading(self.finished), writers), list(stage.tiling), receive)
+        task = TileTask(stage.reading(self.finished))
+        if isinstance(self._executor(stage), LocalExecutor):
+            result = place.whole if isinstance(place, Filling) else None
+            task = replace(task, writers=(write,), result=result)
+        self._run(task, list(stage.tiling), receive)
 
     def summarise(self, stage: Stage) -> list[bytes]:
         """The summaries of the stage's parts, tile by tile. Nothing is written."""

@@ -30,7 +30,7 @@ class Target:
     """Where a stage's tiles go, as far as planning cares."""
 
     dtype: DType
-    kind: Literal["zarr", "npy", "text", "picture", "memory", "parts"] = "zarr"
+    kind: Literal["zarr", "npy", "text", "parquet", "picture", "memory", "parts"] = "zarr"
     """Parts are scratch objects, one for each task, of sizes that no plan can know."""
     ndim: int = 2
     chunks: Shape | None = None
@@ -42,11 +42,11 @@ class Target:
 
     @property
     def is_file(self) -> bool:
-        return self.kind in ("npy", "text", "picture")
+        return self.kind in ("npy", "text", "parquet", "picture")
 
     @property
     def in_whole_rows(self) -> bool:
-        return self.kind in ("text", "picture")
+        return self.kind in ("text", "parquet", "picture")
 
     @property
     def can_mirror(self) -> bool:
@@ -152,6 +152,8 @@ class Task:
     tick: Tick
     checkpoint: Checkpoint | None = None
     """Only in a job that can resume. It serves one sum over the inner dimension."""
+    out: Array | None = None
+    """The tile's place in a result in memory. A kernel that fills and returns it saves a copy."""
 
     @property
     def diagonal(self) -> bool:
@@ -214,6 +216,8 @@ class Stage:
     notes: list[str] = field(default_factory=list)
     extent: Shape | None = None
     """The entries that the largest task covers, if tiles are counted in other units."""
+    takes_entries: bool = False
+    """Whether its kernel reads sparse operands as such."""
 
     @staticmethod
     def of_parts(
@@ -272,7 +276,12 @@ class Stage:
 
     @contextmanager
     def computed(
-        self, tile: Tile, tick: Tick, *given: Window, checkpoint: Checkpoint | None = None
+        self,
+        tile: Tile,
+        tick: Tick,
+        *given: Window,
+        checkpoint: Checkpoint | None = None,
+        out: Array | None = None,
     ) -> Iterator[Array | Part | list[Iterable[Block]]]:
         """What the kernel made, or streams of its blocks that threads may consume side by side.
 
@@ -281,7 +290,7 @@ class Stage:
         inner, schedule = self.tiling.inner[tile.part], self.schedule
         windows = given or [operand.for_tile(tile, inner) for operand in self.operands]
         with schedule.processor.task(schedule.threads) as device, ExitStack() as stack:
-            values = self.kernel(task := Task(windows, tile, device, tick, checkpoint))
+            values = self.kernel(task := Task(windows, tile, device, tick, checkpoint, out))
             if callable(values):
                 shape, piece = (len(tile.rows), len(tile.cols)), schedule.piece
                 pieces = iter(list(Tiling(shape, piece, piece, triangle=task.diagonal)))

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from tilerank.buffers import Array
 from tilerank.cluster.executor import Batch, Tick
-from tilerank.pipelines.engine.copying import Computed
 from tilerank.pipelines.engine.dask_operand import DaskSource, block_window, sliced
 from tilerank.pipelines.engine.stage import Stage, Tile
 from tilerank.storage.commit.checkpoints import Checkpoint
 from tilerank.storage.commit.parts import Part
+from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.read_log import LoggedSource, write_log
 from tilerank.storage.core.source import Source
 from tilerank.storage.formats.opening import checksummed
@@ -34,6 +35,8 @@ class TileTask:
     logged: Mapping[Source, int] = field(default_factory=dict)
     """The sources whose reads go into the log of the output's folder, with their numbers."""
     can_resume: bool = False
+    result: Array | None = None
+    """The array that the writer fills, if there is one."""
 
     def __call__(self, tile: Tile, tick: Tick, *blocks: Any) -> tuple[Any, list[str]]:
         """With what its sources have remarked on."""
@@ -54,7 +57,9 @@ class TileTask:
             Checkpoint(self.folders[tile.part], name_of(tile), flush) if self.can_resume else None
         )
         logged = {source: LoggedSource(source, n, log) for source, n in self.logged.items()}
-        with self.stage.reading(logged).computed(tile, tick, *given, checkpoint=kept) as values:
+        stage, place = self.stage.reading(logged), (as_slice(tile.rows), as_slice(tile.cols))
+        out = None if self.result is None else self.result[place]
+        with stage.computed(tile, tick, *given, checkpoint=kept, out=out) as values:
             flush()
             write = self.writers[tile.part]
             if isinstance(values, Part):
@@ -66,7 +71,7 @@ class TileTask:
         return receipt, self._remarks() + (kept.remarks if kept else [])
 
     def _remarks(self) -> list[str]:
-        return [r for s in self.stage.sources if isinstance(s, Computed) for r in tuple(s.remarks)]
+        return [remark for source in self.stage.sources for remark in tuple(source.remarks)]
 
 
 def name_of(tile: Tile) -> str:

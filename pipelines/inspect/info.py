@@ -1,10 +1,11 @@
 """What is stored at a path, from metadata and file sizes alone."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import compress
 from math import prod
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,10 +13,13 @@ from numpy.typing import DTypeLike
 from tilerank.cluster.progress import Progress
 from tilerank.errors import IncompleteError
 from tilerank.storage.commit.workspace import Workspace
-from tilerank.storage.formats.opening import checksummed, open_location
+from tilerank.storage.formats.opened import Opened
+from tilerank.storage.formats.opening import checksummed
 from tilerank.storage.formats.reading import Reading, ReadOptions
+from tilerank.storage.formats.shards import open_shards
 from tilerank.storage.formats.spool import shown
 from tilerank.storage.fs.paths import Location, StorageOptions, locate, stored_size
+from tilerank.storage.sparse.source import Sparse
 from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
 from tilerank.storage.stores.bllr.source import FactorSource
 from tilerank.storage.stores.bllr.store import FactorStore
@@ -44,6 +48,8 @@ class Info:
     """What was made of a file that could be read in several ways."""
     labels: tuple[str, ...] = ()
     """The axes that have them."""
+    members: tuple[str, ...] = ()
+    """The files of a matrix that is in many, in the order of their rows."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -61,12 +67,13 @@ class Info:
             "in memory": format_size(self.nbytes),
             "on disk": format_size(self.bytes_on_disk),
             "status": self.status,
+            "members": "\n           ".join(self.members),
         }
         return "\n".join(f"{name:<10} {value}" for name, value in rows.items() if value)
 
 
 def info(
-    path: Location,
+    path: Location | Sequence[Location],
     *,
     key: str | None = None,
     dtype: DTypeLike | None = None,
@@ -74,24 +81,33 @@ def info(
     **reading: Unpack[ReadOptions],
 ) -> Info:
     """Describe a stored matrix, or one that a job has not finished writing."""
-    place = locate(path, storage_options)
-    if key is None and holds_network(place):
+    given = list(path) if isinstance(path, list | tuple) else [cast(Location, path)]
+    place, is_whole = locate(next(iter(given), ""), storage_options), key is None and not given[1:]
+    if is_whole and holds_network(place):
         return _network(NetworkStore(place))
-    if key is None and is_no_matrix(place):
+    if is_whole and is_no_matrix(place):
         return _matches(Group(place))
     try:
-        how = Reading.parse(key, dtype, Progress(None).stage, reading)
-        opened = open_location(path, how, storage_options)
+        how = Reading.parse(key, dtype, Progress(None).brief.stage, reading)
+        found = [*map(_stored, open_shards(given, how, storage_options))]
     except IncompleteError:
+        if not Workspace(place).record:
+            raise
         return _unfinished(Workspace(place))
+    whole = _joined(found, str(place) + ", ..." * len(given[1:2])) if found[1:] else found[0]
+    if (workspace := Workspace(place)).record and not workspace.is_published():
+        return replace(whole, status=f"{whole.status}; a job that replaces it has not finished")
+    return whole
+
+
+def _stored(opened: Opened) -> Info:
     window, source = opened.window, opened.window.base
     complete, status = True, "complete"
     if arrays := checksummed(source):
         complete, status = _completeness(arrays, source.name)
     elif absent := source.absent():
         status = absent.removeprefix(f"{source.name}: ")
-    if (workspace := Workspace(place)).record and not workspace.is_published():
-        status += "; a job that replaces it has not finished"
+    entries = count(source.entries, "stored value") if isinstance(source, Sparse) else ""
     return Info(
         shown(source.paths[0]),
         opened.format,
@@ -103,8 +119,25 @@ def info(
         complete,
         status,
         _factors(source.store) if isinstance(source, FactorSource) else None,
-        source.note.removeprefix(f"{shown(source.paths[0])}: "),
+        ", ".join(filter(None, [source.note.removeprefix(f"{shown(source.paths[0])}: "), entries])),
         tuple(name for axis, name in enumerate(AXES) if labels_of(window, axis) is not None),
+    )
+
+
+def _joined(parts: list[Info], path: str) -> Info:
+    first, dtype = parts[0], np.result_type(*{part.dtype for part in parts})
+    shape = sum(part.shape[0] for part in parts), *first.shape[1:]
+    worst = min(parts, key=lambda part: (part.complete, part.status == "complete"))
+    has = all("rows" in p.labels for p in parts), any("columns" in p.labels for p in parts)
+    return Info(
+        path,
+        f"{len(parts):,} files: {'; '.join(dict.fromkeys(part.format for part in parts))}",
+        *(shape, dtype.name, None, prod(shape) * dtype.itemsize),
+        sum(part.bytes_on_disk for part in parts),
+        worst.complete,
+        worst.status + f", in {worst.path}" * (worst.status != "complete"),
+        labels=tuple(compress(AXES, has)),
+        members=tuple(part.path for part in parts),
     )
 
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from tilerank.buffers import allocate
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.engine.expression import Expression, paths
+from tilerank.pipelines.engine.expression import Expression, paths, sources
 from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.operation import labels
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.results import stream
 from tilerank.pipelines.engine.stage import Target
@@ -23,7 +24,7 @@ from tilerank.pipelines.opening import operand
 from tilerank.storage.core.source import Source
 from tilerank.storage.core.view import View
 from tilerank.storage.formats.opening import checksummed
-from tilerank.storage.fs.paths import Location, Place, locate
+from tilerank.storage.fs.paths import Place, locate
 from tilerank.storage.fs.remote.url import Url
 from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
 from tilerank.storage.stores.group import Group, is_no_matrix
@@ -57,9 +58,7 @@ class Verification:
         return f"{self.path} is OK: {found}"
 
 
-def verify(
-    path: Location | Matrix, a: Any = None, b: Any = None, **options: Unpack[RunOptions]
-) -> Verification:
+def verify(path: Any, a: Any = None, b: Any = None, **options: Unpack[RunOptions]) -> Verification:
     """Read all of a stored matrix and check its checksums; given `a` and `b`, probe `a @ b` too.
 
     Raises `DamagedError`, naming the chunks, or `WrongProductError`.
@@ -72,15 +71,23 @@ def verify(
         return _verify_group(place, parsed)
     opened = partial(operand, options=replace(parsed, progress=None))
     stored = opened(path)
-    source, checksums = stored._expression.base, None
-    if not isinstance(source, Source):
+    base, parts = stored._expression.base, sources(stored._expression)
+    if not isinstance(base, Source) and isinstance(path, Matrix):
         raise ArgumentError("This matrix is lazy, so nothing is stored to check. Save it first.")
-    if arrays := checksummed(source):
-        checksums = sum(_check_chunks(array, stored._expression, parsed) for array in arrays)
-    else:
-        stream([(stored._expression, lambda top, left, block: None)], parsed)
+    arrays = [(array, View.of(part)) for part in parts for array in checksummed(part)]
+    checksums = sum(_check_chunks(*each, parsed) for each in arrays) if arrays else None
+    if not all(map(checksummed, parts)) or base.is_sparse:
+        _read_all(stored, parsed)
     error = None if a is None else check_product(stored, opened(a), opened(b), options)
-    return Verification(source.name, checksums, error)
+    return Verification(base.name if isinstance(base, Source) else str(path), checksums, error)
+
+
+def _read_all(stored: Matrix, options: Options) -> None:
+    """Any reduction passes over all entries of a sparse matrix, and over nothing else."""
+    is_sparse = stored._expression.base.is_sparse
+    stream([((stored.any() if is_sparse else stored)._expression, lambda *_: None)], options)
+    for axis in (0, 1) if is_sparse else ():
+        deque(labels(stored._expression, axis) or (), 0)
 
 
 def _verify_group(place: Place, options: Options) -> Verification:

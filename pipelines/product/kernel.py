@@ -39,9 +39,12 @@ class Multiply:
         work = self.arithmetic.work
         return int(self.metric.memory(lines, inner, work, threads)) if self.metric else 0
 
+    def begin(self, task: Task) -> "Accumulation":
+        left, right = task.operands
+        return Accumulation(self, left, right, task.device, task.tick, task.checkpoint)
+
     def __call__(self, given: Task) -> Array | DeviceTile:
-        (left, right), diagonal, device = given.operands, given.diagonal, given.device
-        task = _Accumulation(self, left, right, device, given.tick, given.checkpoint)
+        (left, right), diagonal, task = given.operands, given.diagonal, self.begin(given)
         if self.arithmetic.guarded:
             return task.exactly(diagonal)
         if self.metric:
@@ -51,7 +54,7 @@ class Multiply:
         if total is None:
             total = task.accumulate(left, right, diagonal)
             is_plain = self.arithmetic.result.kind in "fc" and not self.metric
-            suspect = is_plain and not device.surely_finite(total)
+            suspect = is_plain and not task.device.surely_finite(total)
         lend = partial(task.finished, total, suspect)
         if self.panels.piece:
             return lend
@@ -61,7 +64,7 @@ class Multiply:
 
 
 @dataclass
-class _Accumulation:
+class Accumulation:
     kernel: Multiply
     left: Window
     right: Window
@@ -163,13 +166,17 @@ class _Accumulation:
     @cached_property
     def _finite_lines(self) -> list[Array]:
         """For each row of A, and for each column of B, whether it is finite."""
-        found = []
-        for window in (self.left, self.right.T):
-            found.append(flags := np.ones(window.shape[0], bool))
-            for rows, values in self._scan(window):
-                for down, across in pieces(values.shape):
-                    flags[rows][down] &= np.isfinite(values[down, across]).all(axis=1)
-        return found
+        return [self.finite_rows(window) for window in (self.left, self.right.T)]
+
+    def finite_rows(self, window: Window) -> Array:
+        flags = np.ones(window.shape[0], bool)
+        for rows, values in self._scan(window):
+            for down, across in pieces(values.shape):
+                flags[rows][down] &= np.isfinite(values[down, across]).all(axis=1)
+        return flags
+
+    def magnitude(self, window: Window) -> int:
+        return max(integers.magnitude(values) for _, values in self._scan(window))
 
     def _scan(self, window: Window) -> Iterator[tuple[slice, Array]]:
         """The window in host memory, in pieces no larger than the panels were."""
@@ -204,7 +211,7 @@ class _Accumulation:
             pass  # The traceback holds the accumulator until this block is left.
         if self.checkpoint:
             self.checkpoint.clear()
-        a, b = (max(integers.magnitude(v) for _, v in self._scan(w)) for w in (left, right))
+        a, b = map(self.magnitude, (left, right))
         quiet = replace(self, tick=lambda _: self.tick(0), checkpoint=None)
         return integers.multiply_in_limbs(left, right, (a, b), result, quiet._on_host, self.tick)
 

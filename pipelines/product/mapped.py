@@ -1,10 +1,12 @@
 """An element-wise function of a source, applied as panels stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilerank.buffers import Array, DType, pieces
 from tilerank.storage.core.source import Source
-from tilerank.storage.core.view import Window
+from tilerank.storage.core.view import View, Window
+from tilerank.storage.sparse.mapped import SparseMap
+from tilerank.storage.sparse.source import Sparse
 
 
 class Mapped(Source):
@@ -31,4 +33,11 @@ class Mapped(Source):
 
 
 def mapped(window: Window, function: Callable[[Array], Array], via: DType, dtype: DType) -> Window:
+    """The function of a sparse window must keep zeros."""
+    if isinstance(base := window.base, Sparse):
+
+        def of_entries(values: Sequence[Array]) -> Array:
+            return function(values[0].astype(via)).astype(dtype)
+
+        return window.over(SparseMap(base.shape, [View.of(base)], of_entries, dtype))
     return window.over(Mapped(window.base, function, via, dtype))

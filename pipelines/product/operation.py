@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product as combinations
 
@@ -21,10 +22,13 @@ from tilerank.pipelines.product.cpu_tiling import CpuGemmTiler
 from tilerank.pipelines.product.gpu_tiling import GpuGemmTiler
 from tilerank.pipelines.product.metric import Metric
 from tilerank.pipelines.product.source import ProductSource
+from tilerank.pipelines.product.sparse_tiling import SparseTiler, terms
 from tilerank.pipelines.product.summing import plan_sum
 from tilerank.pipelines.product.tiling import plan_product
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.view import View, Window
+from tilerank.storage.sparse.mapped import sparse_part
+from tilerank.storage.sparse.source import Sparse
 
 ProductPlanner = Callable[[Window, Window, Target, Resources], Stage]
 """If its stage has several outputs, their sum is the product. A source that multiplies faster in
@@ -138,7 +142,10 @@ def _operand(chain: Chain, result: DType, planner: Planner) -> Window:
 def _multiply(chain: Chain, target: Target, metric: Metric | None, planner: Planner) -> Window:
     left, right = (_operand(side, target.dtype, planner) for side in last_product(chain))
     left, right = planner.find(left) or left, planner.find(right) or right
-    *staging, product = _cheapest_layouts(left, right, target, metric, planner)
+    if (sparse_part(left) or sparse_part(right)) and (metric or not _own_planner(left, right)):
+        staging, product = list[Stage](), _sparse_product(left, right, target, metric, planner)
+    else:
+        *staging, product = _cheapest_layouts(left, right, target, metric, planner)
     for stage in staging:
         planner.stored[stage.operands[0].window] = planner.add(stage)
     result = planner.add(product)
@@ -147,14 +154,56 @@ def _multiply(chain: Chain, target: Target, metric: Metric | None, planner: Plan
     return planner.add(plan_sum([*map(View.of, product.outputs)], target, planner.free()))
 
 
+def _own_planner(*sides: Window) -> ProductPlanner | None:
+    return next(filter(None, (getattr(side.base, "plan_product", None) for side in sides)), None)
+
+
+def _dense_planner(metric: Metric | None, planner: Planner) -> ProductPlanner:
+    return partial(plan_product, GpuGemmTiler if planner.workers.gpu else CpuGemmTiler, metric)
+
+
+def _sparse_product(
+    left: Window, right: Window, target: Target, metric: Metric | None, planner: Planner
+) -> Stage:
+    """Over the entries as they lie, or after sorting them, or by BLAS where most are stored."""
+
+    def as_they_lie(planner: Planner) -> Stage:
+        return plan_product(SparseTiler, metric, left, right, target, planner.free())
+
+    def after_sorting(planner: Planner) -> Stage:
+        a, b = (by_rows(side, planner) for side in (left, right.T))
+        return plan_product(SparseTiler, metric, a, b.T, target, planner.free())
+
+    def densified(planner: Planner) -> Stage:
+        stage = _dense_planner(metric, planner)(left, right, target, planner.free())
+        return replace(
+            stage, notes=[*stage.notes, "so many entries are stored that BLAS is faster"]
+        )
+
+    ways = [as_they_lie, *[after_sorting] * bool(planner.driver)]
+    ways += [densified] * (terms(left, right) > left.shape[1] / 10_000)
+    priced = {}
+    for way in ways:
+        with suppress(costs.NoRoomError):
+            last = way(trial := planner.fork())
+            priced[way] = seconds([*trial.stages[len(planner.stages) :], last])
+    if not priced:
+        raise costs.NoRoomError
+    return min(priced, key=priced.__getitem__)(planner)
+
+
+def by_rows(window: Window, planner: Planner) -> Window:
+    """A sparse window in the order of its rows, and any other as it is."""
+    return planner.by_rows(window) if isinstance(window.base, Sparse) else window
+
+
 def _cheapest_layouts(
     left: Window, right: Window, target: Target, metric: Metric | None, planner: Planner
 ) -> list[Stage]:
     """The product, after copies of those operands whose layout makes a copy worth its cost."""
     sides = dict.fromkeys(side.T if side.transposed else side for side in (left, right))
-    own = {} if metric else {side: getattr(side.base, "plan_product", None) for side in sides}
-    dense = partial(plan_product, GpuGemmTiler if planner.workers.gpu else CpuGemmTiler, metric)
-    plan: ProductPlanner = next(filter(None, own.values()), dense)
+    own = {} if metric else {side: _own_planner(side) for side in sides}
+    plan = next(filter(None, own.values()), _dense_planner(metric, planner))
 
     def attempt(copies: dict[Window, Stage]) -> list[Stage] | None:
         def staged(window: Window) -> Window:

@@ -14,9 +14,12 @@ import numpy as np
 from tilerank.buffers import Array, DType, pieces
 from tilerank.cluster.cpu import CPU
 from tilerank.pipelines.engine.casting import does_not_fit
-from tilerank.pipelines.similarity.rows import Rows, norms
+from tilerank.pipelines.similarity.rows import Measured, norms
+from tilerank.pipelines.similarity.sparse_rows import touched_columns
 from tilerank.storage.core.grid import as_slice, cut
 from tilerank.storage.core.view import View, Window, load
+from tilerank.storage.sparse.selected import selected
+from tilerank.storage.sparse.source import Sparse
 from tilerank.units import MiB
 
 MEMORY = 24 * MiB
@@ -42,7 +45,9 @@ def central_point(rows: Window, work: DType) -> Array:
     return np.nan_to_num(point, copy=False, posinf=0, neginf=0)
 
 
-def to_distances(x: Rows, y: Rows, values: Array, rows: slice, cols: slice, diagonal: bool) -> None:
+def to_distances(
+    x: Measured, y: Measured, values: Array, rows: slice, cols: slice, diagonal: bool
+) -> None:
     squares = x.squares[rows], y.squares[cols]
     finite = ~np.isnan(x.norms[rows]), ~np.isnan(y.norms[cols])
     reader = _Reader(x.raw[rows, :], y.raw[cols, :], values.dtype)
@@ -55,7 +60,7 @@ def to_distances(x: Rows, y: Rows, values: Array, rows: slice, cols: slice, diag
                 doubtful = np.triu(doubtful, 1)
                 np.fill_diagonal(block, np.where(finite[0][i], 0, np.nan))
             if doubtful.any() and (doubtful := doubtful & finite[0][i, None] & finite[1][j]).any():
-                _mend(block, doubtful, reader, i, j)
+                _mend(block, doubtful, reader.narrowed(i, j, doubtful), i, j)
 
 
 def _expand(products: Array, left: Array, right: Array) -> Array:
@@ -79,6 +84,15 @@ class _Reader:
     def __init__(self, left: Window, right: Window, work: DType) -> None:
         self.sides, self.width, self.work = (left, right), left.shape[1], work
         self.loaders = lru_cache(1)(load), lru_cache(1)(load)
+
+    def narrowed(self, rows: slice, cols: slice, doubtful: Array) -> "_Reader":
+        """Of sparse rows, only the columns in which a doubtful one has an entry."""
+        left, right = self.sides
+        if not (isinstance(left.base, Sparse) and isinstance(right.base, Sparse)):
+            return self
+        down, across = (np.flatnonzero(doubtful.any(axis)) for axis in (1, 0))
+        used = touched_columns([(left[rows, :], down), (right[cols, :], across)])
+        return _Reader(selected(left.T, used).T, selected(right.T, used).T, self.work)
 
     def slabs(self, rows: slice, cols: slice) -> Iterator[tuple[Array, Array]]:
         (left, right), (first, second) = self.sides, self.loaders

@@ -27,21 +27,25 @@ from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.engine.resuming import commit
 from tilerank.pipelines.engine.stage import Stage, Target
-from tilerank.pipelines.product.operation import lazy_product
+from tilerank.pipelines.product.operation import by_rows, lazy_product
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.matches import Field, Matches
 from tilerank.pipelines.similarity.metrics import METRICS
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.commit.parts import Parts
 from tilerank.storage.commit.workspace import Record
-from tilerank.storage.core.view import View
+from tilerank.storage.core.view import View, Window
+from tilerank.storage.formats.text.write import quoted
 from tilerank.storage.fs.paths import Location, Place
+from tilerank.storage.sparse.mapped import sparse_part
 from tilerank.storage.stores.group import FORMAT_VERSION, write_group
 from tilerank.storage.stores.labels import write_labels
+from tilerank.storage.stores.sparse import label_fields
 from tilerank.units import MiB
 
 _TEXT_MEMORY = 24 * MiB
 _LINES = 2**14
+_WRITERS = {"text": "text.listing", "parquet": "files.parquet_writer"}
 
 
 class Scheme(NamedTuple):
@@ -106,13 +110,13 @@ class NeighbourJob(ABC):
         return arrays
 
     def save(self, dest: Location, overwrite: bool) -> Report:
-        destination = Destination.at(dest, self.options.storage_options, ("zarr", "text"))
+        destination = Destination.at(
+            dest, self.options.storage_options, ("zarr", "text", "parquet")
+        )
         destination.check_not_for_factors()
         destination.check_apart_from(paths(self.scores), self.options.scratch)
-        if destination.format == "text":
-            import_module(
-                "tilerank.storage.formats.text.listing"
-            )  # The plan must count Arrow's memory.
+        if writer := _WRITERS.get(destination.format):  # The plan must count Arrow's memory.
+            import_module(f"tilerank.storage.formats.{writer}")
         deliver = (
             self._store if destination.format == "zarr" else partial(self._export, destination)
         )
@@ -139,9 +143,9 @@ class NeighbourJob(ABC):
                 self._copies(scheme.largest, trial)
             else:
                 held = max(held, scheme.largest.memory)
-            if form == "text":
+            if form in _WRITERS:
                 named = (self.scores.shape[a] for a in (0, 1) if labels(self.scores, a) is not None)
-                held += _TEXT_MEMORY + 9 * sum(named)
+                held += _TEXT_MEMORY * (1 + (form == "parquet")) + 9 * sum(named)
             trial.reserve(held)
             self.job.planner, planner.peak = planner, trial.peak
             return scheme
@@ -162,8 +166,8 @@ class NeighbourJob(ABC):
             trial = planner.fork()
             with suppress(NoRoomError):
                 if staged:
-                    x = trial.staged(source.left)
-                    y = x if source.symmetric else trial.staged(source.right.T)
+                    x = _staged(source.left, trial)
+                    y = x if source.symmetric else _staged(source.right.T, trial)
                     source = ProductSource(x, y.T, source.dtype, source.kernel.metric)
                 scheme = self.plan(source, trial.free())
                 seconds = sum(each.cost.seconds for each in (*trial.stages, scheme.first))
@@ -193,6 +197,8 @@ class NeighbourJob(ABC):
             named = [labels(self.scores, 0)] if matches.ndim == 2 else []
             manifests[name] = replace(manifest, labels=write_labels(folder / name, named))
         fields = {"format": FORMAT_VERSION, **self.about, "shape": self.scores.shape}
+        if matches.ndim == 1:
+            fields |= label_fields(folder, "pairs", [labels(self.scores, axis) for axis in (0, 1)])
         write_group(folder, fields, manifests)
         return folder.path
 
@@ -200,6 +206,10 @@ class NeighbourJob(ABC):
         from tilerank.storage.formats.text.listing import MatchWriter, Names
 
         delimiter, names = destination.delimiter.encode(), dict[str, Names]()
+        is_text = destination.format == "text"
+
+        def named(columns: dict[str, Array]) -> dict[str, Any]:
+            return columns | {f"{n}_label": own.at(columns[n]) for n, own in names.items()}
 
         def write(file: Any) -> None:
             with ExitStack() as stack:
@@ -208,13 +218,22 @@ class NeighbourJob(ABC):
                         names[column] = names["row"]
                     elif (found := labels(self.scores, axis)) is not None:
                         spool = tempfile.TemporaryFile(dir=Path(file.name).parent)  # noqa: SIM115
-                        names[column] = Names(found, delimiter, stack.enter_context(spool))
-                nothing = matches.columns(range(0), np.empty((0, 1), matches.record))
-                writer = MatchWriter(file, delimiter, nothing, names)
+                        texts = (
+                            quoted(n, delimiter) if is_text else n.encode(errors="replace")
+                            for n in found
+                        )
+                        names[column] = Names(texts, stack.enter_context(spool))
+                nothing = named(_wide(matches.columns(range(0), np.empty((0, 1), matches.record))))
+                writer: Any = (
+                    MatchWriter(file, nothing, delimiter) if is_text else _parquet(file, nothing)
+                )
+                stack.callback(writer.close)
                 for rows, records in self._read(matches):
-                    columns = matches.columns(rows, records)
+                    columns = _wide(matches.columns(rows, records))
                     for start in range(0, records.size, _LINES):
-                        writer.write({n: c[start : start + _LINES] for n, c in columns.items()})
+                        writer.write(
+                            named({n: c[start : start + _LINES] for n, c in columns.items()})
+                        )
 
         return self.job.export(write)
 
@@ -226,3 +245,17 @@ class NeighbourJob(ABC):
                 runner.check()
                 yield band, matches.read(band)
                 advance(len(band))
+
+
+def _parquet(file: Any, nothing: dict[str, Any]) -> Any:
+    from tilerank.storage.formats.files.parquet_writer import TableWriter
+
+    return TableWriter(file, nothing)
+
+
+def _wide(columns: dict[str, Array]) -> dict[str, Array]:
+    return {n: c if n == "score" else c.astype(np.int64, copy=False) for n, c in columns.items()}
+
+
+def _staged(rows: Window, planner: Planner) -> Window:
+    return by_rows(rows, planner) if sparse_part(rows) else planner.staged(rows)

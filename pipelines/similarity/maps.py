@@ -28,7 +28,7 @@ from tilerank.storage.fs.paths import Location, StorageOptions
 from tilerank.units import count, format_shape
 
 Scale = tuple[float, float]
-_FORMATS: tuple[Format, ...] = ("picture", "zarr", "npy", "text")
+_FORMATS: tuple[Format, ...] = ("picture", "zarr", "npy", "text", "parquet")
 
 
 def similarity_map(
@@ -94,18 +94,20 @@ class SimilarityMap(Matrix):
         window = super().__getitem__(index)
         return SimilarityMap(window._expression, 2) if window.ndim == 2 else window
 
-    def plan(self, dest: Location | None = None, **options: Unpack[RunOptions]) -> Plan:
-        if dest is None:
-            return super().plan(**options)
-        return self._job(
-            Destination.at(dest, options.get("storage_options"), _FORMATS), options
-        ).plan
+    def plan(
+        self, dest: Location | None = None, *, sparse: bool = False, **options: Unpack[RunOptions]
+    ) -> Plan:
+        at = (
+            None if dest is None else Destination.at(dest, options.get("storage_options"), _FORMATS)
+        )
+        return self._job(at, options, sparse=sparse).plan
 
     def save(
         self,
         dest: Location,
         *,
         overwrite: bool = False,
+        sparse: bool = False,
         scale: Scale | None = None,
         **options: Unpack[RunOptions],
     ) -> Matrix:
@@ -115,12 +117,12 @@ class SimilarityMap(Matrix):
         that the metric can give, or where those are not known, that the map has.
         """
         destination = Destination.at(dest, options.get("storage_options"), _FORMATS)
-        if destination.format != "picture":
+        if destination.format != "picture" or sparse:
             if scale is not None:
                 raise ArgumentError(
                     f"{destination.path} is not a PNG, so it has no scale. Omit it."
                 )
-            return self._save(destination, overwrite, options)
+            return self._save(destination, overwrite, options, sparse=sparse)
         source = self._expression.base
         assert isinstance(source, MapSource)
         if not self._expression.size:

@@ -8,13 +8,18 @@ from itertools import accumulate
 import numpy as np
 
 from tilerank.buffers import Array, DType, Shape
-from tilerank.pipelines.similarity.records import STRETCH, Stored
 from tilerank.pipelines.similarity.scan import by_row
+from tilerank.storage.commit.records import STRETCH, Stored
 from tilerank.storage.core.grid import as_slice, overlaps
 from tilerank.storage.core.source import ReadProfile, Source
 
 _BAND = 4 * STRETCH
 _INDEX = np.dtype("i8")
+
+
+def record_dtype(indices: list[str], shape: Shape, score: DType) -> DType:
+    index = np.dtype("<u4" if max(shape) < 2**32 else "<i8")
+    return np.dtype([*((name, index) for name in indices), ("score", score)])
 
 
 class Matches(ABC):

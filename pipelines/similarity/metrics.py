@@ -12,8 +12,10 @@ from tilerank.errors import ArgumentError
 from tilerank.pipelines.engine.casting import does_not_fit
 from tilerank.pipelines.product.metric import Finish
 from tilerank.pipelines.similarity import distances
-from tilerank.pipelines.similarity.rows import MEASURED, ROW_BYTES, Rows
+from tilerank.pipelines.similarity.rows import MEASURED, ROW_BYTES, Measured, Rows
+from tilerank.pipelines.similarity.sparse_rows import SparseRows
 from tilerank.storage.core.view import Window
+from tilerank.storage.sparse.source import Sparse
 from tilerank.units import MiB
 
 
@@ -25,12 +27,19 @@ class RowMetric:
     is_distance: bool = False
 
     def around(self, left: Window, right: Window, work: DType) -> tuple[Window, Window, Finish]:
-        origin = distances.central_point(right.T, work) if self.is_distance else None
-        y = Rows(right.T, work, self.centred, self.scaled, origin)
-        x = y if left == right.T else Rows(left, work, self.centred, self.scaled, origin)
+        is_dense = not any(isinstance(side.base, Sparse) for side in (left, right))
+        origin = distances.central_point(right.T, work) if self.is_distance and is_dense else None
+
+        def prepared(rows: Window) -> Measured:
+            if isinstance(rows.base, Sparse):
+                return SparseRows(rows, work, self.centred, self.scaled)
+            return Rows(rows, work, self.centred, self.scaled, origin)
+
+        y = prepared(right.T)
+        x = y if left == right.T else prepared(left)
         finish = _to_cosines if self.scaled else _to_covariances
         finish = distances.to_distances if self.is_distance else finish
-        return left.over(x), right.over(y), partial(finish, x, y)
+        return x.window, y.window.T, partial(finish, x, y)
 
     def memory(self, lines: Any, inner: int, work: DType, threads: int) -> Any:
         held = lines * ROW_BYTES + np.minimum(MEASURED, lines * float(inner)) * work.itemsize
@@ -54,14 +63,16 @@ def metric_name(metric: object, known: Collection[str] = METRICS) -> str:
     return metric.lower()
 
 
-def _to_cosines(x: Rows, y: Rows, values: Array, rows: slice, cols: slice, diagonal: bool) -> None:
+def _to_cosines(
+    x: Measured, y: Measured, values: Array, rows: slice, cols: slice, diagonal: bool
+) -> None:
     np.clip(values, -1, 1, out=values)
     if diagonal:
         np.fill_diagonal(values, np.where(x.norms[rows] > 0, 1, values.diagonal()))
 
 
 def _to_covariances(
-    x: Rows, y: Rows, values: Array, rows: slice, cols: slice, diagonal: bool
+    x: Measured, y: Measured, values: Array, rows: slice, cols: slice, diagonal: bool
 ) -> None:
     left, right = x.norms[rows], y.norms[cols]
     if np.fmax.reduce(left) * np.fmax.reduce(right) > np.finfo(values.dtype).max / 2:

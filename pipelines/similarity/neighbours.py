@@ -10,10 +10,10 @@ from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.job import NeighbourJob, Scheme
-from tilerank.pipelines.similarity.matches import Neighbours
+from tilerank.pipelines.similarity.matches import Neighbours, record_dtype
 from tilerank.pipelines.similarity.matrix import opened_similarity
-from tilerank.pipelines.similarity.records import Stored, record_dtype
 from tilerank.pipelines.similarity.tiling import plan_best
+from tilerank.storage.commit.records import Stored
 from tilerank.storage.fs.paths import Location
 from tilerank.units import count, whole_number
 

@@ -14,9 +14,8 @@ from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.stage import Tile
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.job import NeighbourJob, Scheme
-from tilerank.pipelines.similarity.matches import Pairs
+from tilerank.pipelines.similarity.matches import Pairs, record_dtype
 from tilerank.pipelines.similarity.matrix import opened_similarity
-from tilerank.pipelines.similarity.records import Stored, record_dtype
 from tilerank.pipelines.similarity.scan import KeepPairs
 from tilerank.pipelines.similarity.tiling import (
     Blocks,
@@ -25,6 +24,7 @@ from tilerank.pipelines.similarity.tiling import (
     plan_pairs,
     sorting_memory,
 )
+from tilerank.storage.commit.records import Stored
 from tilerank.storage.core.grid import cut
 from tilerank.storage.fs.paths import Location
 from tilerank.units import ceil_div, count

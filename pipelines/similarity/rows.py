@@ -1,6 +1,7 @@
 """Rows that are centred and scaled as their panels stream, and their norms."""
 
 import threading
+from typing import Protocol
 
 import numpy as np
 
@@ -27,6 +28,17 @@ def norms(rows: Array) -> tuple[Array, Array]:
     return squares, found
 
 
+class Measured(Protocol):
+    """Rows as they were given, as they are multiplied, and their norms and squared norms."""
+
+    raw: Window
+    norms: Array
+    squares: Array
+
+    @property
+    def window(self) -> Window: ...
+
+
 class Rows(Source):
     """It serves one task. Once a row has been read, its norm is known: NaN if it is not finite."""
 
@@ -41,6 +53,10 @@ class Rows(Source):
         # A mean is held as an offset from the row's first value, which keeps its low digits.
         self._firsts, self._offsets = np.zeros((2, raw.shape[0] * centred))
         self._lock, self._is_measured = threading.Lock(), False
+
+    @property
+    def window(self) -> Window:
+        return self.raw.over(self)
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
         self.raw.base.read_into(rows, cols, out, workspace)

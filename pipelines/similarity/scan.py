@@ -10,8 +10,8 @@ from tilerank.pipelines.engine.stage import Task, Tile
 from tilerank.pipelines.product.kernel import Multiply
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.best import Best, positions
-from tilerank.pipelines.similarity.records import part_of, unstored
 from tilerank.storage.commit.parts import Part
+from tilerank.storage.commit.records import part_of, unstored
 from tilerank.storage.core.grid import as_slice, cut
 
 _PIECE_SIDE = 1024

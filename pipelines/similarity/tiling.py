@@ -20,10 +20,13 @@ from tilerank.pipelines.engine.stage import Kernel, Schedule, Stage, Tile, Tilin
 from tilerank.pipelines.product.metric import passes
 from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.product.source import ProductSource
+from tilerank.pipelines.product.sparse_tiling import reading
 from tilerank.pipelines.similarity.best import room_for, selecting_memory
 from tilerank.pipelines.similarity.scan import KeepBest, KeepPairs, Scan
 from tilerank.storage.core.grid import cut
 from tilerank.storage.core.view import View, Window
+from tilerank.storage.sparse.mapped import sparse_part
+from tilerank.storage.sparse.source import SCIPY_BYTES
 from tilerank.units import GiB, KiB, MiB, ceil_div, count, format_shape, round_up
 
 _MOST_TILES = 4096
@@ -56,6 +59,7 @@ class Blocks:
     ) -> list["Blocks"]:
         """With about `side` rows, for each number of tasks at once."""
         inner = source.left.shape[1]
+        resources = replace(resources, gpu=None) if source.has_entries else resources
         rows = _side(source.left, side)
         depth = min(inner, max(_NARROWEST, min(_PANEL // side, side * side // rows)))
         cols = _side(
@@ -81,7 +85,7 @@ class Blocks:
 
     @property
     def _score_seconds(self) -> float:
-        row = self.source.left.shape[1] * self.scan.product.arithmetic.work.itemsize
+        row = self.source.terms * self.scan.product.arithmetic.work.itemsize
         return rates.SCORE_SECONDS + row / 2 / rates.CORE_FLOPS
 
     def stage(
@@ -92,10 +96,12 @@ class Blocks:
         product, inner = self.scan.product, source.left.shape[1]
         panels, itemsize = product.panels, product.arithmetic.work.itemsize
         lines = rows + cols
-        arrays = (rows * max(rows * self.scan.triangle, cols) + lines * panels.depth) * itemsize
+        arrays = rows * max(rows * self.scan.triangle, cols) * itemsize
+        arrays += source.panel_memory(rows, panels.depth, cols)
         packed = min(panels.depth, PACKED_DEPTH) * lines * itemsize + 3 * MiB
         profiles = source.left.base.profile, source.right.base.profile
         held += max(p.memory for p in profiles) + costs.request_memory(resources) + 2 * MiB
+        held += source.has_entries * (min(p.memory for p in profiles) + SCIPY_BYTES)
         held += 2 * panels.piece * itemsize if resources.gpu else arrays
         held += packed + product.memory(lines, inner, 1)
         on_card = arrays + 2 * lines * itemsize + 8 * KiB
@@ -131,7 +137,8 @@ class Blocks:
         notes += ["X meets itself, so each pair is computed once"] * self.scan.triangle
         first = next(iter(tiles), Tile(range(0), range(0)))
         tile, window = (len(first.rows), len(first.cols)), View.of(source)
-        return Stage.of_parts("search", kernel, window, tiles, tile, schedule, cost, kernel, notes)
+        stage = Stage.of_parts("search", kernel, window, tiles, tile, schedule, cost, kernel, notes)
+        return replace(stage, takes_entries=source.has_entries)
 
     def _area(self, tile: Tile) -> float:
         meets = self.scan.triangle and tile.cols.start <= tile.rows.start
@@ -141,9 +148,9 @@ class Blocks:
     def _reading(self) -> tuple[float, float]:
         """Bytes and seconds for all the scores."""
         source, (rows, cols), product = self.source, self.shape, self.scan.product
-        slabs = source.left.shape[1], product.panels.depth
-        a = costs.read_cost(source.left, (rows, rows), slabs)
-        b = costs.read_cost(source.right, slabs, (cols, cols))
+        is_pair = sparse_part(source.left) and sparse_part(source.right)
+        slabs = (inner := source.left.shape[1]), inner if is_pair else product.panels.depth
+        a, b = reading(source.left, rows, slabs), reading(source.right.T, cols, slabs)
         down, along = ceil_div(source.shape[0], rows), ceil_div(source.shape[1], cols)
         times = passes(product.metric, *slabs)
         read, seconds = (times * float(x * along + y * down) for x, y in zip(a, b, strict=True))

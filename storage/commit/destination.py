@@ -28,7 +28,7 @@ from tilerank.storage.stores.manifest import CHECKSUMS, METADATA
 from tilerank.storage.stores.metadata import read_document
 from tilerank.units import count, format_size
 
-Format = Literal["zarr", "npy", "text", "picture"]
+Format = Literal["zarr", "npy", "text", "parquet", "picture"]
 
 DELIMITERS = {".txt": " ", ".dat": " ", ".csv": ",", ".tsv": "\t"}
 PICTURES = (".png", ".svg", ".pdf")
@@ -36,10 +36,11 @@ _SUFFIXES: dict[Format, Collection[str]] = {
     "zarr": [".zarr"],
     "npy": [".npy"],
     "text": DELIMITERS,
+    "parquet": [".parquet"],
     "picture": [".png"],
 }
 _OTHER_FORMATS = re.compile(
-    r"\.(npz|h5|hdf5?|nc|mat|mtx|parquet|safetensors|xlsx?|json|pkl|pt|bin|raw|zip|gz|bz2|xz|zst"
+    r"\.(npz|h5|hdf5?|nc|mat|mtx|safetensors|xlsx?|json|pkl|pt|bin|raw|zip|gz|bz2|xz|zst"
     r"|jpe?g|tiff?|bmp|gif|webp)"
 )
 _PART_OF_AN_ARRAY = re.compile(
@@ -68,7 +69,7 @@ class Destination:
     def at(
         location: Location,
         options: StorageOptions = None,
-        formats: Sequence[Format] = ("zarr", "npy", "text"),
+        formats: Sequence[Format] = ("zarr", "npy", "text", "parquet"),
     ) -> Destination:
         """The suffix decides among the formats; any that names no other format means Zarr."""
         if is_pipe(location):

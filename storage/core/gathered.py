@@ -19,6 +19,12 @@ _READ_SECONDS = 30e-6
 """Of one more call to the source, however little it reads."""
 
 
+def in_c_order(source: Source, shape: tuple[int, ...]) -> Window:
+    """An array in Fortran's order as its first axis by the rest, from the transposed source."""
+    order = np.arange(source.shape[0]).reshape(shape[1:], order="F").ravel()
+    return View.of(_Reordered(source, order)).T
+
+
 def gathered(window: Window, indices: Array) -> Window:
     """Those rows of the window."""
     found: Window = View.of(_Gathered(window, indices))
@@ -105,3 +111,15 @@ class _Gathered(Source):
 
     def identity(self) -> str:
         return f"rows {xxhash.xxh3_128_hexdigest(np.ascontiguousarray(self.indices).data)}"
+
+
+class _Reordered(_Gathered):
+    """It stands for the source that was opened."""
+
+    def __init__(self, source: Source, order: Array) -> None:
+        super().__init__(View.of(source), order)
+        self.paths, self.read_once, self.note = source.paths, source.read_once, source.note
+        self.own = source
+
+    def identity(self) -> str:
+        return (found := self.own.identity() or "") and f"{found}:{super().identity()}"

@@ -23,6 +23,8 @@ class Node(ABC):
     children: tuple[View[Node], ...] = ()
     symmetric: bool = False
     """Whether it equals its transpose by construction."""
+    is_sparse: bool = False
+    """Whether it can be read as a list of entries, with zeros everywhere else."""
 
     @abstractmethod
     def identity(self) -> str | None:

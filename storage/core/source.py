@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from tilerank.buffers import Array, DType, Shape
 from tilerank.errors import DTypeError, InputChangedError, ShapeError
 from tilerank.storage.core.node import Node, View
 from tilerank.storage.fs.paths import Place
+
+LabelReader = Callable[[], Iterator[str]]
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,10 @@ class Source(Node):
     """A line for the report, on what was detected in a file."""
     omits: bool = False
     """Whether that has left out a part of the file which a user might have wanted."""
+    remarks: Collection[str] = ()
+    """What reading it has met, which a job passes on to the user."""
+    label_readers: tuple[LabelReader | None, LabelReader | None] = None, None
+    """For labels that a container keeps apart from the values."""
 
     @abstractmethod
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
@@ -79,6 +87,9 @@ class Source(Node):
     def borrow(self, rows: range, cols: range) -> Array | None:
         """The values without a copy, if they lie in memory. They must not be changed."""
         return None
+
+    def labels(self, axis: int) -> Iterator[str] | None:
+        return reader() if (reader := self.label_readers[axis]) else None
 
     def label_memory(self, axis: int) -> int:
         return self.profile.memory
@@ -113,11 +124,16 @@ def absent_chunks(name: str, present: int, total: int, fill: object, noun: str =
 
 def matrix_shape(shape: tuple[int, ...], name: str) -> Shape:
     if len(shape) not in (1, 2):
+        flat = ", or pass flatten=True (--flatten) to read it as its first axis by the rest"
         raise ShapeError(
             f"{name} has {len(shape)} dimensions (shape {shape}), so it is not a matrix or a "
-            "vector. Select or reshape it to one or two dimensions."
+            f"vector. Select or reshape it to one or two dimensions{flat * bool(shape)}."
         )
     return int(shape[0]), int(shape[1]) if len(shape) == 2 else 1
+
+
+def flattened(shape: tuple[int, ...], flatten: bool = True) -> tuple[int, ...]:
+    return (shape[0], prod(shape[1:])) if flatten and len(shape) > 2 else shape
 
 
 def numeric_dtype(dtype: Any, name: str = "dtype") -> DType:

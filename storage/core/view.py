@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from tilerank.buffers import Array, DType, allocate, carve
 from tilerank.storage.core.node import View as View
-from tilerank.storage.core.source import Source
+from tilerank.storage.core.source import LabelReader, Source
 
 Window: TypeAlias = View[Source]
 
@@ -62,3 +62,9 @@ def load(window: Window, dtype: DType | None = None) -> Array:
     dtype = window.dtype if dtype is None else dtype
     buffer = allocate(window.size * dtype.itemsize)
     return read(window, dtype, buffer, allocate(window.base.profile.workspace))
+
+
+def labelled(window: Window, rows: LabelReader | None, cols: LabelReader | None) -> Window:
+    """Give labels to a window of all of a source that has just been opened."""
+    window.base.label_readers = (cols, rows) if window.transposed else (rows, cols)
+    return window

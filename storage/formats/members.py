@@ -22,8 +22,12 @@ class Unreadable(NamedTuple):
 
 RECORDS = "a table of records. Load it into a pandas.DataFrame, and save that with to_parquet"
 SPARSE = Unreadable(
-    "a sparse matrix, which cannot be read yet. Load it with the library that wrote it, and save "
-    "it with scipy.io.mmwrite"
+    "a sparse matrix that does not state its layout and shape. Load it with the library that "
+    "wrote it, and save it with scipy.sparse.save_npz"
+)
+MATLAB_CELLS = (
+    "one of MATLAB's cells, structures, tables or objects. Save the matrix in it as a variable of "
+    "its own"
 )
 
 
@@ -33,14 +37,11 @@ def chosen(
     shapes: Mapping[str, Sequence[int]],
     key: str | None,
     unreadable: Mapping[str, Unreadable] | None = None,
-    usual: str | None = None,
 ) -> str:
     """The array of that name, or else the only one, or the only matrix among vectors.
 
-    `kind` reads "a Zarr group". Nothing is chosen in place of what may be the matrix, nor in place
-    of the `usual` member, where the format has one.
+    `kind` reads "a Zarr group". Nothing is chosen in place of what may be the matrix.
     """
-    key = usual if key is None else key
     for name in () if key is None else (key, key.strip("/")):
         if name in shapes:
             return name

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,12 +12,20 @@ from tilerank.storage.commit.workspace import Workspace
 from tilerank.storage.core import cf
 from tilerank.storage.core.source import Source
 from tilerank.storage.core.view import View
+from tilerank.storage.formats.cell_ranger import cell_ranger, open_cell_ranger
 from tilerank.storage.formats.files.recognition import open_file
 from tilerank.storage.formats.files.safetensors import checkpoint_in
-from tilerank.storage.formats.members import chosen
-from tilerank.storage.formats.opened import Opened, oriented
+from tilerank.storage.formats.opened import Opened
 from tilerank.storage.formats.reading import Reading
 from tilerank.storage.formats.spool import spooled
+from tilerank.storage.formats.zarr import (
+    anndata_above,
+    is_array,
+    is_group,
+    members,
+    open_array,
+    open_member,
+)
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.paths import (
     Location,
@@ -32,14 +39,17 @@ from tilerank.storage.fs.paths import (
 from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
 from tilerank.storage.stores.bllr.source import FactorSource
 from tilerank.storage.stores.bllr.store import FactorStore
-from tilerank.storage.stores.group import MATCHES, kind_of
-from tilerank.storage.stores.manifest import CHECKSUMS, METADATA, Manifest
-from tilerank.storage.stores.metadata import check_no_dangling_link, read_attributes, read_document
+from tilerank.storage.stores.group import MEMBERS, SPARSE, kind_of
 from tilerank.storage.stores.native import NativeSource
+from tilerank.storage.stores.sparse import open_sparse
 
 Found = TypeVar("Found")
 
 _OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "az")
+
+
+class PlainFolderError(FormatError):
+    """The folder is no format of its own, so its files may be the shards of a matrix."""
 
 
 def open_location(
@@ -54,10 +64,10 @@ def open_location(
 def open_path(path: Place, reading: Reading | None = None) -> Opened:
     reading = reading or Reading()
     opened = _finished(path, lambda: _open(path, reading))
-    if reading.columns is not None and opened.format not in ("text", "Parquet"):
+    if reading.columns is not None and opened.format not in ("text", "Parquet", "Arrow"):
         raise ArgumentError(
-            f"{path} is not text or Parquet, so columns= (--columns) does not apply. Slice it "
-            "instead, as in tr.open(path)[:, 2:5]."
+            f"{path} is not text, Parquet or Arrow, so columns= (--columns) does not apply. Slice "
+            "it instead, as in tr.open(path)[:, 2:5]."
         )
     return opened
 
@@ -72,7 +82,7 @@ def _finished(path: Place, opening: Callable[[], Found]) -> Found:
     except (DamagedError, FormatError, NotFoundError):
         record = Workspace(path).record
         # In an object store, a result that is being published has chunks and no metadata.
-        if record is None or path.is_file() or is_described(path) or _is_group(path):
+        if record is None or path.is_file() or is_described(path) or is_group(path):
             raise
     raise IncompleteError(
         f"{path} is incomplete: the job that writes it has not finished. Wait for it, or run the "
@@ -85,26 +95,33 @@ def _open(path: Place, reading: Reading) -> Opened:
     with storage_errors(f"read {path}"):
         if reading.shape is not None and path.exists() and not path.is_file():
             raise ArgumentError(f"{path} is not a file of raw values. Omit shape= (--shape).")
-        is_factors = kind_of(folder_at(path)) not in (None, *MATCHES)
-        if is_factors and (key is None or holds_network(path)):
+        if (kind := kind_of(folder_at(path))) in SPARSE and key is None:
+            return Opened(open_sparse(path), 2, "sparse Zarr v3 group, by tilerank")
+        if kind not in (None, *MEMBERS.keys() - {"bllr", "model"}) and (
+            key is None or holds_network(path)
+        ):
             source = FactorSource(FactorStore(folder_at(path), key), (path,))
             return Opened(View.of(source), 2, "block low-rank factors, by tilerank")
-        if _is_group(path):
-            return _open_member(path, reading)
-        if _is_array(path):
+        if key is None and (root := anndata_above(path)) and path.exists():
+            return open_member(root, replace(reading, key=str(path)[len(str(root)) + 1 :]))
+        if is_group(path):
+            return open_member(path, reading)
+        if is_array(path):
             if key is not None:
                 raise ArgumentError(f"{path} is not a group, so it has no key {key!r}. Omit it.")
-            return _open_array(path, reading)
+            return open_array(path, reading)
         if path.is_file():  # Only now, since a web server answers for a folder too.
             return open_file(path, reading)
         if path.exists():
             if checkpoint := checkpoint_in(path):
                 return open_file(checkpoint, reading)
-            if path.suffix == ".zarr" and any(_arrays(path)):  # Some writers leave out the root.
-                return _open_member(path, reading)
-            raise FormatError(
+            if path.suffix == ".zarr" and any(members(path)):  # Some writers leave out the root.
+                return open_member(path, reading)
+            if triplet := cell_ranger(path):
+                return open_cell_ranger(*triplet, reading)
+            raise PlainFolderError(
                 f"{path} is neither a regular file, a Zarr array (it has no zarr.json or .zarray) "
-                "nor a folder with one safetensors checkpoint. Give the path of one of these."
+                "nor a folder of files that hold a matrix. Give the path of one of these."
             )
         holder = next((parent for parent in path.parents if parent.exists()), None)
         if key is None and holder and (holder.is_file() or checkpoint_in(holder)):
@@ -119,16 +136,17 @@ def open_zarr(array: Any, reading: Reading) -> Opened:
 
     if (path := zarr_path(array)) is not None:
         return open_path(path, reading)
-    stored = wrap_foreign(array)
-    attributes = cf_attributes(stored.metadata, dict(array.attrs)) if reading.decode else {}
-    return Opened(View.of(cf.decoded(stored, attributes)), array.ndim, "Zarr", array.chunks)
+    stored, metadata = wrap_foreign(array, reading.flatten), array.metadata.to_dict()
+    attributes = cf_attributes(metadata, dict(array.attrs)) if reading.decode else {}
+    return Opened(View.of(cf.decoded(stored, attributes)), min(2, array.ndim), "Zarr", array.chunks)
 
 
 def checksummed(source: Source) -> list[NativeSource]:
     """The arrays behind a source that tilerank wrote."""
     if isinstance(source, FactorSource):
         return list(source.store.members.values())
-    return [source] if isinstance(source, NativeSource) else []
+    parts = [child.base for child in source.children] if source.is_sparse else [source]
+    return [part for part in parts if isinstance(part, NativeSource)]
 
 
 def zarr_path(array: Any) -> Place | None:
@@ -143,58 +161,3 @@ def zarr_path(array: Any) -> Place | None:
         return locate(f"{protocols[0]}://{store.path}/{array.path}", options)
     root = getattr(store, "root", None)
     return locate(root / array.path) if isinstance(root, Path) else None
-
-
-def _open_array(path: Place, reading: Reading) -> Opened:
-    folder = folder_at(path)
-    if manifest := Manifest.read(folder):
-        layout, window = manifest.layout, View.of(NativeSource(folder, manifest, (path,)))
-        name = "Zarr v3, by tilerank" + f", compressed by {layout.codec}" * bool(layout.codec)
-        return Opened(window, layout.ndim, name, layout.chunks[: layout.ndim])
-    from tilerank.storage.stores.foreign.opening import open_foreign  # Codecs import slowly.
-    from tilerank.storage.stores.foreign.source import cf_attributes
-
-    stored = open_foreign(path)
-    source = cf.decoded(stored, cf_attributes(stored.metadata, path) if reading.decode else {})
-    version = f"Zarr v{stored.metadata['zarr_format']}"
-    return Opened(oriented(source, stored.column_major), stored.ndim, version, stored.zarr_chunks)
-
-
-def _is_group(path: Place) -> bool:
-    try:
-        return bool(read_document(folder_at(path), METADATA)["node_type"] == "group")
-    except (ValueError, KeyError):
-        for name in (".zgroup", ".zarray"):
-            check_no_dangling_link(path, name)
-        return (path / ".zgroup").is_file()
-
-
-def _is_array(path: Place) -> bool:
-    return is_described(path) or (path / CHECKSUMS).is_file()
-
-
-def _open_member(group: Place, reading: Reading) -> Opened:
-    from tilerank.storage.stores.foreign.source import read_metadata
-
-    key, usual = reading.key, None
-    is_named = key and _is_array(group / key) and not _is_group(group / key)
-    shapes: dict[Any, Any] = dict.fromkeys([key] if is_named else sorted(_arrays(group)), (2, 2))
-    for name in shapes if key not in shapes and len(shapes) > 1 else ():
-        with suppress(FormatError, KeyError, TypeError, ValueError):
-            shapes[name] = [int(length) for length in read_metadata(group / name)["shape"]]
-    with suppress(ValueError):
-        usual = "X" if read_attributes(folder_at(group)).get("encoding-type") == "anndata" else None
-    member = group / (name := chosen(group, "a Zarr group", shapes, key, usual=usual))
-    opened = _open_array(locate(member) if isinstance(member, Path) else member, reading)
-    if key is None and len(shapes) > 1:
-        opened.window.base.note_choice(group, f"the array {name}")
-    return opened
-
-
-def _arrays(group: Place) -> Iterator[str]:
-    for name in folder_at(group).names():
-        check_no_dangling_link(group, name)
-        if _is_group(group / name):
-            yield from (f"{name}/{inner}" for inner in _arrays(group / name))
-        elif _is_array(group / name):
-            yield name

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal, TypedDict
 
-from tilerank.errors import ArgumentError, DoesNotFitError, FormatError
+from tilerank.errors import ArgumentError, DoesNotFitError, FormatError, ShapeError
 
 Meter = Callable[[str, float, float, str], AbstractContextManager[Callable[[float], None]]]
 """From a name, a total, the part that is done and a unit, to what takes further work."""
@@ -30,6 +30,7 @@ class ReadOptions(TypedDict, total=False):
     empty_rows: Literal["keep", "skip"] | None
     encoding: str | None
     decode: bool | None
+    flatten: bool | None
     shape: Sequence[int] | None
     order: Literal["C", "F"] | None
     offset: int | None
@@ -50,6 +51,7 @@ class Reading:
     empty_rows: str | None = None
     encoding: str | None = None
     decode: bool = True
+    flatten: bool = False
     shape: tuple[int, ...] | None = None
     dtype: Any = None
     order: str | None = None
@@ -123,7 +125,7 @@ def without_advice_to_open(message: str) -> str:
 def advising_open() -> Iterator[None]:
     try:
         yield
-    except (FormatError, ArgumentError, DoesNotFitError) as error:
+    except (FormatError, ArgumentError, DoesNotFitError, ShapeError) as error:
         error.args = (with_advice_to_open(str(error)),)
         raise
 
@@ -162,6 +164,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "empty_rows": (lambda v: v in ("keep", "skip"), "'keep' or 'skip'"),
     "encoding": (_is_encoding, "a name such as 'cp1251'"),
     "decode": (lambda v: isinstance(v, bool), "True or False"),
+    "flatten": (lambda v: isinstance(v, bool), "True or False"),
     "shape": (lambda v: isinstance(v, tuple) and all(map(_is_count, v)), "(rows, columns)"),
     "order": (lambda v: v in ("C", "F"), "'C' or 'F'"),
     "offset": (_is_count, "a number of bytes"),

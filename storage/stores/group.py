@@ -22,9 +22,11 @@ MEMBERS = {
     "model": ("index", "factors"),
     "neighbours": ("indices", "scores"),
     "pairs": ("rows", "columns", "scores"),
+    "sparse": ("indptr", "indices", "data"),
 }
 """The arrays that a group of each kind may have. It always has the first two."""
 MATCHES = ("neighbours", "pairs")
+SPARSE = ("pairs", "sparse")
 LOOSE_FILE = re.compile(r"(?!zarr\.json)\w[\w.-]*\.(json|txt|model|jinja|codes|spm|tiktoken)")
 """A network's configuration or vocabulary."""
 
@@ -38,20 +40,26 @@ class Group:
 
 
 def is_no_matrix(place: Place) -> bool:
-    """Whether it is a group that `open` takes only with a key."""
+    """Whether it is a group that is described and checked by its arrays."""
     return kind_of(folder_at(place)) in ("model", *MATCHES)
 
 
 def write_group(
-    folder: LocalFolder | Url, fields: Mapping[str, Any], manifests: Mapping[str, Manifest]
+    folder: LocalFolder | Url,
+    fields: Mapping[str, Any],
+    manifests: Mapping[str, Manifest],
+    attributes: Mapping[str, Any] | None = None,
 ) -> None:
-    """Of arrays whose chunks are written. Zarr sees no group until the last put."""
+    """Of arrays whose chunks are written. Zarr sees no group until the last put.
+
+    The `attributes` are for other programs.
+    """
     for name, manifest in manifests.items():
         manifest.write(folder / name)
         (folder / name).create()  # Sweeps up after tasks whose worker died.
     folder.create()
     members = {name: manifest.digest for name, manifest in manifests.items()}
-    folder.put([(METADATA, [_encoded({**fields, "members": members})])])
+    folder.put([(METADATA, [_encoded({**fields, "members": members}, attributes or {})])])
 
 
 def member(folder: Folder, name: str, digests: Mapping[str, str]) -> NativeSource:
@@ -61,8 +69,8 @@ def member(folder: Folder, name: str, digests: Mapping[str, str]) -> NativeSourc
     return NativeSource(folder / name, manifest)
 
 
-def _encoded(fields: Mapping[str, Any]) -> bytes:
-    attributes = {"tilerank": {**fields, "digest": digest_of(fields)}}
+def _encoded(fields: Mapping[str, Any], others: Mapping[str, Any]) -> bytes:
+    attributes = {**others, "tilerank": {**fields, "digest": digest_of(fields)}}
     metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
     return json.dumps(metadata, separators=(",", ":")).encode()
 

@@ -19,7 +19,7 @@ from tilerank.units import KiB
 
 _BLOCK = 256 * KiB
 """A document of up to this size is parsed whole."""
-_WANTED = {"tilerank", "encoding-type", "_ARRAY_DIMENSIONS", *cf.ATTRIBUTES}
+_WANTED = {"tilerank", "encoding-type", "shape", "_index", "_ARRAY_DIMENSIONS", *cf.ATTRIBUTES}
 """The attributes that a larger document keeps."""
 _NAME = re.compile(rb'\s*"([^"\\]*(?:\\.[^"\\]*)*)"\s*:')
 _STEPS = np.zeros(256, np.int8)
@@ -54,7 +54,7 @@ def read_attributes(folder: Folder) -> dict[str, Any]:
 
 def read_member(read: Callable[[range], bytes], span: range, name: str) -> Any:
     """Parse one small member of the JSON object in a span, or return None if it has none."""
-    value = next((value for found, value in _members(read, span) if found == name), None)
+    value = next((value for found, value in json_members(read, span) if found == name), None)
     return None if value is None else json.loads(read(value[:_BLOCK]))
 
 
@@ -75,7 +75,7 @@ def _abridged(place: Place, key: str, span: range, version: object) -> bytes:
 
     def abridged(span: range, is_attributes: bool) -> bytes:
         kept = []
-        for name, value in _members(read, span):
+        for name, value in json_members(read, span):
             if name in _WANTED if is_attributes else name != "consolidated_metadata":
                 text = abridged(value, True) if name == "attributes" else read(value)
                 kept.append(b'"%s":%s' % (name.encode(), text))
@@ -84,7 +84,7 @@ def _abridged(place: Place, key: str, span: range, version: object) -> bytes:
     return abridged(span, key == ".zattrs")
 
 
-def _members(read: Callable[[range], bytes], span: range) -> Iterator[tuple[str, range]]:
+def json_members(read: Callable[[range], bytes], span: range) -> Iterator[tuple[str, range]]:
     """The name of each member of an object, and where its value lies."""
     depth, quoted, escaped, name, start = 0, False, False, None, 0
     for offset in span[::_BLOCK]:

@@ -123,12 +123,11 @@ def test_known_formats_are_not_offered_as_raw_values(command):
     with scipy.io.FortranFile("records", "w") as file:
         for row in M.astype(float):
             file.write_record(row)
-    scipy.io.savemat("old.mat", {"M": M})
     with scipy.io.netcdf_file("old.nc", "w") as file:
         file.createDimension("x", 1)
     Path("g.bed").write_bytes(b"\x6c\x1b\x01\0\xff")
     tr.plot(M, "m.png")
-    known = {"records": "Fortran", "old.mat": "MATLAB", "old.nc": "netCDF 3", "g.bed": "PLINK"}
+    known = {"records": "Fortran", "old.nc": "netCDF 3", "g.bed": "PLINK"}
     for name, word in (known | {"m.png": "image"}).items():
         assert word in (error := command(f"convert {name} m.zarr"))
         assert "--shape" not in error

@@ -71,7 +71,7 @@ def test_a_tour(call):
         ("matmul a.npy a.npy --transpose-b -o a.npy --dry-run", "overlaps"),
         ("random c --shape 3by4", "8192x8192"),
         ("verify a.npy --transpose-a", "--product"),
-        ("info .", "Zarr array"),
+        ("info none-*.npy", "matches no file"),
     ],
 )
 def test_refusals_exit_with_2(call, line, message):

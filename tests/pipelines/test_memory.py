@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import anndata
 import h5py
 import numcodecs
 import numpy as np
@@ -16,7 +17,10 @@ import pytest
 import scipy.io
 import scipy.sparse
 import zarr
+from bed_reader import to_bed
 from PIL import Image
+from pyarrow import feather
+from sklearn.datasets import dump_svmlight_file
 
 import tilerank as tr
 from support import run
@@ -75,6 +79,35 @@ def every_format(data):
         "sharded": {"chunks": (500, 500), "shards": (5000, 5000)},
     }.items():
         zarr.create_array(folder / name, data=values, **options)
+
+
+@pytest.fixture(scope="module")
+def sparse_formats(data):
+    """Twelve million entries, of which one row and one column have far more than the others."""
+    folder, rng = data, np.random.default_rng(0)
+    shape, length = (400_000, 30_000), 12_000_000
+    rows, cols = (rng.integers(side, size=length, dtype="i4") for side in shape)
+    rows[:100_000], cols[-1_000_000:] = 7, 11
+    coo = scipy.sparse.coo_array((rng.random(length, "f4"), (rows, cols)), shape)
+    for form in ("coo", "csr", "csc"):
+        scipy.sparse.save_npz(folder / f"{form}.npz", coo.asformat(form), compressed=False)
+    csr = coo.tocsr()
+    anndata.AnnData(csr).write_h5ad(folder / "cells.h5ad", compression="gzip")
+    scipy.io.savemat(folder / "csc.mat", {"S": csr[:100_000].astype("f8")}, do_compression=True)
+    dump_svmlight_file(csr[:60_000], np.zeros(60_000), str(folder / "pairs.svm"))
+    tr.open(csr[:5000]).save(folder / "few", sparse=True)
+    tr.random((30_000, 60)).save(folder / "right")
+    tr.random((400_000, 20)).save(folder / "left")
+    values = np.load(folder / "f4.npy")
+    to_bed(folder / "calls.bed", (values * 3).astype("i1"))
+    scipy.io.savemat(folder / "dense.mat", {"A": values})
+    feather.write_feather(
+        pa.table({f"c{k}": values.reshape(50, -1)[k] for k in range(50)}), folder / "table.feather"
+    )
+    np.save(folder / "cube.npy", np.asfortranarray(values.reshape(50, 500, 1000)))
+    (folder / "shards").mkdir()
+    for number, part in enumerate(np.split(values, 1000)):
+        np.save(folder / "shards" / f"part-{number}.npy", part)
 
 
 @pytest.fixture(autouse=True)
@@ -147,6 +180,33 @@ def test_strassens_method():
     ],
 )
 def test_commands(line):
+    peak_within_plan(line, 256)
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize(
+    "line",
+    [
+        "matmul csr.npz right -o out",
+        "matmul csc.npz right -o out",
+        "matmul coo.npz right -o out",
+        "matmul cells.h5ad left --transpose-a -o out",
+        "matmul csc.mat right -o out",
+        "matmul few few --transpose-b -o out",
+        "matmul few few --transpose-b -o sparse-out --sparse",
+        "convert csc.npz sparse-out --sparse",
+        "convert pairs.svm sparse-out --sparse",
+        "convert f4 sparse-out --sparse",
+        "similarity few -o nearest --top-k 5",
+        "matmul calls.bed calls.bed --transpose-b -o out",
+        "convert dense.mat out",
+        "convert table.feather out",
+        "convert cube.npy out --flatten",
+        "convert left out.parquet",
+        "matmul shards f4 -o out",
+    ],
+)
+def test_commands_on_sparse_and_other_inputs(line, sparse_formats):
     peak_within_plan(line, 256)
 
 

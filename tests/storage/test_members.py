@@ -41,13 +41,10 @@ def cells(x, path):
 @pytest.mark.parametrize("path", ["cells.h5ad", "cells.zarr"])
 @pytest.mark.parametrize("layout", [scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
 def test_a_sparse_x_is_not_passed_over(here, path, layout):
-    message = refusal(cells(layout(X), path))
-    assert f"{path}/X is a sparse matrix" in message
-    assert not re.search("indptr|indices|X/data", message + refusal(path, key="Y"))
-    assert "sparse" in refusal(path, key="X")
-    assert tr.open(re.search(r"as in (\S+),", message)[1]).shape == (3, 2)
-    scipy.io.mmwrite("x.mtx", (anndata.read_zarr if "zarr" in path else anndata.read_h5ad)(path).X)
-    assert_array_equal(tr.open("x.mtx").compute(), X)
+    assert_array_equal(tr.open(cells(layout(X), path)).compute(), X)
+    assert_array_equal(tr.open(path, key="X").compute(), X)
+    assert not re.search("indptr|indices|X/data", message := refusal(path, key="Y"))
+    assert tr.open(re.search(r"as in (\S+),", message)[1]).shape == X.shape
 
 
 @pytest.mark.parametrize("path", ["cells.h5ad", "cells.zarr"])
@@ -84,8 +81,8 @@ def test_matlabs_sparse_matrices_and_cells(here):
     with h5py.File("m.mat", "r+") as file:
         file.create_group("K").attrs["MATLAB_sparse"] = 3
         file["K/jc"] = np.zeros(4, "u8")
-    assert "K is a sparse matrix" in refusal("m.mat", key="K")
-    assert "jc" not in refusal("m.mat")
+    assert_array_equal(tr.open("m.mat", key="K").compute(), np.zeros((3, 3)))
+    assert "jc" not in refusal("m.mat", key="L")
 
 
 @pytest.mark.parametrize("layout", ["fixed", "table"])

@@ -153,12 +153,13 @@ def test_brackets_are_refused(content):
     ],
 )
 @pytest.mark.parametrize("style", [{}, {"zero_based": False}, {"comment": "run 3"}])
-def test_svmlight_is_refused_with_a_way_to_load_it(values, style):
-    dump_svmlight_file(values, np.arange(len(values)) % 2, "m.txt", **style)
-    with pytest.raises(FormatError, match=r"svmlight.*load_svmlight_file"):
-        tr.open("m.txt")
-    np.save("m.npy", load_svmlight_file("m.txt")[0].toarray())
-    assert np.array_equal(tr.open("m.npy").compute(), values)
+def test_svmlight_is_read_unless_its_pairs_may_be_clock_times(values, style):
+    dump_svmlight_file(values, np.arange(len(values)) % 2, name := "m.txt", **style)
+    if ((values == 0) | ((values >= 10) & (values < 60))).all():
+        with pytest.raises(FormatError, match=r"svmlight.*suffix \.svm.*clock"):
+            tr.open(name)
+        name = Path(name).rename("m.svm")
+    assert np.array_equal(tr.open(name).compute(), load_svmlight_file(name)[0].toarray())
 
 
 def test_a_zero_byte_in_a_label_is_kept():
@@ -284,9 +285,11 @@ def test_an_option_that_is_advised_gives_the_right_numbers(content, cause, optio
         ("1 2,checked\n3 4,checked\n", "Put a space", "1 2 checked\n3 4 checked\n", SQUARE),
         ("ok,1 2\nok,3 4\n", "Put a space", "ok 1 2\nok 3 4\n", SQUARE),
         ("870,0.5\n2.150,1\n", "thousands, remove", "870,0.5\n2150,1\n", [[870, 0.5], [2150, 1]]),
-        *(
-            (triangle, "triangle", "A 0 4 2\nB 4 0 3\nC 2 3 0", [[0, 4, 2], [4, 0, 3], [2, 3, 0]])
-            for triangle in ("3\nA\nB 4\nC 2 3\n", "A 4 2\nB 3\nC\n", "0\n4,0\n2,3,0\n")
+        (
+            "5\n4,1\n2,3,7\n",
+            "number of objects",
+            "3\na,5\nb,4,1\nc,2,3,7\n",
+            [[5, 4, 2], [4, 1, 3], [2, 3, 7]],
         ),
     ],
 )

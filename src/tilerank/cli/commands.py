@@ -7,12 +7,13 @@ import click
 import tilerank as tr
 from tilerank.cli import models, placement, similarity
 from tilerank.cli.output import show, show_saved, show_written
-from tilerank.cli.reading import Inputs, reads_files
+from tilerank.cli.reading import Inputs, matrix_argument, reads_files
 from tilerank.cli.shared import Sides, json_option, overwrite_option, runs_work
 from tilerank.errors import DamagedError, TilerankError
 
 _transpose_a = click.option("--transpose-a", is_flag=True, help="Use the transpose of A.")
 _transpose_b = click.option("--transpose-b", is_flag=True, help="Use the transpose of B.")
+_sparse = click.option("--sparse", is_flag=True, help="Store only the entries, as CSR in Zarr.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -20,9 +21,10 @@ _transpose_b = click.option("--transpose-b", is_flag=True, help="Use the transpo
 def tilerank() -> None:
     """Multiply and compress matrices larger than memory, under a hard memory limit.
 
-    A matrix is a Zarr array, a store of factors, or a file: .npy, .npz, HDF5, safetensors, Parquet,
-    Matrix Market or text. It lies at a path or a URL such as s3://. An output is whole or absent,
-    and the same command resumes an interrupted job.
+    A matrix, dense or sparse, is a Zarr store, a store of factors, or a file: .npy, .npz, HDF5,
+    AnnData, MATLAB, Parquet, PLINK, text and others. It lies at a path or a URL such as s3://. A
+    folder, a quoted glob or a list such as a.npy,b.npy stacks its files by rows. An output is
+    whole or absent, and the same command resumes an interrupted job.
 
     Exit status: 0 done, 1 failed, 2 refused input or usage, 130 interrupted.
     """
@@ -36,7 +38,9 @@ tilerank.add_command(similarity.similarity_map)
 @tilerank.command()
 @click.argument("a")
 @click.argument("b")
-@click.option("-o", "--output", required=True, metavar="C", help="A .zarr, .npy or text path.")
+@click.option(
+    "-o", "--output", required=True, metavar="C", help="A .zarr, .npy, .parquet or text path."
+)
 @_transpose_a
 @_transpose_b
 @click.option("--dtype", metavar="DTYPE", help="Of the result.  [default: as NumPy promotes]")
@@ -47,6 +51,7 @@ tilerank.add_command(similarity.similarity_map)
     help="strassen is faster on large products, with a weaker error bound.",
 )
 @click.option("--labels", is_flag=True, help="Keep the names of A's rows and of B's columns.")
+@_sparse
 @click.option("--dry-run", is_flag=True, help="Print the plan, and compute nothing.")
 @reads_files("a", "b")
 @overwrite_option
@@ -60,6 +65,7 @@ def matmul(
     dtype: str | None,
     algorithm: str,
     labels: bool,
+    sparse: bool,
     dry_run: bool,
     overwrite: bool,
     as_json: bool,
@@ -70,13 +76,13 @@ def matmul(
     left, right = _operands((a, b), (transpose_a, transpose_b), inputs)
     product, options["algorithm"] = tr.matmul(left, right, dtype, labels=labels), algorithm
     if dry_run:
-        show(product.plan(output, **options), as_json)
+        show(product.plan(output, sparse=sparse, **options), as_json)
     else:
-        show_saved(product.save(output, overwrite=overwrite, **options), as_json)
+        show_saved(product.save(output, overwrite=overwrite, sparse=sparse, **options), as_json)
 
 
 @tilerank.command()
-@click.argument("a")
+@matrix_argument("a")
 @click.option("-o", "--output", metavar="F", help="A path such as F.bllr.")
 @click.option("--tol", type=float, help="The largest relative error, in the Frobenius norm.")
 @click.option("--rank", type=int, help="The rank of every block.")
@@ -144,7 +150,7 @@ def random(
 
 
 @tilerank.command()
-@click.argument("source")
+@matrix_argument("source")
 @click.argument("dest")
 @click.option(
     "--dtype", metavar="DTYPE", help="Of the copy. A value that does not fit is an error."
@@ -152,18 +158,19 @@ def random(
 @click.option("--chunks", type=Sides(), help="Of a Zarr copy.  [default: near 1024x1024]")
 @click.option("--codec", metavar="NAME", help="For a Zarr copy: zstd, blosc or gzip.")
 @click.option("--labels/--no-labels", default=True, help="Keep the names of rows and columns.")
+@_sparse
 @reads_files(raw=True)
 @overwrite_option
 @runs_work
 def convert(
     source: str, dest: str, as_json: bool, options: Any, inputs: Inputs, **choices: Any
 ) -> None:
-    """Copy any matrix to Zarr, .npy or text (.txt, .csv, .tsv, .dat)."""
+    """Copy any matrix to Zarr, .npy, .parquet or text (.txt, .csv, .tsv, .dat)."""
     show_saved(tr.convert(source, dest, **choices, **inputs.reading(), **options), as_json)
 
 
 @tilerank.command()
-@click.argument("path")
+@matrix_argument("path")
 @click.option("--dtype", metavar="DTYPE", help="Of raw binary.")
 @reads_files(raw=True)
 @json_option
@@ -176,7 +183,7 @@ def info(path: str, dtype: str | None, as_json: bool, inputs: Inputs) -> None:
 
 
 @tilerank.command()
-@click.argument("path")
+@matrix_argument("path")
 @click.option("--product", nargs=2, metavar="A B", help="Also probe that PATH is A @ B.")
 @_transpose_a
 @_transpose_b
@@ -200,7 +207,7 @@ def verify(
 
 
 @tilerank.command()
-@click.argument("path")
+@matrix_argument("path")
 @click.option("-o", "--output", required=True, metavar="PICTURE", help="A .png, .svg or .pdf path.")
 @click.option(
     "--kind",

@@ -1,6 +1,7 @@
 """The flags that say how to read a file, for all of a command's inputs or for one of them."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "--encoding": {"metavar": "NAME", "help": "Of text that is not UTF or Windows-1252."},
     "--decode/--no-decode": {"help": "Whether to apply the CF attributes of netCDF and Zarr."},
+    "--flatten": {"is_flag": True, "help": "Read more dimensions as the first by the rest."},
 }
 _RAW: dict[str, dict[str, Any]] = {
     "--shape": {"type": Sides(), "help": "Of raw binary, with --dtype."},
@@ -60,7 +62,7 @@ class Inputs:
         """A file that is given twice, and read alike, is opened once."""
         reading, self.current = self.reading(operand), operand
         same = (matrix for *known, matrix in self.opened if known[1:] == [path, reading])
-        matrix = next(same, None) or tr.open(path, **self.opening, **reading)
+        matrix = next(same, None) or tr.open(_listed(path), **self.opening, **reading)
         self.opened.append((operand, path, reading, matrix))
         self.current = None
         return matrix
@@ -89,6 +91,24 @@ class Inputs:
             raise
         finally:
             logger.removeFilter(reword)
+
+
+def matrix_argument(name: str) -> Callable[[Command], Command]:
+    """An input that may be several files, as when the shell expands a glob."""
+
+    def one_or_many(context: Any, parameter: Any, paths: tuple[str, ...]) -> Any:
+        return list(paths) if paths[1:] else _listed(paths[0])
+
+    return click.argument(name, nargs=-1, required=True, callback=one_or_many)
+
+
+def _listed(path: Any) -> Any:
+    """Commas separate files, unless they are part of a name."""
+    if not isinstance(path, str) or "," not in path or os.path.exists(path):
+        return path
+    parts = path.split(",")
+    is_list = all("://" in part or os.path.exists(part) for part in parts)
+    return parts if is_list or os.path.isfile(parts[0]) else path
 
 
 def reads_files(*operands: str, raw: bool = False) -> Callable[[Command], Command]:

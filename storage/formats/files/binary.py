@@ -4,7 +4,7 @@ import numpy as np
 
 from tilerank.errors import FormatError
 from tilerank.storage.core.raw import RawLayout
-from tilerank.storage.core.source import numeric_dtype
+from tilerank.storage.core.source import flattened, numeric_dtype
 from tilerank.storage.formats.files.source import RawSource
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.opened import Opened, oriented
@@ -17,12 +17,13 @@ def open_binary(path: Place, reading: Reading) -> Opened:
     """Past an offset, the file may hold more than the matrix. Otherwise its size must match."""
     shape, stream = reading.shape or (), Stream(path)
     numeric_dtype(reading.dtype)
-    column_major = reading.order == "F" and len(shape) == 2
-    raw = RawLayout.of(path, shape, np.dtype(reading.dtype), reading.offset or 0, column_major)
+    column_major = reading.order == "F" and len(shape) > 1
+    flat = flattened(shape, reading.flatten)
+    raw = RawLayout.of(path, flat, np.dtype(reading.dtype), reading.offset or 0, column_major)
     if (size := stream.stored_size()) < raw.end or (size > raw.end and reading.offset is None):
         raise FormatError(
             f"{path} has {size:,} bytes, and {format_shape(shape)} values of {raw.dtype} would end "
             f"at {raw.end:,}. Check the shape and dtype; if the file holds more than the matrix, "
             "give where that starts as offset= (--offset)."
         )
-    return Opened(oriented(RawSource(stream, raw), column_major), len(shape), "raw binary")
+    return Opened(oriented(RawSource(stream, raw), column_major, shape), len(flat), "raw binary")

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from math import prod
 from typing import Any
@@ -10,28 +12,34 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tilerank.buffers import Array, copy_into, kept_by_malloc
+from tilerank.buffers import Array, Shape, copy_into, kept_by_malloc
 from tilerank.errors import DamagedError, FormatError, StorageError, TilerankError
 from tilerank.storage.core import cf
+from tilerank.storage.core.arrays import array_window
 from tilerank.storage.core.grid import grid_shape
 from tilerank.storage.core.raw import RawLayout
+from tilerank.storage.core.sliced import Sliced
 from tilerank.storage.core.source import (
     ReadProfile,
     Source,
     absent_chunks,
+    flattened,
     matrix_shape,
     numeric_dtype,
 )
-from tilerank.storage.core.view import View, cover
+from tilerank.storage.core.view import View, Window, cover
+from tilerank.storage.formats import annotated
 from tilerank.storage.formats.files.hdf5_members import NUMERIC, Members, text_attribute
 from tilerank.storage.formats.files.source import FileSource, RawSource
 from tilerank.storage.formats.files.stream import Stream, buffered
 from tilerank.storage.formats.members import chosen
 from tilerank.storage.formats.opened import Opened, oriented
 from tilerank.storage.formats.reading import Reading
+from tilerank.storage.formats.spool import shown
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.fs.remote.url import Url
+from tilerank.storage.sparse.compressed import compressed
 from tilerank.units import MiB, format_shape
 
 _BATCH_BYTES, _BATCH_CHUNKS = 4 * MiB, 256
@@ -44,34 +52,105 @@ _WAYS_TO_OPEN: list[dict[str, Any]] = [
 
 
 def open_hdf5(path: Place, reading: Reading) -> Opened:
-    key = reading.key
     with _opened(path) as file:
-        name, members = key or "", None
-        is_here = key and not isinstance(file.get(key, getlink=True), h5py.ExternalLink)
-        if not (is_here and isinstance(file.get(key), h5py.Dataset)):
-            members, is_anndata = Members(file), text_attribute(file, "encoding-type") == "anndata"
-            asked, usual = members.frames.get(name.strip("/"), key), "X" if is_anndata else None
-            name = chosen(path, "an HDF5 file", members.shapes, asked, members.unreadable, usual)
-        dataset = file[name]
-        if dataset.shape is None:
-            raise FormatError(f"{path} has no numeric dataset {name}. Check the file.")
-        matlab = text_attribute(dataset, "MATLAB_class")
-        _check(dataset, file, f"{path}/{name}", matlab)
-        source = _stored(path, name, dataset, matlab == "logical")
-        if reading.decode:
-            attributes = {n: dataset.attrs[n] for n in cf.ATTRIBUTES if n in dataset.attrs}
-            is_netcdf = "_NCProperties" in file.attrs or "DIMENSION_LIST" in dataset.attrs
-            source = cf.decoded(source, attributes, is_netcdf)
-        source.omits = bool(members and name in members.partial)
-        if source.omits:
+        tree, members = _Tree(path, file), None
+        key = annotated.meant(tree, reading.key)
+        name = (key or "").strip("/")
+        if key is None or not (tree.kind(name) == "array" or tree.sparse_shape(name)):
+            members = Members(file, tree.sparse_shape)
+            asked = members.frames.get(name, key)
+            name = chosen(path, "an HDF5 file", members.shapes, asked, members.unreadable)
+        matlab = text_attribute(item := file[name or "/"], "MATLAB_class")
+        if isinstance(item, h5py.Group):
+            window, ndim = annotated.sparse_member(tree, name) or _matlab_sparse(tree, name), 2
+        else:
+            window, ndim = _dense(tree, name, reading), min(2, item.ndim)
+        source, others = window.base, members and len(members.shapes) + len(members.unreadable) > 1
+        if members and name in members.partial:
             source.note_choice(path, f"{name}, and left out the frame's columns of other types")
-        elif members and key is None and len(members.shapes) + len(members.unreadable) > 1:
-            source.note_choice(path, f"the dataset {name}")
-        if short := _shortfall(dataset):
-            source.note = f"{source.note}. {short}" if source.note else f"{source.name}: {short}"
             source.omits = True
-        window = oriented(source, bool(matlab) and dataset.ndim == 2)
-        return Opened(window, dataset.ndim, "MATLAB 7.3" if matlab else "HDF5")
+        elif reading.key is None and (others or name == "X"):
+            source.note_choice(path, f"the dataset {name}")
+        kind = ("MATLAB 7.3" if matlab else "HDF5") + ", sparse" * source.is_sparse
+        return Opened(annotated.with_labels(tree, name, window), ndim, kind)
+
+
+def _dense(tree: "_Tree", name: str, reading: Reading) -> Window:
+    if (dataset := tree.file[name]).shape is None:
+        raise FormatError(f"{tree.path} has no numeric dataset {name}. Check the file.")
+    matlab = text_attribute(dataset, "MATLAB_class")
+    source = _stored(tree, name, reading.flatten)
+    if reading.decode:
+        source = decoded(source, dataset)
+    if short := _shortfall(dataset):
+        source.note = f"{source.note}. {short}" if source.note else f"{source.name}: {short}"
+        source.omits = True
+    return oriented(source, bool(matlab) and dataset.ndim == 2)
+
+
+def decoded(source: Source, dataset: Any) -> Source:
+    attributes = {n: dataset.attrs[n] for n in cf.ATTRIBUTES if n in dataset.attrs}
+    is_netcdf = "_NCProperties" in dataset.file.attrs or "DIMENSION_LIST" in dataset.attrs
+    return cf.decoded(source, attributes, is_netcdf)
+
+
+@dataclass
+class _Tree:
+    path: Place
+    file: Any
+
+    def kind(self, name: str) -> str | None:
+        with suppress(RuntimeError, KeyError, ValueError):  # The links may form a loop.
+            if name and not isinstance(self.file.get(name, getlink=True), h5py.ExternalLink):
+                return {h5py.Dataset: "array", h5py.Group: "group"}.get(type(self.file.get(name)))
+        return None
+
+    def attribute(self, name: str, attribute: str) -> Any:
+        found = self.file[name or "/"].attrs.get(attribute)
+        return found.decode(errors="replace") if isinstance(found, bytes) else found
+
+    def vector(self, name: str) -> Window:
+        return View.of(_stored(self, name))
+
+    def opener(self, name: str) -> annotated.Opener:
+        return partial(_dataset, self.path, name)
+
+    def sparse_shape(self, name: str) -> Shape | None:
+        if self.kind(f"{name}/jc") and (rows := self.attribute(name, "MATLAB_sparse")) is not None:
+            return int(rows), self.file[name]["jc"].size - 1
+        return (layout := annotated.sparse_layout(self, name)) and layout[0]
+
+
+def _matlab_sparse(tree: _Tree, name: str) -> Window:
+    """One without entries has only its offsets."""
+    shape, is_logical = tree.sparse_shape(name), tree.attribute(name, "MATLAB_class") == "logical"
+    vectors = [tree.vector(f"{name}/jc"), *[array_window(np.empty(0))] * 2]
+    if tree.kind(f"{name}/data") and tree.kind(f"{name}/ir"):
+        data = _stored(tree, f"{name}/data", is_logical=is_logical)
+        vectors[1:] = tree.vector(f"{name}/ir"), View.of(data)
+    return compressed(shape, vectors, f"{shown(tree.path)}/{name}", (tree.path,), by_columns=True)
+
+
+@contextmanager
+def _dataset(path: Place, name: str) -> Iterator[Any]:
+    with _opened(path) as file:
+        yield file[name]
+
+
+@contextmanager
+def _from_matlab(path: Place, name: str) -> Iterator[Any]:
+    with _dataset(path, name) as dataset:
+        yield _Reversed(dataset)
+
+
+@dataclass
+class _Reversed:
+    """MATLAB stores an array with its axes in reverse."""
+
+    dataset: Any
+
+    def __getitem__(self, spans: tuple[slice, ...]) -> Any:
+        return self.dataset[..., *spans[::-1]].T
 
 
 def _shortfall(dataset: Any) -> str:
@@ -91,14 +170,23 @@ def _shortfall(dataset: Any) -> str:
     )
 
 
-def _stored(path: Place, name: str, dataset: Any, is_logical: bool) -> Source:
+def _stored(tree: _Tree, name: str, flatten: bool = False, is_logical: bool = False) -> Source:
+    path, file, dataset = tree.path, tree.file, tree.file[name]
+    matlab = text_attribute(dataset, "MATLAB_class")
+    _check(dataset, file, f"{path}/{name}", matlab)
+    is_logical, shape = is_logical or matlab == "logical", flattened(dataset.shape, flatten)
     is_raw = dataset.dtype.kind in "iufc" and not is_logical and dataset.size
     is_raw = is_raw and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
-    offset = dataset.id.get_offset()
-    if is_raw and offset is not None and dataset.id.get_storage_size():
-        raw = RawLayout.of(path / name, dataset.shape, dataset.dtype, offset)
+    offset, is_flat = dataset.id.get_offset(), len(shape) < dataset.ndim
+    if is_raw and offset is not None and dataset.id.get_storage_size() and not (is_flat and matlab):
+        raw = RawLayout.of(path / name, shape, dataset.dtype, offset)
         return RawSource(Stream(path), raw, f"{path}/{name}")
-    return _Dataset(path, name, dataset, is_logical)
+    if not is_flat:
+        return _Dataset(path, name, dataset, is_logical)
+    axes, dtype = slice(None, None, -1 if matlab else 1), "?" if is_logical else dataset.dtype
+    opener = partial(_from_matlab if matlab else _dataset, path, name)
+    chunks = dataset.chunks and dataset.chunks[axes]
+    return Sliced(opener, dataset.shape[axes], dtype, chunks, f"{shown(path)}/{name}", path)
 
 
 class _Dataset(FileSource):
@@ -134,8 +222,11 @@ class _Dataset(FileSource):
             dataset = file[self.details]
             for down, across in cover(View(self, rows, cols), self.batch):
                 spans, target = (rows[down], cols[across])[: self.ndim], out[down, across]
-                values = dataset[tuple(slice(s[0], s[-1] + 1, s.step) for s in spans)]
-                values = values.reshape(target.shape)
+                wanted = tuple(slice(s[0], s[-1] + 1, s.step) for s in spans)
+                if target.flags.c_contiguous and target.dtype == dataset.dtype:
+                    dataset.read_direct(target.reshape(target.shape[: self.ndim]), wanted)
+                    continue
+                values = dataset[wanted].reshape(target.shape)
                 if values.dtype.names:
                     target.real, target.imag = values["real"], values["imag"]
                 else:

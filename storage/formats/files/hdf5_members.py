@@ -1,15 +1,15 @@
 """What an HDF5 file holds, by the conventions of MATLAB, netCDF, pandas and AnnData."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
 import h5py
 
-from tilerank.storage.formats.members import RECORDS, SPARSE, Unreadable
+from tilerank.storage.formats.members import RECORDS, Unreadable
 
 NUMERIC = {"double", "single", "logical", *(f"{u}int{8 << n}" for u in ("", "u") for n in range(4))}
 """MATLAB's classes."""
-_MATLAB_SPARSE = Unreadable(f"{SPARSE.problem}, or in MATLAB save its full()")
 _LINK = Unreadable("a link to another file. Open that one")
 _DANGLING = Unreadable("a link to something that the file lacks. Restore its target")
 _FRAME = Unreadable(
@@ -20,9 +20,10 @@ _HIDDEN = "MATLAB's cells, tables or objects. Save the matrix in them as a varia
 
 
 class Members:
-    """The datasets that are arrays of numbers, and all else that may be a matrix."""
+    """The arrays of numbers, dense or sparse, and all else that may be a matrix."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, sparse_shape: Callable[[str], tuple[int, ...] | None]) -> None:
+        self._sparse_shape = sparse_shape
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.unreadable: dict[str, Unreadable] = {}
         self.frames: dict[str, str] = {}
@@ -48,8 +49,8 @@ class Members:
                 continue
             elif isinstance(item, h5py.Dataset):
                 self._add_dataset(item, name)
-            elif "MATLAB_sparse" in item.attrs:
-                self.unreadable[name] = _MATLAB_SPARSE
+            elif shape := self._sparse_shape(name):
+                self.shapes[name] = shape
             elif "pandas_type" in item.attrs:
                 self._add_frame(item, name)
             elif isinstance(item, h5py.Group):

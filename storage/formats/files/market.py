@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilerank.buffers import Array, DType, Shape
-from tilerank.errors import DoesNotFitError, FormatError
+from tilerank.errors import FormatError
 from tilerank.storage.core.grid import as_slice, cut
 from tilerank.storage.core.source import ReadProfile
 from tilerank.storage.core.view import View, load
@@ -21,7 +21,9 @@ from tilerank.storage.formats.text.dialect import Dialect
 from tilerank.storage.formats.text.lines import Lines, segments
 from tilerank.storage.formats.text.source import TextSource
 from tilerank.storage.formats.text.syntax import Syntax
-from tilerank.units import KiB, count, format_shape
+from tilerank.storage.sparse.band import overflow
+from tilerank.storage.sparse.listed import Listed, Triplets
+from tilerank.units import KiB, ceil_div, count, format_shape
 
 _PIECE = 256 * KiB
 """Entries that are read at once."""
@@ -95,11 +97,6 @@ class _Market(FileSource):
         self.details = header, entries.details
         self.dtype: DType = np.dtype(_FIELDS[header.field])
         self.shape = header.shape if header.is_coordinate else header.shape[::-1]
-        self.boxes: dict[int, tuple[int, int, int, int]] = {}
-
-    @property
-    def overhead(self) -> int:
-        return self.children[0].base.profile.memory + 120 * min(_PIECE, self.header.entries)
 
     def entries(self, start: int) -> Array:
         return load(self.children[0][start : start + _PIECE, :])
@@ -116,66 +113,24 @@ class _Market(FileSource):
             values.dtype.kind in "iu"
             and ((-values == values) | (values.dtype.kind == "u"))[values != 0].any()
         ):
-            raise self.overflow()
+            raise overflow(self.name, self.dtype)
         return -values
 
-    def overflow(self) -> DoesNotFitError:
-        remedy = "Change its field to real" if self.dtype.kind in "iu" else "Rescale the matrix"
-        return DoesNotFitError(
-            f"An entry of {self.name}, or a sum of repeated ones, does not fit {self.dtype}. "
-            f"{remedy}."
-        )
 
+class _Coordinate(_Market, Listed):
+    def __init__(self, entries: TextSource, header: _Header) -> None:
+        super().__init__(entries, header)
+        size = min(_PIECE, header.entries) * (1 if header.symmetry == "general" else 2)
+        self.describe(ceil_div(header.entries, _PIECE), size, entries.profile.memory)
 
-class _Coordinate(_Market):
-    """Entries come in any order, and repeated ones add up. A window passes over all pieces of them
-    but those that it knows to lie elsewhere, so a sorted file is read about twice."""
-
-    @property
-    def profile(self) -> ReadProfile:  # type: ignore[override]
-        whole, seconds = (max(1, self.shape[0]), max(1, self.shape[1])), 20e-9 * self.header.entries
-        return ReadProfile((1, 1), whole, 0, self.overhead, self.overhead, seconds)
-
-    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        out[...] = 0
-        for i, j, values in self._near(rows, cols):
-            inside = np.flatnonzero(_within(i, rows) & _within(j, cols))
-            place = (i[inside] - rows.start) // rows.step, (j[inside] - cols.start) // cols.step
-            values = values[inside]
-            largest = np.abs(values, dtype=float).max(initial=0) if out.dtype.kind in "iu" else 0
-            if largest * self.header.entries >= 2**62 or (
-                len(values) and self._is_full(out, place)
-            ):
-                self._add_exactly(out, place, values)
-            else:
-                try:
-                    with np.errstate(all="ignore", over="raise"):
-                        np.add.at(out, place, values)
-                except FloatingPointError:
-                    raise self.overflow() from None
-
-    def _is_full(self, out: Array, place: tuple[Array, Array]) -> bool:
-        return out.dtype.kind in "iu" and np.abs(out[place], dtype=float).max() >= 2**62
-
-    def _add_exactly(self, out: Array, place: tuple[Array, Array], values: Array) -> None:
-        try:
-            for i, j, value in zip(*place, values.tolist(), strict=True):
-                out[i, j] = int(out[i, j]) + value
-        except OverflowError:
-            raise self.overflow() from None
-
-    def _near(self, rows: range, cols: range) -> Iterator[tuple[Array, Array, Array]]:
-        mirrors = self.header.symmetry != "general"
-        for start in range(0, self.header.entries, _PIECE):
-            box = self.boxes.get(start)
-            if box and not (_meets(box, rows, cols) or (mirrors and _meets(box, cols, rows))):
-                continue
-            entries = self.entries(start)
-            i, j = (self._indices(entries, axis, start) for axis in (0, 1))
-            self.boxes[start] = int(i.min()), int(i.max()), int(j.min()), int(j.max())
-            yield i, j, (values := self.values(entries))
-            if mirrors:
-                yield j[apart := i != j], i[apart], self.mirrored(values[apart])
+    def batch(self, number: int) -> Triplets:
+        entries = self.entries(start := number * _PIECE)
+        i, j = (self._indices(entries, axis, start) for axis in (0, 1))
+        values, apart = self.values(entries), i != j
+        if self.header.symmetry == "general":
+            return i, j, values
+        mirrored = self.mirrored(values[apart])
+        return np.append(i, j[apart]), np.append(j, i[apart]), np.append(values, mirrored)
 
     def _indices(self, entries: Array, axis: int, start: int) -> Array:
         given, length = entries[:, axis], self.shape[axis]
@@ -188,22 +143,14 @@ class _Coordinate(_Market):
         return given.astype(np.int64) - 1
 
 
-def _within(indices: Array, span: range) -> Array:
-    inside: Array = (indices >= span.start) & (indices <= span[-1])
-    return inside if span.step == 1 else inside & ((indices - span.start) % span.step == 0)
-
-
-def _meets(box: tuple[int, int, int, int], rows: range, cols: range) -> bool:
-    return box[0] <= rows[-1] and box[1] >= rows[0] and box[2] <= cols[-1] and box[3] >= cols[0]
-
-
 class _Array(_Market):
     """The transpose, since the file goes column by column, from the diagonal if it is symmetric."""
 
     @property
     def profile(self) -> ReadProfile:  # type: ignore[override]
         grain = 1, max(1, self.shape[1])
-        return ReadProfile(grain, grain, 0, self.overhead, self.overhead, 5e-6)
+        held = self.children[0].base.profile.memory + 120 * min(_PIECE, self.header.entries)
+        return ReadProfile(grain, grain, 0, held, held, 5e-6)
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
         symmetry = self.header.symmetry

@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 from tilerank.buffers import Array, DType, pieces
 from tilerank.errors import FormatError
 from tilerank.storage.core.raw import RawLayout
-from tilerank.storage.core.source import matrix_shape, numeric_dtype
+from tilerank.storage.core.source import flattened, matrix_shape, numeric_dtype
 from tilerank.storage.formats.files.source import RawSource
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.opened import Opened, oriented
@@ -21,32 +21,35 @@ _LARGEST_HEADER = 10_000
 """As in NumPy."""
 
 
-def open_npy(stream: Stream) -> Opened:
-    raw, ndim, column_major = layout(stream)
-    source = (_InPlace if stream.is_plain else RawSource)(stream, raw)
-    return Opened(oriented(source, column_major), ndim, "NumPy .npy")
+def open_npy(stream: Stream, flatten: bool) -> Opened:
+    raw, shape, column_major = found = layout(stream, flatten)
+    source = _InPlace(stream, found) if stream.is_plain else RawSource(stream, raw)
+    return Opened(oriented(source, column_major, shape), min(2, len(shape)), "NumPy .npy")
 
 
 class _InPlace(RawSource):
     """It stays valid when the file is written again with the same header."""
 
-    def __init__(self, stream: Stream, raw: RawLayout) -> None:
-        super().__init__(stream, raw)
-        self._stamp, self._layout = None, layout(stream)
+    def __init__(self, stream: Stream, found: tuple[RawLayout, tuple[int, ...], bool]) -> None:
+        super().__init__(stream, found[0])
+        self._last, self._stamp, self._layout = self._stamp, None, found
 
     def identity(self) -> str | None:
-        if not self.paths[0].is_file() or layout(self.stream) != self._layout:
+        if not self.paths[0].is_file():
             raise self.changed()
-        return stamp(self.paths[0])
+        found = stamp(self.paths[0])
+        if (found is None or found != self._last) and layout(self.stream, True) != self._layout:
+            raise self.changed()
+        return found
 
 
-def layout(stream: Stream) -> tuple[RawLayout, int, bool]:
-    """With the number of dimensions, and whether the layout is that of the transpose."""
+def layout(stream: Stream, flatten: bool) -> tuple[RawLayout, tuple[int, ...], bool]:
+    """With the array's own shape, and whether the layout is that of the transpose."""
     shape, fortran_order, dtype, offset = read_header(stream)
     numeric_dtype(dtype, f"The dtype of {stream}")
-    column_major = fortran_order and len(shape) == 2
-    matrix_shape(shape, str(stream))
-    return RawLayout.of(stream.path, shape, dtype, offset, column_major), len(shape), column_major
+    column_major, flat = fortran_order and len(shape) > 1, flattened(shape, flatten)
+    matrix_shape(flat, str(stream))
+    return RawLayout.of(stream.path, flat, dtype, offset, column_major), shape, column_major
 
 
 def read_header(stream: Stream) -> tuple[tuple[int, ...], bool, DType, int]:

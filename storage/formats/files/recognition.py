@@ -6,7 +6,7 @@ from dataclasses import replace
 from tilerank.decoding import wide_encoding
 from tilerank.errors import ArgumentError, FormatError
 from tilerank.storage.core.view import View
-from tilerank.storage.formats.files import npy, npz, safetensors, vecs
+from tilerank.storage.formats.files import matlab, npy, npz, plink, safetensors, vecs, word2vec
 from tilerank.storage.formats.files.binary import open_binary
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.files.unsupported import refuse_known_format, unknown_binary
@@ -24,10 +24,12 @@ def open_file(path: Place, reading: Reading) -> Opened:
         return open_binary(path, reading)
     stream = Stream(path)
     head = stream.head()
+    if head.startswith(npy.MAGIC) and reading.key is None:  # There may be thousands of these.
+        return npy.open_npy(stream, reading.flatten)
     if head.startswith(npz.MAGIC):
         members = npz.members(path)
         if any(name.endswith(".npy") for name in members):
-            return npz.open_npz(path, members, reading.key)
+            return npz.open_npz(path, members, reading)
         name = chosen(path, "a zip archive", dict.fromkeys(members, (2, 2)), reading.key)
         return _open_stream(npz.member_stream(path, name), replace(reading, key=None))
     if _is_hdf5(head):
@@ -35,13 +37,21 @@ def open_file(path: Place, reading: Reading) -> Opened:
 
         return open_hdf5(path, reading)
     if _is_parquet(head):
-        from tilerank.storage.formats.files.parquet import open_parquet
+        from tilerank.storage.formats.files import columnar, parquet
 
-        return open_parquet(path, reading)
+        return columnar.open_columns(parquet.Parquet(path), reading)
+    if _is_arrow(head):
+        from tilerank.storage.formats.files import arrow, columnar
+
+        return columnar.open_columns(arrow.arrow_file(path), reading)
     if safetensors.is_safetensors(head):
-        return safetensors.open_safetensors(path, reading.key)
+        return safetensors.open_safetensors(path, reading)
     if safetensors.is_index(head):
-        return safetensors.open_index(path, reading.key)
+        return safetensors.open_index(path, reading)
+    if matlab.is_matlab(head):
+        return matlab.open_matlab(stream, reading)
+    if head.startswith(plink.MAGIC):
+        return plink.open_bed(path)
     return _open_stream(stream, reading)
 
 
@@ -53,13 +63,16 @@ def _open_stream(stream: Stream, reading: Reading) -> Opened:
             f"{stream} holds one matrix, so it has no key {reading.key!r}. Omit it."
         )
     if (head := stream.head()).startswith(npy.MAGIC):
-        return npy.open_npy(stream)
-    if _is_hdf5(head) or _is_parquet(head) or safetensors.is_safetensors(head):
+        return npy.open_npy(stream, reading.flatten)
+    in_place = _is_hdf5, _is_parquet, _is_arrow, safetensors.is_safetensors, matlab.is_matlab
+    if any(test(head) for test in in_place) or head.startswith(plink.MAGIC):
         raise FormatError(
             f"{stream} is read by offset, which compression forbids. Unpack it first."
         )
     if b"\0" in head[:4] and re.search(r"\.[fib]vecs(\.\w+)?$", str(stream), re.I):
         return vecs.open_vecs(stream)
+    if word2vec.is_word2vec(head):
+        return Opened(View.of(word2vec.Word2Vec(stream, reading)), 2, "word2vec, binary")
     refuse_known_format(stream, head)
     if encoding := reading.encoding or wide_encoding(head):
         stream = Stream(stream.path, stream.member, stream.compression, encoding, stream.memory)
@@ -68,13 +81,13 @@ def _open_stream(stream: Stream, reading: Reading) -> Opened:
         if vecs.seems_vecs(stream):
             return vecs.open_vecs(stream)
         raise unknown_binary(stream, head)
-    if re.match(rb"(\xef\xbb\xbf)?\s*%%?MatrixMarket", head, re.I):
-        from tilerank.storage.formats.files.market import open_market
+    from tilerank.storage.formats.text.recognition import open_text
 
-        return open_market(stream, reading)
-    from tilerank.storage.formats.text.source import TextSource
+    return open_text(stream, head, reading)
 
-    return Opened(View.of(TextSource(stream, reading)), 2, "text")
+
+def _is_arrow(head: bytes) -> bool:
+    return bool(re.match(rb"(?s)ARROW1\0|FEA1\0|\xff{4}...\0[\x04\x08\x0c\x10\x14]\0\0\0", head))
 
 
 def _is_hdf5(head: bytes) -> bool:

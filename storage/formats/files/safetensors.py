@@ -11,11 +11,13 @@ import numpy as np
 from tilerank.buffers import Array, carve, pieces
 from tilerank.errors import DTypeError, FormatError, NotFoundError
 from tilerank.storage.core.raw import RawLayout
+from tilerank.storage.core.source import flattened
 from tilerank.storage.core.view import View
 from tilerank.storage.formats.files.source import RawSource
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.members import chosen
 from tilerank.storage.formats.opened import Opened
+from tilerank.storage.formats.reading import Reading
 from tilerank.storage.fs.paths import Place, folder_at
 from tilerank.units import KiB, MiB, format_size
 
@@ -42,8 +44,8 @@ def checkpoint_in(folder: Place) -> Place | None:
     return None
 
 
-def open_index(path: Place, key: str | None) -> Opened:
-    stream = Stream(path)
+def open_index(path: Place, reading: Reading) -> Opened:
+    stream, key = Stream(path), reading.key
     shards = _json(stream, 0, stream.stored_size()).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise _invalid(path, "it has no weight_map of tensors and files")
@@ -52,11 +54,11 @@ def open_index(path: Place, key: str | None) -> Opened:
         raise _invalid(path, f"{shards[key][:80]!r} is not a safetensors file beside it")
     if not (shard := path.parents[0] / shards[key]).is_file():
         raise NotFoundError(f"{shard}, which holds {key}, is missing. Copy the whole checkpoint.")
-    return open_safetensors(shard, key)
+    return open_safetensors(shard, replace(reading, key=key))
 
 
-def open_safetensors(path: Place, key: str | None) -> Opened:
-    stream = Stream(path)
+def open_safetensors(path: Place, reading: Reading) -> Opened:
+    stream, key = Stream(path), reading.key
     length = int.from_bytes(stream.head(8), "little")
     tensors = {name: t for name, t in _json(stream, 8, length).items() if name != "__metadata__"}
     try:
@@ -74,7 +76,9 @@ def open_safetensors(path: Place, key: str | None) -> Opened:
     dtype, shape = np.dtype(_DTYPES[kind]), shapes[name]
     if end - start != prod(shape[:8]) * dtype.itemsize:
         raise _invalid(path, f"the offsets of {name} do not match its shape")
-    raw = RawLayout.of(path / name, shape, dtype, 8 + length + start)
+    raw = RawLayout.of(
+        path / name, shape := flattened(shape, reading.flatten), dtype, 8 + length + start
+    )
     source = (_BFloat16 if kind == "BF16" else RawSource)(stream, raw, f"{path}/{name}")
     if key is None and len(tensors) > 1:
         source.note_choice(path, f"the tensor {name}")

@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -47,6 +47,8 @@ class Stream:
     """The text encoding, if the bytes must be converted to UTF-8."""
     memory: int = 0
     """The bytes of memory that unpacking the stream needs."""
+    start: int = field(default=0, repr=False)
+    """Where the compressed bytes begin in the file."""
 
     def __str__(self) -> str:
         return shown(self.path) + (f"/{self.member}" if self.member else "")
@@ -81,6 +83,7 @@ class Stream:
         """Yield the content from the start, and tell `advance` how many stored bytes were read."""
         is_head, size = size is not None, size or PIECE
         with self.damage(), buffered(self.path, size if is_head else _REQUEST) as stored:
+            stored.seek(self.start)
             file: Any = zipfile.ZipFile(stored).open(self.member) if self.member else stored  # noqa: SIM115
             pieces, done = _decompressed(file, self.compression, size), 0
             for piece in self._transcoded(pieces) if self.encoding else pieces:
@@ -149,6 +152,8 @@ def _decompressed(file: Any, compression: str | None, size: int) -> Iterator[byt
     """Yield unpacked pieces. `bz2.open` and `lzma.open` would ignore a damaged second stream."""
     if compression == "xz":
         return _xz(file, size)
+    if compression == "zlib":
+        return _zlib(file, size)
     if compression == "gzip":
         file = gzip.GzipFile(fileobj=file)
     elif compression:
@@ -166,6 +171,15 @@ class _Borrowed(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
+
+
+def _zlib(file: Any, size: int) -> Iterator[bytes]:
+    decompressor = zlib.decompressobj()
+    while not decompressor.eof:
+        data = decompressor.unconsumed_tail or file.read(64 * KiB)
+        if not ((piece := decompressor.decompress(data, size)) or data):
+            raise EOFError
+        yield piece
 
 
 def _xz(file: Any, size: int) -> Iterator[bytes]:

@@ -8,19 +8,15 @@ from tilerank.storage.formats.files.stream import Stream
 _OWN_LIBRARY = "Load it with its own library, and save the matrix as .npy"
 _IMAGE = "an image. Compare it with similarity_map, or load it with Pillow and save it as .npy"
 _BY_CONTENT = {
-    rb"MATLAB 5\.0": "in MATLAB's older format. Save it with -v7.3, or use scipy.io.loadmat",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
     rb"CDF[\x01\x02\x05]": "netCDF 3. Convert it with nccopy -k nc4",
     rb"\x0e\x03\x13\x01": "HDF4. Convert it with h4toh5",
     rb"GRIB...[\x01\x02]": "GRIB. Convert it with grib_to_netcdf -k 3",
     rb"\x80[\x02-\x05]": "a pickle, which could run any code. Save the matrix as .npy",
-    rb"ARROW1\0|FEA1\0|\xff{4}..\0\0\x10\0": "an Arrow or Feather file. Save it as Parquet",
     rb".{257}ustar": "a tar archive. Extract it",
     rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18": "a 7z, RAR or LZ4 archive. Extract it",
     rb"version https://git-lfs": "a pointer of Git LFS. Fetch the file with git lfs pull",
-    rb"\d+ \d+\n\S+ [^\n]*[\0-\x08]": "word2vec's binary format. Save it with binary=False",
     rb"(RD[XA]\d\n)?X\n\0\0\0[\x02\x03]": "R's data. Save the matrix with write.csv",
-    rb"\x6c\x1b\x01": "PLINK's packed genotypes. Export them with plink --recode A",
     rb"SQLite format 3\0": "an SQLite database. Export the table as CSV",
     rb"\x89PNG\r\n|\xff\xd8\xff[\xdb\xe0-\xee]|II[*+]\0|MM\0[*+]|GIF8[79]a": _IMAGE,
     rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x04]\0": f"in the IDX format of MNIST. {_OWN_LIBRARY}",

@@ -23,14 +23,22 @@ _ATTACHED = re.compile(
 """A number with a word before or after it, such as 3,checked."""
 
 
+class SvmlightError(FormatError):
+    """The text is no table, and has a reader of its own. So has a triangle."""
+
+
+class TriangleError(FormatError):
+    pass
+
+
 def check_lines(lines: Sequence[bytes], delimiter: bytes | None, name: str) -> None:
     """Refuse svmlight, and rows in brackets."""
     rows = [line for line in lines if re.search(rb"\d", line)]
-    if delimiter != b":" and _is_svmlight(rows):
-        raise FormatError(
-            f"{name} is in the svmlight (libsvm) format of index:value pairs, which tilerank does "
-            "not read. Load it with sklearn.datasets.load_svmlight_file, and save X.toarray() "
-            "with np.save. If the pairs are clock times, leave them out with columns= (--columns)."
+    if delimiter != b":" and (pairs := _svmlight_pairs(rows)):
+        raise (FormatError if all(map(_CLOCK.fullmatch, pairs)) else SvmlightError)(
+            f"{name} has the index:value pairs of svmlight (libsvm). To read it so, give it the "
+            "suffix .svm and no options for tables. If the pairs are clock times, leave them out "
+            "with columns= (--columns)."
         )
     rows = rows[len(rows) // 4 :][:40]  # Titles come first.
     is_open = bool(lines) and _OPENING.fullmatch(lines[0]) and not _is_token(lines)
@@ -50,10 +58,9 @@ def check_not_triangular(rows: Sequence[Row], name: str) -> None:
     values = [row.count - [*row.kinds.values()].count("word") for row in rows]
     for top in range(min(4, len(rows) - 2)):
         if step(counts[top:]) == step(values[top:]) in (1, -1):
-            raise FormatError(
-                f"{name} holds a triangle, as PHYLIP writes distances: each row differs from the "
-                "last by one number. Save the full square matrix, with both halves and the "
-                "diagonal, and without a line for its size."
+            raise TriangleError(
+                f"{name} holds a triangle, as PHYLIP writes distances, which takes no options for "
+                "tables. Omit them, or save the full square matrix."
             )
 
 
@@ -70,10 +77,10 @@ def check_text(rows: Sequence[Row], columns: Sequence[int], name: str) -> None:
             )
 
 
-def _is_svmlight(rows: Sequence[bytes]) -> bool:
+def _svmlight_pairs(rows: Sequence[bytes]) -> list[bytes]:
     leading = [b" ".join(row.split()[:_FIELDS]) for row in rows]
     if not all(map(_SVMLIGHT.fullmatch, leading[len(rows) // 4 :])):
-        return False
+        return []
     leading = list(filter(_SVMLIGHT.fullmatch, leading))
     pairs = [field for row in leading for field in row.split()[1:] if b":" in field]
     is_ragged = len({row.count(b":") for row in leading}) > 1
@@ -82,7 +89,7 @@ def _is_svmlight(rows: Sequence[bytes]) -> bool:
     is_padded = any(re.search(rb"\b0\d", pair) for pair in pairs)
     ascend = not is_padded and all(len(row) > 1 and row == sorted(set(row)) for row in indices)
     are_times = all(map(_CLOCK.fullmatch, pairs)) and not (is_ragged or are_counted or ascend)
-    return bool(pairs) and not are_times
+    return [] if are_times else pairs
 
 
 def _is_token(lines: Sequence[bytes]) -> bool:

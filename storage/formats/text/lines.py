@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tilerank.buffers import Array
+from tilerank.decoding import decoded
 from tilerank.errors import DamagedError, FormatError
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.text.syntax import Syntax, masked
@@ -102,6 +103,18 @@ def _before_open_quote(data: bytes, syntax: Syntax) -> int:
         return len(data)
     before = plain[:unclosed].tobytes()
     return max(before.rfind(b"\n"), before.rfind(b"\r")) + 1
+
+
+def every_line(stream: Stream) -> Iterator[bytes]:
+    """Yield the lines that are not blank, as they stand."""
+    for _, data in segments(stream):
+        yield from filter(bytes.strip, data.splitlines())
+
+
+def column(stream: Stream, position: int, delimiter: bytes | None = None) -> Iterator[str]:
+    """Yield one field of each line of a plain table."""
+    for line in every_line(stream):
+        yield decoded(b"".join(line.split(delimiter, position + 1)[position:][:1]))
 
 
 def count_rows(stream: Stream, syntax: Syntax, start: int, enough: float = math.inf) -> int:

@@ -9,16 +9,15 @@ import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.storage.formats.text.spelling import spelled
-from tilerank.storage.formats.text.write import quoted
 
 
 class Names:
     """Labels as they will be written, kept in a file because there may be too many to hold."""
 
-    def __init__(self, labels: Iterable[str], delimiter: bytes, file: BinaryIO) -> None:
+    def __init__(self, labels: Iterable[bytes], file: BinaryIO) -> None:
         self.file, self.starts = file, array("q", [0])
         for label in labels:
-            self.starts.append(self.starts[-1] + file.write(quoted(label, delimiter)))
+            self.starts.append(self.starts[-1] + file.write(label))
         file.flush()
 
     def at(self, indices: Array) -> list[bytes]:
@@ -31,15 +30,18 @@ class Names:
 
 
 class MatchWriter:
-    def __init__(
-        self, file: BinaryIO, delimiter: bytes, numbers: Iterable[str], names: Mapping[str, Names]
-    ) -> None:
-        """`numbers` heads the columns of numbers, and `names` has labels for some of those."""
-        self.file, self.delimiter, self.names = file, delimiter, names
-        headings = [*numbers, *(f"{column}_label" for column in names)]
+    """Each column is an array of numbers, or a list of labels that are quoted already."""
+
+    def __init__(self, file: BinaryIO, headings: Iterable[str], delimiter: bytes) -> None:
+        self.file, self.delimiter = file, delimiter
         file.write(delimiter.join(heading.encode() for heading in headings) + b"\n")
 
-    def write(self, columns: Mapping[str, Array]) -> None:
-        fields = [spelled(values[:, None], b"", True).split() for values in columns.values()]
-        fields += [names.at(columns[column]) for column, names in self.names.items()]
+    def write(self, columns: Mapping[str, Array | list[bytes]]) -> None:
+        fields = [
+            values if isinstance(values, list) else spelled(values[:, None], b"", True).split()
+            for values in columns.values()
+        ]
         self.file.writelines(self.delimiter.join(row) + b"\n" for row in zip(*fields, strict=True))
+
+    def close(self) -> None:
+        """Text has no footer."""

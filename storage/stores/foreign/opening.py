@@ -1,10 +1,13 @@
 """Choose the reader for a foreign array."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from tilerank.errors import FormatError, TilerankError
+from tilerank.storage.core.sliced import Sliced
+from tilerank.storage.core.source import Source
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.fs.remote.url import Url
 from tilerank.storage.stores.foreign.direct import DirectSource
@@ -13,12 +16,26 @@ from tilerank.storage.stores.foreign.library import LibrarySource
 from tilerank.storage.stores.foreign.source import ForeignSource, read_metadata
 
 
-def open_foreign(path: Place) -> ForeignSource:
-    metadata = read_metadata(path)
+def open_foreign(path: Place, metadata: dict[str, Any]) -> ForeignSource:
     with _explained(path, metadata):
         if encoding := Encoding.of(metadata):
             return DirectSource(metadata, path, encoding)
         return LibrarySource(zarr_array(path, metadata), metadata, path)
+
+
+def open_flattened(path: Place, metadata: dict[str, Any]) -> Sliced | None:
+    """None unless it has more than two dimensions."""
+    if (array := zarr_array(path, metadata)).ndim <= 2:
+        return None
+    return Sliced(
+        partial(by_library, path), array.shape, array.dtype, array.chunks, str(path), path
+    )
+
+
+@contextmanager
+def by_library(path: Place) -> Iterator[Any]:
+    with _explained(path, metadata := read_metadata(path)):
+        yield zarr_array(path, metadata)
 
 
 def zarr_array(path: Place, metadata: dict[str, Any]) -> Any:
@@ -49,10 +66,13 @@ def _explained(path: Place, metadata: dict[str, Any]) -> Iterator[None]:
         ) from error
 
 
-def wrap_foreign(array: Any) -> ForeignSource:
+def wrap_foreign(array: Any, flatten: bool) -> Source:
     """An open `zarr.Array` on a store that has no path."""
     metadata = array.metadata.to_dict()
     _refuse_pickles(metadata, "The Zarr array")
+    if flatten and array.ndim > 2:
+        held = partial(nullcontext, array)
+        return Sliced(held, array.shape, array.dtype, array.chunks, "the Zarr array")
     return LibrarySource(array, metadata, None)
 
 

@@ -1,4 +1,5 @@
 import numpy as np
+import scipy.sparse
 import scipy.special
 
 import tilerank as tr
@@ -29,3 +30,10 @@ def test_steps_before_and_after_a_product(device):
     with small_tiles():
         found = (z @ z.T / 8 > 11).compute(device=device)
     assert np.array_equal(found, wanted @ wanted.T / 8 > 11)
+
+
+def test_sparse_steps_run_beside_those_on_the_gpu(gpu):
+    s = scipy.sparse.random_array((300, 200), density=0.01, format="csr", rng=0)
+    x, a, dense = sample((200, 8)), tr.open(s), s.toarray()
+    found = ((a - a.mean(axis=0)) @ x + (a + 1) @ x).compute(device="gpu")
+    assert np.allclose(found, (dense - dense.mean(axis=0)) @ x + (dense + 1) @ x)

@@ -10,6 +10,7 @@ from unittest import mock
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
 import zarr
 from distributed import Client, Event, LocalCluster, get_task_stream
 
@@ -269,3 +270,17 @@ def test_algebra_runs_on_the_workers(client, here):
     np.testing.assert_allclose(stored.compute(), wanted @ wanted.T / 7, atol=1e-9)
     np.testing.assert_allclose(np.std(z, axis=1), wanted.std(axis=1))
     assert "divide produced" in (1 / g).save("inverse.zarr").report.notes[0]
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+def test_sparse_operands_and_shards(client, here, layout):
+    s = scipy.sparse.random_array((3000, 2000), density=0.05, format=layout, rng=0)
+    scipy.sparse.save_npz("s.npz", s)
+    x, dense = sample((2000, 8)), s.toarray()
+    np.save("x-1.npy", x[:700])
+    np.save("x-2.npy", x[700:])
+    for a in map(tr.open, (s, "s.npz")):
+        centred = (a - a.mean(axis=0)) @ "x-*.npy"
+        assert np.allclose(centred.compute(), (dense - dense.mean(axis=0)) @ x)
+        stored = np.log1p(a).T.save("out", sparse=True, overwrite=True)
+        assert np.array_equal(stored.to_scipy().toarray(), np.log1p(dense).T)

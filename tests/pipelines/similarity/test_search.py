@@ -15,7 +15,7 @@ from scores import METRICS, exact, ranked, small_scans
 from support import interrupted_after, names, run, sample
 from tilerank.errors import ArgumentError, DamagedError, MemoryLimitError, OutputExistsError
 from tilerank.pipelines.similarity.best import Best
-from tilerank.pipelines.similarity.records import record_dtype
+from tilerank.pipelines.similarity.matches import record_dtype
 from tilerank.storage.commit.journal import Journal
 from tilerank.storage.commit.parts import PartJournal
 

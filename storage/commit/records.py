@@ -1,28 +1,26 @@
 """Parts that hold an array of records, any stretch of which can be read back and checked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import xxhash
 
-from tilerank.buffers import Array, DType, Shape, as_bytes
+from tilerank.buffers import Array, DType, as_bytes
 from tilerank.storage.commit.parts import Corner, Part, Parts
+from tilerank.storage.core.grid import as_slice, cut
 from tilerank.units import ceil_div
 
 STRETCH = 2**14
-"""Records under one checksum."""
+"""Records under one checksum, unless a part has a number of its own."""
 
 
-def record_dtype(indices: list[str], shape: Shape, score: DType) -> DType:
-    index = np.dtype("<u4" if max(shape) < 2**32 else "<i8")
-    return np.dtype([*((name, index) for name in indices), ("score", score)])
-
-
-def part_of(records: Array) -> Part:
-    """Its summary is the number of records, and their checksums."""
-    stretches = (records[start : start + STRETCH] for start in range(0, len(records), STRETCH))
-    checksums = (xxhash.xxh3_64_intdigest(as_bytes(stretch).data) for stretch in stretches)
-    return Part(np.array([len(records), *checksums], "<u8").tobytes(), [as_bytes(records).data])
+def part_of(records: Array, stretch: int = 0, keys: Sequence[int] = ()) -> Part:
+    """Its summary is the number of records, their checksums, and any `keys` to find them by."""
+    stretches = (records[as_slice(span)] for span in cut(range(len(records)), stretch or STRETCH))
+    checksums = (xxhash.xxh3_64_intdigest(as_bytes(each).data) for each in stretches)
+    summary = np.array([len(records), *checksums, *keys], "<u8")
+    return Part(summary.tobytes(), [as_bytes(records).data])
 
 
 def unstored(count: int) -> Part:
@@ -38,6 +36,7 @@ class Stored:
     corner: Corner
     summary: bytes
     dtype: DType
+    stretch: int = 0
 
     @staticmethod
     def by_corner(parts: Parts, dtype: DType) -> dict[Corner, "Stored"]:
@@ -48,10 +47,11 @@ class Stored:
         return int.from_bytes(self.summary[:8], "little")
 
     def read(self, start: int, stop: int) -> Array:
-        first, last = start // STRETCH, ceil_div(stop, STRETCH)
-        records = np.empty(min(len(self), last * STRETCH) - first * STRETCH, self.dtype)
+        stretch = self.stretch or STRETCH
+        first, last = start // stretch, ceil_div(stop, stretch)
+        records = np.empty(min(len(self), last * stretch) - first * stretch, self.dtype)
         checksums = np.frombuffer(self.summary, "<u8")[1:][first:last].tolist()
-        size = STRETCH * self.dtype.itemsize
+        size = stretch * self.dtype.itemsize
         if checksums:
             self.parts.read_into(self.corner, first * size, as_bytes(records), checksums, size)
-        return records[start - first * STRETCH : stop - first * STRETCH]
+        return records[start - first * stretch : stop - first * stretch]

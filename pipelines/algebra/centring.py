@@ -1,0 +1,70 @@
+"""Steps such as (S − mean) / deviation, as a sparse matrix and an offset that products keep apart.
+
+The offset is what the steps make of zero, and the sparse matrix is what they add to that.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilerank.buffers import Array, DType, Shape
+from tilerank.pipelines.algebra.fused import Fused
+from tilerank.pipelines.algebra.program import Program
+from tilerank.pipelines.algebra.steps import Cast, Step
+from tilerank.storage.core.arrays import array_window
+from tilerank.storage.core.view import View, Window
+from tilerank.storage.sparse.mapped import Offset, SparseMap
+
+
+def with_offset(
+    shape: Shape,
+    operands: list[Window],
+    program: Program,
+    dtype: DType,
+    offset: Window | None = None,
+) -> Window:
+    """Where the offset is not what the program makes of zero, the sparse part holds every entry."""
+    offset = offset or _of_zero(shape, operands, program, dtype)
+    first, result = program.inputs, program.outputs[0] + 1
+    steps = [(step, tuple(k + (k >= first) for k in slots)) for step, slots in program.steps]
+    steps.append((Step.of(np.subtract, [dtype, dtype], None), (result, first)))
+    rest = Program(first + 1, steps, [first + len(steps)])
+    entries = SparseMap(shape, [*operands, offset], rest, dtype)
+    return View.of(Offset(View.of(Fused(shape, operands, program)), View.of(entries), offset))
+
+
+def standardised(
+    window: Window, shift: Array, scale: Array, is_exact: Array, dtype: DType
+) -> Window:
+    """(S − shift) / scale, for vectors that broadcast. S is by rows.
+
+    Where `is_exact`, nothing is left to the offset, so a large one cancels before it is summed.
+    """
+    steps: Sequence[tuple[Step, tuple[int, ...]]] = [
+        (Step.of(np.subtract, [window.dtype, shift.dtype], None), (0, 1)),
+        (
+            Step.of(np.divide, [wide := np.result_type(window.dtype, shift), scale.dtype], None),
+            (3, 2),
+        ),
+        (Step.of(Cast(dtype), [wide], None), (4,)),
+    ]
+    with np.errstate(all="ignore"):
+        offset = ((0 - shift) / scale).astype(dtype)
+    offset[is_exact | ~np.isfinite(offset)] = 0
+    operands, program = [window, array_window(shift), array_window(scale)], Program(3, steps, [5])
+    if not offset.any():
+        return View.of(SparseMap(window.shape, operands, program, dtype))
+    return with_offset(window.shape, operands, program, dtype, array_window(offset))
+
+
+def _of_zero(shape: Shape, operands: list[Window], program: Program, dtype: DType) -> Window:
+    """As a vector, with zero where that is not finite."""
+    zeros = [array_window(np.zeros((1, 1), o.dtype)) if o.shape == shape else o for o in operands]
+    result, end = program.outputs[0], program.inputs + len(program)
+    steps = [
+        *program.steps,
+        (Step.of(np.isfinite, [dtype], None), (result,)),
+        (Step.of(np.where, [np.dtype(bool), dtype, 0], None), (end, result)),
+    ]
+    extent = max((each.shape for each in zeros), key=sum)
+    return View.of(Fused(extent, zeros, Program(program.inputs, steps, [end + 1])))

@@ -1,0 +1,1 @@
+"""Sparse matrices as sources, which yield their entries a band of rows at a time."""
