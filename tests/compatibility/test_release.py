@@ -24,7 +24,7 @@ def test_its_stores_open_whole():
     assert all(tr.verify(store).checksums for store in STORES.iterdir())
     labelled = tr.open(STORES / "labelled.zarr")
     assert (labelled.row_labels, labelled.column_labels) == (list("abcdef"), list("wxyz"))
-    assert_array_equal(labelled.compute(), m)
+    assert_allclose(labelled.compute(), m, rtol=1e-15)  # Processors round powers differently.
     assert_allclose(tr.open(STORES / "vector.zarr").compute(), m.T @ m.sum(axis=1))
     assert_allclose(tr.open(STORES / "factors.bllr").compute(), known["KERNEL"], atol=1e-8)
     nearest = tr.open(STORES / "neighbours.zarr", key="indices").compute()
