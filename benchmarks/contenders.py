@@ -238,6 +238,44 @@ def ten_steps(library, rows, dtype, out):
     return run
 
 
+def times_columns(library, path, side, out):
+    """A stored matrix, or its transpose, times 60 columns. Only the peer holds it in memory."""
+    import numpy as np
+    import scipy.sparse
+
+    tr, whole_process = imported()
+    import tilerank.storage.formats.files.hdf5  # noqa: F401
+
+    matrix = scipy.sparse.load_npz(path) if library == "scipy" else tr.open(path)
+    x = np.random.default_rng(0).random((matrix.shape[side == "plain"], 60), "float32")
+    if library == "scipy":
+        return lambda: np.save(out, (matrix if side == "plain" else matrix.T) @ x)
+
+    def run():
+        opened = tr.open(path) if "*" not in path else matrix
+        with whole_process():
+            product = (opened if side == "plain" else opened.T) @ x
+            np.save(out, product.compute(memory="256MiB", progress=False))
+
+    return run
+
+
+def opening(path, files):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (int(files), int(files)))
+    return partial(imported()[0].open, path)
+
+
+def bed(library, path):
+    if library == "tilerank":
+        tr, _ = imported()
+        return lambda: tr.open(path).compute(memory="256MiB", progress=False)
+    from bed_reader import open_bed
+
+    return lambda: open_bed(path).read()
+
+
 def imported():
     """tilerank loads its parts on first use, and no contender is charged for its imports."""
     import tilerank as tr
