@@ -276,6 +276,66 @@ def bed(library, path):
     return lambda: open_bed(path).read()
 
 
+def components(library, path, k, out):
+    """Leaves the singular values of the centred matrix. Only scikit-learn holds it in memory."""
+    import numpy as np
+    import scipy.sparse
+
+    if library == "tilerank":
+        tr, whole_process = imported()
+        pca = tr.linalg.pca
+
+        def run():
+            with whole_process():
+                found = pca(path, int(k), memory="256MiB", progress=False)
+            np.save(out, np.sqrt(found.explained_variance * (len(found.scores) - 1.0), dtype=float))
+
+        return run
+    if library == "dask":
+        import dask.array as da
+
+        def compressed():
+            a = da.from_zarr(path, chunks=(2000, 8000))
+            centred = a - a.mean(axis=0).compute()
+            u, s, _ = da.linalg.svd_compressed(centred, int(k), "QR", 4, seed=0, compute=True)
+            np.save(out, da.compute(u, s)[1])
+
+        return compressed
+    import zarr
+    from sklearn.decomposition import PCA
+
+    matrix = scipy.sparse.load_npz(path) if library == "arpack" else zarr.open_array(path)[...]
+    model = PCA(int(k), svd_solver=library, random_state=0)
+    return lambda: (model.fit_transform(matrix), np.save(out, model.singular_values_))
+
+
+def least_squares(library, a, b, out):
+    import numpy as np
+
+    if library == "numpy":
+        import zarr
+
+        operands = [zarr.open_array(path)[...] for path in (a, b)]
+        return lambda: np.save(out, np.linalg.lstsq(*operands)[0])
+    tr, whole_process = imported()
+    solve = whole_process()(tr.linalg.lstsq)
+    return lambda: np.save(out, solve(a, b, memory="512MiB", progress=False))
+
+
+def cholesky(library, k, out):
+    """`potrf` is SciPy without its check for NaN, and without any copy."""
+    if library != "tilerank":
+        import scipy.linalg
+        import zarr
+
+        values = zarr.open_array(k)[...]
+        if library == "scipy":
+            return partial(scipy.linalg.cholesky, values, lower=True)
+        return partial(scipy.linalg.cho_factor, values.T, True, True, False)
+    tr, whole_process = imported()
+    return partial(whole_process()(tr.linalg.cholesky), k, out, memory="512MiB", progress=False)
+
+
 def imported():
     """tilerank loads its parts on first use, and no contender is charged for its imports."""
     import tilerank as tr

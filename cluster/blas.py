@@ -17,7 +17,7 @@ from tilerank.buffers import Array
 from tilerank.cluster.ulimits import affordable_cores
 
 affordable_cores()  # Under a low limit, loading SciPy's OpenBLAS would hang.
-cython_blas = import_module("scipy.linalg.cython_blas")
+_LIBRARIES = [import_module(f"scipy.linalg.cython_{name}") for name in ("blas", "lapack")]
 
 PACKED_DEPTH = 448
 """The most terms of a product that OpenBLAS copies into its own buffers at a time."""
@@ -43,7 +43,7 @@ def gemm(a: Array, b: Array, c: Array) -> None:
     else:
         # BLAS is column-major, so it sees a row-major C as Cᵀ, and computes Cᵀ += Bᵀ Aᵀ.
         (op_b, ld_b), (op_a, ld_a), one = _operand(b.T), _operand(a.T), _ONE[c.dtype.char]
-        _call("gemm", c, op_b, op_a, n, m, k, one, b, ld_b, a, ld_a, one, c, _result_stride(c))
+        call("gemm", c, op_b, op_a, n, m, k, one, b, ld_b, a, ld_a, one, c, _result_stride(c))
 
 
 def syrk(b: Array, c: Array) -> None:
@@ -55,7 +55,7 @@ def syrk(b: Array, c: Array) -> None:
         gemm(b.T, b, c)
     elif n and k:
         (op, ld), one = _operand(b.T), _ONE[c.dtype.char]
-        _call("syrk", c, b"L", op, n, k, one, b, ld, one, c, _result_stride(c))
+        call("syrk", c, b"L", op, n, k, one, b, ld, one, c, _result_stride(c))
 
 
 def _gemv(a: Array, x: Array, y: Array) -> None:
@@ -64,7 +64,7 @@ def _gemv(a: Array, x: Array, y: Array) -> None:
     rows, cols = a.shape if op == b"N" else a.shape[::-1]
     step_x, step_y = (v.strides[0] // v.itemsize if len(v) > 1 else 1 for v in (x, y))
     assert min(step_x, step_y) > 0
-    _call("gemv", y, op, rows, cols, one, a, ld, x, step_x, one, y, step_y)
+    call("gemv", y, op, rows, cols, one, a, ld, x, step_x, one, y, step_y)
 
 
 def _operand(matrix: Array) -> tuple[bytes, int]:
@@ -86,7 +86,8 @@ def _result_stride(c: Array) -> int:
     return leading
 
 
-def _call(name: str, result: Array, *arguments: bytes | int | Array) -> None:
+def call(name: str, result: Array, *arguments: bytes | int | Array) -> None:
+    """The routine of BLAS or LAPACK for the dtype of `result`, with Fortran's arguments."""
     pointers: list[Any] = []
     for value in arguments:
         if isinstance(value, int):
@@ -100,7 +101,8 @@ def _call(name: str, result: Array, *arguments: bytes | int | Array) -> None:
 
 @cache
 def _routine(name: str, arguments: int) -> Callable[..., None]:
-    capsule, api = cython_blas.__pyx_capi__[name], ctypes.pythonapi
+    capsule = next(each.__pyx_capi__[name] for each in _LIBRARIES if name in each.__pyx_capi__)
+    api = ctypes.pythonapi
     get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", api)

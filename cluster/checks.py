@@ -25,6 +25,7 @@ def run_checks(processor: Processor) -> dict[str, str]:
         checks |= {f"{dtype} products": partial(_products, dtype)}
     for dtype in ("float64", "complex128"):
         checks |= {f"{dtype} QR": partial(_qr, dtype), f"{dtype} SVD": partial(_svd, dtype)}
+        checks |= {f"{dtype} updates of QR": partial(_qr_update, dtype)}
     found = {name: _problem(processor, check) for name, check in checks.items()}
     if isinstance(processor, Gpu):
         found["float16 products"] = _problem(processor, partial(_products, "float16"))
@@ -89,6 +90,12 @@ def _qr(dtype: str, device: Device) -> tuple[Array, Array]:
     projected = device.download(q @ (q.conj().mT @ resident))
     norms = np.square(np.abs(stack)).sum(axis=(1, 2))
     return projected / device.squared_norms(resident)[:, None, None], stack / norms[:, None, None]
+
+
+def _qr_update(dtype: str, device: Device) -> tuple[Array, Array]:
+    rows = _sample(dtype, 40, 8)
+    device.update_qr(top := np.zeros((6, 8), dtype, "F"), np.array(rows, order="F"))
+    return top[:, :6].conj().T @ top, rows[:, :6].conj().T @ rows
 
 
 def _svd(dtype: str, device: Device) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from tilerank.buffers import Array, DType, Shape, allocate, empty, pieces
-from tilerank.cluster import blas, ulimits
+from tilerank.cluster import blas, lapack, ulimits
 from tilerank.cluster.device import Device
 from tilerank.units import MiB
 
@@ -81,6 +81,9 @@ class Cpu:
 
     def orthonormal(self, stack: Array) -> Array:
         return np.linalg.qr(stack)[0]
+
+    def update_qr(self, top: Array, rows: Array) -> None:
+        lapack.tpqrt(top, rows)
 
     def svd(self, stack: Array) -> tuple[Array, Array, Array]:
         if stack.shape[1] < stack.shape[2]:  # LAPACK is faster on tall matrices.

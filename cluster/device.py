@@ -58,6 +58,9 @@ class Device(Protocol):
     def orthonormal(self, stack: Resident) -> Resident:
         """For each matrix, orthonormal columns whose span holds its own."""
 
+    def update_qr(self, top: Array, rows: Array) -> None:
+        """As `lapack.tpqrt`, on arrays of the host."""
+
     def svd(self, stack: Resident) -> tuple[Resident, Resident, Resident]:
         """U, σ and Vᴴ of the thin decomposition of each matrix."""
 

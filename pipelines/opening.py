@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+import os
+from typing import Any, Unpack, cast
 
 from numpy.typing import DTypeLike
 
@@ -10,13 +11,19 @@ from tilerank.cluster.progress import Progress
 from tilerank.pipelines.bllr import BLLR
 from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.factored.tiling import Factors
+from tilerank.pipelines.linalg.factor import Cholesky
+from tilerank.pipelines.linalg.results import assembled, stored_parts
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.operands import Lazy, lazy, multiplied, opened
 from tilerank.storage.formats.reading import (
     Reading,
     ReadOptions,
 )
-from tilerank.storage.fs.paths import Location, StorageOptions
+from tilerank.storage.fs.failures import storage_errors
+from tilerank.storage.fs.paths import Location, StorageOptions, folder_at, is_pipe, locate
+from tilerank.storage.fs.remote.url import Url
+from tilerank.storage.stores.cholesky import LowerTriangle
+from tilerank.storage.stores.group import DECOMPOSITIONS, Group, kind_of
 
 
 def open(
@@ -43,10 +50,23 @@ def open(
     For tables, `delimiter`, `decimal`, `header`, `index`, `columns`, `skip`, `skip_footer`,
     `empty_rows` and `encoding` override what is detected. Raw binary takes `shape` and `dtype`, and
     perhaps `order` and `offset`.
+
+    What a function of `linalg` has stored opens as that function returned it.
     """
     how = Reading.parse(key, dtype, Progress(progress).brief.stage, reading)
     options = Options.parse(progress=progress, scratch=scratch, storage_options=storage_options)
+    if key is None and (found := decomposition(source, options)):
+        return cast(Matrix, found)
     return _matrix(opened(source, how, options))
+
+
+def decomposition(source: Any, options: Options) -> Any:
+    """The result of svd, pca or eigh that is stored there, if one is."""
+    if not isinstance(source, str | os.PathLike | Url) or is_pipe(source):
+        return None
+    with storage_errors(f"read {(place := locate(source, options.storage_options))}"):
+        kind = kind_of(folder_at(place))
+        return assembled(kind, stored_parts(Group(place))) if kind in DECOMPOSITIONS else None
 
 
 def operand(source: Any, options: Options | None = None) -> Matrix:
@@ -58,6 +78,8 @@ def _matrix(found: Lazy) -> Matrix:
     if isinstance(found, Matrix):
         return found
     window = found._expression
+    if isinstance(window.base, LowerTriangle):
+        return Cholesky(window, 2)
     return BLLR(window.over(window.base)) if isinstance(window.base, Factors) else Matrix.of(found)
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.io
+import scipy.sparse
 import zarr
 from PIL import Image
 
@@ -83,6 +84,20 @@ def test_top_k():
     assert np.array_equal(indices, np.linalg.norm(A[:, None] - B.T, axis=2).argsort()[:, :3])
 
 
+def test_sparse_products():
+    scipy.sparse.save_npz("s.npz", scipy.sparse.csc_array(A * (A > 1)))
+    stored = tr.open("s.npz").save("s.zarr", sparse=True)
+    assert_product((stored @ B).compute(), A * (A > 1), B)
+    assert_product((stored.T @ stored).to_scipy().toarray(), (A * (A > 1)).T, A * (A > 1))
+
+
+def test_decompositions():
+    assert np.allclose(tr.linalg.svd(A, 3).s, np.linalg.svd(A, compute_uv=False)[:3])
+    assert np.allclose(tr.linalg.lstsq(A, A @ B), B)
+    assert np.allclose(tr.linalg.cholesky(A.T @ A, "k.chol").solve(A.T @ A @ B), B)
+    tr.plot(tr.linalg.pca(A, 2), "components.png")
+
+
 def test_local_cluster():
     with tr.local_cluster(workers=1, memory="512MiB"):
         assert_product(tr.matmul(A, B).save("c.zarr").compute(), A, B)
@@ -93,3 +108,5 @@ def test_object_store(store, request):
     url = request.getfixturevalue(store)
     a = tr.convert(A, f"{url}/a.npy")
     assert_product((a @ B).save(f"{url}/c.zarr").compute(), A, B)
+    assert np.allclose(tr.linalg.svd(a, 2, dest=f"{url}/s.zarr").s, np.linalg.svd(A)[1][:2])
+    assert np.allclose(tr.linalg.cholesky(a.T @ a, f"{url}/k.chol").solve(A.T @ A @ B), B)

@@ -114,6 +114,14 @@ class CudaDevice:
     def orthonormal(self, stack: Resident) -> Resident:
         return cupy.linalg.qr(stack)[0]
 
+    def update_qr(self, top: Array, rows: Array) -> None:
+        n = len(top)
+        q, r = cupy.linalg.qr(self.upload(np.vstack([top[:, :n], rows[:, :n]])))
+        if top.shape[1] > n:
+            b = self.upload(np.vstack([top[:, n:], rows[:, n:]]))
+            top[:, n:] = self.download(q.conj().T @ b)
+        top[:, :n] = self.download(r)
+
     def svd(self, stack: Resident) -> tuple[Resident, Resident, Resident]:
         """Use QR and the SVD of R, since cuSOLVER's SVD takes a millisecond even when thin."""
         if stack.shape[1] < stack.shape[2]:

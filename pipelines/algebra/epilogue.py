@@ -1,8 +1,9 @@
 """Elementwise steps that run on each tile of another stage, before the tile is written."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tilerank.buffers import Array, DType, Shape, allocate
 from tilerank.pipelines.algebra.fused import Fused
@@ -20,7 +21,7 @@ from tilerank.storage.commit.parts import Part
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.node import substituted
 from tilerank.storage.core.source import ReadProfile, Source
-from tilerank.storage.core.view import View, Window, read_into
+from tilerank.storage.core.view import View, Window, load, read_into
 from tilerank.units import count
 
 
@@ -55,7 +56,7 @@ def epilogue(steps: Fused, hole: Hole, target: Target) -> Epilogue:
         read = steps.profile.amplification * View.of(steps).size * steps.dtype.itemsize
         return replace(
             stage,
-            kernel=_Followed(stage.kernel, hole),
+            kernel=Followed(stage.kernel, len(stage.operands), partial(_finished, hole)),
             operands=(*stage.operands, Operand(View.of(steps))),
             target=target,
             cost=replace(stage.cost, read=stage.cost.read + int(read)),
@@ -66,30 +67,36 @@ def epilogue(steps: Fused, hole: Hole, target: Target) -> Epilogue:
 
 
 @dataclass(frozen=True)
-class _Followed:
-    """The task's last operand is the steps."""
+class Followed:
+    """A kernel that takes the first `own` operands, and then `finish` on each piece of its tile.
+
+    That is given the values, the same piece of the next operand, and all of any further ones.
+    """
 
     kernel: Kernel
-    hole: Hole
+    own: int
+    finish: Callable[..., Array]
 
     def __call__(self, task: Task) -> Array | DeviceTile:
-        *own, steps = task.operands
-        found = self.kernel(replace(task, operands=own))
+        found = self.kernel(replace(task, operands=task.operands[: self.own], out=None))
         assert not isinstance(found, Part)
+        window, whole = task.operands[self.own], [*map(load, task.operands[self.own + 1 :])]
         if not callable(found):
-            return self._finished(steps, found)
+            return self.finish(found, window, *whole)
 
         @contextmanager
         def lend(piece: Tile) -> Iterator[Array]:
             with found(piece) as values:
-                yield self._finished(steps[as_slice(piece.rows), as_slice(piece.cols)], values)
+                yield self.finish(
+                    values, window[as_slice(piece.rows), as_slice(piece.cols)], *whole
+                )
 
         return lend
 
-    def _finished(self, steps: Window, values: Array) -> Array:
-        """Each result takes the first bytes of the entry that it is made from."""
-        tile = Hole(self.hole.shape, values.dtype, values, (steps.rows.start, steps.cols.start))
-        out = values[..., None].view(steps.dtype)[..., 0]
-        workspace = allocate(steps.base.profile.workspace)
-        read_into(substituted(steps, {self.hole: tile}), out, workspace)
-        return out
+
+def _finished(hole: Hole, values: Array, steps: Window) -> Array:
+    """Each result takes the first bytes of the entry that it is made from."""
+    tile = Hole(hole.shape, values.dtype, values, (steps.rows.start, steps.cols.start))
+    out = values[..., None].view(steps.dtype)[..., 0]
+    read_into(substituted(steps, {hole: tile}), out, allocate(steps.base.profile.workspace))
+    return out

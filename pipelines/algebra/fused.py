@@ -6,12 +6,15 @@ A strip is small enough that the values of all its steps stay in cache.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate, product
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from tilerank.buffers import Array, DType, Shape, copy_into, is_column_major, pieces
+from tilerank.caching import cached_property
 from tilerank.cluster.device import Device
 from tilerank.pipelines.algebra.blocks import block_shape, broadcast_part
 from tilerank.pipelines.algebra.program import Program
@@ -20,10 +23,11 @@ from tilerank.pipelines.engine.copying import Computed
 from tilerank.storage.core.arrays import array_window
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.source import ReadProfile
-from tilerank.storage.core.view import Window, cuts, read
+from tilerank.storage.core.view import Window, cover, cuts, load, read, read_into
 from tilerank.units import KiB, MiB, round_up
 
 STRIP = 2**16
+_SCALING = np.add, np.subtract, np.multiply, np.divide
 _BUFFERS = 32 * MiB
 """Past this, operands are not all held at once, but each is read when a step needs it."""
 
@@ -89,10 +93,46 @@ class Fused(Computed):
         return [broadcast_part(child, self.shape, rows, cols) for child in self.children]
 
     def fill(self, rows: range, cols: range, out: Array, workspace: Array, device: Device) -> None:
+        if device.xp is np and out.dtype == self.dtype and self._is_scaling:
+            with suppress(FloatingPointError):  # The strips below say which step was at fault.
+                if self._fill_in_place(rows, cols, out, workspace[self.starts[-1] :]):
+                    return
         outs = [out[name] for name in out.dtype.names] if out.dtype.names else [out]
         for top, left, results in self.strips(rows, cols, workspace, device):
             for each, values in zip(outs, results, strict=True):
                 copy_into(each[top : top + len(values), left : left + values.shape[1]], values)
+
+    @cached_property
+    def _is_scaling(self) -> bool:
+        """Whether it is a short chain of steps that shift and scale one operand by vectors."""
+        steps, small = self.program.steps, set(range(len(self.children))) - {self.main}
+        chain = [self.main, *range(len(self.children), len(self.children) + len(steps))]
+        is_chain = 0 < len(steps) <= 3 and [*self.program.outputs] == chain[-1:]
+        return (
+            is_chain
+            and self.dtype.char in "fdFD"
+            and self.children[self.main].shape == self.shape
+            and all(self.children[k].size < prod(self.shape) for k in small)
+            and all(step.function in _SCALING and step.dtype == self.dtype for step, _ in steps)
+            and all(set(slots) - small == {k} for (_, slots), k in zip(steps, chain, strict=False))
+        )
+
+    def _fill_in_place(self, rows: range, cols: range, out: Array, workspace: Array) -> bool:
+        """A call for each chunk and step, since threads that compute strips queue for the GIL."""
+        windows = self.needs(as_slice(rows), as_slice(cols))
+        main, small = windows[self.main], windows[: self.main] + windows[self.main + 1 :]
+        is_lent = main.base.borrow(main.rows, main.cols) is not None
+        if is_lent or main.transposed or any(window.size > STRIP for window in small):
+            return False
+        held: list[Any] = [w if w is main else load(w) for w in windows]
+        for place in cover(main, prod(self.block)):
+            read_into(main[place], values := out[place], workspace)
+            for step, slots in self.program.steps:
+                given = (held[k] if k < len(held) else main for k in slots)
+                operands = [values if v is main else v[_within(v, *place)] for v in given]
+                with np.errstate(all="raise", under="ignore"):
+                    step.function(*step.filled(operands), out=values)
+        return True
 
     def strips(
         self, rows: range, cols: range, workspace: Array, device: Device
@@ -132,10 +172,15 @@ def record(dtypes: Sequence[DType]) -> DType:
     return np.dtype([(str(number), dtype) for number, dtype in enumerate(dtypes)], align=True)
 
 
+def _within(block: Any, rows: slice, cols: slice) -> tuple[slice, slice]:
+    """What those rows and columns need of a block that broadcasts."""
+    (down, across), whole = block.shape, slice(None)
+    return rows if down > 1 else whole, cols if across > 1 else whole
+
+
 def _strip(block: Array, rows: slice, cols: slice) -> Array:
     """Laid out by rows, as the other operands are."""
-    (down, across), whole = block.shape, slice(None)
-    strip = block[rows if down > 1 else whole, cols if across > 1 else whole]
+    strip = block[_within(block, rows, cols)]
     if is_column_major(strip):
         copy_into(turned := np.empty(strip.shape, strip.dtype), strip)
         return turned

@@ -96,11 +96,14 @@ def variance(
     keepdims: bool,
     skipna: bool,
     root: bool = False,
+    is_narrow: bool = False,
 ) -> Lazy:
+    """With `is_narrow`, the digits of single precision suffice in a wider dtype."""
     if not isinstance(ddof, Real):
         raise ArgumentError(f"ddof={ddof!r} cannot be used. Give a number, such as 0 or 1.")
     result = np.empty(0, _inexact(matrix, dtype)).real.dtype
-    reducer = Moments(bool(skipna) and matrix.dtype.kind in "fc", float(ddof), result.itemsize < 8)
+    is_narrow |= result.itemsize < 8
+    reducer = Moments(bool(skipna) and matrix.dtype.kind in "fc", float(ddof), is_narrow)
     found = _reduced(reducer, matrix, axis, keepdims, np.nan)
     return astype(elementwise(np.sqrt, found) if root else found, result)
 

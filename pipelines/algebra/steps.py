@@ -48,7 +48,7 @@ class Step:
         dtypes = [each for each in arguments if isinstance(each, np.dtype)]
         try:
             with np.errstate(all="ignore"):
-                found = step._values(step._filled([np.empty((0, 0), each) for each in dtypes]))
+                found = step._values(step.filled([np.empty((0, 0), each) for each in dtypes]))
         except OverflowError as error:
             raise DoesNotFitError(f"{error}. Widen the matrix first, with .astype().") from None
         except TypeError:
@@ -85,7 +85,7 @@ class Step:
         return f"{self.is_numpys}:{self.name}{self.arguments!r}[{self.output}]"
 
     def __call__(self, operands: Sequence[Array]) -> Array:
-        arguments = self._filled(operands)
+        arguments = self.filled(operands)
         try:
             values = self._values(arguments)
         except ValueError as error:  # NumPy refuses an integer to a negative power.
@@ -100,7 +100,7 @@ class Step:
         if not (self.loop and (is_cast or hasattr(device.xp, self.name))):
             return self([on_host(each, device) for each in operands])
         placed = []
-        for value, dtype in zip(self._filled(operands), self.loop, strict=True):
+        for value, dtype in zip(self.filled(operands), self.loop, strict=True):
             value = np.full((1, 1), value, dtype) if np.isscalar(value) else value
             value = device.upload(value) if isinstance(value, np.ndarray) else value
             placed.append(value.astype(dtype, copy=False))
@@ -111,11 +111,11 @@ class Step:
         if self.dtype.kind in "iu" and self.is_numpys:
             return f"{self.name} met an integer divisor of zero, for which NumPy gives 0."
         made = ~np.isfinite(values)
-        for argument in self._filled(operands):
+        for argument in self.filled(operands):
             made = made & (isinstance(argument, int) or np.isfinite(argument))
         return f"{self.name} produced NaN or infinity from finite inputs." * bool(made.any())
 
-    def _filled(self, operands: Sequence[Any]) -> list[Any]:
+    def filled(self, operands: Sequence[Any]) -> list[Any]:
         remaining = iter(operands)
         return [next(remaining) if each is None else each for each in self.arguments]
 

@@ -12,16 +12,17 @@ from tilerank.errors import ArgumentError, ShapeError
 from tilerank.pipelines.bllr import BLLR
 from tilerank.pipelines.compression.estimate import Estimate, estimated
 from tilerank.pipelines.compression.request import CompressionRequest
-from tilerank.pipelines.display import drawing
+from tilerank.pipelines.display import components, drawing
 from tilerank.pipelines.display.reduction import check_room_to_draw, reduced
 from tilerank.pipelines.engine.expression import paths
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.operation import labels
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.resuming import commit
+from tilerank.pipelines.linalg.results import PCA, SVD, Eigh
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.models.report import LayerReport, ModelReport
-from tilerank.pipelines.opening import operand
+from tilerank.pipelines.opening import decomposition, operand
 from tilerank.storage.commit.destination import PICTURES, Destination
 from tilerank.storage.commit.workspace import Record
 from tilerank.storage.core.arrays import array_window
@@ -31,7 +32,7 @@ from tilerank.storage.stores.bllr.grid import BlockGrid
 from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
 from tilerank.units import format_shape, format_size
 
-_KINDS = ("mean", "max", "ranks", "error", "layers")
+_KINDS = ("mean", "max", "ranks", "error", "layers", "components", "scree", "scores")
 _TOLERANCES = tuple(10.0**-digits for digits in range(1, 9))
 
 
@@ -43,11 +44,12 @@ def plot(
     overwrite: bool = False,
     **options: Unpack[RunOptions],
 ) -> Figure:
-    """A picture of a matrix, factors or a compressed model, saved as .png, .svg or .pdf if asked.
+    """A picture of a matrix, factors, components or a model. `dest` is a .png, .svg or .pdf.
 
     "mean" and "max" are heat maps, of each cell's mean or largest magnitude. "ranks" maps the
     blocks of factors, "error" estimates what compression would reach, and "layers" gives a model's
-    bytes. By default, `kind` is the one that suits the source.
+    bytes. "scree" draws the values of a decomposition, "scores" the rows by their first two
+    principal components, and "components" both. By default, `kind` suits the source.
     """
     parsed = Options.parse(**options)
     if kind is not None and kind not in _KINDS:
@@ -68,8 +70,10 @@ def plot(
 
 def _subject(source: Any, options: Options) -> tuple[Any, list[Place]]:
     """With the places that it is read from."""
-    if isinstance(source, Estimate | ModelReport):
+    if isinstance(source, Estimate | ModelReport | PCA | SVD | Eigh):
         return source, []
+    if found := decomposition(source, options):
+        return found, [locate(source, options.storage_options)]
     is_path = isinstance(source, str | os.PathLike | Url)
     if is_path and holds_network(place := locate(source, options.storage_options)):
         return NetworkStore(place), [place]
@@ -83,12 +87,16 @@ def _kinds(subject: Any) -> tuple[str, ...]:
     """The default comes first."""
     if isinstance(subject, Matrix):
         return ("ranks",) * isinstance(subject, BLLR) + ("mean", "max", "error")
+    if isinstance(subject, PCA | SVD | Eigh):
+        return ("components", "scree", "scores") if isinstance(subject, PCA) else ("scree",)
     return ("error",) if isinstance(subject, Estimate) else ("layers",)
 
 
 def _drawn(subject: Any, kind: str, options: Options) -> Figure:
     if kind not in ("mean", "max"):
         check_room_to_draw(32 * subject._store.grid.blocks if kind == "ranks" else 0, options)
+    if isinstance(subject, PCA | SVD | Eigh):
+        return components.drawn(subject, kind, options)
     if isinstance(subject, Estimate):
         return drawing.error_curves("Error against size", subject)
     if kind == "layers":

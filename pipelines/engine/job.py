@@ -273,7 +273,7 @@ class JobContext:
             self.runner.finished.pop(output, None)
         empty_out(self._folders.pop(output) for output in outputs if output in self._folders)
 
-    def report(self, path: Place, plan: Plan, ran: bool) -> Report:
+    def report(self, path: Place | str, plan: Plan, ran: bool) -> Report:
         runner, seconds = self.runner, time.perf_counter() - self.started
         tasks = runner.tasks_run, runner.tasks_resumed if ran else plan.tasks
         detected = (source.note for source in sources(*self.inputs))

@@ -13,7 +13,7 @@ from tilerank.units import count, format_flops, format_size
 @dataclass(frozen=True, repr=False)
 class Report:
     path: Path | str
-    """A URL is a string."""
+    """A URL is a string. It is empty if the result was returned."""
     plan: Plan
     device: str
     seconds: float
@@ -43,9 +43,13 @@ class Report:
             return f" at {format_size(self.plan.bytes_written / self.seconds)}/s"
         return ""
 
+    @property
+    def _title(self) -> str:
+        return f"Wrote {self.path}" if self.path else "Computed"
+
     def _headline(self) -> str:
         resumed = f", {self.tasks_resumed:,} more resumed" if self.tasks_resumed else ""
         return (
-            f"Wrote {self.path} in {self.seconds:.2f} s{self._rate} "
+            f"{self._title} in {self.seconds:.2f} s{self._rate} "
             f"({count(self.tasks_run, 'task')} on the {self.device.upper()}{resumed})"
         )

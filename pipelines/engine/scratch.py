@@ -42,8 +42,11 @@ class Scratch:
         return folders
 
     def sweep(self) -> bool:
-        """Remove what an earlier run began and this one has no use for. Says if there was any."""
-        for folder in (stale := self.earlier - self.claimed):
+        """Remove what an earlier run began and this one has no use for. Says if there was any.
+
+        What is left of a deleted intermediate stays, since a recalled answer may rest on it.
+        """
+        for folder in (stale := {f for f in self.earlier - self.claimed if f.names() != [READS]}):
             folder.remove()
         self.earlier -= stale
         return bool(stale)

@@ -119,7 +119,7 @@ def _copies(counted: Counted, entries: int, target: Target, planner: Planner) ->
     }
     stages = {}
     for name, (vector, dtype) in vectors.items():
-        chunks = max(1, min(band.SIZE, vector.shape[0])), 1
+        chunks = max(1, min(2 * band.SIZE, vector.shape[0])), 1
         own = replace(target, dtype=dtype, ndim=1, chunks=chunks)
         stage = plan_copy(f"write {name}", View.of(vector), own, planner.free())
         stages[name] = replace(stage, takes_entries=True)

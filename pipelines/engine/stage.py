@@ -154,6 +154,8 @@ class Task:
     """Only in a job that can resume. It serves one sum over the inner dimension."""
     out: Array | None = None
     """The tile's place in a result in memory. A kernel that fills and returns it saves a copy."""
+    inner: range = range(0)
+    """Its part of the inner dimension."""
 
     @property
     def diagonal(self) -> bool:
@@ -290,7 +292,7 @@ class Stage:
         inner, schedule = self.tiling.inner[tile.part], self.schedule
         windows = given or [operand.for_tile(tile, inner) for operand in self.operands]
         with schedule.processor.task(schedule.threads) as device, ExitStack() as stack:
-            values = self.kernel(task := Task(windows, tile, device, tick, checkpoint, out))
+            values = self.kernel(task := Task(windows, tile, device, tick, checkpoint, out, inner))
             if callable(values):
                 shape, piece = (len(tile.rows), len(tile.cols)), schedule.piece
                 pieces = iter(list(Tiling(shape, piece, piece, triangle=task.diagonal)))

@@ -86,7 +86,7 @@ def info(
     if is_whole and holds_network(place):
         return _network(NetworkStore(place))
     if is_whole and is_no_matrix(place):
-        return _matches(Group(place))
+        return _arrays(Group(place))
     try:
         how = Reading.parse(key, dtype, Progress(None).brief.stage, reading)
         found = [*map(_stored, open_shards(given, how, storage_options))]
@@ -155,10 +155,12 @@ def _network(store: NetworkStore) -> Info:
     return Info(name, what, (), "", None, *sizes, *_completeness(store.members.values(), name))
 
 
-def _matches(group: Group) -> Info:
+def _arrays(group: Group) -> Info:
+    """Its shape is that of the scores, or else of its first array."""
     fields, arrays, name = group.fields, group.members.values(), str(group.place)
-    layout = group.members["scores"].manifest.layout
-    what = f"{fields['kind']} by {fields['metric']}, as the arrays {', '.join(group.members)}"
+    layout = group.members.get("scores", next(iter(arrays))).manifest.layout
+    how = f"by {fields['metric']}" if "metric" in fields else f"of {format_shape(fields['shape'])}"
+    what = f"{fields['kind']} {how}, as the arrays {', '.join(group.members)}"
     sizes = sum(prod(a.shape) * a.dtype.itemsize for a in arrays), stored_size(group.place)
     shape = layout.shape[: layout.ndim]
     return Info(name, what, shape, layout.dtype.name, None, *sizes, *_completeness(arrays, name))

@@ -181,7 +181,7 @@ def _sparse_product(
         )
 
     ways = [as_they_lie, *[after_sorting] * bool(planner.driver)]
-    ways += [densified] * (terms(left, right) > left.shape[1] / 10_000)
+    ways += [densified] * (terms(left, right) > left.shape[1] / 400)
     priced = {}
     for way in ways:
         with suppress(costs.NoRoomError):

@@ -40,6 +40,17 @@ def add_product(a: Band, x: Array, y: Array, transposed: bool = False) -> None:
     getattr(_sparsetools, name + "s" * (columns > 1))(*sizes, *arrays, x.ravel(), y.ravel())
 
 
+def offset_vectors(window: Window, dtype: DType) -> list[Array]:
+    """u and v, for a window of an `Offset`, which is S + u vᵀ."""
+    by_row = (vector := window.base.children[2]).shape[0] > 1
+    if vector.size > 1:
+        vector = vector[as_slice(window.rows), :] if by_row else vector[:, as_slice(window.cols)]
+    axis = int(by_row == window.transposed)
+    sides = [np.broadcast_to(np.ones(1, dtype), length) for length in window.shape]
+    sides[axis] = np.broadcast_to(load(vector, dtype).ravel(), window.shape[axis])
+    return sides
+
+
 def pair_memory(work: DType) -> int:
     """What multiplying two bands holds: each in two forms, and a strip of their product."""
     return band.SIZE * (64 + 6 * work.itemsize)
@@ -143,14 +154,8 @@ class SparseAccumulation(Accumulation):
             total[rows, cols][met < every] = np.nan * (1 + 1j if self.work.kind == "c" else 1)
 
     def _with_offset(self, left: Window, right: Window) -> Array:
-        vector, entries = left.base.children[2], sparse_part(left)
+        sides, entries = offset_vectors(left, self.work), sparse_part(left)
         assert entries is not None
-        by_row = vector.shape[0] > 1
-        if vector.size > 1:
-            vector = vector[as_slice(left.rows), :] if by_row else vector[:, as_slice(left.cols)]
-        axis = int(by_row == left.transposed)
-        sides = [np.broadcast_to(np.ones(1, self.work), length) for length in left.shape]
-        sides[axis] = np.broadcast_to(load(vector, self.work).ravel(), left.shape[axis])
         row = self._quiet().accumulate(array_window(sides[1][None]), right)
         total = self.accumulate(entries, right)
         for down, across in pieces(total.shape):

@@ -37,6 +37,18 @@ class NotFiniteError(RefusedError, ValueError):
     """NaN or infinity stands where only finite numbers make sense."""
 
 
+class NotSymmetricError(RefusedError, ValueError):
+    """A matrix differs from its conjugate transpose by more than rounding."""
+
+
+class NotPositiveDefiniteError(RefusedError, ValueError):
+    """A Cholesky factorization has met a pivot that is not positive."""
+
+
+class ConvergenceError(TilerankError, RuntimeError):
+    """An iteration has not met its tolerance in the passes that were allowed."""
+
+
 class UnreachableError(RefusedError, ValueError):
     """No compression with these options can meet the goal."""
 

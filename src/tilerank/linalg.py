@@ -3,10 +3,15 @@
 from typing import Any
 
 from tilerank.pipelines.algebra import statistics
+from tilerank.pipelines.linalg.cholesky import cholesky
+from tilerank.pipelines.linalg.eigh import eigh
+from tilerank.pipelines.linalg.lstsq import lstsq
+from tilerank.pipelines.linalg.pca import pca
+from tilerank.pipelines.linalg.svd import svd
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.operands import lazy
 
-__all__ = ["norm"]
+__all__ = ["cholesky", "eigh", "lstsq", "norm", "pca", "svd"]
 
 
 def norm(x: Any, ord: Any = None, axis: statistics.Axis = None, keepdims: bool = False) -> Matrix:

@@ -22,7 +22,7 @@ def format_shape(shape: Sequence[int]) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ss') else 's'}"
 
 
 def format_table(rows: list[list[str]]) -> list[str]:

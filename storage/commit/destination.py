@@ -45,7 +45,7 @@ _OTHER_FORMATS = re.compile(
 )
 _PART_OF_AN_ARRAY = re.compile(
     rf"{re.escape(METADATA)}|{re.escape(CHECKSUMS)}|\.z(array|attrs|metadata)|\.DS_Store|{PAGE}"
-    r"|(c|\d+)(\.\d+)*(\.\w+\.partial|-[0-9a-f]{16})?"
+    r"|(diagonal|below)-\d+|(c|\d+)(\.\d+)*(\.\w+\.partial|-[0-9a-f]{16})?"
 )
 _LONGEST_NAME = 255
 _MEMBERS = {name for names in MEMBERS.values() for name in names}

@@ -39,7 +39,8 @@ from tilerank.storage.fs.paths import (
 from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
 from tilerank.storage.stores.bllr.source import FactorSource
 from tilerank.storage.stores.bllr.store import FactorStore
-from tilerank.storage.stores.group import MEMBERS, SPARSE, kind_of
+from tilerank.storage.stores.cholesky import LowerTriangle, open_cholesky
+from tilerank.storage.stores.group import DECOMPOSITIONS, MEMBERS, SPARSE, kind_of
 from tilerank.storage.stores.native import NativeSource
 from tilerank.storage.stores.sparse import open_sparse
 
@@ -97,6 +98,13 @@ def _open(path: Place, reading: Reading) -> Opened:
             raise ArgumentError(f"{path} is not a file of raw values. Omit shape= (--shape).")
         if (kind := kind_of(folder_at(path))) in SPARSE and key is None:
             return Opened(open_sparse(path), 2, "sparse Zarr v3 group, by tilerank")
+        if kind == "cholesky" and key is None:
+            return Opened(open_cholesky(path), 2, "Cholesky factor, by tilerank")
+        if kind in DECOMPOSITIONS and key is None:
+            raise FormatError(
+                f"{path} holds a decomposition, and not one matrix. Name a part with key= (--key): "
+                f"{', '.join(MEMBERS[kind])}."
+            )
         if kind not in (None, *MEMBERS.keys() - {"bllr", "model"}) and (
             key is None or holds_network(path)
         ):
@@ -145,7 +153,8 @@ def checksummed(source: Source) -> list[NativeSource]:
     """The arrays behind a source that tilerank wrote."""
     if isinstance(source, FactorSource):
         return list(source.store.members.values())
-    parts = [child.base for child in source.children] if source.is_sparse else [source]
+    is_group = source.is_sparse or isinstance(source, LowerTriangle)
+    parts = [child.base for child in source.children] if is_group else [source]
     return [part for part in parts if isinstance(part, NativeSource)]
 
 

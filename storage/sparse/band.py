@@ -11,7 +11,7 @@ import numpy as np
 from tilerank.buffers import Array, DType
 from tilerank.errors import DoesNotFitError
 
-SIZE = 2**18
+SIZE = 2**17
 """The most rows in a band, and about the most entries."""
 
 

@@ -1,13 +1,14 @@
 """CSR in any three vectors. Nothing in them is trusted: each band is checked as it is read."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
 
 import numpy as np
 
 from tilerank.buffers import Array, Shape, allocate
 from tilerank.errors import FormatError
 from tilerank.storage.core.grid import as_slice, cut
+from tilerank.storage.core.node import Node
 from tilerank.storage.core.source import ReadProfile
 from tilerank.storage.core.view import View, Window, load, read_into
 from tilerank.storage.fs.paths import Place
@@ -67,6 +68,15 @@ class Compressed(Sparse):
             raise invalid(name, "its offsets and indices are not all integers")
         if shape[1] >= 2**44:
             raise FormatError(f"{name} is {format_shape(shape)}. The limit is 2**44 either way.")
+        self._describe()
+
+    def with_children(self, children: Iterable[View[Node]]) -> Self:
+        """Copies of the vectors may be far cheaper to read."""
+        (twin := super().with_children(children))._describe()
+        return twin
+
+    def _describe(self) -> None:
+        (_, indices, data), shape = self.children, self.shape
         profiles, chunks = [v.base.profile for v in self.children], [*map(_chunk, (indices, data))]
         held = sum(2 * _chunk(each) * each.dtype.itemsize for each in (indices, data))
         held += band_memory(data.size, 48 + 4 * data.dtype.itemsize) + band_memory(shape[0], 32)

@@ -23,9 +23,20 @@ MEMBERS = {
     "neighbours": ("indices", "scores"),
     "pairs": ("rows", "columns", "scores"),
     "sparse": ("indptr", "indices", "data"),
+    "svd": ("U", "s", "Vt"),
+    "eigh": ("w", "V"),
+    "pca": (
+        *("components", "scores", "explained_variance", "explained_variance_ratio"),
+        *("mean", "scale"),
+    ),
+    "cholesky": ("diagonal-0",),
 }
-"""The arrays that a group of each kind may have. It always has the first two."""
+"""The arrays that a group of each kind may have. It always has the first two.
+
+A Cholesky factor has as many more as it needs.
+"""
 MATCHES = ("neighbours", "pairs")
+DECOMPOSITIONS = ("svd", "pca", "eigh")
 SPARSE = ("pairs", "sparse")
 LOOSE_FILE = re.compile(r"(?!zarr\.json)\w[\w.-]*\.(json|txt|model|jinja|codes|spm|tiktoken)")
 """A network's configuration or vocabulary."""
@@ -41,7 +52,7 @@ class Group:
 
 def is_no_matrix(place: Place) -> bool:
     """Whether it is a group that is described and checked by its arrays."""
-    return kind_of(folder_at(place)) in ("model", *MATCHES)
+    return kind_of(folder_at(place)) in ("model", *MATCHES, *DECOMPOSITIONS)
 
 
 def write_group(

@@ -39,6 +39,10 @@ def open_sparse(place: Place) -> Window:
         window: Window = View.of(Coordinates(shape, vectors, str(place), (place,)))
     else:
         window = compressed(shape, vectors, str(place), (place,))
-    pages = fields.get("labels", {})
-    read = partial(read_labels, group.folder / names[0], pages)
+    return with_labels(window, group)
+
+
+def with_labels(window: Window, group: Group) -> Window:
+    pages = group.fields.get("labels", {})
+    read = partial(read_labels, group.folder / MEMBERS[group.fields["kind"]][0], pages)
     return labelled(window, *(partial(read, axis) if axis in pages else None for axis in AXES))

@@ -211,6 +211,33 @@ def test_commands_on_sparse_and_other_inputs(line, sparse_formats):
 
 
 @pytest.mark.stress
+@pytest.mark.parametrize(
+    "line",
+    [
+        "svd kernel -o out -k 60",
+        "svd kernel.bllr -o out -k 20",
+        "svd wide -o out -k 10",
+        "pca rows -o out -k 30 --tol 0.1",
+        "pca left -o out -k 20 --scale",
+        "pca cells.h5ad -o out -k 10 --scale --tol 0.2",
+        "pca csc.npz -o out -k 5 --tol 0.2",
+        "eigh kernel -o out -k 100",
+        "lstsq crowds.npy points.npy -o out",
+        "lstsq left left -o out --ridge 1",
+        "cholesky kernel -o out",
+    ],
+)
+def test_decompositions(line, sparse_formats):
+    peak_within_plan(line, 256)
+
+
+@pytest.mark.stress
+def test_solving():
+    run("cholesky", "kernel", "-o", "k.chol")
+    peak_within_plan("solve k.chol f4 -o out", 256)
+
+
+@pytest.mark.stress
 @pytest.mark.parametrize("line", ["f4", "kernel --kind error"])
 def test_pictures(line):
     done = run(
@@ -227,6 +254,9 @@ def test_pictures(line):
         "convert large out",
         "convert zlib out",
         "compress c16 -o f.bllr --tol 0.3 --block 700",
+        "svd kernel -o out -k 200",
+        "lstsq c16 twin.npy -o out",
+        "cholesky kernel -o out",
     ],
 )
 def test_the_smallest_limit_that_a_refusal_names_is_enough(line):

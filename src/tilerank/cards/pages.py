@@ -70,7 +70,7 @@ def report_card(report: Report, results: Mapping[str, object], layers: Table | N
         "memory": _memory(report.plan),
     }
     parts = html.facts(rows), html.notes(report.notes), more
-    return str(html.card(f"Wrote {report.path}", *parts, html.folded("plan", _plan(report.plan))))
+    return str(html.card(report._title, *parts, html.folded("plan", _plan(report.plan))))
 
 
 def _plan(plan: Plan) -> Any:

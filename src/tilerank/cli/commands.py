@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import tilerank as tr
-from tilerank.cli import models, placement, similarity
+from tilerank.cli import linalg, models, placement, similarity
 from tilerank.cli.output import show, show_saved, show_written
 from tilerank.cli.reading import Inputs, matrix_argument, reads_files
 from tilerank.cli.shared import Sides, json_option, overwrite_option, runs_work
@@ -19,7 +19,7 @@ _sparse = click.option("--sparse", is_flag=True, help="Store only the entries, a
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="tilerank", message="tilerank %(version)s")
 def tilerank() -> None:
-    """Multiply and compress matrices larger than memory, under a hard memory limit.
+    """Multiply, decompose and compress matrices larger than memory, under a hard memory limit.
 
     A matrix, dense or sparse, is a Zarr store, a store of factors, or a file: .npy, .npz, HDF5,
     AnnData, MATLAB, Parquet, PLINK, text and others. It lies at a path or a URL such as s3://. A
@@ -33,6 +33,8 @@ def tilerank() -> None:
 tilerank.add_command(models.model)
 tilerank.add_command(similarity.similarity)
 tilerank.add_command(similarity.similarity_map)
+for each in linalg.COMMANDS:
+    tilerank.add_command(each)
 
 
 @tilerank.command()
@@ -212,7 +214,8 @@ def verify(
 @click.option(
     "--kind",
     metavar="KIND",
-    help="mean or max (heat maps), ranks, error or layers.  [default: by what PATH holds]",
+    help="mean or max (heat maps), ranks, error, layers, scree or scores.  "
+    "[default: by what PATH holds]",
 )
 @reads_files()
 @overwrite_option
@@ -226,7 +229,7 @@ def plot(
     options: Any,
     inputs: Inputs,
 ) -> None:
-    """Draw a matrix, the ranks of factors, error against size, or a model's bytes."""
+    """Draw a matrix, components, the ranks of factors, error against size, or a model's bytes."""
     source = inputs.open(path) if inputs.reading() else path
     tr.plot(source, output, kind, overwrite=overwrite, **options)
     show_written(output, as_json)

@@ -63,6 +63,8 @@ class Inputs:
         reading, self.current = self.reading(operand), operand
         same = (matrix for *known, matrix in self.opened if known[1:] == [path, reading])
         matrix = next(same, None) or tr.open(_listed(path), **self.opening, **reading)
+        if not isinstance(matrix, tr.Matrix):
+            matrix = tr.open([path], **self.opening, **reading)  # Its refusal names the parts.
         self.opened.append((operand, path, reading, matrix))
         self.current = None
         return matrix

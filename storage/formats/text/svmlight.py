@@ -38,6 +38,8 @@ class Svmlight(Scanned, Listed):
     def __init__(self, stream: Stream, reading: Reading) -> None:
         self.dtype, self.origin, self.end, self.batch_size = np.dtype("f8"), 1, 0, 0
         super().__init__(stream, reading)
+        if not self.tops[-1]:
+            raise FormatError(f"{stream} holds no numbers. Check that it is the file you meant.")
         self.content = self.details
         self.lay_out(self.origin, self.end)
 

@@ -284,3 +284,18 @@ def test_sparse_operands_and_shards(client, here, layout):
         assert np.allclose(centred.compute(), (dense - dense.mean(axis=0)) @ x)
         stored = np.log1p(a).T.save("out", sparse=True, overwrite=True)
         assert np.array_equal(stored.to_scipy().toarray(), np.log1p(dense).T)
+
+
+def test_decompositions(client, here, caplog):
+    a, b = sample((6000, 300)) * 0.9 ** np.arange(300), sample(6000, seed=1)
+    exact = np.linalg.svd(a - a.mean(axis=0), compute_uv=False)[:3] ** 2 / 5999
+    for given, dest in (a, None), (scipy.sparse.csr_array(a), "pca.zarr"):
+        assert np.allclose(tr.linalg.pca(given, 3, dest=dest).explained_variance, exact)
+    repeated = a[:, [0, 1, 2, 1]]
+    assert np.allclose(tr.linalg.lstsq(repeated, b), np.linalg.lstsq(repeated, b)[0])
+    assert "rank 3" in caplog.text
+    k = covariance(1300)[1]
+    assert np.allclose(tr.linalg.eigh(k, 2).w, np.linalg.eigvalsh(k)[:-3:-1])
+    assert np.allclose(
+        tr.linalg.cholesky(k, "k.chol").solve(b[:1300]), np.linalg.solve(k, b[:1300])
+    )

@@ -264,3 +264,19 @@ def test_operands_of_crossed_chunks_are_copied_once(here):
     a, b, mask = tr.open("rows"), tr.open("columns"), values[:, 0] > 0
     found = ((total := a + b) - total.mean(axis=0))[mask].compute(memory="64MiB")
     np.testing.assert_allclose(found, 2 * (values - values.mean(axis=0))[mask], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "f4", "c16"])
+def test_shifting_and_scaling_a_stored_matrix_in_place(here, caplog, dtype):
+    values, row, column = sample((40, 50), dtype), sample(50, "f4", 1), sample((40, 1), "f4", 2)
+    with small_tiles():
+        stored = tr.convert(values, "a.zarr")
+    assert np.array_equal(
+        (2 - (stored - row) / column)[1:, ::3], (2 - (values - row) / column)[1:, ::3]
+    )
+    assert not caplog.text
+    column[30] = 0
+    with np.errstate(all="ignore"):
+        wanted = (values - row) / column
+    np.testing.assert_array_equal(((stored - row) / column).compute(), wanted)
+    assert "divide produced NaN or infinity" in caplog.text

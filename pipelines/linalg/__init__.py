@@ -1,0 +1,1 @@
+"""Decompositions and solvers, each one job on the driver."""

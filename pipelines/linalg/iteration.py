@@ -1,0 +1,187 @@
+"""What svd, pca and eigh share: their options, the loop of passes, and delivering the parts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilerank.buffers import Array
+from tilerank.cluster.cpu import blas_threads
+from tilerank.cluster.progress import Progress
+from tilerank.errors import ArgumentError, ConvergenceError, DoesNotFitError
+from tilerank.pipelines.engine.costs import NoRoomError
+from tilerank.pipelines.engine.operation import labels
+from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.engine.planner import Planner, seconds
+from tilerank.pipelines.engine.stage import Target
+from tilerank.pipelines.linalg.checks import real_number, working_dtype
+from tilerank.pipelines.linalg.job import LinalgJob
+from tilerank.pipelines.linalg.krylov import Basis, Krylov
+from tilerank.pipelines.linalg.results import IterationReport, stored_parts
+from tilerank.pipelines.linalg.staging import for_passes
+from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.operands import lazy
+from tilerank.storage.core.arrays import array_window
+from tilerank.storage.core.view import labelled
+from tilerank.storage.fs.paths import Location, Place
+from tilerank.storage.stores.group import FORMAT_VERSION, Group, write_group
+from tilerank.storage.stores.labels import write_labels
+from tilerank.units import count, whole_number
+
+Axis: TypeAlias = int | list[str] | None
+"""The labels of a part's axis: those of that axis of the operand, its own, or none."""
+Parts: TypeAlias = Mapping[str, tuple[Array | Matrix, Axis, Axis]]
+
+_LIKELY_PASSES = 10
+_DOUBLE_TOL = 1e-8
+
+
+class Iteration(LinalgJob, ABC):
+    single_tol: tuple[float, float]
+    """The range of the default tolerance in single precision."""
+    sizes: Basis
+    _vector_bytes = 0
+    """What the driver holds for each column, besides the iteration."""
+
+    def __init__(
+        self, matrix: Matrix, max_passes: int, dest: Location | None, options: Options, **about: Any
+    ) -> None:
+        """`about` has the kind, k, tol and seed."""
+        self.k, precision = whole_number(about["k"], "k"), np.finfo(working_dtype(matrix.dtype))
+        if self.k > min(matrix.shape):
+            raise ArgumentError(
+                f"k={self.k:,} is more than a matrix of shape {matrix.shape} has. Give a k (-k) of "
+                f"at most {min(matrix.shape):,}."
+            )
+        self.tol = self.single_tol if precision.bits == 32 else (_DOUBLE_TOL, _DOUBLE_TOL)
+        if about["tol"] is not None:
+            advice = ", or the matrix in double precision, by .astype()" * (precision.bits == 32)
+            self.tol = (real_number(about["tol"], "tol", float(precision.eps), 1, advice),) * 2
+        self.seed = whole_number(about["seed"], "seed", 0)
+        self.max_passes = whole_number(max_passes, "max_passes")
+        about |= {"k": self.k, "tol": self.tol, "seed": self.seed}
+        super().__init__(matrix, about, dest, options)
+        self.facts: dict[str, Any] = {}
+
+    @abstractmethod
+    def rehearse(self, matrix: Matrix, block: Array, planner: Planner) -> None:
+        """Plan stand-ins for what `find` will compute."""
+
+    @abstractmethod
+    def find(self, matrix: Matrix) -> Parts: ...
+
+    def result(self, overwrite: bool) -> tuple[dict[str, Matrix], IterationReport]:
+        """The parts, stored or in memory."""
+        parts: dict[str, Matrix] = {}
+
+        def produce(matrix: Matrix) -> Place | None:
+            self.run(matrix._expression.over(matrix._expression.base))  # type: ignore[arg-type]
+            found = self.find(matrix)
+            if self.destination:
+                return self._store(found)
+            parts.update({name: self._in_memory(*part) for name, part in found.items()})
+            return None
+
+        report = self.conduct(self._attempt, produce, overwrite)
+        if self.destination:
+            self.facts = (group := Group(self.destination.path)).fields
+            parts = stored_parts(group)
+        facts = {
+            name: {**self.about, **self.facts}[name]
+            for name in ("kind", "tol", "passes", "residuals", "values")
+        }
+        return parts, IterationReport(**vars(report), **facts)
+
+    def _attempt(self, planner: Planner) -> Matrix:
+        """The basis and the tasks share the memory, and a short basis costs passes."""
+        matrix = Matrix(for_passes(self.inputs[0], planner, _LIKELY_PASSES), 2)
+        found: list[tuple[float, Basis, Planner]] = []
+        for sizes in Basis.choices(length := min(matrix.shape), self.k, self.dtype):
+            block = np.broadcast_to(np.ones(1, self.dtype), (length, sizes.block))
+            (own := planner.fork()).held = sizes.held + self._vector_bytes * matrix.shape[1]
+            with suppress(NoRoomError):
+                with self.rehearsal(own) as trial:
+                    self.rehearse(matrix, block, trial)
+                    trial.reserve(sizes.working)
+                restarts = sizes.block / sizes.most * (sizes.most < length)
+                found.append((seconds(trial.stages) * (1 + 2 * restarts), sizes, own))
+                if trial.peak < planner.workers.limit // 2:
+                    break
+        if not found:
+            raise NoRoomError
+        _, self.sizes, self.planner = min(found, key=lambda choice: choice[0])
+        return matrix
+
+    def iterated(self, product: Callable[[Array], Array], which: str, squared: bool) -> Krylov:
+        """The driver's own algebra runs on one thread, so that a rerun repeats it to the bit."""
+        with blas_threads.limited(1):
+            krylov = Krylov(self.sizes, self.k, self.tol, self.seed, which, squared)
+        while True:
+            image = product(krylov.block)
+            with blas_threads.limited(1):
+                is_done = krylov.advance(image)
+            state = f"{krylov.converged:,} of {self.k:,} have converged"
+            Progress(bool(self.options.progress)).say(f"Pass {krylov.passes:,}: {state}.")
+            if is_done:
+                self.facts = {"tol": krylov.tol, "passes": krylov.passes}
+                self.facts["residuals"] = krylov.residuals.tolist()
+                return krylov
+            if krylov.passes >= self.max_passes:
+                raise ConvergenceError(
+                    f"After {count(krylov.passes, 'pass')}, {state} to tol={krylov.tol:.2g}, "
+                    f"and the largest residual is {krylov.residuals.max():.2g} of the largest "
+                    "value. Raise max_passes= (--max-passes)"
+                    + ", and the same call goes on from here" * self.runner.can_resume
+                    + "; or raise tol= (--tol)."
+                )
+
+    def rounded(self, values: Array) -> Array:
+        """Real values in the precision of the result."""
+        real = np.finfo(self.dtype)
+        if not abs(values).max() <= real.max:
+            raise DoesNotFitError(
+                f"A value of the result is too large for {real.dtype}. Scale the matrix down."
+            )
+        return values.astype(real.dtype)
+
+    def _labels(self, axis: Axis) -> Iterator[str] | None:
+        return (
+            labels(self.inputs[0], axis) if isinstance(axis, int) else (axis and iter(axis)) or None
+        )
+
+    def _in_memory(self, part: Array | Matrix, *axes: Axis) -> Matrix:
+        values = self.compute(part)[0] if isinstance(part, Matrix) else part
+        names = [
+            list(self._labels(axis) or ()) if self.about["kind"] == "pca" else [] for axis in axes
+        ]
+        readers = (partial(iter, each) if each else None for each in names)
+        return Matrix(labelled(array_window(values, "memory"), *readers), values.ndim)
+
+    def _store(self, parts: Parts) -> Place:
+        stages = {}
+        for name, (part, *_) in parts.items():
+            matrix = lazy(part)
+            self.planner.finish(matrix._expression, Target(matrix.dtype, ndim=matrix.ndim))
+            stages[name] = self.planner.stages[-1]
+        folder, manifests = self.publish(stages)
+        for name, (_, *axes) in parts.items():
+            pages = write_labels(folder / name, [*map(self._labels, axes)])
+            manifests[name] = replace(manifests[name], labels=pages)
+        fields = {"format": FORMAT_VERSION, **self.about, "shape": self.matrix.shape, **self.facts}
+        write_group(folder, fields, manifests)
+        return folder.path
+
+
+def phases(leading: Array) -> Array:
+    """The factors that make these entries real and positive."""
+    found: Array = leading.conj() / abs(leading)
+    return found
+
+
+def largest_entries(vectors: Array) -> Array:
+    """Of each column. A vector's sign is fixed by making this one positive."""
+    return np.array([column[abs(column).argmax()] for column in vectors.T])

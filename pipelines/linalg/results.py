@@ -1,0 +1,139 @@
+"""What svd, pca and eigh return, and what `open` makes of their stores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilerank.buffers import Array
+from tilerank.cards.pages import report_card
+from tilerank.errors import ShapeError
+from tilerank.pipelines.engine.report import Report
+from tilerank.pipelines.linalg.checks import working_dtype
+from tilerank.pipelines.matrix import Matrix
+from tilerank.pipelines.operands import lazy, multiplied
+from tilerank.storage.core.view import View
+from tilerank.storage.stores.group import Group
+from tilerank.storage.stores.native import NativeSource
+from tilerank.units import count, format_shape
+
+MEANINGS = {"svd": "singular values", "pca": "shares of the variance", "eigh": "eigenvalues"}
+_SHOWN = 6
+
+
+@dataclass(frozen=True, repr=False)
+class IterationReport(Report):
+    kind: str
+    tol: float
+    passes: int
+    """Of the iteration, those of earlier runs included."""
+    residuals: list[float]
+    """Of each triplet or pair, over the largest value."""
+    values: list[float]
+
+    @property
+    def _results(self) -> dict[str, str]:
+        shown = [f"{value:.6g}" for value in self.values]
+        shown[_SHOWN - 1 : -1] = ["..."] * (len(shown) > _SHOWN)
+        return {
+            MEANINGS[self.kind]: ", ".join(shown),
+            "iteration": f"{count(self.passes, 'pass')} to tol={self.tol:.2g}, with residuals "
+            f"of at most {max(self.residuals):.2g} of the largest value",
+        }
+
+    def _repr_html_(self) -> str:
+        return report_card(self, self._results)
+
+    def __repr__(self) -> str:
+        return "\n".join([super().__repr__(), *(f"  {k}: {v}" for k, v in self._results.items())])
+
+
+class _Triplets(NamedTuple):
+    U: Any
+    s: Any
+    Vt: Any
+
+
+class SVD(_Triplets):
+    """`U, s, Vt`, with A ≈ `(U * s) @ Vt`."""
+
+    report: IterationReport | None = None
+
+
+class _Pairs(NamedTuple):
+    w: Any
+    V: Any
+
+
+class Eigh(_Pairs):
+    """`w, V`, with `K @ V` ≈ `V * w`."""
+
+    report: IterationReport | None = None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class PCA:
+    """Principal components. The two matrices have labels, and the vectors are ndarrays."""
+
+    components: Matrix
+    """A row for each, of unit length."""
+    scores: Matrix
+    """The coordinates of the operand's rows."""
+    explained_variance: Array
+    explained_variance_ratio: Array
+    mean: Array
+    scale: Array
+    """What each column was divided by."""
+    report: IterationReport | None = None
+
+    def transform(self, B: Any) -> Matrix:
+        """The lazy scores of other rows, which may be anything that `open` takes."""
+        if (rows := Matrix.of(lazy(B))).shape[-1:] != self.mean.shape:
+            raise ShapeError(
+                f"The components have {count(len(self.mean), 'column')}, and these rows have shape "
+                f"{rows.shape}. Give the same columns, in the same order."
+            )
+        standard = standardised(rows, self.mean, self.scale)
+        return Matrix.of(multiplied(standard, self.components.conj().T, labels=True))
+
+    def __repr__(self) -> str:
+        k, shape = len(self.components), format_shape((len(self.scores), len(self.mean)))
+        share = f"{self.explained_variance_ratio.sum():.1%} of the variance"
+        return f"<tilerank PCA of {shape}: {count(k, 'component')}, with {share}>"
+
+
+def standardised(matrix: Matrix, mean: Array, scale: Array, spread: Array | float = 0) -> Matrix:
+    """What rounding takes off the mean is subtracted too, if that matters beside the `spread`."""
+    dtype = working_dtype(matrix.dtype)
+    dtype = np.result_type(dtype, np.complex64) if mean.dtype.kind == "c" else dtype
+    found: Matrix = matrix - (rounded := mean.astype(dtype))
+    if (abs(rest := mean - rounded) > np.finfo(dtype).eps * spread).any():
+        found = found - rest.astype(dtype)
+    return found / scale.astype(np.finfo(dtype).dtype) if (scale != 1).any() else found
+
+
+def stored_parts(group: Group) -> dict[str, Matrix]:
+    arrays = (NativeSource(a.folder, a.manifest, (a.folder.path,)) for a in group.members.values())
+    matrices = (Matrix(View.of(array), array.manifest.layout.ndim) for array in arrays)
+    return dict(zip(group.members, matrices, strict=True))
+
+
+def assembled(kind: str, parts: Mapping[str, Matrix], report: IterationReport | None = None) -> Any:
+    """Without a report, or with one that has a path, the parts are stored."""
+    is_stored = not report or bool(report.path)
+
+    def given(part: Matrix, as_matrix: bool) -> Any:
+        if as_matrix:
+            return part
+        if is_stored:
+            return part._values()
+        window = part._expression
+        values = window.base.array  # type: ignore[attr-defined]
+        return (values.T if window.transposed else values).reshape(part.shape)
+
+    if kind == "pca":
+        return PCA(**{n: given(part, part.ndim == 2) for n, part in parts.items()}, report=report)
+    found = (SVD if kind == "svd" else Eigh)(**{n: given(p, is_stored) for n, p in parts.items()})
+    found.report = report
+    return found
