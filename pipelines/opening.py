@@ -12,7 +12,7 @@ from tilerank.pipelines.bllr import BLLR
 from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.factored.tiling import Factors
 from tilerank.pipelines.linalg.factor import Cholesky
-from tilerank.pipelines.linalg.results import assembled, stored_parts
+from tilerank.pipelines.linalg.results import stored_result
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.operands import Lazy, lazy, multiplied, opened
 from tilerank.storage.formats.reading import (
@@ -66,7 +66,7 @@ def decomposition(source: Any, options: Options) -> Any:
         return None
     with storage_errors(f"read {(place := locate(source, options.storage_options))}"):
         kind = kind_of(folder_at(place))
-        return assembled(kind, stored_parts(Group(place))) if kind in DECOMPOSITIONS else None
+        return stored_result(Group(place)) if kind in DECOMPOSITIONS else None
 
 
 def operand(source: Any, options: Options | None = None) -> Matrix:

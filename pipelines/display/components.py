@@ -1,6 +1,7 @@
 """Draw a spectrum, and the scores of principal components."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -22,6 +23,7 @@ _MOST_POINTS = 50_000
 
 def drawn(subject: PCA | SVD | Eigh, kind: str, options: Options) -> Figure:
     """The kind "components" is both of the others, side by side."""
+    options = replace(options, progress=None if options.progress else options.progress)
     panels = ["scree", "scores"] if kind == "components" else [kind]
     figure = Picture((5.2 * len(panels), 4.4), dpi=110, layout="constrained")
     for number, panel in enumerate(panels, 1):
@@ -32,9 +34,9 @@ def drawn(subject: PCA | SVD | Eigh, kind: str, options: Options) -> Figure:
             _scree(axes, values, "singular value" if is_svd else "eigenvalue", "number")
         elif panel == "scree":
             _scree(axes, shares := subject.explained_variance_ratio, "variance", "component")
-            axes.set(yscale="linear", ylim=(0, None))
+            axes.set(yscale="linear", ylim=(0, 1.06 * shares.max() or 1))
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-            _caption(axes, f"together {shares.sum():.1%} of the variance")
+            _caption(axes, f"together {100 * shares.sum():.3g}% of the variance")
         else:
             _scores(axes, subject, options)
     return figure
@@ -53,7 +55,7 @@ def _scores(axes: Axes, found: PCA, options: Options) -> None:
     step = ceil_div(rows := len(found.scores), _MOST_POINTS)
     points = computed(found.scores._expression[::step, :2], options)
     shares = enumerate(found.explained_variance_ratio[:2], 1)
-    titles = [f"PC{number} ({share:.1%})" for number, share in shares]
+    titles = [f"PC{number} ({100 * share:.3g}%)" for number, share in shares]
     if len(titles) == 1:
         points, titles = np.column_stack([range(0, rows, step), points]), ["row", *titles]
     size = np.clip(20_000 / len(points), 1.5, 24)

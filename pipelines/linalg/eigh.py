@@ -9,7 +9,7 @@ from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.linalg.checks import check_hermitian, matrix_operand, probes
 from tilerank.pipelines.linalg.iteration import Iteration, Parts, largest_entries, phases
 from tilerank.pipelines.linalg.krylov import WHICH
-from tilerank.pipelines.linalg.results import Eigh, assembled
+from tilerank.pipelines.linalg.results import Eigh
 from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.fs.paths import Location
 
@@ -60,9 +60,7 @@ def eigh(
         raise ArgumentError(f"which={which!r} is unknown. Use {', '.join(map(repr, WHICH))}.")
     matrix = matrix_operand(K, parsed := Options.parse(**options), square=True)
     about = {"kind": "eigh", "k": k, "tol": tol, "seed": seed, "which": _IN_SCIPY.get(which, which)}
-    found: Eigh = assembled(
-        "eigh", *_EighJob(matrix, max_passes, dest, parsed, **about).result(overwrite)
-    )
+    found: Eigh = _EighJob(matrix, max_passes, dest, parsed, **about).result(overwrite)
     return found
 
 

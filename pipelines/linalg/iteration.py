@@ -1,10 +1,9 @@
 """What svd, pca and eigh share: their options, the loop of passes, and delivering the parts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,12 +20,11 @@ from tilerank.pipelines.engine.stage import Target
 from tilerank.pipelines.linalg.checks import real_number, working_dtype
 from tilerank.pipelines.linalg.job import LinalgJob
 from tilerank.pipelines.linalg.krylov import Basis, Krylov
-from tilerank.pipelines.linalg.results import IterationReport, stored_parts
+from tilerank.pipelines.linalg.results import RESULTS, IterationReport, stored_result
 from tilerank.pipelines.linalg.staging import for_passes
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.operands import lazy
-from tilerank.storage.core.arrays import array_window
-from tilerank.storage.core.view import labelled
+from tilerank.storage.core.view import Window
 from tilerank.storage.fs.paths import Location, Place
 from tilerank.storage.stores.group import FORMAT_VERSION, Group, write_group
 from tilerank.storage.stores.labels import write_labels
@@ -74,31 +72,29 @@ class Iteration(LinalgJob, ABC):
     @abstractmethod
     def find(self, matrix: Matrix) -> Parts: ...
 
-    def result(self, overwrite: bool) -> tuple[dict[str, Matrix], IterationReport]:
-        """The parts, stored or in memory."""
-        parts: dict[str, Matrix] = {}
+    def result(self, overwrite: bool) -> Any:
+        parts = {}
 
-        def produce(matrix: Matrix) -> Place | None:
-            self.run(matrix._expression.over(matrix._expression.base))  # type: ignore[arg-type]
-            found = self.find(matrix)
+        def produce(window: Window) -> Place | None:
+            self.run(window)
+            found = self.find(Matrix(window, 2))
             if self.destination:
                 return self._store(found)
-            parts.update({name: self._in_memory(*part) for name, part in found.items()})
+            parts.update({name: self.in_memory(*part) for name, part in found.items()})
             return None
 
         report = self.conduct(self._attempt, produce, overwrite)
         if self.destination:
-            self.facts = (group := Group(self.destination.path)).fields
-            parts = stored_parts(group)
-        facts = {
-            name: {**self.about, **self.facts}[name]
-            for name in ("kind", "tol", "passes", "residuals", "values")
-        }
-        return parts, IterationReport(**vars(report), **facts)
+            facts, found = (group := Group(self.destination.path)).fields, stored_result(group)
+        else:
+            facts, found = {**self.about, **self.facts}, RESULTS[self.about["kind"]](**parts)
+        names = "kind", "tol", "passes", "residuals", "values"
+        found.report = IterationReport(**vars(report), **{name: facts[name] for name in names})
+        return found
 
-    def _attempt(self, planner: Planner) -> Matrix:
+    def _attempt(self, planner: Planner) -> Window:
         """The basis and the tasks share the memory, and a short basis costs passes."""
-        matrix = Matrix(for_passes(self.inputs[0], planner, _LIKELY_PASSES), 2)
+        matrix = Matrix(window := for_passes(self.inputs[0], planner, _LIKELY_PASSES), 2)
         found: list[tuple[float, Basis, Planner]] = []
         for sizes in Basis.choices(length := min(matrix.shape), self.k, self.dtype):
             block = np.broadcast_to(np.ones(1, self.dtype), (length, sizes.block))
@@ -114,7 +110,7 @@ class Iteration(LinalgJob, ABC):
         if not found:
             raise NoRoomError
         _, self.sizes, self.planner = min(found, key=lambda choice: choice[0])
-        return matrix
+        return window
 
     def iterated(self, product: Callable[[Array], Array], which: str, squared: bool) -> Krylov:
         """The driver's own algebra runs on one thread, so that a rerun repeats it to the bit."""
@@ -148,18 +144,11 @@ class Iteration(LinalgJob, ABC):
             )
         return values.astype(real.dtype)
 
-    def _labels(self, axis: Axis) -> Iterator[str] | None:
-        return (
-            labels(self.inputs[0], axis) if isinstance(axis, int) else (axis and iter(axis)) or None
-        )
+    def labels(self, axis: Axis) -> Iterable[str] | None:
+        return labels(self.inputs[0], axis) if isinstance(axis, int) else axis
 
-    def _in_memory(self, part: Array | Matrix, *axes: Axis) -> Matrix:
-        values = self.compute(part)[0] if isinstance(part, Matrix) else part
-        names = [
-            list(self._labels(axis) or ()) if self.about["kind"] == "pca" else [] for axis in axes
-        ]
-        readers = (partial(iter, each) if each else None for each in names)
-        return Matrix(labelled(array_window(values, "memory"), *readers), values.ndim)
+    def in_memory(self, part: Array | Matrix, *axes: Axis) -> Any:
+        return self.compute(part)[0] if isinstance(part, Matrix) else part
 
     def _store(self, parts: Parts) -> Place:
         stages = {}
@@ -169,7 +158,7 @@ class Iteration(LinalgJob, ABC):
             stages[name] = self.planner.stages[-1]
         folder, manifests = self.publish(stages)
         for name, (_, *axes) in parts.items():
-            pages = write_labels(folder / name, [*map(self._labels, axes)])
+            pages = write_labels(folder / name, [*map(self.labels, axes)])
             manifests[name] = replace(manifests[name], labels=pages)
         fields = {"format": FORMAT_VERSION, **self.about, "shape": self.matrix.shape, **self.facts}
         write_group(folder, fields, manifests)

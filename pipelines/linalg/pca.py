@@ -1,5 +1,6 @@
 """Principal components: the SVD of a matrix that is centred as it is read."""
 
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,10 +12,12 @@ from tilerank.pipelines.engine.casting import does_not_fit
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.linalg.checks import matrix_operand, refuse_if_not_finite
-from tilerank.pipelines.linalg.iteration import Parts
-from tilerank.pipelines.linalg.results import PCA, assembled, standardised
+from tilerank.pipelines.linalg.iteration import Axis, Parts
+from tilerank.pipelines.linalg.results import PCA, standardised
 from tilerank.pipelines.linalg.svd import SvdJob
 from tilerank.pipelines.matrix import Matrix
+from tilerank.storage.core.arrays import array_window
+from tilerank.storage.core.view import labelled
 from tilerank.storage.fs.paths import Location
 from tilerank.storage.sparse.source import Sparse
 
@@ -60,9 +63,7 @@ def pca(
     if len(matrix) < 2:
         raise ShapeError("One row has no variance. Give a row for each sample, or transpose it.")
     about = {"kind": "pca", "k": k, "tol": tol, "seed": seed, "scale": bool(scale)}
-    found: PCA = assembled(
-        "pca", *_PcaJob(matrix, max_passes, dest, parsed, **about).result(overwrite)
-    )
+    found: PCA = _PcaJob(matrix, max_passes, dest, parsed, **about).result(overwrite)
     return found
 
 
@@ -96,6 +97,13 @@ class _PcaJob(SvdJob):
             "mean": (mean, 1, None),
             "scale": (scale, 1, None),
         }
+
+    def in_memory(self, part: Array | Matrix, *axes: Axis) -> Any:
+        if (values := super().in_memory(part)).ndim == 1:
+            return values
+        names = (list(self.labels(axis) or ()) for axis in axes)
+        readers = (partial(iter, each) if each else None for each in names)
+        return Matrix(labelled(array_window(values, "memory"), *readers), 2)
 
     def _moments(self, matrix: Matrix) -> list[Matrix]:
         wide = np.result_type(self.dtype, np.float64)

@@ -1,6 +1,5 @@
 """What svd, pca and eigh return, and what `open` makes of their stores."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -72,7 +71,7 @@ class Eigh(_Pairs):
     report: IterationReport | None = None
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(repr=False, eq=False)
 class PCA:
     """Principal components. The two matrices have labels, and the vectors are ndarrays."""
 
@@ -113,27 +112,14 @@ def standardised(matrix: Matrix, mean: Array, scale: Array, spread: Array | floa
     return found / scale.astype(np.finfo(dtype).dtype) if (scale != 1).any() else found
 
 
-def stored_parts(group: Group) -> dict[str, Matrix]:
-    arrays = (NativeSource(a.folder, a.manifest, (a.folder.path,)) for a in group.members.values())
-    matrices = (Matrix(View.of(array), array.manifest.layout.ndim) for array in arrays)
-    return dict(zip(group.members, matrices, strict=True))
+RESULTS: dict[str, Any] = {"svd": SVD, "pca": PCA, "eigh": Eigh}
 
 
-def assembled(kind: str, parts: Mapping[str, Matrix], report: IterationReport | None = None) -> Any:
-    """Without a report, or with one that has a path, the parts are stored."""
-    is_stored = not report or bool(report.path)
-
-    def given(part: Matrix, as_matrix: bool) -> Any:
-        if as_matrix:
-            return part
-        if is_stored:
-            return part._values()
-        window = part._expression
-        values = window.base.array  # type: ignore[attr-defined]
-        return (values.T if window.transposed else values).reshape(part.shape)
-
-    if kind == "pca":
-        return PCA(**{n: given(part, part.ndim == 2) for n, part in parts.items()}, report=report)
-    found = (SVD if kind == "svd" else Eigh)(**{n: given(p, is_stored) for n, p in parts.items()})
-    found.report = report
-    return found
+def stored_result(group: Group) -> Any:
+    """The vectors of a `PCA` are read now, and all other parts stay lazy."""
+    kind, parts = group.fields["kind"], dict[str, Any]()
+    for name, array in group.members.items():
+        source = NativeSource(array.folder, array.manifest, (array.folder.path,))
+        part = Matrix(View.of(source), array.manifest.layout.ndim)
+        parts[name] = part._values() if kind == "pca" and part.ndim == 1 else part
+    return RESULTS[kind](**parts)

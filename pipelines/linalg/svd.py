@@ -14,7 +14,7 @@ from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.linalg.checks import matrix_operand, refuse_if_not_finite
 from tilerank.pipelines.linalg.gram import Gram
 from tilerank.pipelines.linalg.iteration import Iteration, Parts, largest_entries, phases
-from tilerank.pipelines.linalg.results import SVD, assembled
+from tilerank.pipelines.linalg.results import SVD
 from tilerank.pipelines.linalg.tsqr import Triangle
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.operands import lazy
@@ -69,7 +69,7 @@ def svd(
     """
     matrix = matrix_operand(A, parsed := Options.parse(**options))
     job = SvdJob(matrix, max_passes, dest, parsed, kind="svd", k=k, tol=tol, seed=seed)
-    found: SVD = assembled("svd", *job.result(overwrite))
+    found: SVD = job.result(overwrite)
     return found
 
 
