@@ -21,6 +21,7 @@ from tilerank.pipelines.engine.results import computed
 from tilerank.pipelines.factored.tiling import Factors
 from tilerank.pipelines.product.arithmetic import result_dtype
 from tilerank.pipelines.product.operation import Product
+from tilerank.pipelines.product.sparse_product import SparseProduct, stays_sparse
 from tilerank.storage.core.arrays import unmasked
 from tilerank.storage.core.node import nodes
 from tilerank.storage.core.source import flattened, numeric_dtype
@@ -124,8 +125,9 @@ def _open_object(source: Any, how: Reading) -> Opened:
     if isinstance(source, np.ndarray | np.generic | int | float | complex):
         return open_array(np.asanyarray(source), how)
     raise DTypeError(
-        f"A {type(source).__name__} cannot be used as a matrix. Give a path, or an array or table "
-        "of NumPy, SciPy, pandas, xarray, PyTorch, h5py, Arrow, Zarr or Dask."
+        f"A value of type {type(source).__name__} cannot be used as a matrix. Give its file's "
+        "path, or an array or table of NumPy, SciPy, pandas, xarray, PyTorch, h5py, Arrow, Zarr "
+        "or Dask" + ", such as its .X" * hasattr(source, "obsm") + "."
     )
 
 
@@ -149,5 +151,6 @@ def multiplied(a: Any, b: Any, dtype: DTypeLike | None = None, labels: bool = Fa
     first, second = left._expression if left.ndim == 2 else left._expression.T, right._expression
     asked = None if dtype is None else numeric_dtype(dtype)
     result = result_dtype(left.dtype, right.dtype, asked)
-    product = View.of(Product(first, second, result, asked is not None, None, labels))
+    kind = SparseProduct if stays_sparse(first, second) else Product
+    product = View.of(kind(first, second, result, asked is not None, None, labels))
     return Lazy(product if left.ndim == 2 else product.T, left.ndim + right.ndim - 2)

@@ -52,7 +52,9 @@ def standardised(
         offset = ((0 - shift) / scale).astype(dtype)
     offset[is_exact | ~np.isfinite(offset)] = 0
     operands, program = [window, array_window(shift), array_window(scale)], Program(3, steps, [5])
-    if (scale == 1).all() and not is_exact.any():  # Then the entries stay as they are.
+    if (
+        offset.any() and (scale == 1).all() and not is_exact.any()
+    ):  # Then the entries stay as they are.
         dense = View.of(Fused(window.shape, operands, program))
         return View.of(Offset(dense, window, array_window(offset)))
     if not offset.any():

@@ -100,9 +100,8 @@ class Counted(Listed):
         size = ceil_div(int(self.marks[-1, 1]), self.batches)
         if size > band.SIZE:
             raise MemoryLimitError(
-                "Elementwise steps have filled many rows or columns of a sparse matrix, as 0 / 0 "
-                "does, so sorting it would pass the memory limit. Leave those out first, or "
-                "replace the values with tr.where."
+                "A sparse result has far more entries than expected, as when 0 / 0 fills rows, so "
+                "sorting it would pass the memory limit. Store it first, with sparse=True."
             )
         nothing: list[Triplets] = [(none := np.empty(0, np.int64), none, np.empty(0, self.dtype))]
         found = [*nothing, *self.between(number * size, (number + 1) * size)]

@@ -64,7 +64,8 @@ class SparseSaving(Saving):
 
     @property
     def plan(self) -> Plan:
-        return self.job.planner.plan(f"a sparse {format_shape(self.counted.shape)} result")
+        shape = format_shape(self.counted.shape)  # This makes the planner.
+        return self.job.planner.plan(f"a sparse {shape} result")
 
     def save(self, overwrite: bool) -> Report:
         destination, target = self.destination, self.target

@@ -1,8 +1,9 @@
 """Other libraries' objects as matrices. Each library is known by its name, and is not imported."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -100,7 +101,8 @@ def _scipy(matrix: Any, reading: Reading) -> Opened:
 def _pandas(given: Any, reading: Reading) -> Opened:
     """It is read in place if pandas keeps its columns as one array."""
     frame, name = given.to_frame() if given.ndim == 1 else given, f"the {type(given).__name__}"
-    kinds = [getattr(k, "numpy_dtype", getattr(k, "subtype", k)) for k in frame.dtypes]
+    kinds = [k.subtype if is_a(k, "pandas", "SparseDtype") else k for k in frame.dtypes]
+    kinds = [getattr(kind, "numpy_dtype", kind) for kind in kinds]
     used = [
         n for n, kind in enumerate(kinds) if isinstance(kind, np.dtype) and kind.kind in "biufc"
     ]
@@ -171,7 +173,10 @@ def _tensor(tensor: Any, reading: Reading) -> Opened:
             ]
             return Opened(View.of(Coordinates(tuple(tensor.shape), vectors, name)), 2, "")
     if layout != "torch.strided":
-        raise DTypeError(f"The tensor's layout is {layout}. Call .to_sparse_csr() or .to_dense().")
+        raise DTypeError(
+            f"The tensor's layout is {layout}. Call .to_dense(), or in two dimensions "
+            ".to_sparse_csr()."
+        )
     if "bfloat16" in str(tensor.dtype) or "float8" in str(tensor.dtype):
         matrix_shape(flattened(tuple(tensor.shape), reading.flatten), name)
         return _sliced(_Widened(tensor), tuple(tensor.shape), "f4", name)
@@ -192,7 +197,7 @@ def _dataset(dataset: Any, reading: Reading) -> Opened:
 
     file, name = dataset.file, "the dataset"
     is_own = "MATLAB_class" in dataset.attrs or dataset.is_virtual or dataset.external
-    if file.mode == "r" and file.driver == "sec2" and dataset.name and not is_own:
+    if file.mode == "r" and file.driver == "sec2" and dataset.name and not is_own and _stays(file):
         return open_path(locate(file.filename), replace(reading, key=dataset.name))
     matrix_shape(flattened(dataset.shape, reading.flatten), name)
     source = Sliced(
@@ -200,6 +205,13 @@ def _dataset(dataset: Any, reading: Reading) -> Opened:
     )
     window = View.of(decoded(source, dataset) if reading.decode else source)
     return Opened(window, min(2, dataset.ndim), "")
+
+
+def _stays(file: Any) -> bool:
+    """Whether its name still leads to the file that is open."""
+    with suppress(OSError):
+        return os.path.samestat(os.stat(file.filename), os.fstat(file.id.get_vfd_handle()))
+    return False
 
 
 def _arrow(table: Any, reading: Reading) -> Opened:

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from tilerank.errors import IncompleteError, NotFoundError, ShapeError
+from tilerank.errors import FormatError, IncompleteError, NotFoundError, ShapeError
 from tilerank.sharing import share
 from tilerank.storage.commit.destination import DELIMITERS
 from tilerank.storage.formats.files.recognition import open_file
+from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.opened import Opened
 from tilerank.storage.formats.opening import PlainFolderError, open_location, open_path
 from tilerank.storage.formats.reading import Reading, listed
@@ -30,11 +31,15 @@ from tilerank.units import count
 
 _PASSED_OVER = re.compile(
     r"[._].*|.*\.(crc\d*c?|md5(sum)?|sha\d*(sum)?|bim|fam)|.*(_\$folder\$|~)|thumbs\.db|desktop\.ini"
-    r"|((md5|sha\d*)(sums?)?|checksums?|readme|licen[cs]e)(\.\w+)?|(dataset_info|state)\.json",
+    r"|((md5|sha\d*)(sums?)?|checksums?|readme|licen[cs]e)(\.(txt|md|rst))?|(dataset_info|state)\.json",
     re.I,
 )
-_UNFINISHED = re.compile(r"_temporary|.*\.(tilerank-partial|part|partial|crdownload|incomplete)")
+_UNFINISHED = re.compile(
+    r"_temporary|(?!\d+\.part$).*\.(tilerank-partial|part|partial|crdownload|incomplete)"
+)
+"""Dask's finished parts of a table have names like 07.part."""
 _COUNTED = re.compile(r"([^.]*?)\d+[-_]of[-_](\d+)(?!.*\.(?:crc|md5|sha))")
+_LONGEST_HEADER = 2**22
 _PATTERN = re.compile(r"[*?[]")
 
 
@@ -53,6 +58,8 @@ def open_shards(
     """Each file in its order. They have the same columns, though perhaps in another order."""
     locations = [given] if isinstance(given, str | os.PathLike | Url) else given
     shards = [each for at in locations for each in _open(at, reading, options, scratch)]
+    # A filter leaves parts without rows, whose columns may have lost their types and lengths.
+    shards = [shard for shard in shards if shard.window.shape[0]] or shards
     if len(shards) == 1:
         return shards
     if all(shard.format.startswith("svmlight") for shard in shards):
@@ -89,7 +96,12 @@ def _open_place(place: Place, reading: Reading) -> list[Opened]:
         if not (members := _members(place)):
             raise
     shards = _open_all(members, reading)
-    shards[0].window.base.made_from += (place,)
+    (first := shards[0].window.base).made_from += (place,)
+    if (column := re.match(r"(\w+)=", members[0].name)) and not members[0].is_file():
+        first.note = (
+            f"{place}: left out the column {column[1]}, which only the folders' names hold"
+        ) + f". {first.note}" * bool(first.note)
+        first.omits = True
     return shards
 
 
@@ -99,11 +111,24 @@ def _open_all(places: list[Place], reading: Reading) -> list[Opened]:
     def one(number: int) -> None:
         place = places[number]
         is_plain = reading.columns is None and place.is_file()  # Then it is no store.
-        found[number] = [open_file(place, reading)] if is_plain else _open_place(place, reading)
+        try:
+            found[number] = [open_file(place, reading)] if is_plain else _open_place(place, reading)
+        except FormatError:
+            found[number] = []
+            if not (place.is_file() and _is_header(place, places)):
+                raise
 
     _check_none_lacking(places)
     share(one, range(len(places)), REQUESTS // 2 if isinstance(places[0], Url) else 1)
     return [shard for number in range(len(places)) for shard in found[number]]
+
+
+def _is_header(place: Place, others: list[Place]) -> bool:
+    """Whether it is a part of a table without rows: one line, with which another part begins."""
+    text = Stream(place).head(_LONGEST_HEADER)
+    is_line = text.endswith(b"\n") and text.count(b"\n") == 1 and len(text) < _LONGEST_HEADER
+    heads = (Stream(other).head(len(text) + 1) for other in others if other.is_file())
+    return is_line and any(head.startswith(text) and head != text for head in heads)
 
 
 def _members(folder: Place, pattern: str = "*") -> list[Place]:
@@ -116,7 +141,8 @@ def _members(folder: Place, pattern: str = "*") -> list[Place]:
             "Wait for it, or give a pattern such as '*.parquet' that leaves that out."
         )
     places, is_from_spark = [], "_SUCCESS" in every
-    for name in sorted((n for n in names if not _PASSED_OVER.fullmatch(n)), key=_naturally):
+    wanted = (n for n in names if pattern[0] == "_" or not _PASSED_OVER.fullmatch(n))
+    for name in sorted(wanted, key=_naturally):
         check_no_dangling_link(folder, name)
         # Spark leaves an empty file of text for a partition without rows.
         is_text = (place := folder / name).suffix in ("", *DELIMITERS) and is_from_spark

@@ -126,3 +126,17 @@ def test_tables_of_neighbours_and_pairs():
         tr.similar_pairs(X, threshold=threshold, dest="p.parquet", overwrite=True)
         pairs = tr.similar_pairs(X, threshold=threshold).tocoo()
         assert_array_equal(pd.read_parquet("p.parquet").T, [pairs.row, pairs.col, pairs.data])
+
+
+def test_a_dataset_whose_file_has_been_replaced(here):
+    for name, value in ("a.h5", 1), ("b.h5", 2):
+        with h5py.File(name, "w") as file:
+            file["m"] = np.full((2, 2), value)
+    with h5py.File("a.h5") as file:
+        (here / "b.h5").replace("a.h5")
+        assert np.array_equal(tr.open(file["m"]), np.ones((2, 2)))
+
+
+def test_intervals_are_no_numbers():
+    frame = pd.DataFrame({"x": [1.0, 2.0], "q": pd.arrays.IntervalArray.from_breaks([0.0, 1, 2])})
+    assert tr.open(frame).compute().tolist() == [[1], [2]]

@@ -13,6 +13,7 @@ import tilerank as tr
 from support import DTYPES, assert_product, sample, small_tiles, stages
 from tilerank import errors
 from tilerank.pipelines.engine import rates, sorting
+from tilerank.pipelines.product import sparse_product
 from tilerank.storage.sparse import band
 
 LAYOUTS = ["csr", "csc", "coo", "shuffled", "lil", "dia", "bsr"]
@@ -224,3 +225,30 @@ def test_bad_vectors_never_reach_compiled_code(here, indptr, indices, problem):
     for use in (lambda S: S @ np.ones(3), lambda S: S.T @ S, lambda S: S.sum(), lambda S: S):
         with pytest.raises(errors.FormatError, match=rf"bad\.npz.*{problem}"):
             use(tr.open("bad.npz")).compute()
+
+
+@settings(max_examples=15)
+@given(operands(["float32", "complex128", "int8", "int64", "bool"]), st.integers(0, 3))
+def test_a_product_that_stays_sparse(pair, case):
+    matrix, dense = pair
+    if case == 1 and dense.dtype.kind in "fc":
+        dense = dense.copy()
+        dense[0, 0] = np.nan
+    elif case == 2 and dense.dtype == np.int64:
+        dense = dense * (2**26 + 1)
+    matrix = tr.open(sp.csc_array(dense)) if case in (1, 2) else matrix
+    wide = "int64" if dense.dtype == np.int8 else None
+    with mock.patch.multiple(sparse_product, _FULLEST=np.inf, _SMALLEST=0):
+        product = tr.matmul(matrix.T, matrix, wide)
+    assert product._expression.base.is_sparse
+    wanted = dense.T.astype(product.dtype) @ dense
+    for part, values in (product, wanted), (product[1::2].T, wanted[1::2].T):
+        found = part.to_scipy().toarray()
+        assert found.dtype == product.dtype
+        np.testing.assert_allclose(found, values, rtol=1e-5, atol=1e-5)
+        assert dense.dtype.kind in "fc" or np.array_equal(found, values)
+    np.testing.assert_allclose(product.max(axis=0), wanted.max(axis=0), rtol=1e-5, atol=1e-5)
+
+
+def test_a_plan_for_a_sparse_result():
+    assert "sparse 3 × 3" in repr(tr.open(sp.eye_array(3)).plan(sparse=True))

@@ -239,3 +239,12 @@ def test_a_flattened_variable_is_decoded(path):
     field = xr.Dataset({"t": (("time", "lat", "lon"), np.where(CUBE > 1, np.nan, CUBE)[..., 0])})
     (field.to_netcdf if path == "t.nc" else field.to_zarr)(path, encoding=packed)
     assert_opens(path, xr.open_dataset(path).t.values.reshape(9, -1), flatten=True)
+
+
+def test_a_triangle_whose_names_end_in_numbers(here):
+    text = "4\nSample 1\nSample 2\t1\nSample 3\t2\t3\nSample 4\t4\t5\t6\n"
+    (here / "tabs.txt").write_text(text)
+    assert tr.open("tabs.txt")["Sample 3"].compute().tolist() == [2, 3, 0, 6]
+    (here / "spaces.txt").write_text(text.replace("\t", " "))
+    with pytest.raises(errors.FormatError, match="ends in a number"):
+        tr.open("spaces.txt")

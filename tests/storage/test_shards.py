@@ -7,6 +7,8 @@ from pathlib import Path
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import s3fs
 import scipy.sparse as sp
@@ -143,3 +145,25 @@ def test_no_file_stays_open():
         print((tr.open("*.npy").T @ tr.open("*.npy")).save("../g.zarr").sum().compute())
     """
     assert int(in_fresh_process(script)) == 18 * sum(n * n for n in range(300))
+
+
+def test_tables_as_dask_and_pandas_divide_them(here, caplog):
+    frame = pd.DataFrame({"x": np.arange(8.0), "y": np.arange(8.0) ** 2, "year": [1, 2] * 4})
+    table = dd.from_pandas(frame, npartitions=4)
+    table[table.x > 1].to_csv("text", index=False)  # Its first part is a header alone.
+    assert np.array_equal(tr.open("text"), frame[2:])
+    assert not caplog.text
+    frame.to_parquet("hive", partition_cols=["year"])
+    assert np.array_equal(tr.open("hive"), frame.sort_values(["year", "x"])[["x", "y"]])
+    assert "left out the column year" in caplog.text
+    (here / "lists").mkdir()
+    lists = pa.table({"v": [[1.0, 2.0], [3.0, 4.0]]})
+    for number, part in enumerate([lists[:0], lists]):
+        pq.write_table(part, f"lists/{number}.parquet")
+    assert np.array_equal(tr.open("lists"), [[1, 2], [3, 4]])
+
+
+def test_matrices_with_names_like_those_of_other_files(here):
+    for name in ("_a.npy", "license.npy", "sha1.npy"):
+        np.save(name, np.ones((1, 2)))
+    assert (len(tr.open("*.npy")), len(tr.open("_*.npy"))) == (2, 1)

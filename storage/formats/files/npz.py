@@ -115,6 +115,8 @@ def _open_sparse(path: Place, entries: dict[str, zipfile.ZipInfo]) -> Opened:
             raise invalid(name, f"its {member} cannot be read") from None
 
     form, stated = str(small("format").astype(str))[:20], small("shape")
+    if np.size(stated) > 2:
+        raise FormatError(f"{name} has more than two dimensions. Load it, and .reshape() it first.")
     parts = _VECTORS.get("coords" if "coords.npy" in entries else form, ())
     if not parts or not all(f"{part}.npy" in entries for part in parts):
         raise invalid(name, f"it lacks the arrays of the format {form!r}")

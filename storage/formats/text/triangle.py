@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +24,8 @@ from tilerank.units import MiB, count
 
 _PIECE = 2**18
 _REMEDY = (
-    "Put the number of objects on the first line and a name before each row, or save the whole "
-    "square matrix"
+    "Put the number of objects on the first line and, before each row, a name that neither is nor "
+    "ends in a number; or save the whole square matrix"
 )
 
 
@@ -93,7 +93,11 @@ class _Half(ScannedRows):
 
     def _fields(self, line: bytes) -> list[bytes]:
         line = line.strip(b" \t" + (self.delimiter or b""))
-        return line.split(self.delimiter) if self.delimiter not in (None, b"\t") else line.split()
+        if self.delimiter not in (None, b"\t"):
+            return line.split(self.delimiter)
+        name, _, rest = line.partition(b"\t")  # Before a tab, a name may end in a number.
+        is_named = self.delimiter and name and words.kind(name.split()[0]) == "word"
+        return [name, *rest.split()] if is_named else line.split()
 
     def _lay_out(self) -> None:
         """Decide where the rows begin, and whether they have the diagonal and every object."""
@@ -123,7 +127,8 @@ class _Half(ScannedRows):
         if skipped > 3 or least > 1:
             raise self._refusal("its rows do not run from the shortest to the longest")
         self.diagonal = bool(least) and stated != [len(rows) + 1]
-        if self.diagonal and not (is_marked or (is_named and stated)):
+        is_spaced = self.delimiter is None and _counts_on([line.first for line in rows])
+        if self.diagonal and not (is_marked or (is_named and stated and not is_spaced)):
             raise self._refusal("it does not show whether the diagonal is there")
         lacking = bool(least and not self.diagonal)  # The row that would be empty.
         self.shape = (size := len(rows) + lacking), size
@@ -169,3 +174,8 @@ class _Half(ScannedRows):
 
 def _lines(lines: Iterable[bytes]) -> Iterator[bytes]:
     return (line for line in lines if line.strip(b" \t,;") and line[:1] not in b"#%")
+
+
+def _counts_on(fields: list[bytes]) -> bool:
+    """Whether they are ascending whole numbers, and so may be the ends of names like Sample 1."""
+    return all(map(bytes.isdigit, fields)) and all(int(a) < int(b) for a, b in pairwise(fields))
