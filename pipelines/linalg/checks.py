@@ -76,7 +76,7 @@ def _not_finite(name: str, value: Any, row: int, col: int) -> NotFiniteError:
         )
     return NotFiniteError(
         f"{name} holds {value} at row {row:,}, column {col:,}, counting from 0. Impute such values "
-        f"first: {line}."
+        f"first, in the matrix that tr.open gives: {line}."
     )
 
 
@@ -97,25 +97,32 @@ def probes(matrix: Matrix, x: Array) -> list[Matrix]:
 
 
 def probe_vectors(matrix: Matrix) -> Array:
-    signs: Array = np.random.default_rng(0).uniform(-1, 1, (len(matrix), 2)) / len(matrix) ** 0.5
-    return signs.astype(working_dtype(matrix.dtype))
+    largest = len(matrix) ** -0.5
+    return np.random.default_rng(0).uniform(-largest, largest, (len(matrix), 4))
 
 
 def check_hermitian(matrix: Matrix, compute: Compute) -> None:
-    """Products with random vectors raise the suspicion, and the entries then decide."""
+    """Products with random vectors raise the suspicion, and the entries then decide.
+
+    An entry is measured against its own row and column. Factors have one error for all entries.
+    """
     allowed = float(np.finfo(np.result_type(matrix.dtype, 1.0)).eps) ** 0.75
-    if isinstance(base := matrix._expression.base, FactorSource):
-        allowed = max(allowed, 8 * base.store.header.error)
+    base = matrix._expression.base
+    error = 8 * base.store.header.error if isinstance(base, FactorSource) else 0
     with suppress(DoesNotFitError):
         found = compute(*probes(matrix, probe_vectors(matrix)))
-        difference = abs(found[0] - found[-1].conj()).max() if np.isfinite(found).all() else np.nan
-        if difference <= allowed * abs(found[0]).max():
-            return
+        if all(np.isfinite(each).all() for each in found):
+            sizes = abs(found[0]).max(axis=1, keepdims=True)
+            if (abs(found[0] - found[-1].conj()) <= allowed * sizes + error * sizes.max()).all():
+                return
     refuse_if_not_finite(matrix, "K", compute)
-    values = matrix.astype(working_dtype(matrix.dtype))
-    row, col = _largest_at(abs(values / 2 - values.conj().T / 2), compute)
-    one, other, largest = compute(values[row, col], values[col, row], abs(values).max())
-    if abs(one / 2 - other.conj() / 2) > allowed / 2 * largest:
+    values = matrix.astype(np.result_type(matrix.dtype, float))
+    sizes = np.maximum(*compute(abs(values).max(axis=0), abs(values).max(axis=1)))
+    roots = np.sqrt(np.where(sizes, sizes + error / allowed * sizes.max(), 1))
+    excess = abs(values / 2 - values.conj().T / 2) / roots / roots[:, None]
+    row, col = sorted(_largest_at(excess, compute))
+    one, other = compute(matrix[row, col], matrix[col, row])
+    if abs(one / 2 - other.conj() / 2) / roots[row] / roots[col] > allowed / 2:
         kind, turn = ("Hermitian", "conj().T") if matrix.dtype.kind == "c" else ("symmetric", "T")
         raise NotSymmetricError(
             f"K is not {kind}: K[{row}, {col}] is {one[()]!s}, and K[{col}, {row}] is "

@@ -6,7 +6,7 @@ from tilerank.buffers import Array
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.linalg.checks import check_hermitian, matrix_operand, probes
+from tilerank.pipelines.linalg.checks import check_hermitian, matrix_operand, probe_vectors, probes
 from tilerank.pipelines.linalg.iteration import Iteration, Parts, largest_entries, phases
 from tilerank.pipelines.linalg.krylov import WHICH
 from tilerank.pipelines.linalg.results import Eigh
@@ -68,13 +68,14 @@ class _EighJob(Iteration):
     single_tol = 1e-5, 1e-5
 
     def rehearse(self, matrix: Matrix, block: Array, planner: Planner) -> None:
-        self.planned(planner, probes(matrix, block[:, :2]))
+        self.planned(planner, probes(matrix, probe_vectors(matrix)))
         for _ in range(2):  # The second finds what the first has left with `malloc`.
             self.planned(planner, [matrix @ block])
 
     def find(self, matrix: Matrix) -> Parts:
         check_hermitian(matrix, self.compute)
         krylov = self.iterated(lambda q: self.compute(matrix @ q)[0], self.about["which"], False)
+        self.account(krylov, krylov.values)
         krylov.vectors *= phases(largest_entries(krylov.vectors))
         self.facts["values"] = krylov.values.tolist()
         return {"w": (self.rounded(krylov.values), None, None), "V": (krylov.vectors, 0, None)}

@@ -123,19 +123,19 @@ class _Sparse:
         share, is_centred = 1 / max(1.0, likely_entries(entries)), entries != a
         if is_centred:
             u, v = offset_vectors(a, self.dtype)
-            shift = v @ q
-            weighted = (abs(u) ** 2).sum(dtype=float) * shift.conj()
+            shift, weighted, unmet = v @ q, 0, (abs(u) ** 2).sum(dtype=float)
         for whole in band.whole_rows(bands(entries)):
             for span in cut(range(whole.stop - whole.top), self.height):
                 part = whole.part(span.start, span.stop)
                 add_product(part, q, image := np.zeros((len(span), q.shape[1]), self.dtype))
-                if is_centred:
-                    weighted += u[part.top : part.stop] @ image.conj()
-                    image += u[part.top : part.stop, None] * shift
+                if is_centred:  # Both terms see the same rounded image, so its error cancels.
+                    image += (own := u[part.top : part.stop])[:, None] * shift
+                    weighted += (own @ image.conj()).astype(np.result_type(shift, float))
+                    unmet -= (abs(own) ** 2).sum(dtype=float)
                 add_product(part, image.conj(), total, transposed=True)
             task.tick(len(whole.data) * share)
         if is_centred:
-            total += v[:, None] * weighted.astype(self.dtype)
+            total += v[:, None] * (weighted + unmet * shift.conj()).astype(self.dtype)
         return total
 
 

@@ -56,7 +56,8 @@ class Iteration(LinalgJob, ABC):
                 f"at most {min(matrix.shape):,}."
             )
         self.tol = self.single_tol if precision.bits == 32 else (_DOUBLE_TOL, _DOUBLE_TOL)
-        if about["tol"] is not None:
+        self.is_tol_given = about["tol"] is not None
+        if self.is_tol_given:
             advice = ", or the matrix in double precision, by .astype()" * (precision.bits == 32)
             self.tol = (real_number(about["tol"], "tol", float(precision.eps), 1, advice),) * 2
         self.seed = whole_number(about["seed"], "seed", 0)
@@ -123,17 +124,36 @@ class Iteration(LinalgJob, ABC):
             state = f"{krylov.converged:,} of {self.k:,} have converged"
             Progress(bool(self.options.progress)).say(f"Pass {krylov.passes:,}: {state}.")
             if is_done:
-                self.facts = {"tol": krylov.tol, "passes": krylov.passes}
-                self.facts["residuals"] = krylov.residuals.tolist()
                 return krylov
             if krylov.passes >= self.max_passes:
+                sizes = np.maximum(abs(krylov.values), krylov.zero)
                 raise ConvergenceError(
-                    f"After {count(krylov.passes, 'pass')}, {state} to tol={krylov.tol:.2g}, "
-                    f"and the largest residual is {krylov.residuals.max():.2g} of the largest "
-                    "value. Raise max_passes= (--max-passes)"
+                    f"After {count(krylov.passes, 'pass')}, {state} to tol={krylov.tol:.2g}, and "
+                    f"the worst residual is {(krylov.residuals / sizes).max():.2g} of its value. "
+                    "Raise max_passes= (--max-passes)"
                     + ", and the same call goes on from here" * self.runner.can_resume
                     + "; or raise tol= (--tol)."
                 )
+
+    def account(self, krylov: Krylov, values: Array, unit: float = 1) -> None:
+        """Note the residuals, and warn where rounding has had the last word.
+
+        The final `values` are compared with the iteration's, which gave them by another route.
+        """
+        residuals = np.maximum(krylov.residuals, abs(values - krylov.values))
+        self.facts = {"tol": krylov.tol, "passes": krylov.passes}
+        self.facts["residuals"] = (residuals / krylov.largest).tolist()
+        allowed = krylov.tol if self.is_tol_given else max(krylov.tol, 1e-2)
+        if (is_vague := residuals > 2 * allowed * abs(values)).any() and values.any():
+            zeros = int((values == 0).sum())
+            self.warn(
+                f"Rounding in {self.dtype} leaves {is_vague.sum():,} of the {self.k:,} values "
+                f"uncertain by up to {max(residuals[is_vague].max(), krylov.zero) * unit:.2g}"
+                + f", and {zeros:,} cannot be told from zero" * bool(zeros)
+                + "."
+                + " If they matter, give the matrix in double precision, by .astype()."
+                * (krylov.eps > 1e-10)
+            )
 
     def rounded(self, values: Array) -> Array:
         """Real values in the precision of the result."""

@@ -11,7 +11,7 @@ import numpy as np
 from tilerank.buffers import Array
 from tilerank.errors import ArgumentError, MemoryLimitError
 from tilerank.pipelines.engine.costs import NoRoomError
-from tilerank.pipelines.engine.expression import digest, fingerprint, paths
+from tilerank.pipelines.engine.expression import digest, fingerprint, paths, sources
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.operation import labels_memory
 from tilerank.pipelines.engine.options import Options
@@ -26,9 +26,12 @@ from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.commit.workspace import Record
 from tilerank.storage.fs.paths import Location, Place
-from tilerank.units import format_shape
+from tilerank.units import MiB, format_shape
 
 Planned = TypeVar("Planned")
+
+_SPARE = 32 * MiB
+"""For the small steps that only some values call for, such as finding a NaN."""
 
 
 class LinalgJob(JobContext):
@@ -86,7 +89,9 @@ class LinalgJob(JobContext):
         """A planner for stand-ins of later steps, so that the job is refused before it starts."""
         yield (trial := planner.fork())
         axes = range(2 * bool(self.destination))
-        trial.reserve(max((labels_memory(self.inputs[0], axis) for axis in axes), default=0))
+        reading = max(source.profile.memory for source in sources(*self.inputs))
+        spare = _SPARE + reading * (not planner.stored)
+        trial.reserve(max([spare, *(labels_memory(self.inputs[0], axis) for axis in axes)]))
         planner.peak = trial.peak
 
     def planned(self, planner: Planner, matrices: Iterable[Matrix]) -> list[Stage]:

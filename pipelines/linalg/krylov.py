@@ -13,8 +13,6 @@ import scipy.linalg
 from tilerank.buffers import Array, DType, pieces
 from tilerank.units import MiB, round_up
 
-_ROUNDING = {32: 8, 64: 32}
-"""What rounding leaves of a zero, in multiples of ε ‖A‖. In double precision, H adds its own."""
 _OVERSAMPLING = 10
 _ORDERS: dict[str, Callable[[Array], Array]] = {
     "largest": np.negative,
@@ -63,8 +61,9 @@ class Krylov:
     vectors: Array
     """Once it has converged."""
     residuals: Array
-    """Relative to the largest value in magnitude."""
-    converged = passes = 0
+    zero: float
+    """A singular value below this is rounding."""
+    converged = passes = restarts = waited = 0
 
     def __init__(
         self, sizes: Basis, k: int, tol: tuple[float, float], seed: int, which: str, squared: bool
@@ -94,16 +93,22 @@ class Krylov:
         values, y = _graded_eigh(h, self.squared * (1e-2 if self.eps < 1e-10 else 1e-10))
         order = np.argsort(_ORDERS[self.which](values), kind="stable")
         values, y = values[order], y[:, order]
-        left = np.linalg.norm(image @ y[new, :k].astype(sizes.dtype), axis=0)
-        is_settled = self._judge(values, left * (used < sizes.length), abs(y[:, :k]) ** 2)
+        # By magnitude, the best value at the other end of the spectrum may yet overtake the k-th.
+        rivals = np.flatnonzero((values[k:] * values[k - 1] < 0) & (self.which == "magnitude")) + k
+        watched = y[new][:, [*range(k), *rivals[:1]]].astype(sizes.dtype)
+        left = np.linalg.norm(image @ watched, axis=0) * (used < sizes.length)
+        is_settled = self._judge(values, left[:k], abs(y[:, :k]) ** 2)
+        reach = abs(values[rivals[:1]]) + 2 * left[k:] * (left[k:] > self.target[-1])
+        self.converged -= self.converged == k and bool((reach > abs(values[k - 1])).any())
         # One block alone cannot tell a flat spectrum from one with a few outliers.
         if self.converged == k and (self.passes > 1 or used == sizes.length):
             self.vectors = self._rotate(y[:, :k]).copy("F")
             del self.basis
             return True
-        if is_settled and self.converged < k:
+        if self.squared and is_settled and self.converged < k:
             # Products of vectors that mix large and small values have buried the small ones in
             # rounding. Those of the Ritz vectors will not, so all is computed anew from them.
+            self.restarts += 1
             self._append(0, self._orthonormal(self._rotate(y[:, : sizes.block]), 0))
             return False
         following = self._orthonormal(image[:, : sizes.length - used], used)
@@ -120,20 +125,32 @@ class Krylov:
         unit = self.unit**0.5 if self.squared else self.unit
         values = np.sqrt(values.clip(0)) if self.squared else values
         largest, wanted = abs(values).max() or 1.0, values[: self.k]
-        floor = _ROUNDING[np.finfo(self.sizes.dtype).bits] * self.eps
-        floor *= float(np.linalg.norm(values)) or 1.0
-        noise = np.full(self.k, self.eps * largest)
+        smallest = float(np.finfo(self.sizes.dtype).smallest_subnormal) / unit * (unit < 1)
+        rounding = max(self.eps * largest, smallest * self.sizes.length**0.5)
+        # Many large values round worse than one, and so do sums that restarts cannot mend.
+        growth = max(1.0, np.linalg.norm(values) / largest) * 4.0 ** max(0, self.restarts - 3)
+        floor, zero = (
+            8 * rounding * growth,
+            (2 if self.eps > 1e-10 else 16) * rounding * growth**0.5,
+        )
+        noise = np.full(self.k, rounding)
         if self.squared:
-            left = left / np.maximum(wanted, floor)
-            noise *= np.sqrt(self.weights[: len(shares)] @ shares) / np.maximum(wanted, floor)
-            wanted = np.where(wanted > floor, wanted, 0)
+            left = left / np.maximum(wanted, zero)
+            noise *= np.sqrt(self.weights[: len(shares)] @ shares) / np.maximum(wanted, zero)
+            wanted = np.where(wanted > zero, wanted, 0)
         # scikit-learn's seven power iterations leave a residual of about this ratio to the 15th.
         ratio = values[: self.k + _OVERSAMPLING][-1] / (abs(values[self.k - 1]) + floor)
         self.tol = float(np.clip(min(1, abs(ratio)) ** 15 / 10, *self.range))
-        target = np.maximum(self.tol * abs(wanted), floor)
-        self.values, self.residuals = wanted * unit, np.hypot(left, noise) / largest
-        self.converged = int((np.maximum(left, noise) <= target).sum())
-        return bool((left <= np.maximum(target, noise)).all())
+        enough = np.maximum(self.tol * abs(wanted), floor)
+        # Rounding is often far below its bound, so that is accepted only little by little.
+        patience = min(floor, rounding / 64 * 1.5 ** min(self.waited, 200))
+        is_zero = self.squared & (wanted == 0)
+        self.target = np.where(is_zero, floor, np.maximum(self.tol * abs(wanted), patience))
+        self.waited += bool((left <= enough).all())
+        self.values, self.residuals = wanted * unit, np.hypot(left, noise) * unit
+        self.converged = int(((left <= self.target) & (noise <= enough)).sum())
+        self.zero, self.largest = float(zero * unit), float(largest * unit)
+        return bool((left <= np.maximum(enough, noise)).all() and (noise > enough).any())
 
     def _append(self, used: int, block: Array) -> None:
         self.new = slice(used, used + block.shape[1])

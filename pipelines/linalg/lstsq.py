@@ -117,10 +117,14 @@ class _Solution(Source):
         if not np.isfinite(top).all():
             raise does_not_fit("A column's norm", top.dtype)
         r, c = top[:, :n], top[:, n:][:, as_slice(cols)]
-        x, _, rank, _ = scipy.linalg.lstsq(r, c, self.cutoff, check_finite=False)
-        if rank == n:  # Substitution is the more accurate where the columns differ in scale.
+        sizes = abs(r).max(
+            axis=0
+        )  # The columns' units have no say in whether they are independent.
+        values = scipy.linalg.svdvals(r / np.where(sizes, sizes, 1), True, False)
+        if values[-1] > self.cutoff * values[0]:
             x = scipy.linalg.solve_triangular(r, c, check_finite=False)
         else:
+            x, _, rank, _ = scipy.linalg.lstsq(r, c, self.cutoff, check_finite=False)
             self.remarks.add(
                 f"The matrix has rank {rank:,}, of {n:,} columns, when singular values below "
                 f"{self.cutoff:.2g} of the largest count as zero, so this is the solution of least "

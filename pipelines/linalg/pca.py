@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.errors import ShapeError
+from tilerank.errors import DoesNotFitError, ShapeError
 from tilerank.pipelines.algebra import centring, statistics
 from tilerank.pipelines.engine.casting import does_not_fit
 from tilerank.pipelines.engine.options import Options, RunOptions
@@ -83,6 +83,8 @@ class _PcaJob(SvdJob):
         if not np.isfinite(variance).all():
             refuse_if_not_finite(matrix, "A", self.compute)
             raise does_not_fit("A column's variance", variance.dtype)
+        if variance.max() < 1e-280 and 0 < self.compute(abs(matrix).max())[0] < 1e-120:
+            raise DoesNotFitError("The variances are too small for float64. Scale the matrix up.")
         spread = np.sqrt(variance)
         is_scaled = self.about["scale"] & (spread > 10 * np.finfo(float).eps * abs(mean))
         scale = np.where(is_scaled, spread, 1)

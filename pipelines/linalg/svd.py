@@ -14,6 +14,7 @@ from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.linalg.checks import matrix_operand, refuse_if_not_finite
 from tilerank.pipelines.linalg.gram import Gram
 from tilerank.pipelines.linalg.iteration import Iteration, Parts, largest_entries, phases
+from tilerank.pipelines.linalg.krylov import Krylov
 from tilerank.pipelines.linalg.results import SVD
 from tilerank.pipelines.linalg.tsqr import Triangle
 from tilerank.pipelines.matrix import Matrix
@@ -90,8 +91,13 @@ class SvdJob(Iteration):
 
     def triplets(self, matrix: Matrix) -> tuple[Any, Array, Any]:
         """The longer vectors are lazy, and the values are in double precision."""
-        tall, values, short, unit = self._short_side(matrix)
-        long, values, short = self._long_side(tall, values, short)
+        tall, krylov, unit = self._short_side(matrix)
+        values, short = krylov.values, krylov.vectors
+        while True:  # Until no further value turns out to be zero.
+            long, values = self._long_side(tall, short, rank := np.count_nonzero(values))
+            if np.count_nonzero(values := values * (values > krylov.zero)) == rank:
+                break
+        self.account(krylov, values, unit)
         if tall.shape != matrix.shape:
             rows = self.compute(abs(long).argmax(axis=0))[0]
             turn = phases(self.compute(long[rows])[0].diagonal())
@@ -99,7 +105,7 @@ class SvdJob(Iteration):
         turn = phases(largest_entries(short))
         return long * turn, values * unit, (short * turn).conj().T
 
-    def _short_side(self, matrix: Matrix) -> tuple[Matrix, Array, Array, float]:
+    def _short_side(self, matrix: Matrix) -> tuple[Matrix, Krylov, float]:
         """The tall matrix over a unit that keeps its squares in range, its pairs, and that unit."""
         tall, unit, limits = _tall(matrix), 0.0, np.finfo(self.dtype)
 
@@ -118,11 +124,11 @@ class SvdJob(Iteration):
             return self.compute(_gram(tall, block))[0].conj()
 
         krylov = self.iterated(product, "largest", squared=True)
-        return tall, krylov.values, krylov.vectors, unit
+        return tall, krylov, unit
 
-    def _long_side(self, tall: Matrix, values: Array, v: Array) -> tuple[Matrix, Array, Array]:
-        """From A V = Q R and the SVD of R, which gives the values without having squared them."""
-        k, rank, rows = self.k, int(np.count_nonzero(values)), len(tall)
+    def _long_side(self, tall: Matrix, v: Array, rank: Any) -> tuple[Matrix, Array]:
+        """From A V = Q R and the SVD of R, which gives the values unsquared, and rotates V."""
+        k, rows = self.k, len(tall)
         image = tall @ v[:, :rank]
         if rank < k:  # Any other directions will do for the zeros.
             head = np.random.default_rng(self.seed).standard_normal((min(rows, 2 * k), k - rank))
@@ -135,16 +141,18 @@ class SvdJob(Iteration):
         if rank:
             rotation[:rank, :rank], values[:rank], turn = np.linalg.svd(r[:rank, :rank])
             v[:, :rank] = v[:, :rank] @ turn.conj().T.astype(self.dtype)
+        if not r.diagonal().all():
+            return image, values * (np.arange(k) < rank - 1)
         long = image @ scipy.linalg.solve_triangular(r, rotation).astype(self.dtype)
-        if rank < k:  # They may have lain close to the others.
+        if np.linalg.cond(r / abs(r).max(axis=0)) > 4:  # Some columns lay close to the others.
             long = self.prepared(long, stored=True)
             long = long @ np.linalg.inv(self._triangle(long)).astype(self.dtype)
-        return long, values, v
+        return long, values
 
     def _triangle(self, tall: Matrix) -> Array:
-        """R, with a positive diagonal."""
+        """R, with no negative entry on its diagonal, which LAPACK leaves real."""
         (r,) = self.compute(_triangle(tall))
-        return r * phases(r.diagonal())[:, None]
+        return np.where(r.diagonal().real[:, None] < 0, -r, r)
 
 
 def _tall(matrix: Matrix) -> Matrix:

@@ -91,3 +91,24 @@ def test_an_iteration_that_does_not_converge_says_how_far_it_came():
         tr.linalg.eigh(hermitian(np.linspace(0, 1, 300), "f8"), 4, max_passes=3)
     with pytest.raises(errors.ArgumentError, match="'smallest'"):
         tr.linalg.eigh(np.eye(3), 1, which="SM")
+
+
+def test_a_lone_value_does_not_hide_the_other_end():
+    k_matrix = np.diag(np.append(1, np.linspace(-1.002, 0, 799)))
+    assert tr.linalg.eigh(k_matrix, 1, which="magnitude").w == pytest.approx(-1.002)
+
+
+def test_single_precision_beside_huge_values():
+    k_matrix = np.diag(np.r_[-0.01, np.linspace(0.01, 1, 699), np.full(100, 1e4)]).astype("f4")
+    assert tr.linalg.eigh(k_matrix, 1, which="smallest").w == pytest.approx(-0.01, abs=2e-3)
+    noise = sample((800, 800))
+    k_matrix = (1000 + (noise + noise.T) / 40).astype("f4")
+    exact = np.linalg.eigvalsh(k_matrix.astype("f8"))[:-4:-1]
+    assert np.allclose(tr.linalg.eigh(k_matrix, 3).w, exact, rtol=0.02)
+
+
+def test_asymmetry_is_measured_in_each_rows_own_units():
+    k_matrix = np.diag([1e8, 1, 1]).astype("f4")
+    k_matrix[1, 2] = 0.9
+    with pytest.raises(errors.NotSymmetricError, match=r"K\[1, 2\] is 0.9,"):
+        tr.linalg.eigh(k_matrix, 1)

@@ -101,3 +101,10 @@ def test_refusals(here):
 def test_the_public_illc1850(shared_matrices):
     a, b = scipy.io.mmread(path := shared_matrices / "illc1850.mtx").toarray(), sample(1850)
     assert_allclose(tr.linalg.lstsq(path, b), np.linalg.lstsq(a, b)[0], atol=1e-8)
+
+
+def test_columns_in_different_units_keep_their_rank(caplog):
+    years = np.arange(2000.0, 2021)
+    a = np.c_[np.ones(21), years, np.random.default_rng(0).uniform(0, 1e5, 21)].astype("f4")
+    assert_allclose(tr.linalg.lstsq(a, (2 * years - 4000).astype("f4")), [-4000, 2, 0], atol=1e-6)
+    assert not caplog.text

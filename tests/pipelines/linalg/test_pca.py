@@ -109,3 +109,18 @@ def test_pictures(here):
     assert_allclose(tr.plot(triplets).axes[0].lines[0].get_ydata(), triplets.s)
     with pytest.raises(errors.ArgumentError, match="Use scree"):
         tr.plot(triplets, kind="scores")
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_sparse_categories_have_one_component_fewer(dtype):
+    a = np.eye(8, dtype=dtype)[np.random.default_rng(0).integers(8, size=20_000)]
+    found = tr.linalg.pca(sp.csr_array(a), 8)
+    assert_allclose(found.explained_variance, np.linalg.eigvalsh(np.cov(a.T))[::-1], atol=1e-6)
+    assert found.explained_variance[-1] == 0
+    assert found.report.passes < 8
+
+
+def test_variances_that_float64_cannot_hold_are_refused():
+    for size in (1e-200, 1e200):
+        with pytest.raises(errors.DoesNotFitError, match="Scale the"):
+            tr.linalg.pca(sample((9, 3)) * size, 1)

@@ -213,7 +213,7 @@ def test_the_line_that_a_refusal_gives_imputes(here, function, value, form):
     with pytest.raises(errors.NotFiniteError, match=f"{value} at row 7, column 3") as caught:
         function(form(a), 2, dest="out.zarr")
     assert not names()
-    line = str(caught.value).split("first: ")[1].split(" puts")[0]
+    line = str(caught.value).split("gives: ")[1].split(" puts")[0]
     exec(line, scope := {"A": tr.open(form(a)), "tr": tr, "np": np})
     a[7, 3] = np.nanmean(a[:, 3]) if np.isnan(value) else 0
     assert np.allclose(function(scope["A"], 2).report.values, function(a, 2).report.values)
@@ -241,3 +241,25 @@ def test_refusals_come_at_once(here, arguments, message):
 def test_the_public_illc1850(shared_matrices):
     a = scipy.io.mmread(path := shared_matrices / "illc1850.mtx").toarray()
     assert_triplets(tr.linalg.svd(path, 20), a, 20)
+
+
+def test_single_precision_beside_a_huge_value(caplog):
+    a = (sample((3000, 300)) + 1e4).astype("f4")
+    exact = np.linalg.svd(a.astype("f8"), compute_uv=False)[:3]
+    assert np.allclose(tr.linalg.svd(a, 3).s, exact, rtol=3e-3)
+    many = np.diag(np.repeat([1, 1e-5], [200, 100])).astype("f4")
+    assert np.allclose(tr.linalg.svd(many, 205).s[200:], 1e-5, rtol=0.01, atol=0)
+    caplog.clear()
+    assert tr.linalg.svd(np.diag([1, 1e-9]).astype("f4"), 2).s[1] == 0
+    assert "1 cannot be told from zero. If they matter" in caplog.text
+
+
+@pytest.mark.parametrize(("dtype", "mean"), [("f4", 2000), ("f8", 1e6)])
+def test_implicit_centring_cancels_only_once(dtype, mean):
+    a = sample((5000, 150)) * (sample((5000, 150), seed=1) > 1.6)
+    a[:, 0] = mean + sample(5000, seed=2)
+    s, wide = tr.open(sp.csr_array(a.astype(dtype))), a.astype(dtype).astype("f8")
+    exact = np.linalg.svd(wide - wide.mean(axis=0), compute_uv=False)[:2]
+    assert np.allclose(
+        tr.linalg.svd(s - s.mean(axis=0), 2).s, exact, rtol=2e-3 if dtype == "f4" else 1e-9
+    )
