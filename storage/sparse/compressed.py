@@ -78,7 +78,7 @@ class Compressed(Sparse):
     def _describe(self) -> None:
         (_, indices, data), shape = self.children, self.shape
         profiles, chunks = [v.base.profile for v in self.children], [*map(_chunk, (indices, data))]
-        held = sum(2 * _chunk(each) * each.dtype.itemsize for each in (indices, data))
+        held = sum(2 * (_chunk(v) + _ahead(v)) * v.dtype.itemsize for v in (indices, data))
         held += band_memory(data.size, 48 + 4 * data.dtype.itemsize) + band_memory(shape[0], 32)
         costliest = max(profiles, key=lambda profile: profile.memory)
         profile = ReadProfile(
@@ -165,6 +165,11 @@ def _chunk(vector: Window) -> int:
     return min(vector.size, vector.orient(vector.base.profile.grain)[0]) or 1
 
 
+def _ahead(vector: Window) -> int:
+    """The most entries that are read before they are needed, where each read calls a library."""
+    return min(vector.size, 3 * band.SIZE) * bool(vector.base.profile.overhead)
+
+
 class _Reader:
     """Stretches of a vector. It reads on to the end of a chunk, and keeps that for the next."""
 
@@ -179,7 +184,8 @@ class _Reader:
             if (values := vector.base.borrow(part.rows, part.cols)) is not None:
                 return np.ascontiguousarray(values).ravel()
             kept = self.held[skipped:] if skipped >= 0 else self.held[:0]
-            stop = min(vector.size, round_up(span.stop, _chunk(vector)))
+            ahead = min(_ahead(vector), 2 * len(self.held) * (skipped >= 0))
+            stop = min(vector.size, round_up(span.stop + ahead, _chunk(vector)))
             self.held, self.start = np.empty(stop - span.start, vector.dtype), span.start
             self.held[: len(kept)], skipped = kept, 0
             rest = vector[span.start + len(kept) : stop, :]

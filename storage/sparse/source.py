@@ -50,7 +50,7 @@ class Sparse(Source):
             workspace=0,
             overhead=profile.memory + memory,
             retained=profile.retained + min(memory, 16 * MiB),
-            byte_seconds=per_byte * (seconds + 6e-9),
+            byte_seconds=per_byte * (seconds + 15e-9),
             compute_seconds=0.05e-9,
             amplification=per_byte * (itemsize + 4),
         )

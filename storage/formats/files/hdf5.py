@@ -203,10 +203,11 @@ class _Dataset(FileSource):
         self.dtype = numeric_dtype("?" if is_logical else stored, f"The dtype of {self.name}")
         grain = matrix_shape(dataset.chunks, self.name) if dataset.chunks else (1, 1)
         size = prod(grain) * dataset.dtype.itemsize
-        self.batch = max(prod(grain), _BATCH_BYTES // max(dataset.dtype.itemsize, 8))
+        most = _BATCH_BYTES // (4 if self.ndim == 1 else 1)  # A sparse task holds much besides.
+        self.batch = max(prod(grain), most // max(dataset.dtype.itemsize, 8))
         if dataset.chunks:
             self.batch = min(self.batch, _BATCH_CHUNKS * prod(grain))
-        retained = 2 * kept_by_malloc(max(size, _BATCH_BYTES))
+        retained = 2 * kept_by_malloc(max(size, most))
         self.profile = ReadProfile(
             grain,
             grain if dataset.chunks else (1, max(1, self.shape[1])),
