@@ -13,9 +13,11 @@ from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.product.operation import Product, halves
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.storage.core.grid import as_slice
+from tilerank.storage.core.source import Source
 from tilerank.storage.core.view import View, Window, load
 from tilerank.storage.sparse import band
 from tilerank.storage.sparse.band import Band
+from tilerank.storage.sparse.listed import Listed
 from tilerank.storage.sparse.selected import selected
 from tilerank.storage.sparse.source import Sparse, bands, likely_entries, most_entries
 
@@ -33,8 +35,16 @@ def stays_sparse(left: Expression, right: Expression) -> bool:
 
 
 def _density(view: Expression) -> float:
-    found = [(s, max(1, prod(s.shape))) for s in sources(view) if s.is_sparse]
-    return max((getattr(s, "entries", size) or 1) / size for s, size in found)
+    """Of the fullest of its sparse sources. That of a dask array is unknown."""
+
+    def share(source: Source) -> float:
+        if isinstance(source, Listed):
+            return max(1, source.batches * source.batch_size) / max(1, prod(source.shape))
+        return (
+            max(1, source.entries) / max(1, prod(source.shape)) if isinstance(source, Sparse) else 1
+        )
+
+    return max((share(source) for source in sources(view) if source.is_sparse), default=1)
 
 
 class SparseProduct(Product):

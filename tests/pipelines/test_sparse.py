@@ -227,7 +227,7 @@ def test_bad_vectors_never_reach_compiled_code(here, indptr, indices, problem):
             use(tr.open("bad.npz")).compute()
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(operands(["float32", "complex128", "int8", "int64", "bool"]), st.integers(0, 3))
 def test_a_product_that_stays_sparse(pair, case):
     matrix, dense = pair

@@ -272,3 +272,15 @@ def test_the_commands_write_sparse_stores():
     assert_product(anndata.io.read_elem(zarr.open_group("g.zarr")).toarray(), X.T, X)
     with pytest.raises(errors.ArgumentError, match=r"\.zarr"):
         tr.open(X).save("s.npy", sparse=True)
+
+
+@pytest.mark.parametrize("name", ["s.mtx", "coo.npz", "csc.npz"])
+def test_the_square_of_a_huge_and_almost_empty_matrix(here, name):
+    s = sp.random_array((10**6, 10**6), density=2e-9, rng=0)
+    if name == "s.mtx":
+        scipy.io.mmwrite(name, s)
+    else:
+        sp.save_npz(name, s.asformat(name[:3]))
+    opened = tr.open(name)
+    stored = (opened.T @ opened).save("gram.zarr", sparse=True)
+    assert abs(stored.to_scipy() - s.T @ s).max() < 1e-15
