@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from tilerank.cluster import ulimits
-from tilerank.cluster.cpu import reserve_blas_buffers
+from tilerank.cluster.cpu import reserve_blas_buffers, trim_heap
 from tilerank.cluster.streams import warn
 from tilerank.errors import ArgumentError
 from tilerank.units import MiB, format_size, round_up
@@ -129,6 +129,7 @@ def addressable(memory: int, cores: int, baseline: int, wanted: int = 0) -> int:
 
 def process_baseline(usual: int) -> int:
     """Return this process's resident memory, rounded up so that a rerun makes the same plan."""
+    trim_heap()  # Scanning a text leaves several MiB with `malloc`.
     step = 16 * MiB
     return max(usual, round_up(psutil.Process().memory_info().rss, step))
 

@@ -170,6 +170,11 @@ def _return_freed_memory(seconds: float) -> None:
     """Trim `malloc`'s arenas, in which the decoders' memory would add up over the threads."""
     global _untrimmed_seconds
     _untrimmed_seconds += seconds
-    if _untrimmed_seconds >= _TRIM_SECONDS and hasattr(_libc, "malloc_trim"):
+    if _untrimmed_seconds >= _TRIM_SECONDS:
         _untrimmed_seconds = 0.0
+        trim_heap()
+
+
+def trim_heap() -> None:
+    if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
