@@ -1,6 +1,8 @@
 import os
+import sys
 import tempfile
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -33,6 +35,18 @@ def system_scratch(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(folder))
     yield folder
     assert not list(folder.glob("tilerank-*"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_client_left():
+    """A client that outlived its cluster would make every later dask array wait for ever."""
+    yield
+    if distributed := sys.modules.get("distributed"):
+        for client in list(distributed.Client._instances):
+            with suppress(Exception):
+                client.close(timeout=5)
+        distributed.client._global_clients.clear()
+        sys.modules["dask"].config.config.pop("scheduler", None)
 
 
 @pytest.fixture
