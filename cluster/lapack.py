@@ -10,13 +10,12 @@ REFLECTORS = 32
 
 
 def potrf(a: Array) -> int:
-    """A = L Lᴴ in the lower triangle of a row-major A, in n³/3 flops.
+    """A = L Lᴴ in the lower triangle of A, in n³/3 flops.
 
     Returns the number of leading pivots that are positive.
     """
-    assert a.flags.c_contiguous
     info = np.zeros(1, np.int64)
-    call("potrf", a, b"U", len(a), a, len(a), info)
+    call("potrf", a, _half(a), len(a), a, len(a), info)
     return int(info[0]) - 1 if info[0] else len(a)
 
 
@@ -29,11 +28,20 @@ def trsm(lower: Array, b: Array) -> None:
 
 
 def substitute(lower: Array, b: Array, transposed: bool) -> None:
-    """B (n × m) = L⁻¹ B, or L⁻ᵀ B. Both are row-major."""
-    assert lower.flags.c_contiguous
+    """B (n × m) = L⁻¹ B, or L⁻ᵀ B. B is row-major."""
     assert b.flags.c_contiguous
-    (n, m), one = b.shape, np.ones(1, b.dtype)
-    call("trsm", b, b"R", b"U", b"T" if transposed else b"N", b"N", m, n, one, lower, n, b, m)
+    (n, m), one, half = b.shape, np.ones(1, b.dtype), _half(lower)
+    turn = b"T" if transposed == (half == b"U") else b"N"
+    if m == 1:
+        call("trsv", b, half, b"N" if turn == b"T" else b"T", b"N", n, lower, n, b, 1)
+    else:
+        call("trsm", b, b"R", half, turn, b"N", m, n, one, lower, n, b, m)
+
+
+def _half(lower: Array) -> bytes:
+    """The triangle in which Fortran finds the lower one of a matrix in either order."""
+    assert lower.flags.forc
+    return b"U" if lower.flags.c_contiguous else b"L"
 
 
 def tpqrt(top: Array, rows: Array) -> None:

@@ -11,7 +11,7 @@ from tilerank.cluster.progress import Progress
 from tilerank.pipelines.bllr import BLLR
 from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.factored.tiling import Factors
-from tilerank.pipelines.linalg.factor import Cholesky
+from tilerank.pipelines.linalg.factor import BlockCholesky, Cholesky
 from tilerank.pipelines.linalg.results import stored_result
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.operands import Lazy, lazy, multiplied, opened
@@ -80,7 +80,9 @@ def _matrix(found: Lazy) -> Matrix:
     window = found._expression
     if isinstance(window.base, LowerTriangle):
         return Cholesky(window, 2)
-    return BLLR(window.over(window.base)) if isinstance(window.base, Factors) else Matrix.of(found)
+    if not isinstance(base := window.base, Factors):
+        return Matrix.of(found)
+    return (BlockCholesky if base.store.header.cholesky else BLLR)(window.over(base))
 
 
 def matmul(a: Any, b: Any, dtype: DTypeLike | None = None, *, labels: bool = False) -> Matrix:

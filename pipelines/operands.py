@@ -99,8 +99,10 @@ def opened(source: Any, how: Reading, options: Options, worded: Callable[[str], 
 
 
 def _multiplied_as_stored(window: Window) -> Expression:
-    base = window.base
-    return View.of(Factors(base.store, base.paths)) if isinstance(base, FactorSource) else window
+    if not isinstance(base := window.base, FactorSource):
+        return window
+    (factors := Factors(base.store, base.paths)).label_readers = base.label_readers
+    return window.over(factors)
 
 
 def _open_object(source: Any, how: Reading) -> Opened:

@@ -20,9 +20,10 @@ from tilerank.storage.stores.manifest import Manifest
 
 
 class Packed(Source):
-    def __init__(self, taken: Array, parts: Parts | None) -> None:
-        """`taken` is in the order of the grid. Without parts it serves only for planning."""
-        self.offers, self.parts = taken[taken["size"] > 0], parts
+    def __init__(self, taken: Array, *stages: Parts) -> None:
+        """`taken` is in the order of the grid. No two stages have parts with the same corner."""
+        self.offers = taken[taken["size"] > 0]
+        self.parts = {corner: parts for parts in stages for corner in parts.checksums}
         self.ends = self.offers["size"].cumsum()
         self.shape, self.dtype = (int(taken["size"].sum()), 1), np.dtype("u1")
         self.name, self.key = "the factors", self.identity()
@@ -30,7 +31,6 @@ class Packed(Source):
         self.profile = ReadProfile((1, 1), (longest, 1), workspace=longest, byte_seconds=1e-9)
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        assert self.parts is not None
         assert rows.step == 1
         first, last = self.ends.searchsorted([rows[0], rows[-1]], "right")
         fields = (
@@ -39,7 +39,9 @@ class Packed(Source):
         )
         ends = self.ends[first : last + 1].tolist()
         for part, start, length, checksum, size, end in zip(*fields, ends, strict=True):
-            self.parts.read_into(tuple(part), start, workspace[:length], [checksum], length)
+            self.parts[corner := tuple(part)].read_into(
+                corner, start, workspace[:length], [checksum], length
+            )
             low, high = max(rows.start, end - size), min(rows.stop, end)
             out[low - rows.start : high - rows.start, 0] = workspace[
                 low - end + size : high - end + size
@@ -54,7 +56,7 @@ def check_room_to_pack(size: int, longest: int, resources: Resources) -> None:
     """For `size` bytes in all, from records of up to `longest`."""
     worst = np.zeros(1, OFFER)
     worst["size"], worst["length"] = size, longest
-    _plan(Packed(worst, None), resources)
+    _plan(Packed(worst), resources)
 
 
 def _plan(source: Source, resources: Resources) -> Stage:

@@ -29,7 +29,7 @@ from tilerank.pipelines.compression.svd import (
 from tilerank.storage.stores.bllr import records
 from tilerank.storage.stores.bllr.records import DENSE, EXPONENT, ORIGINAL, WIDTHS
 
-_ROUNDING = {width: 0.18 * (float(np.finfo(f"f{width}").eps) / 2) ** 2 for width in WIDTHS}
+ROUNDING = {width: 0.18 * (float(np.finfo(f"f{width}").eps) / 2) ** 2 for width in WIDTHS}
 """The mean squared relative error of rounding to each width. It guides; it proves nothing."""
 
 
@@ -86,9 +86,9 @@ class Stack:
             found = decomposer.symmetrised(found) if self.triangle else found
             errors = found.errors()[:, rank]
             if self.dtype.kind in "fc":  # Factors need be no finer than the matrix's own rounding.
-                own = _ROUNDING[max(4, self.own_width)] * self.norms[found.which]
+                own = ROUNDING[max(4, self.own_width)] * self.norms[found.which]
                 errors = np.maximum(errors, 200 * own)
-            widths = _widths(found.terms.s, np.full(len(errors), rank), errors / 80, aim.width)
+            widths = term_widths(found.terms.s, np.full(len(errors), rank), errors / 80, aim.width)
             table, stored = self._rounded(found, widths)
             self.candidates.add(table[:, rank - 1 : rank], stored)
 
@@ -110,7 +110,7 @@ class Stack:
         # Past the rank `most`, a block is smaller dense, in the narrowest type that serves.
         enough = np.full(len(shares), aim.width or self.own_width)
         for width in (w for w in (4, 2) if w < self.own_width and not aim.width):
-            enough[_ROUNDING[width] * self.norms <= shares] = width
+            enough[ROUNDING[width] * self.norms <= shares] = width
         dense = records.dense_bytes(self._entries, self.dtype, enough)
         most = dense // records.term_bytes(*self.shape, self.dtype, enough)
         smallest = np.full(len(shares), np.inf)
@@ -120,7 +120,7 @@ class Stack:
             ranks = np.count_nonzero(errors[:, :-1] > shares[at, None] / MARGIN, axis=1)
             left = errors[np.arange(len(at)), ranks]
             allowances = np.maximum(shares[at] - left, shares[at] / 10) / 3
-            widths = _widths(found.terms.s, np.maximum(1, ranks), allowances, aim.width)
+            widths = term_widths(found.terms.s, np.maximum(1, ranks), allowances, aim.width)
             sizes = records.term_bytes(*self.shape, self.dtype, widths).cumsum(axis=1)
             widths[:, 1:] *= sizes[:, 1:] <= 2 * dense[at, None]
             table, stored = self._rounded(found, widths)
@@ -156,7 +156,7 @@ class Stack:
         narrower = [
             width
             for width in (2, 4)
-            if _ROUNDING[width] * self.norms[k] <= ceiling or (few.astype(f"f{width}") == few).all()
+            if ROUNDING[width] * self.norms[k] <= ceiling or (few.astype(f"f{width}") == few).all()
         ]
         return [*(width for width in narrower if width < self.own_width), ORIGINAL]
 
@@ -192,9 +192,10 @@ class Stack:
             shift = frexp(_largest(self.values[k]))[1] - 15
             np.copyto(rest := self.spares[0][0], self.values[k])
             record = records.encode_dense(scale(rest, -shift), width, self.triangle)
-            rest -= records.decode_dense(
+            kept = records.decode_dense(
                 record, width, self.triangle, self.shape, self.dtype, rest.dtype
             )
+            rest -= mirrored(kept) if self.triangle else kept
             error, exponent = (
                 ldexp(CPU.squared_norms(rest[None])[0], 2 * shift),
                 self.exponents[k] + shift,
@@ -218,12 +219,12 @@ class Stack:
         return table
 
 
-def _widths(s: Array, ranks: Array, allowances: Array, fixed: int | None) -> Array:
+def term_widths(s: Array, ranks: Array, allowances: Array, fixed: int | None) -> Array:
     """Of each term, or 0 past the rank, if each narrower type may add about the allowance."""
     kept = np.arange(s.shape[1]) < ranks[:, None]
     exposed, widths = 2 * tails(np.square(s) * kept)[:, :-1], np.full(s.shape, fixed or 8)
     for width in () if fixed else (4, 2):
-        widths[_ROUNDING[width] * exposed <= allowances[:, None]] = width
+        widths[ROUNDING[width] * exposed <= allowances[:, None]] = width
     widths[~kept] = 0
     return widths
 

@@ -17,10 +17,11 @@ from tilerank.pipelines.compression.goal import Aim, Goal
 from tilerank.pipelines.compression.ordering import cluster_order
 from tilerank.pipelines.engine.expression import Expression, digest
 from tilerank.pipelines.engine.options import Options
-from tilerank.pipelines.kernel_matrix import KernelSource, as_points
+from tilerank.pipelines.kernel_matrix import as_points
+from tilerank.pipelines.kernels.source import KernelSource
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.opening import operand
-from tilerank.storage.core.grid import as_slice, grid_shape
+from tilerank.storage.core.grid import grid_shape
 from tilerank.storage.core.source import numeric_dtype
 from tilerank.storage.core.view import View
 from tilerank.storage.stores.bllr.grid import BlockGrid
@@ -88,8 +89,8 @@ class CompressionRequest:
             return matrix.over(FactorSource(base.store, base.paths, reordered=False)), None
         if self.orders is None or not isinstance(base, KernelSource):
             return matrix, self.orders
-        spans = (np.arange(span.start, span.stop, span.step) for span in matrix.spans)
-        down, across = (span[order] for span, order in zip(spans, self.orders, strict=True))
+        spans = zip(base.indices(matrix), self.orders, strict=True)
+        down, across = (span[order] for span, order in spans)
         whole = View.of(base.selected(*((across, down) if matrix.transposed else (down, across))))
         return whole.T if matrix.transposed else whole, None
 
@@ -199,7 +200,7 @@ def _orders(matrix: Expression, points: Any, finest: BlockGrid) -> Orders:
                 "square matrix, and one point for each of its rows."
             )
     elif isinstance(matrix.base, KernelSource):
-        down, across = (matrix.base.points[as_slice(span)] for span in matrix.spans)
+        down, across = (matrix.base.points[each] for each in matrix.base.indices(matrix))
     else:
         return _stored_orders(matrix)
     rows = cluster_order(down, finest.row_edges)

@@ -17,7 +17,7 @@ from tilerank.storage.core.view import Window
 from tilerank.storage.stores.bllr.records import parts
 from tilerank.units import MiB, ceil_div, format_shape
 
-_SOLVER_NUMBERS = 2**22
+SOLVER_NUMBERS = 2**22
 
 
 def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Stage:
@@ -84,7 +84,7 @@ def _on_card(window: Window, kernel: Factor, blocks: Numbers) -> Numbers:
     """What a task holds on a GPU: three stacks, factors and copies, and cuSOLVER's workspace."""
     stacked = np.minimum(blocks, stack_height(kernel.grid, window.dtype))
     number = work_dtype(window.dtype).itemsize
-    return ((14 * stacked + 6) * prod(kernel.grid.block) + _SOLVER_NUMBERS) * number
+    return ((14 * stacked + 6) * prod(kernel.grid.block) + SOLVER_NUMBERS) * number
 
 
 def _held(window: Window, kernel: Factor, area: Numbers, blocks: Numbers) -> Numbers:

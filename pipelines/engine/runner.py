@@ -133,7 +133,7 @@ class Runner:
         task = TileTask(stage.reading(self.finished))
         if isinstance(self._executor(stage), LocalExecutor):
             result = place.whole if isinstance(place, Filling) else None
-            task = replace(task, writers=(write,), result=result)
+            task = replace(task, writers=(write,) * len(stage.outputs), result=result)
         self._run(task, list(stage.tiling), receive)
 
     def summarise(self, stage: Stage) -> list[bytes]:

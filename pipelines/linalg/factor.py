@@ -1,53 +1,107 @@
-"""A stored Cholesky factor, and solving with it."""
+"""Stored Cholesky factors, dense and block low-rank."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, allocate, empty
+from tilerank.buffers import Array
 from tilerank.caching import cached_property
-from tilerank.cluster import blas, lapack
-from tilerank.pipelines.engine import costs, rates
-from tilerank.pipelines.engine.casting import does_not_fit
-from tilerank.pipelines.engine.expression import Expression
-from tilerank.pipelines.engine.operation import Operation, names
+from tilerank.cards.pages import factors_card
+from tilerank.errors import ArgumentError, ShapeError, TilerankError
+from tilerank.pipelines.algebra.joining import concatenated
+from tilerank.pipelines.engine.expression import Expression, fingerprint, paths
+from tilerank.pipelines.engine.operation import Operation
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.engine.stage import Operand, Schedule, Stage, Target, Task, Tiling
-from tilerank.pipelines.linalg.checks import check_finite, right_hand_side, working_dtype
+from tilerank.pipelines.engine.results import allocated
+from tilerank.pipelines.kernels.functions import Kernel
+from tilerank.pipelines.kernels.source import KernelSource
+from tilerank.pipelines.linalg.checks import matrix_operand, real_number, right_hand_side
+from tilerank.pipelines.linalg.refinement import Refinement, SolveReport, System
+from tilerank.pipelines.linalg.substitution import Substitution
 from tilerank.pipelines.matrix import Matrix
-from tilerank.storage.core.grid import as_slice, cut
-from tilerank.storage.core.view import View, Window, read, read_into
+from tilerank.storage.commit.destination import Destination
+from tilerank.storage.core.arrays import array_window
+from tilerank.storage.core.grid import as_slice
+from tilerank.storage.core.view import View, Window, load
 from tilerank.storage.fs.paths import Location
-from tilerank.units import MiB, format_shape, whole_number
+from tilerank.storage.fs.temporary import temporary_folder
+from tilerank.storage.stores.bllr.source import FactorSource
+from tilerank.units import format_shape, format_size, whole_number
 
 
 class Cholesky(Matrix):
-    """The lower triangular L with K = L Lᴴ. Get one from `linalg.cholesky` or `open`."""
+    """A factor L with K = L Lᴴ. Get one from `linalg.cholesky` or `open`.
+
+    SciPy's iterative solvers take it as their preconditioner, as in `cg(A, y, M=L)`.
+    """
+
+    solve_report: SolveReport | None = None
+    """The steps and the residual of the last solve that was refined."""
+    _matrix: Matrix | None = None
+    _rtol = np.inf
 
     def solve(
         self,
         y: Any,
         *,
+        rtol: float | None = None,
+        matrix: Any = None,
         dest: Location | None = None,
         overwrite: bool = False,
         **options: Unpack[RunOptions],
     ) -> Any:
         """The x with K x = y, as an ndarray, or with `dest` as a stored matrix.
 
-        `y` is anything that `open` takes: a vector, or a matrix with a column for each system.
+        Parameters
+        ----------
+        y
+            Anything that `open` takes: a vector, or a matrix with a column for each system.
+        rtol
+            Each column is refined, in double precision, until ‖K x − y‖ ≤ rtol ‖y‖ on K itself.
+            With infinity the factor alone is used. That is the default for a dense factor, and
+            for a block low-rank one it is 1e-8.
+        matrix
+            K, if the factor was opened from its store and cannot find it.
+        dest, overwrite, **options
+            As for `Matrix.save`.
+
+        Raises
+        ------
+        ConvergenceError
+            With the residual that rounding allows, if that is more than `rtol`.
         """
-        right = right_hand_side(y, len(self), Options.parse(**options))
-        x = Matrix(View.of(Substitution(self._expression, right._expression)), right.ndim)
-        return (
-            x.compute(**options) if dest is None else x.save(dest, overwrite=overwrite, **options)
-        )
+        right = right_hand_side(y, len(self), parsed := Options.parse(**options))
+        direct = Substitution(self._expression, right._expression)
+        if (rtol := self._rtol if rtol is None else rtol) == np.inf:
+            x = Matrix(View.of(direct), right.ndim)
+            return (
+                x.compute(**options)
+                if dest is None
+                else x.save(dest, overwrite=overwrite, **options)
+            )
+        rtol, dtype = real_number(rtol, "rtol", 1e-16, np.inf), np.result_type(direct.dtype, float)
+        system = self._system(matrix, parsed)
+        job = Refinement(system, right, rtol, np.result_type(dtype, system.matrix.dtype), parsed)
+        if dest is not None:
+            return self._saved(job, direct, right.ndim, dest, overwrite, options)
+        values = allocated(Matrix(right._expression, 2).astype(job.dtype)._expression)
+        self.solve_report = job.solve(lambda span, x: np.copyto(values[:, span], x))
+        return values.reshape(right.shape)
+
+    def matvec(self, y: Array) -> Array:
+        """(L Lᴴ)⁻¹ y, without refinement. SciPy calls this when it is given L as `M`."""
+        x: Array = self.solve(y, rtol=np.inf, progress=False)
+        return x
+
+    rmatvec = matvec
 
     @cached_property
     def logdet(self) -> float:
-        """The natural logarithm of K's determinant. It reads the chunks on the diagonal."""
+        """The natural logarithm of K's determinant."""
         return 2 * float(np.log(self.diagonal()._values().real, dtype=float).sum())
 
     def sample(
@@ -64,72 +118,129 @@ class Cholesky(Matrix):
     def __repr__(self) -> str:
         return f"<tilerank Cholesky factor {format_shape(self.shape)} {self.dtype}, {self._origin}>"
 
+    def _system(self, given: Any, options: Options) -> System:
+        matrix = self._matrix if given is None else matrix_operand(given, options)
+        if matrix is None:
+            raise ArgumentError(
+                "Refining a solution takes the matrix that was factored, which this factor cannot "
+                "find. Pass it as matrix= (--matrix), or pass rtol=inf (--rtol inf) to solve with "
+                "the factor alone."
+            )
+        if matrix.shape != self.shape:
+            raise ShapeError(
+                f"The matrix has shape {matrix.shape}, and the factor {self.shape}. Give the "
+                "matrix that was factored."
+            )
+        return System(matrix, np.zeros(len(self)), self, np.inf, np.arange(len(self)), 0)
 
-class Substitution(Operation):
-    """(L Lᴴ)⁻¹ Y. A task holds some columns of Y, and passes over L forwards and backwards."""
+    def _saved(
+        self,
+        job: Refinement,
+        direct: Substitution,
+        ndim: int,
+        dest: Location,
+        overwrite: bool,
+        options: RunOptions,
+    ) -> Matrix:
+        """Unless one batch is all, the batches wait in scratch."""
+        destination = Destination.at(dest, options.get("storage_options"))
+        destination.check_apart_from(paths(*job.inputs), job.options.scratch)
+        destination.check_replaceable(overwrite)
+        batches = [Matrix(array_window(np.empty((len(self), 0), job.dtype)), 2)]
+        with ExitStack() as stack:
 
-    name = "a solution"
+            def keep(span: slice, x: Array) -> None:
+                batches.append(Matrix(array_window(x), 2))
+                if x.shape != direct.shape:
+                    parent = job.options.scratch or destination.path.parents[0]
+                    folder = stack.enter_context(temporary_folder(parent))
+                    batches[-1] = batches[-1].save(
+                        folder / "x.zarr", **options | {"progress": False}
+                    )
 
-    def __init__(self, factor: Expression, y: Expression) -> None:
-        super().__init__(y.shape, working_dtype(factor.dtype, y.dtype), (factor, y))
-        self.named = names(factor, 0) or names(y, 0), names(y, 1)
+            self.solve_report = report = job.solve(keep)
+            whole = _Named(concatenated(batches, 1)._expression, direct)
+            saved = Matrix(View.of(whole), ndim).save(dest, overwrite=overwrite, **options)
+        saved.report = replace(report, path=saved.report.path if saved.report else "")
+        return saved
 
-    def matched(self) -> Iterable[tuple[Expression | None, Expression | None]]:
-        return [(names(self.children[0], 0), names(self.children[1], 0))]
 
-    def write(self, view: Expression, target: Target, planner: Planner) -> Window:
-        if target.is_file:
-            return planner.copy(planner.store(view), target)
-        (factor, y), resources = map(planner.read, self.children), planner.free()
-        (n, count), size, side = y.shape, self.dtype.itemsize, factor.base.profile.grain[0]
-        tiles = costs.Candidates.of(y.shape, target, 1)
-        tiles = tiles.where(tiles.rows >= n)
-        cols, tasks = np.minimum(tiles.cols, count), np.maximum(1, tiles.grid(y.shape)[1])
-        held = ((n + 4 * side) * cols + 2 * side**2) * float(size) + n * cols + 4 * MiB
-        held = held + factor.base.profile.memory + y.base.profile.memory
-        held = held + tiles.write_memory(target, resources)
-        flops = (8 if self.dtype.kind == "c" else 2) * n**2
-        stored, reading = costs.read_once(factor)
-        each = reading + flops * cols * size / 4 / rates.CORE_FLOPS
+class _Named(Operation):
+    """A matrix with the labels that another operation has."""
 
-        def priced(schedule: Schedule) -> costs.Price:
-            rounds = np.ceil(tasks / (schedule.tasks * resources.workers))
-            time = costs.duration(each, each, stored * tasks / resources.workers, held, rounds)
-            needs = held, time * tiles.handicap, stored * tasks, 0, 4 * MiB, flops * count
-            return costs.Price(tasks, tiles.files(y.shape), *needs, at_risk=each)
+    def __init__(self, values: Expression, like: Operation) -> None:
+        super().__init__(values.shape, values.dtype, (values,))
+        self.name, self.named = like.name, like.named
 
-        best = costs.choose(resources, costs.single_threaded(resources), priced)
-        tiling, kernel = Tiling(y.shape, *tiles.choice(best.index[0])), _Solve(self.dtype, side)
-        operands = Operand(factor, None), Operand(y)
-        return planner.add(
-            Stage("solve", kernel, operands, target, tiling, best.schedule, best.cost, "solve")
+    def read(self, view: Expression, planner: Planner) -> Window:
+        return planner.read(self.children[0][as_slice(view.rows), as_slice(view.cols)])
+
+
+class BlockCholesky(Cholesky):
+    """A block low-rank factor. It is triangular in the order of its blocks, and is presented with
+    rows and columns in K's own order."""
+
+    _rtol = 1e-8
+
+    def __init__(self, window: Window) -> None:
+        super().__init__(window, 2)
+        assert isinstance(window.base, FactorSource)
+        self._window, self._store = window, window.base.store
+        self._facts = dict(self._store.header.cholesky or {})
+        self.logdet = self._facts["logdet"]
+
+    @property
+    def error(self) -> float:
+        """‖K − L Lᴴ‖ / ‖K‖ in the Frobenius norm."""
+        return self._store.header.error
+
+    @property
+    def logdet_error(self) -> float:
+        """An estimate of how far `logdet` may lie from that of K itself."""
+        ratio: float = self.error * (self._facts["norm"] / self._facts["least_eigenvalue"])
+        return ratio / 10 + ratio * ratio / 2
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the stored blocks."""
+        return self._store.nbytes
+
+    @property
+    def ranks(self) -> Array:
+        """The rank of each block: 0 if it is zero, and its shorter side if it is dense."""
+        return self._store.ranks.T
+
+    def __repr__(self) -> str:
+        return (
+            f"<tilerank block low-rank Cholesky factor {format_shape(self.shape)} {self.dtype}, "
+            f"{format_size(self.nbytes)}, error {self.error:.3g}, {self._origin}>"
         )
 
+    def _repr_html_(self) -> str:
+        return factors_card(self._window, self.report)
 
-@dataclass(frozen=True)
-class _Solve:
-    dtype: DType
-    side: int
+    def _system(self, given: Any, options: Options) -> System:
+        if given is None and self._matrix is None:
+            self._matrix = self._found(options)
+        system, store = super()._system(given, options), self._store
+        if "nugget" in store.members:
+            system = replace(system, nugget=load(View.of(store.members["nugget"]))[:, 0])
+        if store.orders[0] is not None:
+            system = replace(system, order=store.orders[0], side=store.grid.block[0])
+        return replace(system, norm=self._facts["norm"]) if given is None else system
 
-    def __call__(self, task: Task) -> Array:
-        factor, y = task.operands
-        workspace = allocate(max(each.base.profile.workspace for each in task.operands))
-        read_into(y, x := empty(y.shape, self.dtype), workspace)
-        check_finite(x, "y", 0, task.tile.cols.start)
-        blocks = [*map(as_slice, cut(range(len(x)), self.side))]
-        buffer = allocate(self.side**2 * self.dtype.itemsize)
-        # With both sides conjugated, Lᴴ x = z is a system in Lᵀ, whose blocks go from the last.
-        for triangle, order in (factor, blocks), (factor.T, blocks[::-1]):
-            for number, own in enumerate(order):
-                known = np.zeros_like(x[own])
-                for other in order[:number]:
-                    block = read(triangle[own, other], self.dtype, buffer, workspace)
-                    blas.gemm(block, x[other], known)
-                x[own] -= known
-                pivots = read(factor[own, own], self.dtype, buffer, workspace)
-                lapack.substitute(pivots, x[own], transposed=triangle.transposed)
-                task.tick((number + 0.5) / len(blocks) ** 2)
-            np.conjugate(x, out=x)
-        if not np.isfinite(x).all():
-            raise does_not_fit("A value of the solution", self.dtype)
-        return x
+    def _found(self, options: Options) -> Matrix | None:
+        """K from the stored points, or from its path if that still holds the same matrix."""
+        if "kernel" in self._facts:
+            unit, variance, nu, dtype = self._facts["kernel"]
+            values, kernel = (
+                load(View.of(self._store.members["points"])),
+                Kernel(unit, variance, float(nu)),
+            )
+            source = KernelSource(values[:, :-1].copy(), kernel, values[:, -1], np.dtype(dtype))
+            return Matrix(View.of(source), 2)
+        with suppress(KeyError, TilerankError):
+            matrix = matrix_operand(Path(self._facts["path"]), options)
+            if fingerprint(matrix._expression, {}) == self._facts["fingerprint"]:
+                return matrix
+        return None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tilerank.pipelines.algebra import statistics
-from tilerank.pipelines.linalg.cholesky import cholesky
+from tilerank.pipelines.cholesky.cholesky import cholesky
 from tilerank.pipelines.linalg.eigh import eigh
 from tilerank.pipelines.linalg.lstsq import lstsq
 from tilerank.pipelines.linalg.pca import pca

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 import xxhash
@@ -16,6 +17,8 @@ from tilerank.units import MiB
 
 Corner = tuple[int, int]
 """Of a task's tile. It names the part."""
+Sizes = int | Sequence[int]
+"""One for all stretches, or one for each."""
 
 _HEAD = 24
 """The sizes of the payload and the summary, and the payload's checksum. The payload follows."""
@@ -58,12 +61,15 @@ class PartJournal:
         return found
 
     def read_into(
-        self, key: str, start: int, buffer: Array, checksums: Sequence[int], size: int
+        self, key: str, start: int, buffer: Array, checksums: Sequence[int], sizes: Sizes
     ) -> None:
-        self._read(key, _HEAD + start, buffer)
-        for k, checksum in enumerate(checksums):
-            if xxhash.xxh3_64_intdigest(buffer[k * size :][:size].data) != checksum:
+        rest = self._read(key, _HEAD + start, buffer).data
+        for checksum, size in zip(
+            checksums, repeat(sizes) if isinstance(sizes, int) else sizes, strict=False
+        ):
+            if xxhash.xxh3_64_intdigest(rest[:size]) != checksum:
                 raise self._damaged(key)
+            rest = rest[size:]
 
     def summary(self, key: str, checksum: int) -> tuple[int, int, bytes]:
         """The payload's size and checksum, and the summary."""
@@ -101,11 +107,11 @@ class Parts:
         return (self.journal.summary(_key(*part), part[1])[2] for part in parts)
 
     def read_into(
-        self, corner: Corner, start: int, buffer: Array, checksums: Sequence[int], size: int
+        self, corner: Corner, start: int, buffer: Array, checksums: Sequence[int], sizes: Sizes
     ) -> None:
-        """Stretches of a payload, of that size, with checksums taken from the summary."""
+        """Consecutive stretches of a payload, with checksums taken from the summary."""
         key = _key(corner, self.checksums[corner])
-        self.journal.read_into(key, start, buffer, checksums, size)
+        self.journal.read_into(key, start, buffer, checksums, sizes)
 
 
 def _key(corner: Corner, checksum: int) -> str:

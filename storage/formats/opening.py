@@ -40,9 +40,9 @@ from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
 from tilerank.storage.stores.bllr.source import FactorSource
 from tilerank.storage.stores.bllr.store import FactorStore
 from tilerank.storage.stores.cholesky import LowerTriangle, open_cholesky
-from tilerank.storage.stores.group import DECOMPOSITIONS, MEMBERS, SPARSE, kind_of
+from tilerank.storage.stores.group import DECOMPOSITIONS, MEMBERS, SPARSE, Group, kind_of
 from tilerank.storage.stores.native import NativeSource
-from tilerank.storage.stores.sparse import open_sparse
+from tilerank.storage.stores.sparse import open_sparse, with_labels
 
 Found = TypeVar("Found")
 
@@ -100,6 +100,10 @@ def _open(path: Place, reading: Reading) -> Opened:
             return Opened(open_sparse(path), 2, "sparse Zarr v3 group, by tilerank")
         if kind == "cholesky" and key is None:
             return Opened(open_cholesky(path), 2, "Cholesky factor, by tilerank")
+        if kind == "bllr-cholesky" and key is None:
+            upper = View.of(FactorSource(FactorStore(folder_at(path)), (path,)))
+            window = with_labels(upper.T, Group(path))
+            return Opened(window, 2, "block low-rank Cholesky factor, by tilerank")
         if kind in DECOMPOSITIONS and key is None:
             raise FormatError(
                 f"{path} holds a decomposition, and not one matrix. Name a part with key= (--key): "

@@ -19,6 +19,7 @@ from tilerank.storage.stores.native import NativeSource
 FORMAT_VERSION = 1
 MEMBERS = {
     "bllr": ("index", "factors", "row_order", "column_order"),
+    "bllr-cholesky": ("index", "factors", "row_order", "column_order", "points", "nugget"),
     "model": ("index", "factors"),
     "neighbours": ("indices", "scores"),
     "pairs": ("rows", "columns", "scores"),
@@ -33,7 +34,7 @@ MEMBERS = {
 }
 """The arrays that a group of each kind may have. It always has the first two.
 
-A Cholesky factor has as many more as it needs.
+A dense Cholesky factor has as many more as it needs.
 """
 MATCHES = ("neighbours", "pairs")
 DECOMPOSITIONS = ("svd", "pca", "eigh")

@@ -32,11 +32,16 @@ class Header:
     """The digest of each array."""
     place: Sequence[int] = (0, 0)
     """Its first entry in the index and its first byte. The layers of a network share the arrays."""
+    estimated: bool = False
+    """Whether the error is an estimate, since not every entry was visited."""
+    cholesky: Mapping[str, Any] | None = None
+    """What is known of K, if the blocks are those of Lᵀ for K = L Lᴴ. The error is then K's."""
 
     def fields(self) -> dict[str, Any]:
-        return {
+        optional = {"estimated": self.estimated, "cholesky": self.cholesky}
+        return {name: value for name, value in optional.items() if value} | {
             "format": FORMAT_VERSION,
-            "kind": "bllr",
+            "kind": "bllr-cholesky" if self.cholesky else "bllr",
             "dtype": self.dtype.name,
             "row_edges": self.grid.row_edges,
             "column_edges": self.grid.col_edges,
@@ -60,7 +65,7 @@ class Header:
         try:
             grid = BlockGrid(tuple(fields["row_edges"]), tuple(fields["column_edges"]))
             facts = [fields[n] for n in ("symmetric", "error", "magnitude", "goal", "members")]
-            facts.append(fields.get("place", (0, 0)))
+            facts += [fields.get("place", (0, 0)), "estimated" in fields, fields.get("cholesky")]
             return Header(grid, numeric_dtype(fields["dtype"]), *facts)
         except (KeyError, TypeError):
             raise damaged(folder, f"{METADATA} lacks a field") from None

@@ -6,12 +6,12 @@ record too.
 """
 
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, Shape, as_bytes, mirrored, real_view
+from tilerank.buffers import Array, DType, Shape, as_bytes, real_view
 
 WIDTHS = (8, 4, 2)
 """Bytes of the float types, in the order of a record and of an entry's first columns."""
@@ -93,17 +93,60 @@ def encode_dense(block: Array, width: int, triangle: bool) -> Array:
 def decode_dense(
     record: Array, width: int, triangle: bool, shape: Shape, original: DType, dtype: DType
 ) -> Array:
+    """A triangle is the upper one, with zeros below it."""
     if width == ORIGINAL:
         values = np.frombuffer(record, original.newbyteorder("<")).astype(dtype)
     else:
         values = np.frombuffer(record, f"<f{width}").astype(np.finfo(dtype).dtype).view(dtype)
     if not triangle:
         return values.reshape(shape)
-    block = np.empty(shape, dtype)
+    block = np.zeros(shape, dtype)
     block[_upper(shape[0])] = values
-    return mirrored(block)
+    return block
 
 
+def decode_row(
+    data: Array, entries: Array, sizes: Array, height: int, lengths: Array, dtype: DType
+) -> Terms:
+    """The terms of consecutive records of those `sizes`, as one list. No exponent is applied.
+
+    The blocks have `height` rows and `lengths` columns, and v is padded with zeros to the longest.
+    A dense block gives a term for each of its rows.
+    """
+    ranks = term_counts(entries, height)
+    total, starts, firsts = int(ranks.sum()), sizes.cumsum() - sizes, ranks.cumsum() - ranks
+    u, s = np.empty((total, height), dtype), np.empty(total)
+    v = (np.empty if lengths[0] == lengths[-1] else np.zeros)((total, lengths.max()), dtype)
+    for k in np.flatnonzero(entries[:, DENSE]).tolist():
+        record, shape = data[starts[k] :][: sizes[k]], (height, int(lengths[k]))
+        block = decode_dense(record, entries.item(k, DENSE), False, shape, dtype, dtype)
+        to = slice(firsts[k], firsts[k] + height)
+        u[to], s[to] = np.eye(height), np.linalg.norm(block, axis=1)
+        v[to, : shape[1]] = block / np.where(s[to], s[to], 1)[:, None]
+    for length, (column, width) in product(set(lengths.tolist()), enumerate(WIDTHS)):
+        counts, term = (
+            entries[:, column] * (lengths == length),
+            _term((height, length), dtype, width),
+        )
+        if len(owners := np.arange(len(counts)).repeat(counts)):
+            within = np.arange(len(owners)) - owners.searchsorted(owners)
+            anywhere: Array = np.ndarray(
+                len(data) - term.itemsize + 1, f"V{term.itemsize}", data, 0, 1
+            )
+            group = anywhere[starts[owners] + within * term.itemsize].view(term)
+            at, floats = firsts[owners] + within, length * parts(dtype)
+            s[at], real_view(u)[at], real_view(v)[at, :floats] = group["s"], group["u"], group["v"]
+            starts, firsts = starts + counts.astype(int) * term.itemsize, firsts + counts
+    return Terms(u, s, v)
+
+
+def term_counts(entries: Array, height: int) -> Array:
+    """How many terms `decode_row` gives for each entry of an index."""
+    counts: Array = entries[..., :DENSE].sum(axis=-1) + height * (entries[..., DENSE] > 0)
+    return counts
+
+
+@lru_cache(2)
 def _upper(side: int) -> Array:
     return ~np.tri(side, k=-1, dtype=bool)
 

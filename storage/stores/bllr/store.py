@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, allocate
+from tilerank.buffers import Array, DType, allocate, mirrored
 from tilerank.caching import cached_property
 from tilerank.errors import DamagedError
 from tilerank.storage.core.source import changed
@@ -34,6 +34,8 @@ class FactorStore:
     def __init__(self, folder: Folder, layer: str | None = None) -> None:
         self.folder, self.layer, self.header = folder, layer, Header.read(folder, layer)
         self.grid, self.symmetric = self.header.grid, self.header.symmetric
+        self.has_triangles = self.symmetric or self.header.cholesky is not None
+        """Whether a dense block on the diagonal is stored as its upper triangle."""
         self.members = {n: member(folder, n, self.header.members) for n in self.header.members}
         entries = View.of(self.members[INDEX])[self.header.place[0] :, :][: self.grid.blocks, :]
         self.index = load(entries).reshape(*self.grid.counts, COLUMNS)
@@ -98,7 +100,7 @@ class FactorStore:
     def sizes(self) -> Array:
         """Bytes in each block's record."""
         (rows, cols), dtype = self.grid.sides, self.header.dtype
-        triangle = np.eye(*self.grid.counts, dtype=bool) & self.symmetric
+        triangle = np.eye(*self.grid.counts, dtype=bool) & self.has_triangles
         numbers = records.dense_numbers(rows, cols, triangle)
         sizes: Array = records.dense_bytes(numbers, dtype, self.index[..., DENSE])
         for column, width in enumerate(WIDTHS):
@@ -134,12 +136,13 @@ class FactorStore:
                 self.check_unchanged()  # A store that was replaced is not a damaged one.
                 raise
             *counts, dense, exponent = self.index[i, j].tolist()
-            shape, triangle = self.grid.block_shape(i, j), self.symmetric and i == j
+            shape, triangle = self.grid.block_shape(i, j), self.has_triangles and i == j
             values: Terms | Array
             if dense:
                 values = records.decode_dense(
                     record, dense, triangle, shape, self.header.dtype, dtype
                 )
+                values = mirrored(values) if triangle and self.symmetric else values
             else:
                 values = records.decode_terms(record, tuple(counts), shape, dtype)
             yield Block(int(i), int(j), values, exponent)

@@ -34,10 +34,11 @@ def finish(
     factors: Manifest,
     index: Array,
     orders: Orders,
+    **more: Array,
 ) -> None:
     """Add the small arrays and the metadata. Zarr sees no group until the last put."""
     manifests = {FACTORS: factors}
-    for name, values in _small_arrays(index, orders).items():
+    for name, values in (_small_arrays(index, orders) | more).items():
         layout = member_layout(len(values), values.shape[1], values.dtype)
         (folder / name).create()
         receipt = write_chunks(folder / name, layout, [(0, 0, values)])

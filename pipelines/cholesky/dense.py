@@ -1,4 +1,4 @@
-"""K = L Lᴴ, left-looking, in n³/3 flops.
+"""The dense K = L Lᴴ, left-looking, in n³/3 flops.
 
 A block column is K's own less a product of the columns to its left. That is an ordinary product,
 whose tiles are factored or solved as they are finished, so each entry is written once.
@@ -6,7 +6,6 @@ whose tiles are factored or solved as they are finished, so each entry is writte
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
 
 import numpy as np
 
@@ -15,18 +14,16 @@ from tilerank.cluster import lapack
 from tilerank.errors import NotPositiveDefiniteError
 from tilerank.pipelines.algebra.epilogue import Followed
 from tilerank.pipelines.engine.operation import labels
-from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.stage import Epilogue, Operand, Stage, Target
-from tilerank.pipelines.linalg.checks import check_hermitian, matrix_operand, probe_vectors, probes
-from tilerank.pipelines.linalg.factor import Cholesky
+from tilerank.pipelines.linalg.checks import check_hermitian, probe_vectors, probes
 from tilerank.pipelines.linalg.job import LinalgJob
 from tilerank.pipelines.linalg.staging import in_blocks
 from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.core import grid
 from tilerank.storage.core.view import View, Window, cover, read
-from tilerank.storage.fs.paths import Location, Place
-from tilerank.storage.stores.cholesky import LowerTriangle, member_name, open_cholesky
+from tilerank.storage.fs.paths import Place
+from tilerank.storage.stores.cholesky import LowerTriangle, member_name
 from tilerank.storage.stores.group import FORMAT_VERSION, write_group
 from tilerank.storage.stores.sparse import label_fields
 
@@ -35,44 +32,7 @@ _WIDEST = 8
 """In chunks. The solves, which run on the host, grow with the width."""
 
 
-def cholesky(
-    K: Any, dest: Location, *, overwrite: bool = False, **options: Unpack[RunOptions]
-) -> Cholesky:
-    """Store the lower triangular L with K = L Lᴴ, whole or not at all.
-
-    Parameters
-    ----------
-    K
-        Anything that `open` takes, if it is symmetric or Hermitian, and positive definite.
-    dest, overwrite
-        A path such as K.chol. If the job is interrupted, the same call resumes it.
-    **options
-        As for `Matrix.compute`.
-
-    Returns
-    -------
-    Cholesky
-        A `Matrix` with `solve`, `logdet`, `sample` and `report`. `open(dest)` gives it again.
-
-    Raises
-    ------
-    NotSymmetricError, NotPositiveDefiniteError, NotFiniteError
-        With the entry or the pivot at fault.
-
-    Examples
-    --------
-    >>> L = tr.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]], "K.chol")
-    >>> L.solve([6.0, 12.0])
-    array([1., 1.])
-    """
-    matrix = matrix_operand(K, parsed := Options.parse(**options), square=True)
-    job = _CholeskyJob(matrix, {"kind": "cholesky"}, "" if dest is None else dest, parsed)
-    report = job.conduct(job.attempt, job.produce, overwrite)
-    assert job.destination
-    return Cholesky(open_cholesky(job.destination.path), 2, report)
-
-
-class _CholeskyJob(LinalgJob):
+class DenseCholeskyJob(LinalgJob):
     def attempt(self, planner: Planner) -> Window:
         """Wider columns are read fewer times, and each task holds one square of that width."""
         size, free = len(self.matrix), planner.free()

@@ -1,0 +1,1 @@
+"""Cholesky factorizations, dense and block low-rank. `linalg` solves with the factors."""

@@ -1,0 +1,106 @@
+"""One run of all the steps, with one allowance for the error of each block."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from math import sqrt
+
+import numpy as np
+
+from tilerank.buffers import Array
+from tilerank.cluster.progress import Progress
+from tilerank.pipelines.cholesky.step import PartTooLargeError, Step
+from tilerank.pipelines.cholesky.tiling import plan_tasks, tiles_of, work_of
+from tilerank.pipelines.cholesky.updates import Finished
+from tilerank.pipelines.compression.candidate_table import OFFER
+from tilerank.pipelines.engine.expression import digest
+from tilerank.pipelines.engine.stage import Stage
+from tilerank.pipelines.kernels.skeletons import Clusters, Skeletons
+from tilerank.pipelines.linalg.job import LinalgJob
+from tilerank.storage.commit.parts import Corner, Parts
+from tilerank.storage.core.view import View, Window
+from tilerank.storage.stores.bllr.grid import BlockGrid
+
+
+@dataclass
+class Attempt:
+    """Values are those of K times 2 to the power `exponent`, and in the order of the blocks."""
+
+    job: LinalgJob
+    window: Window
+    grid: BlockGrid
+    clusters: Clusters | None
+    exponent: int
+    nugget: Array
+    allowance: float
+
+    def __post_init__(self) -> None:
+        self.offers = np.zeros(self.grid.counts, OFFER)
+        self.dtype = np.result_type(self.window.dtype, np.float64)
+        self.parts: dict[Corner, Parts] = {}
+        self.skeletons: Skeletons | None = None
+        self.first_stage, self.logdet, self.least = len(self.job.planner.stages), 0.0, np.inf
+        """The last is the smallest eigenvalue of any diagonal block, after its updates."""
+
+    @property
+    def error(self) -> float:
+        """‖K − L Lᴴ‖ in the Frobenius norm, like `norm`."""
+        return sqrt(self.offers["error"].sum())
+
+    @property
+    def norm(self) -> float:
+        return sqrt(self.offers["norm"].sum())
+
+    def run(self, name: str) -> None:
+        job, count = self.job, self.grid.counts[0]
+        if self.clusters:
+            accuracy = np.ldexp(self.allowance / self.grid.block[0] / 8, -self.exponent)
+            self.skeletons = Skeletons.make(self.clusters, float(accuracy), job)
+        works = [work_of(self._is_far(step)).sum() for step in range(count)]
+        shown, job.runner.progress = job.runner.progress, Progress(False)  # One bar for all steps.
+        history = digest(self.allowance, self.exponent, self.grid, self.clusters is None)
+        try:
+            with Progress(job.options.progress).stage(name, sum(works), 0, " blocks") as advance:
+                for step, work in enumerate(works):
+                    # What a step makes depends on the very bytes that the earlier ones made.
+                    parts = self._step(step, history)
+                    history = digest(history, parts.checksums)
+                    self._record(parts)
+                    advance(work)
+        finally:
+            job.runner.progress = shown
+
+    def release(self) -> None:
+        stages = self.job.planner.stages[self.first_stage :]
+        self.job.release(*(View.of(stage.outputs[0]) for stage in stages))
+
+    def _is_far(self, step: int) -> Array:
+        if self.skeletons and step:
+            return self.skeletons.far(step - 1)[step:]
+        return np.zeros(self.grid.counts[0] - step if step else 1, bool)
+
+    def _step(self, step: int, history: str) -> Parts:
+        with suppress(PartTooLargeError):
+            return self.job.keep(self._stage(step, history, self._is_far(step)))
+        return self.job.keep(self._stage(step, history, np.zeros_like(self._is_far(step))))
+
+    def _stage(self, step: int, history: str, is_far: Array) -> Stage:
+        grid, first, resources = self.grid, max(0, step - 1), self.job.planner.free()
+        best, capacity = plan_tasks(self.window, grid.block[0], self.dtype, resources)
+        finished = Finished(grid, self.dtype, self.offers[:step, first:], first, self.parts)
+        nugget = self.nugget[grid.row_edges[step] : grid.row_edges[step + 1]]
+        kernel = Step(finished, self.allowance, self.exponent, nugget, self.skeletons, capacity)
+        name, tiles = f"column {step + 1} of {grid.counts[0]}", tiles_of(step, is_far)
+        extent = max(len(tile.rows) for tile in tiles) * grid.block[0], grid.block[0]
+        signature = history, digest(nugget.tobytes())
+        schedule = best.placed(resources)
+        return Stage.of_parts(
+            name, kernel, self.window, tiles, extent, schedule, best.cost, signature
+        )
+
+    def _record(self, parts: Parts) -> None:
+        self.parts.update(dict.fromkeys(parts.checksums, parts))
+        for summary in parts:
+            offers = np.frombuffer(summary[:-16], OFFER)
+            self.offers.ravel()[offers["block"]] = offers
+            least, logdet = np.frombuffer(summary[-16:]).tolist()
+            self.least, self.logdet = min(self.least, least), self.logdet + logdet

@@ -1,0 +1,262 @@
+"""A block low-rank Cholesky factorization from start to commit: survey, factor, tighten, pack."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import ceil, floor, frexp, log2, log10
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilerank.buffers import Array
+from tilerank.errors import NotPositiveDefiniteError, UnreachableError
+from tilerank.pipelines.algebra import statistics
+from tilerank.pipelines.cholesky.attempt import Attempt
+from tilerank.pipelines.cholesky.step import SAFE_SHARE, BreakdownError, TooLooseError
+from tilerank.pipelines.cholesky.tiling import block_sides, plan_tasks
+from tilerank.pipelines.compression.candidate_table import OFFER
+from tilerank.pipelines.compression.goal import coarse
+from tilerank.pipelines.compression.ordering import reordered
+from tilerank.pipelines.compression.packing import Packed, check_room_to_pack, pack
+from tilerank.pipelines.compression.request import CompressionRequest
+from tilerank.pipelines.compression.svd import EPSILON
+from tilerank.pipelines.engine.costs import NoRoomError
+from tilerank.pipelines.engine.expression import digest, fingerprint, paths
+from tilerank.pipelines.engine.operation import labels
+from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.engine.planner import Planner
+from tilerank.pipelines.kernels.skeletons import Clusters, has_skeletons
+from tilerank.pipelines.kernels.source import KernelSource, built_in
+from tilerank.pipelines.linalg.checks import check_hermitian, probe_vectors, probes
+from tilerank.pipelines.linalg.job import LinalgJob
+from tilerank.pipelines.linalg.staging import in_blocks
+from tilerank.pipelines.matrix import Matrix
+from tilerank.storage.core.view import Window
+from tilerank.storage.fs.paths import Location, Place
+from tilerank.storage.stores.bllr.grid import BlockGrid
+from tilerank.storage.stores.bllr.header import Header
+from tilerank.storage.stores.bllr.records import EXPONENT
+from tilerank.storage.stores.bllr.writing import finish
+from tilerank.storage.stores.sparse import label_fields
+from tilerank.units import MiB, ceil_div
+
+_SAMPLED_ROWS = 128
+
+
+@dataclass(frozen=True)
+class _Plan:
+    window: Window
+    """K in the order of the blocks."""
+    sides: list[int]
+    """Of the blocks that fit, the best first."""
+
+
+class BlockCholeskyJob(LinalgJob):
+    """It factors K + diag(nugget)."""
+
+    def __init__(
+        self,
+        matrix: Matrix,
+        tol: float,
+        nugget: Array,
+        block: int | None,
+        points: Any,
+        dest: Location,
+        options: Options,
+    ) -> None:
+        self.sides = [min(block, len(matrix))] if block else block_sides(len(matrix))
+        self.request = CompressionRequest.parse(matrix, block=self.sides[-1], points=points)
+        if orders := self.request.orders:  # K is still to be checked, so these may differ.
+            self.request = replace(self.request, orders=(orders[0], orders[0]))
+        self.tol, self.nugget = tol, nugget
+        self.order = orders[0] if orders else np.arange(len(matrix))
+        given = tol, self.request.fingerprint, digest(nugget.tobytes())
+        super().__init__(matrix, {"kind": "cholesky", "given": given}, dest, options)
+        self.dtype = np.result_type(self.dtype, np.float64)
+        expression = matrix._expression
+        self.kernel = built_in(expression) if expression.is_symmetric else None
+        own = self.kernel.nugget[self.kernel.indices(expression)[0]] if self.kernel else 0
+        self.noise = nugget + own
+
+    def attempt(self, planner: Planner) -> _Plan:
+        (matrix, orders), size = self.request.ordered(), len(self.matrix)
+        planner.held = 8 * MiB + 160 * size
+        window = planner.readable(matrix)
+        if orders is not None:
+            window = reordered(window, orders[0], planner.staged)
+        if window.base.profile.grain != (1, 1):
+            window = in_blocks(window, planner, (self.sides[0], self.sides[0]))
+        seconds, held = {}, planner.held
+        with self.rehearsal(planner) as trial:
+            if not self.kernel:
+                whole = Matrix(window, 2)
+                self.planned(trial, [*probes(whole, probe_vectors(whole)), _norm(whole)])
+            for halvings, side in enumerate(self.sides):
+                with suppress(NoRoomError):
+                    trial.held = held + 4 * OFFER.itemsize * ceil_div(size, side) ** 2
+                    trial.reserve(0)
+                    check_room_to_pack(size**2 * 4, side**2 * self.dtype.itemsize, trial.free())
+                    best = plan_tasks(window, side, self.dtype, trial.free())[0]
+                    seconds[side] = best.cost.seconds * 1.5**halvings
+            if not seconds:
+                raise NoRoomError
+        return _Plan(window, sorted(seconds, key=seconds.__getitem__))
+
+    def produce(self, plan: _Plan) -> Place:
+        self.run(window := plan.window)
+        side = int(self.remember("side", lambda: str(plan.sides[0]).encode()))
+        side = side if side in plan.sides else plan.sides[0]
+        grid = BlockGrid.regular(window.shape, (side, side))
+        self.planner.held += 4 * OFFER.itemsize * grid.blocks
+        norm = self._survey(window) or 1.0
+        exponent = frexp(norm)[1] // 2 * -2 if not 2**-30 < norm < 2**40 else 0
+        is_smooth = self.kernel and has_skeletons(window)
+        clusters = Clusters.of(window, grid.row_edges) if is_smooth else None
+        nugget = np.ldexp(self.nugget[self.order], exponent)
+        self.norm = float(np.ldexp(norm, exponent))
+        start = Attempt(self, window, grid, clusters, exponent, nugget, 0)
+        if self.kernel:
+            self._check_repeats(self.kernel, start)
+        asked = 2 ** coarse(log2(self.tol * self.norm / grid.counts[0]))
+        least = np.ldexp(self.noise.min(), exponent) if self.noise.min() > 0 else np.inf
+        done = self._factor(replace(start, allowance=min(asked, SAFE_SHARE * float(least))))
+        if done.allowance < asked / 1.5 and grid.blocks > 1:
+            self.notes.append(
+                f"The tolerance was tightened to {self.tol * done.allowance / asked:.2g}, which "
+                "keeps the error of each block small beside the smallest eigenvalue, of about "
+                f"{np.ldexp(done.least, -exponent):.2g}."
+            )
+        return self._pack(done)
+
+    def _survey(self, window: Window) -> float:
+        """Check K, and return about its norm. That of a built-in kernel comes from some rows."""
+        matrix, size = Matrix(window, 2), window.shape[0]
+        if self.kernel:
+            sample = matrix[:: ceil_div(size, _SAMPLED_ROWS)]
+            norm = self.compute(_norm(sample))[0] * (size / len(sample)) ** 0.5
+        else:
+            own = Matrix(window, 2) if self.request.orders is None else self.matrix
+            check_hermitian(own, self.compute)
+            norm = self.compute(_norm(matrix))[0]
+        return float(np.hypot(norm, abs(self.nugget).mean() * size**0.5))
+
+    def _factor(self, attempt: Attempt) -> Attempt:
+        """Tighten the allowance until the factor is sound, or the fault is K's own."""
+        before = [-1, 0.0]
+        while problem := self._outcome(attempt, "factor"):
+            allowance, (kind, *facts) = attempt.allowance, problem
+            if kind == "loose":
+                allowance = SAFE_SHARE * facts[0] / 2
+            elif kind == "inexact":
+                if allowance < EPSILON * self.norm / attempt.grid.blocks:
+                    raise UnreachableError(
+                        f"tol={self.tol:g} cannot be reached: rounding alone leaves an error of "
+                        f"{facts[0]:.2g}. Ask for a larger tolerance."
+                    )
+                allowance *= min(0.7, 0.7 * self.tol / facts[0])
+            else:
+                row, pivot, entry = facts
+                side = attempt.grid.block[0]
+                is_same = row == before[0] and abs(pivot - before[1]) <= abs(pivot) / 10
+                if row < side or is_same or allowance <= EPSILON * side * entry:
+                    value = np.ldexp(pivot, -attempt.exponent)
+                    raise self._indefinite(
+                        f"the pivot of row {self.order[row]:,}, counting from 0, is {value:.3g}"
+                        + ", which is within rounding of zero" * (pivot > 0),
+                        attempt,
+                    )
+                before, allowance = facts, allowance / 1000
+            attempt = replace(attempt, allowance=allowance)
+        return attempt if attempt.parts else self._rerun(attempt)
+
+    def _outcome(self, attempt: Attempt, name: str) -> list[Any]:
+        """What went wrong, if anything. A resumed job recalls that, and does not try again."""
+
+        def tried() -> bytes:
+            problem: list[Any] = []
+            try:
+                attempt.run(name)
+                if attempt.error > self.tol * attempt.norm and name == "factor":
+                    problem = ["inexact", attempt.error / attempt.norm]
+            except TooLooseError as error:
+                problem = ["loose", *error.args]
+            except BreakdownError as error:
+                problem = ["breakdown", *error.args]
+            return json.dumps(problem).encode()
+
+        question = attempt.allowance, attempt.grid, digest(attempt.nugget.tobytes())
+        found: list[Any] = json.loads(self.remember(question, tried))
+        if found or name != "factor":
+            attempt.release()
+        return found
+
+    def _rerun(self, attempt: Attempt) -> Attempt:
+        attempt.run("factor")
+        return attempt
+
+    def _check_repeats(self, kernel: KernelSource, attempt: Attempt) -> None:
+        bare = np.flatnonzero(self.noise <= 0)
+        points = kernel.points[kernel.indices(self.inputs[0])[0][bare]]
+        order = np.lexsort(points.T)
+        for k in np.flatnonzero((points[order[1:]] == points[order[:-1]]).all(axis=1))[:1]:
+            one, other = sorted(bare[order[k : k + 2]])
+            cause = (
+                f"points {one:,} and {other:,}, counting from 0, are the same and have no nugget"
+            )
+            raise self._indefinite(cause, attempt)
+
+    def _indefinite(self, cause: str, attempt: Attempt) -> NotPositiveDefiniteError:
+        """A built-in kernel lacks only a margin for rounding. For others, nuggets are tried."""
+        decades = attempt.exponent * log10(2)
+        low, high = (log10(self.norm * factor) - decades for factor in (100 * EPSILON, 2))
+        fails, works = floor(low), ceil(low if self.kernel and self.noise.min() >= 0 else high)
+        while works - fails > 1:
+            shift = 10 ** ((middle := (fails + works) // 2) + decades)
+            trial = replace(attempt, nugget=attempt.nugget + shift, allowance=SAFE_SHARE * shift)
+            if self._outcome(trial, f"try a nugget of {10.0**middle:g}"):
+                fails = middle
+            else:
+                works = middle
+        return NotPositiveDefiniteError(
+            f"K is not positive definite: {cause}. Adding {10.0**works:g} to its diagonal would "
+            "do: give that much more as nugget= (--nugget)."
+        )
+
+    def _pack(self, done: Attempt) -> Place:
+        size, exponent, diagonal = len(self.matrix), done.exponent, done.offers.diagonal()
+        source = Packed(done.offers.ravel(), *{id(p): p for p in done.parts.values()}.values())
+        folder, factors = pack(source, self.planner.free(), self)
+        index = done.offers["entry"].reshape(done.grid.blocks, -1).copy()
+        index[:, EXPONENT] = -exponent // 2
+        facts = {
+            "logdet": done.logdet - size * exponent * np.log(2),
+            "norm": float(np.ldexp(done.norm, -exponent)),
+            "least_eigenvalue": float(np.ldexp(done.least, -exponent)),
+        }
+        arrays = {"nugget": self.nugget[:, None].copy()} if self.nugget.any() else {}
+        facts |= self._origin(arrays)
+        magnitude = (frexp(diagonal["norm"].sum() ** 0.5)[1] - exponent) // 2
+        error, goal = done.error / done.norm, {"tol": self.tol}
+        header = Header(done.grid, self.dtype, False, error, magnitude, goal, {})
+        header = replace(header, estimated=bool(done.skeletons), cholesky=facts)
+        named = label_fields(folder, "bllr", [labels(self.inputs[0], axis) for axis in (0, 1)])
+        finish(folder, header.fields() | named, factors, index, self.request.orders, **arrays)
+        return folder.path
+
+    def _origin(self, arrays: dict[str, Array]) -> dict[str, Any]:
+        """How `solve` finds K again: from its points, which go into `arrays`, or from its path."""
+        view, base = self.inputs[0], self.inputs[0].base
+        if isinstance(base, KernelSource) and base.kernel.nu and view.is_symmetric:
+            own, kernel = base.indices(view)[0], base.kernel
+            arrays["points"] = np.column_stack([base.points[own], base.nugget[own]])
+            return {"kernel": [kernel.unit, kernel.variance, str(kernel.nu), base.dtype.name]}
+        places = paths(view)
+        if len(places) == 1 and isinstance(places[0], Path) and self.scratch.names:
+            return {"path": str(places[0]), "fingerprint": fingerprint(view, self.scratch.names)}
+        return {}
+
+
+def _norm(matrix: Matrix) -> Matrix:
+    wide = matrix.astype(np.result_type(matrix.dtype, np.float64))
+    return Matrix.of(statistics.norm(wide, None, None, False))

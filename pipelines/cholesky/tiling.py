@@ -1,0 +1,67 @@
+"""The size of the blocks, and the tasks of each step. Arithmetic only: no I/O."""
+
+from itertools import pairwise
+from math import ceil, log2
+
+import numpy as np
+
+from tilerank.buffers import Array, DType
+from tilerank.cluster.budget import Resources
+from tilerank.pipelines.cholesky.step import SQUARES_IN_A_PART
+from tilerank.pipelines.compression.candidate_table import OFFER
+from tilerank.pipelines.compression.tiling import SOLVER_NUMBERS
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.stage import Schedule, Tile
+from tilerank.storage.core.view import Window
+from tilerank.units import MiB, ceil_div
+
+_CAPACITIES = np.array([8, 4, 2, 1])
+"""The terms that a task may hold, in sides of a block."""
+_FAR_WORK = 0.08
+"""Of a far block, where one that is formed whole counts 1."""
+_MOST_TASKS = 64
+
+
+def block_sides(size: int) -> list[int]:
+    """The best side, and smaller ones for tight limits. Each makes about a power of two of blocks,
+    which are then boxes of like shape."""
+    halvings = max(0, round(log2(size / min(2048, max(64, 2.7 * size**0.5)))))
+    smallest = ceil_div(size, 2 ** (halvings + 2))
+    return [smallest * 4, smallest * 2, smallest] if halvings else [size]
+
+
+def plan_tasks(
+    window: Window, side: int, dtype: DType, resources: Resources
+) -> tuple[costs.Choice, int]:
+    """How any step runs whatever the ranks, and the terms that each of its tasks may hold."""
+    blocks, square = ceil_div(window.shape[0], side), side**2 * dtype.itemsize
+    # Three buffers, the diagonal block, an exact SVD, terms being decoded, and the records.
+    held = (17 + SQUARES_IN_A_PART + 4 * _CAPACITIES) * square + window.base.profile.memory
+    held = held + costs.request_memory(resources) + 8 * MiB
+    on_card = (20 + 2 * _CAPACITIES) * square + SOLVER_NUMBERS * dtype.itemsize
+    travelling = OFFER.itemsize * blocks**2 // 2 + 2 * getattr(window.base, "nbytes", 0)
+    tasks, shared = min(blocks, _MOST_TASKS), travelling * resources.remote
+
+    def priced(schedule: Schedule) -> costs.Price:
+        seconds = (1 + 0.3 / _CAPACITIES) / min(schedule.tasks, 4 + blocks // 32)
+        return costs.Price(
+            tasks, tasks, held, seconds - 1e-6 * schedule.tasks, 0, on_card, shared=shared
+        )
+
+    best = costs.choose(resources, costs.single_threaded(resources), priced)
+    return best, best.of(_CAPACITIES) * side
+
+
+def work_of(is_far: Array) -> Array:
+    return np.where(is_far, _FAR_WORK, 1.0)
+
+
+def tiles_of(step: int, is_far: Array) -> tuple[Tile, ...]:
+    """`is_far` is for the blocks from row `step` down. The first has a task of its own, which the
+    next step waits for, and the others make tasks of about as much work."""
+    work = work_of(is_far[1:])
+    count = max(ceil(work.sum() / 2), min(len(work), 1))
+    tasks = ((work.cumsum() - work / 2) * count / max(work.sum(), _FAR_WORK)).astype(int)
+    starts = [0, *(1 + np.flatnonzero(np.diff(tasks, prepend=-1))).tolist(), len(is_far)]
+    spans = pairwise(starts)
+    return tuple(Tile(range(step + a, step + b), range(step, step + 1)) for a, b in spans)

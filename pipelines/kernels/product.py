@@ -1,0 +1,100 @@
+"""Y = K X for a symmetric built-in kernel. Each pair of blocks is evaluated once and used twice."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from tilerank.buffers import Array, allocate, carve, real_view
+from tilerank.cluster import blas
+from tilerank.cluster.budget import Resources
+from tilerank.cluster.cpu import CPU
+from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.stage import Operand, Schedule, Stage, Target, Task, Tiling
+from tilerank.pipelines.kernels.skeletons import Clusters, Skeletons, skeleton_memory
+from tilerank.pipelines.kernels.source import CELL
+from tilerank.storage.core.grid import as_slice, cut
+from tilerank.storage.core.view import Window, load
+from tilerank.units import MiB
+
+_SIDE = int(CELL**0.5)
+_TASK_ENTRIES = 2**31
+"""About twenty seconds of evaluating."""
+
+
+def plan_kernel_product(
+    clusters: Clusters, skeletons: Skeletons | None, x: Window, resources: Resources
+) -> Stage:
+    """The sum of the stage's outputs is the product, less the nugget's share.
+
+    The rows of X and Y are in the order of the clusters. With skeletons, far blocks use them.
+    """
+    count, size = len(clusters.members), x.size * x.dtype.itemsize
+    side, entries = max(map(len, clusters.members)), x.shape[0] ** 2 / (20 if skeletons else 2)
+    # X, Y and their coefficients. On a cluster, also a finished Y on its way.
+    held = (
+        (3 + 2 * resources.remote) * size + x.base.profile.memory + clusters.source.profile.memory
+    )
+    held += 32 * x.shape[0] + 3 * skeleton_memory(side) * bool(skeletons) + 8 * MiB
+    shared = 2 * clusters.source.nbytes * resources.remote
+
+    def parts(schedule: Schedule) -> int:
+        slots = schedule.tasks * resources.workers
+        return min(count, slots * int(np.ceil(entries / _TASK_ENTRIES / slots)))
+
+    def priced(schedule: Schedule) -> costs.Price:
+        seconds, flops = entries * 1e-8 / schedule.tasks, 4 * entries * x.shape[1]
+        return costs.Price(parts(schedule), 0, held, seconds, 0, 0, 4 * MiB, flops, shared)
+
+    best = costs.choose(resources, costs.single_threaded(resources), priced)
+    tasks = parts(best.schedule)
+    tiling = Tiling(x.shape, x.shape, x.shape, tuple(range(k, count, tasks) for k in range(tasks)))
+    kernel, target = _Multiply(clusters, skeletons), Target(x.dtype, "memory")
+    return Stage(
+        "multiply", kernel, (Operand(x, None),), target, tiling, best.schedule, best.cost, None
+    )
+
+
+@dataclass(frozen=True)
+class _Multiply:
+    """A task takes some block rows. Of each pair of blocks, the sum of their numbers picks the one
+    whose row evaluates it, so that rows have like amounts of work."""
+
+    clusters: Clusters
+    skeletons: Skeletons | None
+
+    def __call__(self, task: Task) -> Array:
+        skeletons, members, source = self.skeletons, self.clusters.members, self.clusters.source
+        x = np.ascontiguousarray(load(task.operands[0]))
+        y, buffer = CPU.zeros((len(x), len(x.T)), x.dtype), allocate(8 * CELL)
+        edges = np.cumsum([len(each) for each in members])[:-1]
+        xs, ys = np.split(real_view(x), edges), np.split(real_view(y), edges)
+        near = [(source.points[each], *pair) for each, *pair in zip(members, xs, ys, strict=True)]
+        far = {}
+        for one in np.flatnonzero(skeletons.ranks).tolist() if skeletons else ():
+            basis, weights, points = skeletons[one]  # type: ignore[index]
+            charges = weights.T @ (basis @ xs[one])
+            far[one] = points.copy(), charges, np.zeros_like(charges)
+        for i in task.inner:
+            is_far = skeletons.far(i) if skeletons else np.zeros(len(members), bool)
+            for j in (j for j in range(len(members)) if j == i or (j > i) == (i + j) % 2):
+                sides = (far[i], far[j]) if is_far[j] else (near[i], near[j])
+                self._add(sides[0], sides[1], buffer)
+                task.tick(2 / (len(members) + 1) / len(task.inner))
+        for one, (_, _, sums) in far.items():
+            basis, weights, _ = skeletons[one]  # type: ignore[index]
+            ys[one] += basis.T @ (weights @ sums)
+        y *= source.kernel.variance
+        return y
+
+    def _add(self, rows: tuple[Array, ...], cols: tuple[Array, ...], buffer: Array) -> None:
+        """Each side is points, their part of X, and their part of Y."""
+        cuts = [[*map(as_slice, cut(range(len(side[0])), _SIDE))] for side in (rows, cols)]
+        for down, across in product(*cuts):
+            if rows is not cols or down.start <= across.start:
+                one, other = rows[0][down], cols[0][across]
+                out = carve(buffer, (len(one), len(other)), one.dtype)
+                values = self.clusters.source.kernel.correlation(one, other, out)
+                blas.gemm(values, cols[1][across], rows[2][down])
+                if rows is not cols or down != across:
+                    blas.gemm(values.T, rows[1][down], cols[2][across])
