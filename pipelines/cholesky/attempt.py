@@ -28,6 +28,8 @@ class Attempt:
     job: LinalgJob
     window: Window
     grid: BlockGrid
+    slots: int
+    """The tasks that run at once."""
     clusters: Clusters | None
     exponent: int
     nugget: Array
@@ -89,7 +91,7 @@ class Attempt:
         finished = Finished(grid, self.dtype, self.offers[:step, first:], first, self.parts)
         nugget = self.nugget[grid.row_edges[step] : grid.row_edges[step + 1]]
         kernel = Step(finished, self.allowance, self.exponent, nugget, self.skeletons, capacity)
-        name, tiles = f"column {step + 1} of {grid.counts[0]}", tiles_of(step, is_far)
+        name, tiles = f"column {step + 1} of {grid.counts[0]}", tiles_of(step, is_far, self.slots)
         extent = max(len(tile.rows) for tile in tiles) * grid.block[0], grid.block[0]
         signature = history, digest(nugget.tobytes())
         schedule = best.placed(resources)

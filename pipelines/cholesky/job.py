@@ -48,8 +48,8 @@ _SAMPLED_ROWS = 128
 class _Plan:
     window: Window
     """K in the order of the blocks."""
-    sides: list[int]
-    """Of the blocks that fit, the best first."""
+    slots: dict[int, int]
+    """For each side of a block that fits, the best first, the tasks that would run at once."""
 
 
 class BlockCholeskyJob(LinalgJob):
@@ -87,7 +87,7 @@ class BlockCholeskyJob(LinalgJob):
             window = reordered(window, orders[0], planner.staged)
         if window.base.profile.grain != (1, 1):
             window = in_blocks(window, planner, (self.sides[0], self.sides[0]))
-        seconds, held = {}, planner.held
+        found, held = [], planner.held
         with self.rehearsal(planner) as trial:
             if not self.kernel:
                 whole = Matrix(window, 2)
@@ -98,15 +98,18 @@ class BlockCholeskyJob(LinalgJob):
                     trial.reserve(0)
                     check_room_to_pack(size**2 * 4, side**2 * self.dtype.itemsize, trial.free())
                     best = plan_tasks(window, side, self.dtype, trial.free())[0]
-                    seconds[side] = best.cost.seconds * 1.5**halvings
-            if not seconds:
+                    slots = best.schedule.tasks * planner.workers.workers
+                    found.append((best.cost.seconds * 1.5**halvings, side, slots))
+            if not found:
                 raise NoRoomError
-        return _Plan(window, sorted(seconds, key=seconds.__getitem__))
+        return _Plan(window, {side: slots for _, side, slots in sorted(found)})
 
     def produce(self, plan: _Plan) -> Place:
         self.run(window := plan.window)
-        side = int(self.remember("side", lambda: str(plan.sides[0]).encode()))
-        side = side if side in plan.sides else plan.sides[0]
+        # A resumed job keeps its blocks and tasks under another limit, or on other workers.
+        best = next(iter(plan.slots.items()))
+        side, slots = json.loads(self.remember("blocks", lambda: json.dumps(best).encode()))
+        side, slots = (side, slots) if side in plan.slots else best
         grid = BlockGrid.regular(window.shape, (side, side))
         self.planner.held += 4 * OFFER.itemsize * grid.blocks
         norm = self._survey(window) or 1.0
@@ -115,7 +118,7 @@ class BlockCholeskyJob(LinalgJob):
         clusters = Clusters.of(window, grid.row_edges) if is_smooth else None
         nugget = np.ldexp(self.nugget[self.order], exponent)
         self.norm = float(np.ldexp(norm, exponent))
-        start = Attempt(self, window, grid, clusters, exponent, nugget, 0)
+        start = Attempt(self, window, grid, slots, clusters, exponent, nugget, 0)
         if self.kernel:
             self._check_repeats(self.kernel, start)
         asked = 2 ** coarse(log2(self.tol * self.norm / grid.counts[0]))

@@ -9,7 +9,7 @@ error is exactly that of the same block of K − L Lᴴ, and the blocks' errors 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -19,7 +19,7 @@ from tilerank.buffers import Array, allocate, carve, scale
 from tilerank.cluster import lapack
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Resident
-from tilerank.pipelines.cholesky.truncation import Rounded, rounded, sketched, stored_dense
+from tilerank.pipelines.cholesky.truncation import Rounded, Truncation, sketched, stored_dense
 from tilerank.pipelines.cholesky.updates import Finished, Sum, Updates
 from tilerank.pipelines.compression.candidate_table import OFFER, CandidateTable, joined
 from tilerank.pipelines.compression.rank_candidates import ROUNDING
@@ -31,7 +31,7 @@ from tilerank.storage.core.view import read_into
 from tilerank.storage.stores.bllr import records
 from tilerank.storage.stores.bllr.records import DENSE, Terms
 
-SQUARES_IN_A_PART = 4
+SQUARES_IN_A_PART = 7
 """The most that a task's records take, in dense blocks."""
 SAFE_SHARE = 0.01
 """Of the smallest eigenvalue: what a block's error should be. Ten times as much is not accepted."""
@@ -86,39 +86,30 @@ class _Work:
         self.grid, self.dtype, self.device = finished.grid, finished.dtype, self.task.device
         self.table = CandidateTable((tile.rows.start, tile.cols.start))
         self.square = self.grid.block[0] ** 2 * self.dtype.itemsize
-        self.buffers = [allocate(self.square) for _ in range(3)]
+        self.buffers = np.split(allocate(3 * self.square), 3)
 
     def column(self, j: int, rows: range) -> Terms:
         """Make those blocks of column j. Returns the first."""
         step, skeletons = self.step, self.step.skeletons
-        pivots, updates = step.finished.diagonal(j), Updates(step.finished, j, j, step.capacity)
+        truncation = Truncation(step.finished.diagonal(j), step.allowance)
+        updates = Updates(step.finished, j, j, step.capacity)
         is_far = skeletons.far(j) if skeletons else np.zeros(rows.stop, bool)
-        own = skeletons[j] if skeletons and is_far[rows].any() else None
         # Only where the error is an estimate anyway may terms be dropped.
         negligible = 0.1 * step.allowance / (j + 1) ** 0.5 * bool(skeletons)
         for group in updates.groups(rows):
-            batches = updates.of(group, negligible, dropped := np.zeros(len(group)))
-            first, fits = next(batches), updates.fit(group)
-            for slot, i in enumerate(group):
-                if skeletons and own and is_far[i] and fits:
-                    core = scale(skeletons.core(own, other := skeletons[i]), step.exponent)
-                    sums = [Sum(own.basis, core @ other.basis), first[slot]]
-                    norm, block = float(np.vdot(core, core)), self._far(sums, pivots, j, i)
-                    more = np.ldexp(skeletons.error(j, i), step.exponent) ** 2
-                else:
-                    rest = (batch[slot] for batch in batches if not fits)
-                    values = self._entries(j, i)
-                    norm, more = CPU.squared_norms(values[None]).item(), 0.0
-                    block = self._near(
-                        self._updated(values, chain([first[slot]], rest)), pivots, j, i
-                    )
-                self._add(j, i, block._replace(error=block.error + more + dropped[slot]), norm)
+            first, *later = updates.batches(group)
+            sums = dict(zip(group, updates.of(group, first, negligible), strict=True))
+            far = {i: sums[i] for i in group if is_far[i] and not later}
+            made = dict(self._far(j, far, truncation)) if far else {}
+            for i in group:
+                rest = (updates.of(group, batch, negligible)[0] for batch in later)
+                self._add(
+                    j, i, *(made.get(i) or self._near(j, i, chain([sums[i]], rest), truncation))
+                )
                 self.task.tick(1 / (len(rows) + 1))
         taken, record = self.table.tables[0][0], np.frombuffer(self.table.payload[0], np.uint8)
-        lengths = np.array(self.grid.block_shape(j, rows.start)[1:])
-        return records.decode_row(
-            record, taken["entry"], taken["size"], len(pivots), lengths, self.dtype
-        )
+        shape = self.grid.block_shape(j, rows.start)
+        return records.decode_many(record, taken["entry"], taken["size"], shape, self.dtype)
 
     def diagonal(self, j: int, last: Terms | None) -> tuple[float, float]:
         """Factor that block, given the one before it in its row of L."""
@@ -128,26 +119,27 @@ class _Work:
         if last:
             updates, block = Updates(step.finished, j, j - 1, step.capacity), range(j, j + 1)
             core = last.u.conj() @ last.u.T * -last.s[:, None] * last.s
-            sums = (batch[0] for batch in updates.of(block, 0, np.zeros(1)))
-            updated = self._updated(values, chain(sums, [Sum(last.v.conj(), core @ last.v)]))
+            sums = (updates.of(block, batch)[0] for batch in updates.batches(block))
+            updated, _ = self._updated(values, chain(sums, [Sum(last.v.conj(), core @ last.v)]))
             values = self.device.download(updated)
         np.copyto(upper := carve(self.buffers[1], values.shape, self.dtype), values)
         positive, pivots = lapack.potrf(upper.T), upper.diagonal().real
         is_sound = (np.arange(len(upper)) < positive) & (pivots**2 > 4 * EPSILON * entries)
         if not is_sound.all():
             at = int(is_sound.argmin())
-            raise BreakdownError(
-                top + at, pivots.item(at) ** (1 + (at < positive)), entries.item(at)
-            )
-        # Rounding the factor changes the block by about this much.
-        is_coarse = 4 * ROUNDING[4] * (pivots @ pivots) * entries.max() <= (step.allowance / 8) ** 2
-        record, lower = stored_dense(upper, 4 if is_coarse else 8, triangle=True)
-        least = _least_eigenvalue(lower := lower.T)
+            pivot = pivots.item(at) ** (1 + (at < positive))
+            raise BreakdownError(top + at, pivot, entries.item(at))
+        error = 2 * ROUNDING[4] * values.trace().real * values.diagonal().real.max()
+        is_coarse = error <= (step.allowance / 8) ** 2
+        record, kept = stored_dense(upper, 4 if is_coarse else 8, triangle=True)
+        least = _least_eigenvalue(kept.T)
         if step.allowance > max(10 * SAFE_SHARE * least, EPSILON * entries.min()):
             raise TooLooseError(least)
-        values -= np.matmul(lower.conj(), lower.T, out=upper)
-        self._add(j, j, record._replace(error=CPU.squared_norms(values[None]).item()), norm)
-        return least, 2 * np.log(lower.diagonal().real).sum()
+        if not (step.skeletons and is_coarse):
+            values -= np.matmul(kept.conj().T, kept, out=upper)
+            error = CPU.squared_norms(values[None]).item()
+        self._add(j, j, record._replace(error=error), norm)
+        return least, 2 * np.log(kept.diagonal().real).sum()
 
     def _entries(self, j: int, i: int) -> Array:
         """Block (j, i) of Kᵀ, which is the conjugate of K."""
@@ -158,54 +150,52 @@ class _Work:
             np.conj(values, out=values) if self.dtype.kind == "c" else values, self.step.exponent
         )
 
-    def _updated(self, values: Array, sums: Iterable[Sum]) -> Resident:
-        device = self.device
+    def _updated(self, values: Array, sums: Iterable[Sum]) -> tuple[Resident, float]:
+        """With the error of the sums."""
+        device, error = self.device, 0.0
         block = device.upload(values)
-        for left, right in sums:
+        for left, right, lost in sums:
             device.gemm(device.upload(left).T, device.upload(right), block)
-        return block
+            error += lost
+        return block, error
 
-    def _near(self, block: Resident, pivots: Array, j: int, i: int) -> Rounded:
-        """By the block SVD of `compress`, with the error measured on every entry."""
-        device, share = self.device, np.full(1, self.step.allowance**2)
+    def _near(
+        self, j: int, i: int, sums: Iterable[Sum], truncation: Truncation
+    ) -> tuple[Rounded, float]:
+        """By the block SVD of `compress`, with the error measured on every entry.
+
+        With the record comes the squared norm of K's own block.
+        """
+        device, share, values = self.device, np.full(1, self.step.allowance**2), self._entries(j, i)
+        norm, (block, lost) = CPU.squared_norms(values[None]).item(), self._updated(values, sums)
         norms, most = device.squared_norms(block[None]), min(block.shape) // 2
-        self._check_growth(norms.item(), i)
+        if not norms.item() < 1e100:  # If K is positive definite, no block outgrows its diagonal.
+            raise BreakdownError(self.grid.row_edges[i], -np.inf, np.inf)
         spares = [device.spare(carve(b, (1, *block.shape), self.dtype)) for b in self.buffers[1:]]
         decomposer = Decomposer(block[None], norms, spares, [(j, i)], device)
         for found in decomposer.to_accuracy(np.arange(1), share, share, np.full(1, most)):
-            terms = Terms(*(each[0] for each in found.terms))
-            if made := rounded(terms, found.residual.item(), pivots, self.step.allowance):
-                record, product = made
+            for _, record, product in truncation.low_rank(found):
                 device.gemm(device.upload(-product.left).T, device.upload(product.right), block)
-                return record._replace(error=device.squared_norms(block[None]).item())
-        return self._dense(device.download(block), pivots)
+                return record._replace(error=lost + device.squared_norms(block[None]).item()), norm
+        record = truncation.dense(device.download(block))
+        return record._replace(error=lost + record.error), norm
 
-    def _far(self, sums: list[Sum], pivots: Array, j: int, i: int) -> Rounded:
-        """From products of the sums with random vectors, without forming the block."""
-        allowance, finished = self.step.allowance, self.step.finished
-        guess = int(finished.counts(j, range(i, i + 1))[-2:].max(initial=8))
-        found = sketched(sums, allowance / 4, guess, np.random.default_rng([j, i]), self.device)
-        if found and (made := rounded(*found, pivots, allowance)):
-            return made[0]
-        values = carve(self.buffers[0], self.grid.block_shape(j, i), self.dtype)
-        values.fill(0)
-        return self._near(self._updated(values, sums), pivots, j, i)
-
-    def _dense(self, values: Array, pivots: Array) -> Rounded:
-        solved = np.conj(values, out=carve(self.buffers[1], values.shape, self.dtype))
-        lapack.substitute(pivots, solved, transposed=False)
-        np.conj(solved, out=solved)
-        gain = (
-            CPU.squared_norms(solved[None]).item() * np.vdot(pivots.T, pivots.T).real / len(pivots)
-        )
-        is_coarse = ROUNDING[4] * gain <= (self.step.allowance / 2) ** 2
-        record, kept = stored_dense(solved, 4 if is_coarse else 8, triangle=False)
-        values -= np.matmul(pivots.conj(), kept, out=solved)
-        return record._replace(error=CPU.squared_norms(values[None]).item())
-
-    def _check_growth(self, norm: float, i: int) -> None:
-        if not norm < 1e100:  # No block of a positive definite matrix outgrows the diagonal.
-            raise BreakdownError(self.grid.row_edges[i], -np.inf, np.inf)
+    def _far(
+        self, j: int, updates: dict[int, Sum], truncation: Truncation
+    ) -> Iterator[tuple[int, tuple[Rounded, float]]]:
+        """As `_near`, from skeletons and without forming the blocks. High ranks are left out."""
+        step, rows, skeletons = self.step, list(updates), self.step.skeletons
+        assert skeletons
+        own, blocks, norms = skeletons[j], [], []
+        for i, update in updates.items():
+            core = scale(skeletons.core(own, other := skeletons[i]), step.exponent)
+            error = np.ldexp(skeletons.error(j, i), step.exponent) ** 2
+            blocks.append((Sum(own.basis, core @ other.basis, error), update))
+            norms.append(float(np.vdot(core, core)))
+        for found in sketched(blocks, step.allowance / 3, 8, (j, rows[0]), self.device):
+            for k, record, _ in truncation.low_rank(found):
+                error = record.error + sum(each.error for each in blocks[k])
+                yield rows[k], (record._replace(error=error), norms[k])
 
     def _add(self, j: int, i: int, block: Rounded, norm: float) -> None:
         offer, weight = np.zeros((1, 1), OFFER), 1 + (i != j)

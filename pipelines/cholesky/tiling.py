@@ -17,15 +17,15 @@ from tilerank.units import MiB, ceil_div
 
 _CAPACITIES = np.array([8, 4, 2, 1])
 """The terms that a task may hold, in sides of a block."""
-_FAR_WORK = 0.08
-"""Of a far block, where one that is formed whole counts 1."""
+_FAR_WORK, _DIAGONAL_WORK, _TASK_WORK = 0.16, 1.2, 6
+"""Of a far block, of a diagonal one, and the most of a task, where a near block counts 1."""
 _MOST_TASKS = 64
 
 
 def block_sides(size: int) -> list[int]:
     """The best side, and smaller ones for tight limits. Each makes about a power of two of blocks,
     which are then boxes of like shape."""
-    halvings = max(0, round(log2(size / min(2048, max(64, 2.7 * size**0.5)))))
+    halvings = max(0, round(log2(size / np.clip(32 * size**0.28, 64, 2048))))
     smallest = ceil_div(size, 2 ** (halvings + 2))
     return [smallest * 4, smallest * 2, smallest] if halvings else [size]
 
@@ -36,7 +36,7 @@ def plan_tasks(
     """How any step runs whatever the ranks, and the terms that each of its tasks may hold."""
     blocks, square = ceil_div(window.shape[0], side), side**2 * dtype.itemsize
     # Three buffers, the diagonal block, an exact SVD, terms being decoded, and the records.
-    held = (17 + SQUARES_IN_A_PART + 4 * _CAPACITIES) * square + window.base.profile.memory
+    held = (15 + SQUARES_IN_A_PART + 9 * _CAPACITIES) * square + window.base.profile.memory
     held = held + costs.request_memory(resources) + 8 * MiB
     on_card = (20 + 2 * _CAPACITIES) * square + SOLVER_NUMBERS * dtype.itemsize
     travelling = OFFER.itemsize * blocks**2 // 2 + 2 * getattr(window.base, "nbytes", 0)
@@ -53,15 +53,17 @@ def plan_tasks(
 
 
 def work_of(is_far: Array) -> Array:
-    return np.where(is_far, _FAR_WORK, 1.0)
+    """Of the blocks of a step, the first of which brings a diagonal block with it."""
+    work = np.where(is_far, _FAR_WORK, 1.0)
+    work[0] += _DIAGONAL_WORK
+    return work
 
 
-def tiles_of(step: int, is_far: Array) -> tuple[Tile, ...]:
-    """`is_far` is for the blocks from row `step` down. The first has a task of its own, which the
-    next step waits for, and the others make tasks of about as much work."""
-    work = work_of(is_far[1:])
-    count = max(ceil(work.sum() / 2), min(len(work), 1))
-    tasks = ((work.cumsum() - work / 2) * count / max(work.sum(), _FAR_WORK)).astype(int)
-    starts = [0, *(1 + np.flatnonzero(np.diff(tasks, prepend=-1))).tolist(), len(is_far)]
-    spans = pairwise(starts)
-    return tuple(Tile(range(step + a, step + b), range(step, step + 1)) for a, b in spans)
+def tiles_of(step: int, is_far: Array, slots: int) -> tuple[Tile, ...]:
+    """`is_far` is for the blocks from row `step` down. Tasks have about equal work, and fill the
+    slots in whole rounds."""
+    work = work_of(is_far)
+    count = slots * ceil(work.sum() / _TASK_WORK / slots)
+    tasks = ((work.cumsum() - work / 2) * count / work.sum()).astype(int)
+    starts = [*np.flatnonzero(np.diff(tasks, prepend=-1)).tolist(), len(work)]
+    return tuple(Tile(range(step + a, step + b), range(step, step + 1)) for a, b in pairwise(starts))

@@ -1,16 +1,18 @@
 """From an updated block S to the record of R⁻ᴴ S, where Rᵀ is the factor of its diagonal block."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.cluster import lapack
-from tilerank.cluster.device import Device, Resident
+from tilerank.cluster.cpu import CPU
+from tilerank.cluster.device import Device
 from tilerank.pipelines.cholesky.updates import Sum
-from tilerank.pipelines.compression.rank_candidates import term_widths
-from tilerank.pipelines.compression.svd import tails
+from tilerank.pipelines.compression.rank_candidates import ROUNDING, term_widths
+from tilerank.pipelines.compression.svd import Decomposition
 from tilerank.storage.stores.bllr import records
 from tilerank.storage.stores.bllr.records import WIDTHS, Terms
 
@@ -28,56 +30,85 @@ class Rounded(NamedTuple):
 
 
 def sketched(
-    sums: Sequence[Sum], goal: float, guess: int, rng: np.random.Generator, device: Device
-) -> tuple[Terms, float] | None:
-    """The SVD of a sum, and its estimated squared error, unless the rank is too high to pay.
+    blocks: Sequence[Sequence[Sum]], goal: float, width: int, seed: Sequence[int], device: Device
+) -> Iterator[Decomposition]:
+    """The SVDs of sums of one shape, with estimated errors, unless their ranks are too high to pay.
 
-    In a QR decomposition of the sketch, each column shows what those before it have missed.
+    In a QR decomposition of a sketch, each column shows what those before it have missed.
     """
-    pairs = [[device.upload(side) for side in each] for each in sums if len(each.left)]
-    shape, width = (sums[0].left.shape[1], sums[0].right.shape[1]), guess + 2 * _TEST_COLUMNS
-    sketches: list[Resident] = []
-    while 2 * (total := width + sum(each.shape[1] for each in sketches)) <= min(shape):
-        vectors = device.upload(rng.uniform(-(3**0.5), 3**0.5, (shape[1], width)))
-        sketches.append(sum(left.T.dot(right.dot(vectors)) for left, right in pairs))
-        basis, triangle = device.xp.linalg.qr(device.xp.hstack(sketches))
-        missed = device.download(triangle[-_TEST_COLUMNS:, -_TEST_COLUMNS:])
-        if (residual := float(np.square(missed).sum()) / _TEST_COLUMNS) <= goal**2:
-            rows: Resident = sum(left.dot(basis).T.dot(right) for left, right in pairs)
-            u, s, v = (device.download(each[0]) for each in device.svd(rows[None]))
-            return Terms(u.T @ device.download(basis).T, s, v), residual / _TEST_COLUMNS
-        width = max(8, total // 2)
-    return None
+    xp, rng, which = device.xp, np.random.default_rng(seed), np.arange(len(blocks))
+    pairs = [[[*map(device.upload, each[:2])] for each in sums] for sums in blocks]
+    shape = blocks[0][0].left.shape[1], blocks[0][0].right.shape[1]
+    while len(which) and 2 * (width + _TEST_COLUMNS) <= min(shape):
+        vectors = device.upload(rng.uniform(-(3**0.5), 3**0.5, (shape[1], width + _TEST_COLUMNS)))
+        sketches = [sum(a.T.dot(b.dot(vectors)) for a, b in pairs[k]) for k in which]
+        bases, triangles = xp.linalg.qr(xp.stack(sketches))
+        missed = device.download(triangles[:, width:, width:])
+        residuals = np.square(missed).sum(axis=(1, 2)) / _TEST_COLUMNS
+        if (is_done := residuals <= goal**2).any():
+            bases, done = bases[is_done], which[is_done]
+            rows = [
+                sum(a.dot(q).T.dot(b) for a, b in pairs[k])
+                for k, q in zip(done, bases, strict=True)
+            ]
+            u, s, v = device.svd(xp.stack(rows))
+            terms = Terms(*map(device.download, (u.mT @ bases.mT, s, v)))
+            yield Decomposition(done, terms, residuals[is_done] / _TEST_COLUMNS)
+        which, width = which[~is_done], 2 * width + _TEST_COLUMNS
 
 
-def rounded(
-    terms: Terms, residual: float, pivots: Array, allowance: float
-) -> tuple[Rounded, Sum] | None:
-    """The fewest terms that keep the allowance, if they are smaller than the dense block.
+@dataclass
+class Truncation:
+    """For the blocks below one diagonal block."""
 
-    With the record comes the part of S that it stands for. The error neglects cross terms.
-    """
-    errors = tails(np.square(terms.s)[None])[0] + residual
-    rank = int(np.count_nonzero(errors > (_TRUNCATION * allowance) ** 2))
-    shape = terms.u.shape[1], terms.v.shape[1]
-    if rank == len(errors) or rank * sum(shape) >= shape[0] * shape[1]:
-        return None
-    u, s, v = (each[:rank] for each in terms)
-    if not rank:
-        return Rounded(b"", (0, 0, 0, 0), errors[0]), Sum(u, v)
-    lapack.substitute(pivots, solved := np.conj(u.T, order="C"), transposed=False)
-    lengths = np.linalg.norm(solved, axis=0)
-    # Multiplying by the diagonal block again amplifies the rounding of the solved vectors.
-    gains = np.hypot(lengths * np.linalg.norm(pivots.T.ravel()) / len(pivots) ** 0.5, 1) / 2**0.5
-    budget = np.full(1, (_ROUNDING * allowance) ** 2)
-    widths = term_widths((s * gains)[None], np.full(1, rank), budget, None)
-    stack = Terms((solved / lengths).T.conj()[None], (s * lengths)[None], v[None])
-    (record,), kept = records.encode_terms(stack, widths)
-    product = Sum(kept.u[0] @ pivots.T.conj() * kept.s.T, kept.v[0])
-    changes = product.left - u * s[:, None], (product.right - v) * s[:, None]
-    error = errors[rank] + sum(np.vdot(change, change).real for change in changes)
-    counts = (int(np.count_nonzero(widths == width)) for width in WIDTHS)
-    return Rounded(record, (*counts, 0), error), product
+    pivots: Array
+    """The factor of that block."""
+    allowance: float
+
+    def __post_init__(self) -> None:
+        self.gain = np.linalg.norm(self.pivots.T.ravel()) / len(self.pivots) ** 0.5
+        """By this the factor amplifies the rounding of a solved vector."""
+
+    def low_rank(self, found: Decomposition) -> Iterator[tuple[int, Rounded, Sum]]:
+        """The fewest terms that keep the allowance, where they are smaller than the dense block.
+
+        With each record come its position and the part of S that it stands for. Its error neglects
+        cross terms.
+        """
+        errors, (_, most, rows), cols = found.errors(), found.terms.u.shape, found.terms.v.shape[2]
+        ranks = np.count_nonzero(errors > (_TRUNCATION * self.allowance) ** 2, axis=1)
+        pays = (ranks <= most) & (ranks * (rows + cols) < rows * cols)
+        if not pays.any():
+            return
+        ranks, errors = ranks[pays], errors[pays, ranks[pays]]
+        u, s, v = (each[pays, : max(1, ranks.max())] for each in found.terms)
+        s *= np.arange(s.shape[1]) < ranks[:, None]
+        solved = self._solved(u.reshape(-1, rows).T).T.reshape(u.shape)
+        lengths = np.linalg.norm(solved, axis=2)
+        budgets = np.full(len(s), (_ROUNDING * self.allowance) ** 2)
+        widths = term_widths(s * np.hypot(lengths * self.gain, 1) / 2**0.5, ranks, budgets, None)
+        stored, kept = records.encode_terms(
+            Terms(solved / lengths[..., None], s * lengths, v), widths
+        )
+        lefts = (kept.u.reshape(-1, rows) @ self.pivots.T.conj()).reshape(u.shape)
+        lefts *= kept.s[..., None]
+        errors += CPU.squared_norms(lefts - u * s[..., None])
+        errors += CPU.squared_norms((kept.v - v) * s[..., None])
+        counts = (widths[..., None] == WIDTHS).sum(axis=1).tolist()
+        for k, position in enumerate(found.which[pays].tolist()):
+            yield position, Rounded(stored[k], (*counts[k], 0), errors[k]), Sum(lefts[k], kept.v[k])
+
+    def dense(self, values: Array) -> Rounded:
+        """It overwrites the values."""
+        solved = self._solved(values)
+        rounding = ROUNDING[4] * CPU.squared_norms(solved[None]).item() * self.gain**2
+        record, kept = stored_dense(solved, 4 if rounding <= self.allowance**2 / 4 else 8, False)
+        values -= np.matmul(self.pivots.conj(), kept, out=solved)
+        return record._replace(error=CPU.squared_norms(values[None]).item())
+
+    def _solved(self, columns: Array) -> Array:
+        lapack.substitute(self.pivots, solved := np.conj(columns, order="C"), transposed=False)
+        return solved.conj()
 
 
 def stored_dense(block: Array, width: int, triangle: bool) -> tuple[Rounded, Array]:

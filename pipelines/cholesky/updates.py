@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, empty
+from tilerank.buffers import Array, DType
 from tilerank.storage.commit.parts import Corner, Parts
+from tilerank.storage.core.grid import as_slice
 from tilerank.storage.stores.bllr import records
 from tilerank.storage.stores.bllr.grid import BlockGrid
 from tilerank.storage.stores.bllr.records import DENSE, Terms
@@ -25,6 +26,8 @@ class Sum(NamedTuple):
 
     left: Array
     right: Array
+    error: float = 0.0
+    """The square of the Frobenius norm of what it lacks."""
 
 
 @dataclass(frozen=True)
@@ -37,22 +40,25 @@ class Finished:
     first: int
     parts: Mapping[Corner, Parts]
 
-    def counts(self, rows: int, cols: range) -> Array:
-        """The terms of each block, in so many rows."""
-        entries = self.offers["entry"][:rows, cols.start - self.first : cols.stop - self.first]
-        return records.term_counts(entries, self.grid.block[0])
+    def counts(self, rows: range, cols: range) -> Array:
+        """The number of terms in each of those blocks."""
+        return records.term_counts(self._offers(rows, cols)["entry"], self.grid.block[0])
 
-    def terms(self, k: int, cols: range) -> Terms:
-        offers = self.offers[k, cols.start - self.first : cols.stop - self.first]
-        lengths = np.diff(self.grid.col_edges[cols.start : cols.stop + 1])
-        where = offers["entry"], offers["size"], self.grid.block[0], lengths
-        return records.decode_row(self._read(offers), *where, self.dtype)
+    def terms(self, rows: range, cols: range) -> Terms:
+        """Those of blocks of one shape, row by row."""
+        offers, shape = self._offers(rows, cols).ravel(), self.grid.block_shape(0, cols.start)
+        return records.decode_many(
+            self._read(offers), offers["entry"], offers["size"], shape, self.dtype
+        )
 
     def diagonal(self, k: int) -> Array:
         """The lower triangular block of L."""
         offers, shape = self.offers[k, k - self.first :][:1], self.grid.block_shape(k, k)
         data, width = self._read(offers), offers["entry"].item(DENSE)
         return records.decode_dense(data, width, True, shape, self.dtype, self.dtype).T
+
+    def _offers(self, rows: range, cols: range) -> Array:
+        return self.offers[as_slice(rows), cols.start - self.first : cols.stop - self.first]
 
     def _read(self, offers: Array) -> Array:
         data, done = np.empty(offers["size"].sum(), np.uint8), 0
@@ -66,65 +72,56 @@ class Finished:
 
 
 class Updates:
-    """Those of row `j` of R, from its first `depth` rows. At most `capacity` terms are held."""
+    """Those of row `j` of R, from its first `depth` rows, in batches of up to `capacity` terms."""
 
     def __init__(self, finished: Finished, j: int, depth: int, capacity: int) -> None:
-        self.finished, self.j, self.depth, self.capacity = finished, j, depth, capacity
-        self.own_counts = finished.counts(depth, range(j, j + 1))[:, 0]
-        self.cache: dict[int, Terms] = {}
-        self.lefts, self.rights = (
-            empty((capacity, side), finished.dtype)
-            for side in (finished.grid.block_shape(j, j)[0], finished.grid.block[1])
-        )
+        self.finished, self.capacity = finished, capacity
+        self.rows, self.own = range(depth), range(j, j + 1)
+        self.own_counts = finished.counts(self.rows, self.own)[:, 0]
+        self.held: tuple[range, Terms] | None = None
 
     def groups(self, cols: range) -> Iterator[range]:
-        """Runs of blocks whose terms fit together, or else single blocks."""
-        counts, start = self._counts(cols), 0
-        while start < len(cols):
-            sums = counts[:, start:].cumsum(axis=1)
-            fits = (sums.sum(axis=0) <= self.capacity) & (sums <= self.rights.shape[1]).all(axis=0)
-            yield cols[start : (start := start + max(1, int(fits.sum())))]
+        """Runs of blocks of one shape that make one batch, or else single blocks."""
+        counts, grid = self.finished.counts(self.rows, cols).sum(axis=0), self.finished.grid
+        counts = counts + grid.block[0] // 8  # For what is made of them.
+        if self.own_counts.sum() > self.capacity:
+            counts[:] = self.capacity
+        if grid.block_shape(0, cols[-1]) != grid.block:
+            counts[-1] = self.capacity
+        return (cols[run] for run in _runs(counts, self.capacity))
 
-    def fit(self, group: range) -> bool:
-        """Whether `of` yields only once."""
-        return bool(self._counts(group).sum() <= self.capacity)
+    def batches(self, group: range) -> list[range]:
+        """The rows of R in each."""
+        counts = np.maximum(self.finished.counts(self.rows, group).sum(axis=1), self.own_counts)
+        runs = _runs(counts, self.capacity) if len(group) == 1 else [slice(None)]
+        return [self.rows[run] for run in runs] or [self.rows]
 
-    def of(self, group: range, negligible: float, dropped: Array) -> Iterator[list[Sum]]:
-        """For each block, what is to be added to it. That is valid until the next batch.
+    def of(self, group: range, rows: range, negligible: float = 0) -> list[Sum]:
+        """For each block, what those rows add to it, without terms whose norm is `negligible`."""
+        if not self.held or self.held[0] != rows:
+            self.held = None
+            self.held = rows, self.finished.terms(rows, self.own)
+        own, counts = self.held[1], self.finished.counts(rows, group)
+        u, s, v = own if group == self.own else self.finished.terms(rows, group)
+        lefts, done = np.empty((len(s), own.v.shape[1]), u.dtype), (0, 0)
+        for ends in zip(
+            self.own_counts[rows].cumsum().tolist(),
+            counts.sum(axis=1).cumsum().tolist(),
+            strict=True,
+        ):
+            ours, theirs, done = slice(done[0], ends[0]), slice(done[1], ends[1]), ends
+            core = u[theirs].dot(own.u[ours].conj().T) * -s[theirs, None] * own.s[ours]
+            core.dot(own.v[ours].conj(), out=lefts[theirs])
+        owners = np.tile(np.arange(len(group)), len(rows)).repeat(counts.ravel())
+        squares = np.vecdot(lefts, lefts).real
+        is_small = squares <= negligible**2
+        dropped = np.bincount(owners, np.where(is_small, squares, 0), len(group))
+        kept = (np.flatnonzero((owners == slot) & ~is_small) for slot in range(len(group)))
+        return [Sum(lefts[at], v[at], lost) for at, lost in zip(kept, dropped, strict=True)]
 
-        Terms whose norm is `negligible` are left out, and their squares are added to `dropped`.
-        """
-        counts, lengths = self._counts(group), np.diff(self.finished.grid.col_edges)[group]
-        starts = counts.sum(axis=0).cumsum() - counts.sum(axis=0)
-        ends, blocks = starts.copy(), np.arange(len(group))
 
-        def batch() -> list[Sum]:
-            spans = zip(starts.tolist(), ends.tolist(), lengths.tolist(), strict=True)
-            return [Sum(self.lefts[a:b], self.rights[a:b, :n]) for a, b, n in spans]
-
-        for k in np.flatnonzero(counts.any(axis=1)).tolist():
-            if ends[-1] + counts[k, -1] > self.capacity:
-                yield batch()
-                ends = starts.copy()
-            own, owners = self._own(k), blocks.repeat(counts[k])
-            u, s, v = own if group.start == self.j else self.finished.terms(k, group)
-            core = u.dot(own.u.conj().T) * -s[:, None] * own.s
-            if negligible:
-                squares = np.vecdot(core, core).real
-                kept = squares > negligible**2
-                dropped += np.bincount(owners, squares * ~kept, len(group))
-                core, v, owners = core[kept], v[kept], owners[kept]
-            places = ends[owners] + np.arange(len(owners)) - owners.searchsorted(owners)
-            self.lefts[places], self.rights[places, : v.shape[1]] = core.dot(own.v.conj()), v
-            ends += np.bincount(owners, minlength=len(group))
-        yield batch()
-
-    def _counts(self, cols: range) -> Array:
-        counts: Array = self.finished.counts(self.depth, cols) * (self.own_counts > 0)[:, None]
-        return counts
-
-    def _own(self, k: int) -> Terms:
-        terms = self.cache.get(k) or self.finished.terms(k, range(self.j, self.j + 1))
-        if self.own_counts[: k + 1].sum() <= self.capacity:
-            self.cache[k] = terms
-        return terms
+def _runs(counts: Array, capacity: int) -> Iterator[slice]:
+    start = 0
+    while start < len(counts):
+        length = max(1, int(counts[start:].cumsum().searchsorted(capacity, "right")))
+        yield slice(start, start := start + length)

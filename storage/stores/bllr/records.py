@@ -6,7 +6,7 @@ record too.
 """
 
 from functools import lru_cache
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,43 +105,39 @@ def decode_dense(
     return block
 
 
-def decode_row(
-    data: Array, entries: Array, sizes: Array, height: int, lengths: Array, dtype: DType
-) -> Terms:
+def decode_many(data: Array, entries: Array, sizes: Array, shape: Shape, dtype: DType) -> Terms:
     """The terms of consecutive records of those `sizes`, as one list. No exponent is applied.
 
-    The blocks have `height` rows and `lengths` columns, and v is padded with zeros to the longest.
     A dense block gives a term for each of its rows.
     """
-    ranks = term_counts(entries, height)
+    ranks = term_counts(entries, shape[0])
     total, starts, firsts = int(ranks.sum()), sizes.cumsum() - sizes, ranks.cumsum() - ranks
-    u, s = np.empty((total, height), dtype), np.empty(total)
-    v = (np.empty if lengths[0] == lengths[-1] else np.zeros)((total, lengths.max()), dtype)
+    u, s, v = (
+        np.empty((total, shape[0]), dtype),
+        np.empty(total),
+        np.empty((total, shape[1]), dtype),
+    )
     for k in np.flatnonzero(entries[:, DENSE]).tolist():
-        record, shape = data[starts[k] :][: sizes[k]], (height, int(lengths[k]))
+        record, to = data[starts[k] :][: sizes[k]], slice(firsts[k], firsts[k] + shape[0])
         block = decode_dense(record, entries.item(k, DENSE), False, shape, dtype, dtype)
-        to = slice(firsts[k], firsts[k] + height)
-        u[to], s[to] = np.eye(height), np.linalg.norm(block, axis=1)
-        v[to, : shape[1]] = block / np.where(s[to], s[to], 1)[:, None]
-    for length, (column, width) in product(set(lengths.tolist()), enumerate(WIDTHS)):
-        counts, term = (
-            entries[:, column] * (lengths == length),
-            _term((height, length), dtype, width),
-        )
+        u[to], s[to] = np.eye(shape[0]), np.linalg.norm(block, axis=1)
+        v[to] = block / np.where(s[to], s[to], 1)[:, None]
+    for counts, width in zip(entries.T.astype(int), WIDTHS, strict=False):
         if len(owners := np.arange(len(counts)).repeat(counts)):
-            within = np.arange(len(owners)) - owners.searchsorted(owners)
-            anywhere: Array = np.ndarray(
-                len(data) - term.itemsize + 1, f"V{term.itemsize}", data, 0, 1
+            term, within = (
+                _term(shape, dtype, width),
+                np.arange(len(owners)) - owners.searchsorted(owners),
             )
-            group = anywhere[starts[owners] + within * term.itemsize].view(term)
-            at, floats = firsts[owners] + within, length * parts(dtype)
-            s[at], real_view(u)[at], real_view(v)[at, :floats] = group["s"], group["u"], group["v"]
-            starts, firsts = starts + counts.astype(int) * term.itemsize, firsts + counts
+            anywhere = np.lib.stride_tricks.sliding_window_view(data, term.itemsize)
+            group = anywhere[starts[owners] + within * term.itemsize].view(term)[:, 0]
+            at = firsts[owners] + within
+            s[at], real_view(u)[at], real_view(v)[at] = group["s"], group["u"], group["v"]
+            starts, firsts = starts + counts * term.itemsize, firsts + counts
     return Terms(u, s, v)
 
 
 def term_counts(entries: Array, height: int) -> Array:
-    """How many terms `decode_row` gives for each entry of an index."""
+    """How many terms `decode_many` gives for each entry of an index."""
     counts: Array = entries[..., :DENSE].sum(axis=-1) + height * (entries[..., DENSE] > 0)
     return counts
 
