@@ -41,7 +41,7 @@ class BLLR(Matrix):
 
     @property
     def error(self) -> float:
-        """‖W − W′‖ / ‖W‖ in the Frobenius norm, as measured when the factors were stored."""
+        """‖W − W′‖ / ‖W‖ in the Frobenius norm, as measured, or with `proxy` estimated."""
         return self._store.header.error
 
     @property

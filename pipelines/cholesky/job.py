@@ -35,7 +35,7 @@ from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.core.view import Window
 from tilerank.storage.fs.paths import Location, Place
 from tilerank.storage.stores.bllr.grid import BlockGrid
-from tilerank.storage.stores.bllr.header import Header
+from tilerank.storage.stores.bllr.header import INDEX, Header
 from tilerank.storage.stores.bllr.records import EXPONENT
 from tilerank.storage.stores.bllr.writing import finish
 from tilerank.storage.stores.sparse import label_fields
@@ -243,6 +243,7 @@ class BlockCholeskyJob(LinalgJob):
         error, goal = done.error / done.norm, {"tol": self.tol}
         header = Header(done.grid, self.dtype, False, error, magnitude, goal, {})
         header = replace(header, estimated=bool(done.skeletons), cholesky=facts)
+        (folder / INDEX).create()
         named = label_fields(folder, "bllr", [labels(self.inputs[0], axis) for axis in (0, 1)])
         finish(folder, header.fields() | named, factors, index, self.request.orders, **arrays)
         return folder.path
@@ -256,7 +257,7 @@ class BlockCholeskyJob(LinalgJob):
             return {"kernel": [kernel.unit, kernel.variance, str(kernel.nu), base.dtype.name]}
         places = paths(view)
         if len(places) == 1 and isinstance(places[0], Path) and self.scratch.names:
-            return {"path": str(places[0]), "fingerprint": fingerprint(view, self.scratch.names)}
+            return {"path": str(places[0]), "fingerprint": fingerprint(view, {})}
         return {}
 
 

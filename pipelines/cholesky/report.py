@@ -7,6 +7,7 @@ import numpy as np
 
 from tilerank.buffers import Shape
 from tilerank.cards.pages import report_card
+from tilerank.pipelines.compression.report import ESTIMATED
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.linalg.factor import BlockCholesky
 from tilerank.units import format_shape, format_size
@@ -30,7 +31,7 @@ class CholeskyReport(Report):
 
     @property
     def _results(self) -> dict[str, Any]:
-        how = "estimated: far blocks came from proxy points" if self.estimated else "measured"
+        how = ESTIMATED if self.estimated else "measured"
         return {
             "error": f"{self.error:.3g}, {how}",
             "logdet": f"{self.logdet:.12g}, with an error estimated at {self.logdet_error:.1g}",

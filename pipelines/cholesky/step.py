@@ -35,6 +35,7 @@ SQUARES_IN_A_PART = 7
 """The most that a task's records take, in dense blocks."""
 SAFE_SHARE = 0.01
 """Of the smallest eigenvalue: what a block's error should be. Ten times as much is not accepted."""
+_FIRST_SKETCH = 12
 
 
 class BreakdownError(Exception):
@@ -94,22 +95,27 @@ class _Work:
         truncation = Truncation(step.finished.diagonal(j), step.allowance)
         updates = Updates(step.finished, j, j, step.capacity)
         is_far = skeletons.far(j) if skeletons else np.zeros(rows.stop, bool)
-        # Only where the error is an estimate anyway may terms be dropped.
-        negligible = 0.1 * step.allowance / (j + 1) ** 0.5 * bool(skeletons)
         for group in updates.groups(rows):
             first, *later = updates.batches(group)
-            sums = dict(zip(group, updates.of(group, first, negligible), strict=True))
+            sums = dict(zip(group, updates.of(group, first), strict=True))
             far = {i: sums[i] for i in group if is_far[i] and not later}
             made = dict(self._far(j, far, truncation)) if far else {}
             for i in group:
-                rest = (updates.of(group, batch, negligible)[0] for batch in later)
+                rest = (updates.of(group, batch)[0] for batch in later)
                 self._add(
                     j, i, *(made.get(i) or self._near(j, i, chain([sums[i]], rest), truncation))
                 )
                 self.task.tick(1 / (len(rows) + 1))
-        taken, record = self.table.tables[0][0], np.frombuffer(self.table.payload[0], np.uint8)
-        shape = self.grid.block_shape(j, rows.start)
-        return records.decode_many(record, taken["entry"], taken["size"], shape, self.dtype)
+        entry, record = self.table.tables[0]["entry"][0], np.frombuffer(self.table.payload[0], "u1")
+        rank, shape = (
+            records.term_counts(entry, len(truncation.pivots)).item(),
+            self.grid.block_shape(j, rows.start),
+        )
+        u, v = (np.empty((rank, side), self.dtype) for side in shape)
+        records.decode_many(
+            record, entry, np.zeros(1, int), first_block := Terms(u, np.empty(rank), v)
+        )
+        return first_block
 
     def diagonal(self, j: int, last: Terms | None) -> tuple[float, float]:
         """Factor that block, given the one before it in its row of L."""
@@ -120,7 +126,7 @@ class _Work:
             updates, block = Updates(step.finished, j, j - 1, step.capacity), range(j, j + 1)
             core = last.u.conj() @ last.u.T * -last.s[:, None] * last.s
             sums = (updates.of(block, batch)[0] for batch in updates.batches(block))
-            updated, _ = self._updated(values, chain(sums, [Sum(last.v.conj(), core @ last.v)]))
+            updated = self._updated(values, chain(sums, [Sum(last.v.conj(), core @ last.v)]))
             values = self.device.download(updated)
         np.copyto(upper := carve(self.buffers[1], values.shape, self.dtype), values)
         positive, pivots = lapack.potrf(upper.T), upper.diagonal().real
@@ -129,6 +135,7 @@ class _Work:
             at = int(is_sound.argmin())
             pivot = pivots.item(at) ** (1 + (at < positive))
             raise BreakdownError(top + at, pivot, entries.item(at))
+        logdet = 2 * np.log(pivots).sum()
         error = 2 * ROUNDING[4] * values.trace().real * values.diagonal().real.max()
         is_coarse = error <= (step.allowance / 8) ** 2
         record, kept = stored_dense(upper, 4 if is_coarse else 8, triangle=True)
@@ -139,7 +146,7 @@ class _Work:
             values -= np.matmul(kept.conj().T, kept, out=upper)
             error = CPU.squared_norms(values[None]).item()
         self._add(j, j, record._replace(error=error), norm)
-        return least, 2 * np.log(kept.diagonal().real).sum()
+        return least, logdet
 
     def _entries(self, j: int, i: int) -> Array:
         """Block (j, i) of Kᵀ, which is the conjugate of K."""
@@ -150,14 +157,12 @@ class _Work:
             np.conj(values, out=values) if self.dtype.kind == "c" else values, self.step.exponent
         )
 
-    def _updated(self, values: Array, sums: Iterable[Sum]) -> tuple[Resident, float]:
-        """With the error of the sums."""
-        device, error = self.device, 0.0
+    def _updated(self, values: Array, sums: Iterable[Sum]) -> Resident:
+        device = self.device
         block = device.upload(values)
-        for left, right, lost in sums:
+        for left, right in sums:
             device.gemm(device.upload(left).T, device.upload(right), block)
-            error += lost
-        return block, error
+        return block
 
     def _near(
         self, j: int, i: int, sums: Iterable[Sum], truncation: Truncation
@@ -167,7 +172,7 @@ class _Work:
         With the record comes the squared norm of K's own block.
         """
         device, share, values = self.device, np.full(1, self.step.allowance**2), self._entries(j, i)
-        norm, (block, lost) = CPU.squared_norms(values[None]).item(), self._updated(values, sums)
+        norm, block = CPU.squared_norms(values[None]).item(), self._updated(values, sums)
         norms, most = device.squared_norms(block[None]), min(block.shape) // 2
         if not norms.item() < 1e100:  # If K is positive definite, no block outgrows its diagonal.
             raise BreakdownError(self.grid.row_edges[i], -np.inf, np.inf)
@@ -176,9 +181,8 @@ class _Work:
         for found in decomposer.to_accuracy(np.arange(1), share, share, np.full(1, most)):
             for _, record, product in truncation.low_rank(found):
                 device.gemm(device.upload(-product.left).T, device.upload(product.right), block)
-                return record._replace(error=lost + device.squared_norms(block[None]).item()), norm
-        record = truncation.dense(device.download(block))
-        return record._replace(error=lost + record.error), norm
+                return record._replace(error=device.squared_norms(block[None]).item()), norm
+        return truncation.dense(device.download(block)), norm
 
     def _far(
         self, j: int, updates: dict[int, Sum], truncation: Truncation
@@ -189,12 +193,11 @@ class _Work:
         own, blocks, norms = skeletons[j], [], []
         for i, update in updates.items():
             core = scale(skeletons.core(own, other := skeletons[i]), step.exponent)
-            error = np.ldexp(skeletons.error(j, i), step.exponent) ** 2
-            blocks.append((Sum(own.basis, core @ other.basis, error), update))
+            blocks.append((Sum(own.basis, core @ other.basis), update))
             norms.append(float(np.vdot(core, core)))
-        for found in sketched(blocks, step.allowance / 3, 8, (j, rows[0]), self.device):
+        for found in sketched(blocks, step.allowance / 3, _FIRST_SKETCH, (j, rows[0]), self.device):
             for k, record, _ in truncation.low_rank(found):
-                error = record.error + sum(each.error for each in blocks[k])
+                error = record.error + np.ldexp(skeletons.error(j, rows[k]), step.exponent) ** 2
                 yield rows[k], (record._replace(error=error), norms[k])
 
     def _add(self, j: int, i: int, block: Rounded, norm: float) -> None:

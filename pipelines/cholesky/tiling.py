@@ -36,7 +36,7 @@ def plan_tasks(
     """How any step runs whatever the ranks, and the terms that each of its tasks may hold."""
     blocks, square = ceil_div(window.shape[0], side), side**2 * dtype.itemsize
     # Three buffers, the diagonal block, an exact SVD, terms being decoded, and the records.
-    held = (15 + SQUARES_IN_A_PART + 9 * _CAPACITIES) * square + window.base.profile.memory
+    held = (15 + SQUARES_IN_A_PART + 7 * _CAPACITIES) * square + window.base.profile.memory
     held = held + costs.request_memory(resources) + 8 * MiB
     on_card = (20 + 2 * _CAPACITIES) * square + SOLVER_NUMBERS * dtype.itemsize
     travelling = OFFER.itemsize * blocks**2 // 2 + 2 * getattr(window.base, "nbytes", 0)
@@ -63,7 +63,9 @@ def tiles_of(step: int, is_far: Array, slots: int) -> tuple[Tile, ...]:
     """`is_far` is for the blocks from row `step` down. Tasks have about equal work, and fill the
     slots in whole rounds."""
     work = work_of(is_far)
-    count = slots * ceil(work.sum() / _TASK_WORK / slots)
+    count = slots * ceil(max(work.sum() / 3, (~is_far).sum()) / _TASK_WORK / slots)
     tasks = ((work.cumsum() - work / 2) * count / work.sum()).astype(int)
     starts = [*np.flatnonzero(np.diff(tasks, prepend=-1)).tolist(), len(work)]
-    return tuple(Tile(range(step + a, step + b), range(step, step + 1)) for a, b in pairwise(starts))
+    return tuple(
+        Tile(range(step + a, step + b), range(step, step + 1)) for a, b in pairwise(starts)
+    )

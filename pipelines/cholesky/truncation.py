@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -37,18 +38,18 @@ def sketched(
     In a QR decomposition of a sketch, each column shows what those before it have missed.
     """
     xp, rng, which = device.xp, np.random.default_rng(seed), np.arange(len(blocks))
-    pairs = [[[*map(device.upload, each[:2])] for each in sums] for sums in blocks]
+    pairs = [[[*map(device.upload, each)] for each in sums] for sums in blocks]
     shape = blocks[0][0].left.shape[1], blocks[0][0].right.shape[1]
     while len(which) and 2 * (width + _TEST_COLUMNS) <= min(shape):
         vectors = device.upload(rng.uniform(-(3**0.5), 3**0.5, (shape[1], width + _TEST_COLUMNS)))
-        sketches = [sum(a.T.dot(b.dot(vectors)) for a, b in pairs[k]) for k in which]
+        sketches = [reduce(xp.add, (a.T.dot(b.dot(vectors)) for a, b in pairs[k])) for k in which]
         bases, triangles = xp.linalg.qr(xp.stack(sketches))
         missed = device.download(triangles[:, width:, width:])
         residuals = np.square(missed).sum(axis=(1, 2)) / _TEST_COLUMNS
         if (is_done := residuals <= goal**2).any():
             bases, done = bases[is_done], which[is_done]
             rows = [
-                sum(a.dot(q).T.dot(b) for a, b in pairs[k])
+                reduce(xp.add, (a.dot(q).T.dot(b) for a, b in pairs[k]))
                 for k, q in zip(done, bases, strict=True)
             ]
             u, s, v = device.svd(xp.stack(rows))

@@ -6,14 +6,14 @@ R[k, j]ᴴ R[k, i] for each k before j. That stays a list of terms, one for each
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
 
-from tilerank.buffers import Array, DType
+from tilerank.buffers import Array, DType, allocate, carve
 from tilerank.storage.commit.parts import Corner, Parts
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.stores.bllr import records
@@ -26,8 +26,6 @@ class Sum(NamedTuple):
 
     left: Array
     right: Array
-    error: float = 0.0
-    """The square of the Frobenius norm of what it lacks."""
 
 
 @dataclass(frozen=True)
@@ -44,31 +42,37 @@ class Finished:
         """The number of terms in each of those blocks."""
         return records.term_counts(self._offers(rows, cols)["entry"], self.grid.block[0])
 
-    def terms(self, rows: range, cols: range) -> Terms:
-        """Those of blocks of one shape, row by row."""
-        offers, shape = self._offers(rows, cols).ravel(), self.grid.block_shape(0, cols.start)
-        return records.decode_many(
-            self._read(offers), offers["entry"], offers["size"], shape, self.dtype
-        )
+    def terms(self, rows: range, cols: range, buffers: Sequence[Array]) -> Terms:
+        """Those of blocks of one shape, column by column, in the second and third buffer."""
+        offers, count = self._offers(rows, cols), int(self.counts(rows, cols).sum())
+        shape = self.grid.block_shape(0, cols.start)
+        u, v = (carve(b, (count, n), self.dtype) for b, n in zip(buffers[1:], shape, strict=True))
+        starts = offers["size"].cumsum().reshape(offers.shape) - offers["size"]
+        data, terms = self._read(offers.ravel(), buffers[0]), Terms(u, np.empty(count), v)
+        records.decode_many(data, offers.T.ravel()["entry"], starts.T.ravel(), terms)
+        return terms
 
     def diagonal(self, k: int) -> Array:
         """The lower triangular block of L."""
         offers, shape = self.offers[k, k - self.first :][:1], self.grid.block_shape(k, k)
-        data, width = self._read(offers), offers["entry"].item(DENSE)
+        data, width = (
+            self._read(offers, allocate(offers["size"].item())),
+            offers["entry"].item(DENSE),
+        )
         return records.decode_dense(data, width, True, shape, self.dtype, self.dtype).T
 
     def _offers(self, rows: range, cols: range) -> Array:
         return self.offers[as_slice(rows), cols.start - self.first : cols.stop - self.first]
 
-    def _read(self, offers: Array) -> Array:
-        data, done = np.empty(offers["size"].sum(), np.uint8), 0
+    def _read(self, offers: Array, data: Array) -> Array:
+        done = 0
         fields = (offers[name].tolist() for name in ("part", "start", "checksum", "size"))
         for corner, run in groupby(zip(*fields, strict=True), lambda each: tuple(each[0])):
             _, starts, checksums, sizes = zip(*run, strict=True)
             if size := sum(sizes):
                 place, done = data[done : done + size], done + size
                 self.parts[corner].read_into(corner, starts[0], place, checksums, sizes)
-        return data
+        return data[:done]
 
 
 class Updates:
@@ -79,15 +83,17 @@ class Updates:
         self.rows, self.own = range(depth), range(j, j + 1)
         self.own_counts = finished.counts(self.rows, self.own)[:, 0]
         self.held: tuple[range, Terms] | None = None
+        size = capacity * (finished.grid.block[0] * finished.dtype.itemsize + 8)
+        self.data, *self.buffers = allocate(2 * size), *(allocate(size) for _ in range(4))
 
     def groups(self, cols: range) -> Iterator[range]:
         """Runs of blocks of one shape that make one batch, or else single blocks."""
         counts, grid = self.finished.counts(self.rows, cols).sum(axis=0), self.finished.grid
         counts = counts + grid.block[0] // 8  # For what is made of them.
         if self.own_counts.sum() > self.capacity:
-            counts[:] = self.capacity
+            counts[:] = self.capacity + 1
         if grid.block_shape(0, cols[-1]) != grid.block:
-            counts[-1] = self.capacity
+            counts[-1] = self.capacity + 1
         return (cols[run] for run in _runs(counts, self.capacity))
 
     def batches(self, group: range) -> list[range]:
@@ -96,28 +102,21 @@ class Updates:
         runs = _runs(counts, self.capacity) if len(group) == 1 else [slice(None)]
         return [self.rows[run] for run in runs] or [self.rows]
 
-    def of(self, group: range, rows: range, negligible: float = 0) -> list[Sum]:
-        """For each block, what those rows add to it, without terms whose norm is `negligible`."""
+    def of(self, group: range, rows: range) -> list[Sum]:
+        """For each block, what those rows add to it. That is valid until the next call."""
         if not self.held or self.held[0] != rows:
-            self.held = None
-            self.held = rows, self.finished.terms(rows, self.own)
+            self.held = rows, self.finished.terms(rows, self.own, [self.data, *self.buffers[:2]])
         own, counts = self.held[1], self.finished.counts(rows, group)
-        u, s, v = own if group == self.own else self.finished.terms(rows, group)
-        lefts, done = np.empty((len(s), own.v.shape[1]), u.dtype), (0, 0)
-        for ends in zip(
-            self.own_counts[rows].cumsum().tolist(),
-            counts.sum(axis=1).cumsum().tolist(),
-            strict=True,
-        ):
-            ours, theirs, done = slice(done[0], ends[0]), slice(done[1], ends[1]), ends
+        u, s, v = self.finished.terms(rows, group, [self.data, *self.buffers[2:]])
+        lefts = u[:, : own.v.shape[1]]  # Each takes the place of the vector that it is made from.
+        by_row = np.argsort(np.tile(rows, len(group)).repeat(counts.T.ravel()), kind="stable")
+        places = np.split(by_row, counts.sum(axis=1).cumsum())
+        spans = starmap(slice, pairwise([0, *self.own_counts[rows].cumsum().tolist()]))
+        for theirs, ours in zip(places, spans, strict=False):
             core = u[theirs].dot(own.u[ours].conj().T) * -s[theirs, None] * own.s[ours]
-            core.dot(own.v[ours].conj(), out=lefts[theirs])
-        owners = np.tile(np.arange(len(group)), len(rows)).repeat(counts.ravel())
-        squares = np.vecdot(lefts, lefts).real
-        is_small = squares <= negligible**2
-        dropped = np.bincount(owners, np.where(is_small, squares, 0), len(group))
-        kept = (np.flatnonzero((owners == slot) & ~is_small) for slot in range(len(group)))
-        return [Sum(lefts[at], v[at], lost) for at, lost in zip(kept, dropped, strict=True)]
+            lefts[theirs] = core.dot(own.v[ours].conj())
+        cuts = counts.sum(axis=0).cumsum()[:-1]
+        return [*map(Sum, np.split(lefts, cuts), np.split(v, cuts))]
 
 
 def _runs(counts: Array, capacity: int) -> Iterator[slice]:

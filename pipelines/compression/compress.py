@@ -1,6 +1,7 @@
 """`tilerank.compress`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any, Unpack
 
@@ -37,6 +38,7 @@ def compress(
     dtype: DTypeLike | None = None,
     points: Any = None,
     symmetry: bool = True,
+    proxy: bool = False,
     seed: int = 0,
     overwrite: bool = False,
     **options: Unpack[RunOptions],
@@ -49,15 +51,21 @@ def compress(
     `block` is the side of a block and `blocks` their number along a side; without either, a sample
     decides. `dtype` fixes the factors' type. `points`, one for each row of a square matrix, puts
     nearby ones in the same block. With `symmetry`, a symmetric matrix stores one triangle.
+
+    With `proxy` and `tol`, the far blocks of a built-in kernel in up to three dimensions come from
+    proxy points. That is much faster, but the error is then estimated rather than measured.
     """
     goal = Goal.parse(tol, rank, ratio)
     if goal is None:
         raise ArgumentError("Give a goal: tol, rank or ratio (--tol, --rank, --ratio).")
+    if proxy and goal.kind != "tol":
+        raise ArgumentError("Proxy points work to a tolerance. Give tol= (--tol), or omit proxy.")
     parsed = Options.parse(**options)
     destination = Destination.of_factors(dest, parsed.storage_options)
     matrix, points = operand(source, parsed), opened_points(points, parsed)
     job = JobContext(parsed, matrix._expression)
     request = CompressionRequest.parse(matrix, goal, block, blocks, dtype, points, symmetry, seed)
+    request = replace(request, proxy=bool(proxy))
     inputs = paths(request.matrix) + (
         paths(points._expression) if isinstance(points, Matrix) else []
     )

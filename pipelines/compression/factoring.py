@@ -1,7 +1,7 @@
 """The stage that reads the matrix and makes every block's offers."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from math import prod
 
@@ -10,9 +10,11 @@ import numpy as np
 from tilerank.buffers import Array, DType, Shape, allocate, as_bytes, carve, copy_into
 from tilerank.errors import NotFiniteError
 from tilerank.pipelines.compression.candidate_table import CandidateTable
+from tilerank.pipelines.compression.far_blocks import FarStack
 from tilerank.pipelines.compression.goal import Aim
 from tilerank.pipelines.compression.rank_candidates import Stack
 from tilerank.pipelines.engine.stage import Task, Tile
+from tilerank.pipelines.kernels.skeletons import Skeletons
 from tilerank.storage.commit.parts import Part
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.view import Window, load, read
@@ -62,6 +64,8 @@ class Factor:
     """Whether blocks are read one by one, rather than the tile at once."""
     sample: tuple[Shape, ...] = ()
     """If given, a tile's rows count along these blocks, and not along the grid."""
+    skeletons: Skeletons | None = field(default=None, repr=False, compare=False)
+    """If given, they stand for the far blocks. Those of the columns come last."""
 
     def __call__(self, task: Task) -> Part:
         (window,), tile = task.operands, task.tile
@@ -72,8 +76,9 @@ class Factor:
         dtypes = window.dtype, *[work_dtype(window.dtype)] * 3
         buffers = [allocate(height * prod(self.grid.block) * dtype.itemsize) for dtype in dtypes]
         for (shape, triangle), positions in self._groups(tile).items():
-            for first in range(0, len(positions), height):
-                some = positions[first : first + height]
+            near = self._offer_far(positions, height, table, task) if self.skeletons else positions
+            for first in range(0, len(near), height):
+                some = near[first : first + height]
                 spans = [self.grid.span(range(i, i + 1), range(j, j + 1)) for i, j in some]
                 raw, *work = (
                     carve(b, (len(some), *shape), d) for b, d in zip(buffers, dtypes, strict=True)
@@ -95,6 +100,24 @@ class Factor:
                 stack.offer(self.aim, task.device)
                 task.tick(len(some) / max(1, tile.work))
         return table.part()
+
+    def _offer_far(
+        self, positions: list[Shape], height: int, table: CandidateTable, task: Task
+    ) -> list[Shape]:
+        """Returns the blocks that are not far. Stacks take the memory of `height` dense blocks."""
+        skeletons, across = self.skeletons, self.grid.counts[1]
+        assert skeletons
+        offset = len(skeletons.table) - across
+        is_far = {i: skeletons.far(i)[offset:] for i in {i for i, _ in positions}}
+        far = [(i, j) for i, j in positions if is_far[i][j]]
+        height *= min(self.grid.block) // int(skeletons.ranks.max()) or 1
+        for some in (far[first : first + height] for first in range(0, len(far), height)):
+            pairs, numbers = [(i, j + offset) for i, j in some], np.array(some) @ (across, 1)
+            FarStack(skeletons, pairs, numbers, 1 + self.symmetric, table).offer(
+                self.aim, task.device
+            )
+            task.tick(len(some) / max(1, task.tile.work))
+        return [(i, j) for i, j in positions if not is_far[i][j]]
 
     def _groups(self, tile: Tile) -> dict[tuple[Shape, bool], list[Shape]]:
         """The tile's blocks by shape, and by whether they are their own mirror images."""

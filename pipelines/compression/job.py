@@ -1,7 +1,7 @@
 """A compression from start to commit: sample, factor, allocate, pack."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import isfinite
 
@@ -17,6 +17,7 @@ from tilerank.pipelines.compression.packing import Packed, pack
 from tilerank.pipelines.compression.plan import CompressionPlan
 from tilerank.pipelines.compression.tiling import plan_factoring
 from tilerank.pipelines.compression.tolerance_search import ToleranceSearch
+from tilerank.pipelines.kernels.skeletons import Clusters, Skeletons, has_skeletons
 from tilerank.storage.commit.parts import Parts
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.stores.bllr.grid import BlockGrid
@@ -31,6 +32,8 @@ class Compression:
     plan: CompressionPlan
     goal: Goal
     passes: dict[Aim, Parts] = field(default_factory=dict)
+    estimated: set[Aim] = field(default_factory=set)
+    """The passes that took far blocks from skeletons."""
 
     def produce(self) -> Place:
         """Returns the finished store, still inside the workspace."""
@@ -44,12 +47,12 @@ class Compression:
             )
             outcome, aim = search.meet(goal, request.budget(grid), guess)
         self._check(outcome, grid)
-        return self._pack(outcome, grid, self.passes[aim])
+        return self._pack(outcome, grid, aim)
 
     def _sample(self) -> bytes:
         """The block size, the error to start from, the matrix's magnitude, and its symmetry."""
         sample, goal = BlockSample(self.plan), self.goal
-        size = sample.best_size(goal)
+        size = sample.start if self.plan.request.proxy else sample.best_size(goal)
         guess = sample.predict(size, goal).error if goal.kind == "ratio" else 0
         return json.dumps([size, guess, sample.magnitude, self.plan.symmetric]).encode()
 
@@ -57,6 +60,9 @@ class Compression:
         plan = self.plan
         while aim not in self.passes:
             kernel = plan.kernel(grid, aim, plan.checked)
+            if skeletons := self._skeletons(grid, aim):
+                kernel = replace(kernel, skeletons=skeletons)
+                self.estimated.add(aim)
             stage = plan_factoring(plan.window, kernel, plan.free(grid))
             try:
                 self.passes[aim] = plan.job.keep(stage)
@@ -66,6 +72,13 @@ class Compression:
                     "The matrix is nearly symmetric but not exactly, so both triangles are stored."
                 )
         return lambda: (np.frombuffer(summary, OFFER) for summary in self.passes[aim])
+
+    def _skeletons(self, grid: BlockGrid, aim: Aim) -> Skeletons | None:
+        plan = self.plan
+        if not (plan.request.proxy and has_skeletons(plan.window)) or plan.checked:
+            return None
+        edges = (grid.row_edges, grid.col_edges)[: 2 - plan.symmetric]
+        return Skeletons.make(Clusters.of(plan.window, *edges), 2**aim.level / 8, plan.job)
 
     def _check(self, outcome: Outcome, grid: BlockGrid) -> None:
         goal, request = self.goal, self.plan.request
@@ -83,10 +96,10 @@ class Compression:
                 "for a lower ratio."
             )
 
-    def _pack(self, outcome: Outcome, grid: BlockGrid, parts: Parts) -> Place:
+    def _pack(self, outcome: Outcome, grid: BlockGrid, aim: Aim) -> Place:
         plan, request = self.plan, self.plan.request
         taken = outcome.taken
-        packed = Packed(taken, parts)
+        packed = Packed(taken, self.passes[aim])
         folder, factors = pack(packed, plan.free(grid), plan.job)
         index = np.zeros((grid.blocks, COLUMNS), np.int16)
         index[taken["block"]] = taken["entry"]
@@ -95,5 +108,11 @@ class Compression:
         header = Header(
             grid, request.matrix.dtype, plan.symmetric, outcome.error, magnitude, goal, {}
         )
+        header = replace(header, estimated=aim in self.estimated)
+        if request.proxy and not header.estimated:
+            plan.job.notes.append(
+                "Every entry was evaluated: proxy points serve only the far blocks of a built-in "
+                "kernel of float64, in up to three dimensions, for errors well above rounding."
+            )
         finish(folder, header.fields(), factors, index, request.orders)
         return folder.path

@@ -14,6 +14,7 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, Shape, mirrored, real_view, scale
 from tilerank.caching import cached_property
+from tilerank.cluster import lapack
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device
 from tilerank.pipelines.compression.candidate_table import OFFER, CandidateTable
@@ -98,10 +99,22 @@ class Stack:
         which = np.flatnonzero(self.norms > shares / MARGIN)
         if not len(which):
             return
-        smallest = self._offer_low_rank(decomposer, aim, which, shares, ceilings)
+        hopeful = which[[not self._has_full_rank(k, ceilings[k]) for k in which.tolist()]]
+        smallest = self._offer_low_rank(decomposer, aim, hopeful, shares, ceilings)
         for k in which.tolist():
             if smallest[k] > self._entries:  # Or no dense form could be smaller.
                 self._offer_dense(k, aim.width, shares[k], ceilings[k], smallest[k])
+
+    def _has_full_rank(self, k: int, ceiling: float) -> bool:
+        """Whether half of a diagonal block's eigenvalues are sure to exceed the ceiling together.
+
+        Cholesky's method shows that many times faster than a search for its rank would.
+        """
+        if not self.triangle or self.dtype.kind == "c" or not ceiling < self.norms[k]:
+            return False
+        np.copyto(shifted := self.spares[0][k], self.values[k])
+        shifted.ravel()[:: len(shifted) + 1] -= sqrt(2 * ceiling / len(shifted))
+        return lapack.potrf(shifted) == len(shifted) > 128
 
     def _offer_low_rank(
         self, decomposer: Decomposer, aim: Aim, which: Array, shares: Array, ceilings: Array
@@ -114,7 +127,7 @@ class Stack:
         dense = records.dense_bytes(self._entries, self.dtype, enough)
         most = dense // records.term_bytes(*self.shape, self.dtype, enough)
         smallest = np.full(len(shares), np.inf)
-        for found in decomposer.to_accuracy(which, shares, ceilings, most):
+        for found in decomposer.to_accuracy(which, shares, ceilings, most) if len(which) else ():
             found = decomposer.symmetrised(found) if self.triangle else found
             at, errors = found.which, found.errors()
             ranks = np.count_nonzero(errors[:, :-1] > shares[at, None] / MARGIN, axis=1)
@@ -161,7 +174,16 @@ class Stack:
         return [*(width for width in narrower if width < self.own_width), ORIGINAL]
 
     def _rounded(self, found: Decomposition, widths: Array) -> tuple[Array, list[bytes]]:
-        """The offers of every start of each record, and the records.
+        """The offers of every start of each record, and the records."""
+        stored, errors = self._encoded(found, widths)
+        sizes = records.term_bytes(*self.shape, self.dtype, widths).cumsum(axis=1)
+        table = self._table(found.which, sizes, errors)
+        table["entry"][..., :DENSE] = (widths[..., None] == WIDTHS).cumsum(axis=1)
+        table["entry"][..., EXPONENT] = self.exponents[found.which, None]
+        return table, stored
+
+    def _encoded(self, found: Decomposition, widths: Array) -> tuple[list[bytes], Array]:
+        """The records, and the errors of keeping 1, 2, ... or all of their terms.
 
         With E the error of all the terms, leaving out the terms T makes it ‖E‖² + 2⟨E, T⟩ + ‖T‖².
         All three are as small as the error itself, so nothing cancels.
@@ -172,12 +194,7 @@ class Stack:
         crossed = np.vecdot(v, u.conj() @ rest).real
         products = ((u.conj() @ u.mT) * (v.conj() @ v.mT)).real
         added = 2 * (np.triu(products).sum(axis=2) + crossed) - products.diagonal(0, 1, 2)
-        errors = np.maximum(0, tails(added)[:, 1:] + CPU.squared_norms(rest)[:, None])
-        sizes = records.term_bytes(*self.shape, self.dtype, widths).cumsum(axis=1)
-        table = self._table(found.which, sizes, errors)
-        table["entry"][..., :DENSE] = (widths[..., None] == WIDTHS).cumsum(axis=1)
-        table["entry"][..., EXPONENT] = self.exponents[found.which, None]
-        return table, stored
+        return stored, np.maximum(0, tails(added)[:, 1:] + CPU.squared_norms(rest)[:, None])
 
     def _dense(self, k: int, width: int) -> float:
         """Returns the bound on its error."""

@@ -13,6 +13,7 @@ from tilerank.storage.fs.paths import Place, stored_size
 from tilerank.storage.stores.bllr.store import FactorStore
 from tilerank.units import count, format_shape, format_size
 
+ESTIMATED = "estimated, since far blocks came from proxy points"
 _SHOWN = 16
 """The longest side of a rank grid that is printed."""
 
@@ -20,7 +21,7 @@ _SHOWN = 16
 @dataclass(frozen=True, repr=False, eq=False)
 class CompressionReport(Report):
     error: float
-    """Measured on the stored factors, relative, in the Frobenius norm."""
+    """Of the stored factors, relative, in the Frobenius norm."""
     bytes_before: int
     bytes_after: int
     """On disk, index and metadata included."""
@@ -30,6 +31,8 @@ class CompressionReport(Report):
     """The product of these three is `ratio`, but for the index and metadata."""
     block_shape: Shape
     ranks: Array
+    estimated: bool = False
+    """Whether the error is an estimate, since far blocks came from proxy points, or measured."""
 
     @property
     def ratio(self) -> float:
@@ -47,7 +50,7 @@ class CompressionReport(Report):
         sizes = f"{format_size(self.bytes_before)} to {format_size(self.bytes_after)}"
         change = f"{self.ratio:.3g}× smaller" if self.ratio > 1 else "no smaller"
         return {
-            "error": f"{self.error:.3g}",
+            "error": f"{self.error:.3g}" + f", {ESTIMATED}" * self.estimated,
             "size": f"{sizes}, {change}",
             "": ", ".join(shares) if ranks.any() else "every block is zero",
             "blocks": f"{format_shape(ranks.shape)} of {format_shape(self.block_shape)}, "
@@ -91,4 +94,5 @@ def compression_report(report: Report, store: FactorStore, place: Place) -> Comp
         ratio_from_symmetry=whole / stored if stored else 1.0,
         block_shape=store.grid.block,
         ranks=store.ranks,
+        estimated=store.header.estimated,
     )

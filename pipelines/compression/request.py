@@ -43,6 +43,7 @@ class CompressionRequest:
     aim: Aim
     symmetry: bool
     orders: Orders = None
+    proxy: bool = False
 
     @staticmethod
     def parse(
@@ -79,7 +80,8 @@ class CompressionRequest:
     @property
     def fingerprint(self) -> str:
         orders = [xxhash.xxh3_128_hexdigest(order.data) for order in self.orders or ()]
-        return digest("compress", self.goal, self.grids, self.aim, self.symmetry, orders)
+        kind = "compress" + " by proxy points" * self.proxy
+        return digest(kind, self.goal, self.grids, self.aim, self.symmetry, orders)
 
     def ordered(self) -> tuple[Expression, Orders]:
         """The matrix in its order if that takes no copy; otherwise as it is, and the order."""

@@ -34,7 +34,7 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Stag
     tasks = along * (along + 1) / 2 if triangle else along * np.ceil(grid.counts[1] / across)
     read, seconds = costs.read_cost(window, (rows, rows), (cols, cols))
     piecemeal = costs.read_cost(window, (grid.block[0],) * 2, (grid.block[1],) * 2)
-    if piecemeal[1] <= np.min(seconds) + window.size * rates.COPY_SECONDS:
+    if kernel.skeletons or piecemeal[1] <= np.min(seconds) + window.size * rates.COPY_SECONDS:
         kernel, (read, seconds) = replace(kernel, by_block=True), piecemeal
     if triangle and not kernel.checked:
         read, seconds = (x * (along + 1) / (2 * along) for x in (read, seconds))
@@ -51,6 +51,8 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Stag
 
     best = costs.choose(resources, costs.single_threaded(resources), priced)
     notes = [f"blocks of {format_shape(grid.block)}"]
+    if kernel.skeletons:
+        notes.append("far blocks from proxy points")
     if triangle:
         notes.append("one triangle" + ", checked against the other" * kernel.checked)
     blocks, tile = pairs[best.index[0]], (best.of(rows), best.of(cols))

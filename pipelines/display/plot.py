@@ -19,6 +19,7 @@ from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.operation import labels
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.resuming import commit
+from tilerank.pipelines.linalg.factor import BlockCholesky
 from tilerank.pipelines.linalg.results import PCA, SVD, Eigh
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.models.report import LayerReport, ModelReport
@@ -86,7 +87,7 @@ def _subject(source: Any, options: Options) -> tuple[Any, list[Place]]:
 def _kinds(subject: Any) -> tuple[str, ...]:
     """The default comes first."""
     if isinstance(subject, Matrix):
-        return ("ranks",) * isinstance(subject, BLLR) + ("mean", "max", "error")
+        return ("ranks",) * isinstance(subject, BLLR | BlockCholesky) + ("mean", "max", "error")
     if isinstance(subject, PCA | SVD | Eigh):
         return ("components", "scree", "scores") if isinstance(subject, PCA) else ("scree",)
     return ("error",) if isinstance(subject, Estimate) else ("layers",)
@@ -125,11 +126,13 @@ def _drawn(subject: Any, kind: str, options: Options) -> Figure:
     return drawing.heat_map(title, cells, meaning, names)
 
 
-def _rank_map(title: str, factors: BLLR) -> Figure:
+def _rank_map(title: str, factors: BLLR | BlockCholesky) -> Figure:
     store, window = factors._store, factors._window
     caption = (
-        f"blocks of {format_shape(factors.block_shape)}, {format_size(factors.nbytes)}, error "
-        f"{factors.error:.2g}" + ", in the stored order" * (store.orders[0] is not None)
+        f"blocks of {format_shape(window.orient(store.grid.block))}, "
+        f"{format_size(factors.nbytes)}, error {factors.error:.2g}"
+        + ", in the stored order"
+        * (store.orders[0] is not None)
     )
     dense = store.all_dense.T if window.transposed else store.all_dense
     edges = (store.grid.row_edges, store.grid.col_edges)[:: -1 if window.transposed else 1]

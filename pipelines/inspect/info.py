@@ -170,6 +170,7 @@ def _factors(store: FactorStore) -> dict[str, Any]:
     return {
         "goal": dict(store.header.goal),
         "error": store.header.error,
+        "estimated": store.header.estimated,
         "grid": store.grid.counts,
         "block_shape": store.grid.block,
         "zero_blocks": int((store.ranks == 0).sum()),
@@ -185,7 +186,7 @@ def _factor_rows(factors: dict[str, Any]) -> dict[str, str]:
     goal = "".join(f"{kind}={value:g}" for kind, value in factors["goal"].items())
     traits = ["one triangle stored"] * factors["symmetric"] + ["reordered"] * factors["reordered"]
     return {
-        "error": f"{factors['error']:.3g}, for {goal}",
+        "error": f"{factors['error']:.3g}{' (estimated)' * factors['estimated']}, for {goal}",
         "blocks": f"{format_shape(factors['grid'])} of {format_shape(factors['block_shape'])}: "
         + factors["kinds"],
         "layout": ", ".join(traits),

@@ -131,7 +131,7 @@ class Cholesky(Matrix):
                 f"The matrix has shape {matrix.shape}, and the factor {self.shape}. Give the "
                 "matrix that was factored."
             )
-        return System(matrix, np.zeros(len(self)), self, np.inf, np.arange(len(self)), 0)
+        return System(matrix, np.zeros(len(self)), self, 0, np.arange(len(self)), 0)
 
     def _saved(
         self,

@@ -65,7 +65,7 @@ class System:
     nugget: Array
     factor: Matrix
     norm: float
-    """Of K, in the Frobenius norm, or infinity if that is not known."""
+    """Of K, in the Frobenius norm, or 0 if that is not known."""
     order: Array
     side: int
     """In that order, this many consecutive rows belong to nearby points. It is 0 if none do."""
@@ -152,9 +152,11 @@ class Refinement(LinalgJob):
                     raise self._slow(float((np.linalg.norm(r, axis=0) / sizes).max()))
             # The recurrence drifts from the true residual by no more than rounding a product does.
             left = np.linalg.norm(r, axis=0)
-            doubt = _EPSILON * self.system.norm * np.maximum(np.linalg.norm(x, axis=0), 1e-300)
+            norm, doubt = self.system.norm, np.full(len(left), np.inf)
             if self.skeletons:
                 doubt = self._sampled_drift(x, y - r)
+            elif norm:
+                doubt = _EPSILON * np.linalg.norm(x * norm, axis=0)
             if not (left + doubt <= sizes * self.rtol).all():
                 self.skeletons = None
                 left = np.linalg.norm(np.subtract(y, self._product(x), out=r), axis=0)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilerank.units import KiB, MiB
+from tilerank.units import KiB, MiB, round_up
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
@@ -20,16 +20,19 @@ Shape: TypeAlias = tuple[int, int]
 
 PIECE = 32 * KiB
 """Elements in one step of an element-wise pass, so that its temporaries stay small and cached."""
+_HUGE_PAGE = 2 * MiB
 
 
 def allocate(nbytes: int) -> Array:
     """Uninitialised bytes."""
     if nbytes < MiB:
         return np.empty(nbytes, np.uint8)
-    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Linux aligns a mapping to its huge pages only if it is a whole number of them.
+    size, flags = round_up(nbytes, _HUGE_PAGE), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    mapping = mmap.mmap(-1, size, flags=flags)
     with suppress(AttributeError, OSError):  # Only Linux has it, and not every kernel.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
+        mapping.madvise(mmap.MADV_HUGEPAGE, 0, nbytes // _HUGE_PAGE * _HUGE_PAGE)
+    return np.frombuffer(mapping, np.uint8, nbytes)
 
 
 def kept_by_malloc(size: int) -> int:

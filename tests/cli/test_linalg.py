@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,3 +43,22 @@ def test_solving():
     command("lstsq k.npy b.npy -o x.txt --ridge 2")
     assert_allclose(np.loadtxt("x.txt"), np.linalg.solve(k @ k + 2 * np.eye(50), k @ b))
     assert "tilerank cholesky" in command("solve k.npy b.npy -o y.npy", status=2).stderr
+
+
+def test_a_kernel_from_a_table_of_points():
+    points, b = covariance(300)[0], sample(300)
+    rows = "".join(f"p{n},{x!r},{y!r},7\n" for n, (x, y) in enumerate(points.tolist()))
+    Path("points.csv").write_text("name,x,y,height\n" + rows)
+    np.save("b.npy", b)
+    flags = "points.csv --columns x,y --kernel matern --nu 2.5 --length-scale 0.2,0.1 --nugget 0.01"
+    k = tr.kernel_matrix(points, "matern", nu=2.5, length_scale=[0.2, 0.1], nugget=0.01).compute()
+    found = json.loads(command(f"cholesky {flags} -o k.chol --tol 1e-7 --json").stdout)
+    assert found["logdet"] == pytest.approx(np.linalg.slogdet(k)[1], abs=found["logdet_error"])
+    assert "measured" in command("solve k.chol b.npy -o x.npy --rtol 1e-10").stdout
+    assert_allclose(k @ np.load("x.npy"), b, atol=1e-8)
+    command(f"compress {flags} -o f.bllr --tol 1e-8 --proxy")
+    assert_allclose(tr.open("f.bllr"), k, atol=1e-6)
+    command("cholesky f.bllr -o f.chol --tol 1e-6 --nugget 1")
+    command("solve f.chol b.npy -o y.npy")
+    assert_allclose(np.load("y.npy"), np.linalg.solve(k + np.eye(300), b), atol=1e-5)
+    assert "--kernel" in command("compress f.bllr -o g.bllr --tol 0.1 --nugget 1", status=2).stderr

@@ -98,3 +98,23 @@ def test_real_coordinates(shared_matrices, here):
     factors = tr.compress(matrix, "f", tol=1e-6)
     assert relative_error(factors.compute(), matrix.compute()) <= 1e-6
     assert factors.report.ratio > 15
+
+
+def test_variance_a_nugget_for_each_point_and_other_points():
+    points, other = np.random.default_rng(0).random((2, 40, 2))
+    points[7], noise = points[3], np.arange(40.0)
+    exact = 3 * np.exp(-np.linalg.norm(points[:, None] - np.vstack([points, other]), axis=2) / 0.2)
+    k = tr.kernel_matrix(points, length_scale=0.2, variance=3, nugget=noise)
+    np.testing.assert_allclose(k[::-3], (exact[:, :40] + np.diag(noise))[::-3])
+    for kernel in ("exponential", lambda r: np.exp(-r)):
+        cross = tr.kernel_matrix(points, kernel, length_scale=0.2, variance=3, other=other[:25])
+        np.testing.assert_allclose(cross, exact[:, 40:65])
+
+
+@pytest.mark.parametrize(
+    "about",
+    [{"variance": 0}, {"nugget": [1, 2]}, {"other": [[1, 2]]}, {"other": [1], "nugget": 0.1}],
+)
+def test_bad_variances_nuggets_and_other_points(about):
+    with pytest.raises(tr.errors.RefusedError):
+        tr.kernel_matrix([1, 2, 3], **about)

@@ -46,13 +46,14 @@ def factors_card(window: Any, report: Report | None) -> str:
     rows = {
         "shape": f"{format_shape(window.shape)}, {window.dtype}",
         "size": macros().meter(store.nbytes, size),
-        "error": f"{store.header.error:.3g}",
+        "error": f"{store.header.error:.3g}" + ", estimated" * store.header.estimated,
         "blocks": f"{format_shape(ranks.shape)} of {format_shape(window.orient(store.grid.block))}"
         + ", one triangle stored" * store.symmetric,
         "ranks": store.census,
     }
     drawing = markup.ranks(window.shape, ranks, dense)
-    return _illustrated(f"Block low-rank factors, from {window.base.name}", drawing, rows, report)
+    kind = "Cholesky factor" if store.header.cholesky else "factors"
+    return _illustrated(f"Block low-rank {kind}, from {window.base.name}", drawing, rows, report)
 
 
 def plan_card(plan: Plan) -> str:

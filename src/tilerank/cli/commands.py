@@ -6,6 +6,7 @@ import click
 
 import tilerank as tr
 from tilerank.cli import linalg, models, placement, similarity
+from tilerank.cli.kernels import takes_kernel
 from tilerank.cli.output import show, show_saved, show_written
 from tilerank.cli.reading import Inputs, matrix_argument, reads_files
 from tilerank.cli.shared import Sides, json_option, overwrite_option, runs_work
@@ -107,11 +108,18 @@ def matmul(
 @click.option(
     "--dry-run", is_flag=True, help="Estimate size and error from a sample; write nothing."
 )
+@click.option(
+    "--proxy",
+    is_flag=True,
+    help="Take a kernel's far blocks from proxy points; estimate the error.",
+)
 @reads_files("points")
 @overwrite_option
 @runs_work
+@takes_kernel()
 def compress(
-    a: str,
+    matrix: Any,
+    proxy: bool,
     output: str | None,
     dry_run: bool,
     overwrite: bool,
@@ -123,12 +131,12 @@ def compress(
     """Compress A to block low-rank factors, for one of --tol, --rank and --ratio."""
     if output is None and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
-    matrix = inputs.open(a)
     choices["points"] = choices["points"] and inputs.open(choices["points"], "points")
     if output is None or dry_run:
         show(tr.estimate_compression(matrix, **choices, **options), as_json)
     else:
-        show_saved(tr.compress(matrix, output, overwrite=overwrite, **choices, **options), as_json)
+        choices |= {"proxy": proxy, "overwrite": overwrite}
+        show_saved(tr.compress(matrix, output, **choices, **options), as_json)
 
 
 @tilerank.command()

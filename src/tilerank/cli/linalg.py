@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import tilerank as tr
+from tilerank.cli.kernels import takes_kernel
 from tilerank.cli.output import show_report, show_saved
 from tilerank.cli.reading import Inputs, matrix_argument, reads_files
 from tilerank.cli.shared import Command, overwrite_option, runs_work
@@ -103,17 +104,22 @@ def lstsq(
 @click.command()
 @matrix_argument("a")
 @click.option("-o", "--output", required=True, metavar="L", help="A path such as K.chol.")
-@reads_files()
+@click.option("--tol", type=float, help="Make L block low-rank, with this relative error in A.")
+@click.option("--points", metavar="PATH", help="Coordinates, a row for each row of A, to order by.")
+@click.option("--block", type=int, metavar="N", help="The side of a block.  [default: by A's size]")
+@reads_files("points")
 @overwrite_option
 @runs_work
+@takes_kernel("nugget")
 def cholesky(
-    a: str, output: str, overwrite: bool, as_json: bool, options: Any, inputs: Inputs
+    matrix: Any, output: str, as_json: bool, options: Any, inputs: Inputs, **choices: Any
 ) -> None:
     """Factor a positive definite A as L Lᴴ, for `tilerank solve`."""
-    factor = tr.linalg.cholesky(inputs.open(a), output, overwrite=overwrite, **options)
+    choices["points"] = choices["points"] and inputs.open(choices["points"], "points")
+    factor = tr.linalg.cholesky(matrix, output, **choices, **options)
     facts = {"shape": factor.shape, "dtype": factor.dtype.name, "logdet": factor.logdet}
     show_report(factor.report, as_json, **facts)
-    if not as_json:
+    if not as_json and choices["tol"] is None:
         click.echo(f"Log-determinant {factor.logdet:.12g}")
 
 
@@ -121,18 +127,26 @@ def cholesky(
 @click.argument("factor", metavar="L")
 @click.argument("b")
 @_solution
-@reads_files()
+@click.option(
+    "--rtol",
+    type=float,
+    help="Refine until each column's residual on A is this share of B's; inf for no refining.  "
+    "[default: 1e-8 for a block low-rank L, and inf for a dense one]",
+)
+@click.option("--matrix", metavar="A", help="The matrix that was factored, if L cannot find it.")
+@reads_files("matrix")
 @overwrite_option
 @runs_work
 def solve(
-    factor: str, b: str, output: str, overwrite: bool, as_json: bool, options: Any, inputs: Inputs
+    factor: str, b: str, output: str, as_json: bool, options: Any, inputs: Inputs, **choices: Any
 ) -> None:
     """Solve A X = B, given the factor L that `tilerank cholesky` made of A."""
     if not hasattr(opened := tr.open(factor), "solve"):
         raise ArgumentError(
             f"{factor} is no Cholesky factor. Make one with `tilerank cholesky A -o L`."
         )
-    show_saved(opened.solve(inputs.open(b), dest=output, overwrite=overwrite, **options), as_json)
+    choices["matrix"] = choices["matrix"] and inputs.open(choices["matrix"], "matrix")
+    show_saved(opened.solve(inputs.open(b), dest=output, **choices, **options), as_json)
 
 
 COMMANDS = svd, pca, eigh, lstsq, cholesky, solve

@@ -55,8 +55,8 @@ class Inputs:
         self.current: str | None = None
 
     def reading(self, operand: str = "") -> dict[str, Any]:
-        """The options for `tr.open`. Flags without a suffix serve every operand but the points."""
-        return (self.flags[""] if operand != "points" else {}) | self.flags[operand]
+        """The options for `tr.open`. Flags without a suffix serve all but optional inputs."""
+        return ({} if operand in ("points", "matrix") else self.flags[""]) | self.flags[operand]
 
     def open(self, path: str, operand: str = "") -> "tr.Matrix":
         """A file that is given twice, and read alike, is opened once."""

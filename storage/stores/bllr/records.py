@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, Shape, as_bytes, real_view
+from tilerank.buffers import Array, DType, Shape, as_bytes, pieces, real_view
 
 WIDTHS = (8, 4, 2)
 """Bytes of the float types, in the order of a record and of an entry's first columns."""
@@ -105,21 +105,17 @@ def decode_dense(
     return block
 
 
-def decode_many(data: Array, entries: Array, sizes: Array, shape: Shape, dtype: DType) -> Terms:
-    """The terms of consecutive records of those `sizes`, as one list. No exponent is applied.
+def decode_many(data: Array, entries: Array, starts: Array, out: Terms) -> None:
+    """Put the terms of the records at those `starts` in one list. No exponent is applied.
 
-    A dense block gives a term for each of its rows.
+    The blocks have one shape. A dense one gives a term for each of its rows.
     """
-    ranks = term_counts(entries, shape[0])
-    total, starts, firsts = int(ranks.sum()), sizes.cumsum() - sizes, ranks.cumsum() - ranks
-    u, s, v = (
-        np.empty((total, shape[0]), dtype),
-        np.empty(total),
-        np.empty((total, shape[1]), dtype),
-    )
+    (u, s, v), shape, dtype = out, (out.u.shape[1], out.v.shape[1]), out.u.dtype
+    firsts = (ranks := term_counts(entries, shape[0])).cumsum() - ranks
     for k in np.flatnonzero(entries[:, DENSE]).tolist():
-        record, to = data[starts[k] :][: sizes[k]], slice(firsts[k], firsts[k] + shape[0])
-        block = decode_dense(record, entries.item(k, DENSE), False, shape, dtype, dtype)
+        width, to = entries.item(k, DENSE), slice(firsts[k], firsts[k] + shape[0])
+        record = data[starts[k] :][: dense_bytes(shape[0] * shape[1], dtype, width)]
+        block = decode_dense(record, width, False, shape, dtype, dtype)
         u[to], s[to] = np.eye(shape[0]), np.linalg.norm(block, axis=1)
         v[to] = block / np.where(s[to], s[to], 1)[:, None]
     for counts, width in zip(entries.T.astype(int), WIDTHS, strict=False):
@@ -129,11 +125,11 @@ def decode_many(data: Array, entries: Array, sizes: Array, shape: Shape, dtype: 
                 np.arange(len(owners)) - owners.searchsorted(owners),
             )
             anywhere = np.lib.stride_tricks.sliding_window_view(data, term.itemsize)
-            group = anywhere[starts[owners] + within * term.itemsize].view(term)[:, 0]
-            at = firsts[owners] + within
-            s[at], real_view(u)[at], real_view(v)[at] = group["s"], group["u"], group["v"]
+            offsets, places = starts[owners] + within * term.itemsize, firsts[owners] + within
+            for some, _ in pieces((len(owners), term.itemsize), max(2**18, term.itemsize)):
+                group, at = anywhere[offsets[some]].view(term)[:, 0], places[some]
+                s[at], real_view(u)[at], real_view(v)[at] = group["s"], group["u"], group["v"]
             starts, firsts = starts + counts * term.itemsize, firsts + counts
-    return Terms(u, s, v)
 
 
 def term_counts(entries: Array, height: int) -> Array:

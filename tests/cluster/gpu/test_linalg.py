@@ -26,3 +26,16 @@ def test_each_decomposition(gpu, pool_peak, here, dtype):
     assert_allclose(factor, np.linalg.cholesky(k), atol=1e-11)
     assert x.report.device == factor.report.device == "gpu"
     assert 0 < pool_peak() <= MiB
+
+
+@pytest.mark.parametrize("is_kernel", [True, False])
+def test_block_low_rank_cholesky(gpu, pool_peak, here, is_kernel):
+    points, y = np.random.default_rng(0).random((900, 2)), sample(900)
+    k = tr.kernel_matrix(points, "matern", nugget=0.1)
+    dense, options = k.compute(device="cpu"), {"device": "gpu", "gpu_memory": 128 * MiB}
+    given = k if is_kernel else dense
+    factor = tr.linalg.cholesky(given, "k.chol", tol=1e-5, points=points, block=100, **options)
+    assert (factor.report.device, factor.report.estimated) == ("gpu", is_kernel)
+    assert factor.logdet == pytest.approx(np.linalg.slogdet(dense)[1], abs=factor.logdet_error)
+    assert_allclose(dense @ factor.solve(y, **options), y, atol=1e-6)
+    assert 0 < pool_peak() <= factor.report.plan.peak_gpu_memory
