@@ -336,6 +336,44 @@ def cholesky(library, k, out):
     return partial(whole_process()(tr.linalg.cholesky), k, out, memory="512MiB", progress=False)
 
 
+def likelihood(library, points, y, out, answer):
+    """From the points to the log-determinant and the solution. george is given them in order."""
+    import scipy.linalg
+    from scipy.spatial import KDTree, distance
+
+    points, y = np.load(points), np.load(y)
+    if library == "scipy":
+
+        def run():
+            k = distance.cdist(points / 0.1, points / 0.1)
+            np.exp(np.negative(k, out=k), out=k).flat[:: len(k) + 1] += 0.01
+            factor = scipy.linalg.cho_factor(k.T, overwrite_a=True, check_finite=False)
+            x = scipy.linalg.cho_solve(factor, y, check_finite=False)
+            return 2 * np.log(k.diagonal()).sum(), x
+
+    elif library == "george":
+        import george
+
+        order, kernel = KDTree(points).indices, george.kernels.ExpKernel(0.1**2, ndim=2)
+
+        def run():
+            process = george.GP(kernel, solver=george.HODLRSolver, tol=1e-6, seed=0)
+            process.compute(points[order], 0.01**0.5)
+            x = process.apply_inverse(y[order])[np.argsort(order)]
+            return process.solver.log_determinant, x
+
+    else:
+        tr, rtol = imported()[0], np.inf if library == "unrefined" else None
+        cholesky = tr.linalg.cholesky
+
+        def run():
+            k = tr.kernel_matrix(points, length_scale=0.1, nugget=0.01)
+            factor = cholesky(k, out, tol=1e-6, progress=False)
+            return factor.logdet, factor.solve(y, rtol=rtol, progress=False)
+
+    return lambda: np.save(answer, np.hstack(run()))
+
+
 def imported():
     """tilerank loads its parts on first use, and no contender is charged for its imports."""
     import tilerank as tr

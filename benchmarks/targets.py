@@ -13,7 +13,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-USUAL = ["product", "algebra", "inputs", "linalg", "compression", "cluster", "files", "similarity"]
+USUAL = ["product", "algebra", "inputs", "linalg", "gaussian", "compression"]
+USUAL += ["cluster", "files", "similarity"]
 
 
 def judge(what, figure, least=None, most=None):

@@ -110,3 +110,6 @@ def test_object_store(store, request):
     assert_product((a @ B).save(f"{url}/c.zarr").compute(), A, B)
     assert np.allclose(tr.linalg.svd(a, 2, dest=f"{url}/s.zarr").s, np.linalg.svd(A)[1][:2])
     assert np.allclose(tr.linalg.cholesky(a.T @ a, f"{url}/k.chol").solve(A.T @ A @ B), B)
+    k = tr.kernel_matrix(np.arange(200.0), nugget=1)
+    tr.linalg.cholesky(k, f"{url}/b.chol", tol=1e-4, block=50)
+    assert np.allclose(k @ tr.open(f"{url}/b.chol").solve(np.ones(200), dest=f"{url}/x.npy"), 1)

@@ -18,6 +18,7 @@ SHOWN = {
     "3-covariance": ["Block low-rank factors", r"estimate is 0\.[012]", "image/png"],
     "4-bert": [r"3\d\.\d% less", "output error", "compressed: When", "image/png"],
     "5-similarity": [r"\d pairs", "black is 0.7", "image/png"],
+    "6-gaussian-process": [r"length scale 0\.[012]", "Cholesky factor", "image/png"],
 }
 
 

@@ -238,6 +238,17 @@ def test_solving():
 
 
 @pytest.mark.stress
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_gaussian_processes(dimensions):
+    rng, flags = np.random.default_rng(0), "sites.npy --kernel matern --nugget 0.01 --tol 1e-7"
+    np.save("sites.npy", 9 * rng.random((12_000, dimensions)))
+    np.save("measured.npy", rng.random((12_000, 200)))
+    peak_within_plan(f"compress {flags} --proxy -o f.bllr", 256)
+    peak_within_plan(f"cholesky {flags} -o gp.chol", 256)
+    peak_within_plan("solve gp.chol measured.npy -o out --rtol 1e-5", 256)
+
+
+@pytest.mark.stress
 @pytest.mark.parametrize("line", ["f4", "kernel --kind error"])
 def test_pictures(line):
     done = run(
@@ -258,6 +269,7 @@ def test_pictures(line):
         "svd f4 -o out -k 3 --tol 0.1",
         "lstsq c16 twin.npy -o out",
         "cholesky kernel -o out",
+        "cholesky kernel -o out --tol 1e-10 --block 700",
     ],
 )
 def test_the_smallest_limit_that_a_refusal_names_is_enough(line):
