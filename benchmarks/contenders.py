@@ -338,6 +338,7 @@ def cholesky(library, k, out):
 
 def likelihood(library, points, y, out, answer):
     """From the points to the log-determinant and the solution. george is given them in order."""
+    import numpy as np
     import scipy.linalg
     from scipy.spatial import KDTree, distance
 
