@@ -1,6 +1,5 @@
 """One run of all the steps, with one allowance for the error of each block."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from math import sqrt
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.cluster.progress import Progress
-from tilerank.pipelines.cholesky.step import PartTooLargeError, Step
+from tilerank.pipelines.cholesky.step import Ending, Step, StoppedError
 from tilerank.pipelines.cholesky.tiling import plan_tasks, tiles_of, work_of
 from tilerank.pipelines.cholesky.updates import Finished
 from tilerank.pipelines.compression.candidate_table import OFFER
@@ -64,9 +63,7 @@ class Attempt:
             with Progress(job.options.progress).stage(name, sum(works), 0, " blocks") as advance:
                 for step, work in enumerate(works):
                     # What a step makes depends on the very bytes that the earlier ones made.
-                    parts = self._step(step, history)
-                    history = digest(history, parts.checksums)
-                    self._record(parts)
+                    history = digest(history, self._step(step, history).checksums)
                     advance(work)
         finally:
             job.runner.progress = shown
@@ -81,9 +78,19 @@ class Attempt:
         return np.zeros(self.grid.counts[0] - step if step else 1, bool)
 
     def _step(self, step: int, history: str) -> Parts:
-        with suppress(PartTooLargeError):
-            return self.job.keep(self._stage(step, history, self._is_far(step)))
-        return self.job.keep(self._stage(step, history, np.zeros_like(self._is_far(step))))
+        for is_far in (self._is_far(step), np.zeros_like(self._is_far(step))):
+            summaries = list(parts := self.job.keep(self._stage(step, history, is_far)))
+            endings = [np.frombuffer(summary[-32:]).tolist() for summary in summaries]
+            if all(ending[0] != Ending.TOO_LARGE for ending in endings):
+                break
+        for summary, (kind, *facts) in zip(summaries, endings, strict=True):
+            if kind != Ending.DONE:
+                raise StoppedError(kind, *facts)
+            offers = np.frombuffer(summary[:-32], OFFER)
+            self.offers.ravel()[offers["block"]] = offers
+            self.least, self.logdet = min(self.least, facts[0]), self.logdet + facts[1]
+        self.parts.update(dict.fromkeys(parts.checksums, parts))
+        return parts
 
     def _stage(self, step: int, history: str, is_far: Array) -> Stage:
         grid, first, resources = self.grid, max(0, step - 1), self.job.planner.free()
@@ -98,11 +105,3 @@ class Attempt:
         return Stage.of_parts(
             name, kernel, self.window, tiles, extent, schedule, best.cost, signature
         )
-
-    def _record(self, parts: Parts) -> None:
-        self.parts.update(dict.fromkeys(parts.checksums, parts))
-        for summary in parts:
-            offers = np.frombuffer(summary[:-16], OFFER)
-            self.offers.ravel()[offers["block"]] = offers
-            least, logdet = np.frombuffer(summary[-16:]).tolist()
-            self.least, self.logdet = min(self.least, least), self.logdet + logdet

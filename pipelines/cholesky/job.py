@@ -13,7 +13,7 @@ from tilerank.buffers import Array
 from tilerank.errors import NotPositiveDefiniteError, UnreachableError
 from tilerank.pipelines.algebra import statistics
 from tilerank.pipelines.cholesky.attempt import Attempt
-from tilerank.pipelines.cholesky.step import SAFE_SHARE, BreakdownError, TooLooseError
+from tilerank.pipelines.cholesky.step import SAFE_SHARE, Ending, StoppedError
 from tilerank.pipelines.cholesky.tiling import block_sides, plan_tasks
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.goal import coarse
@@ -122,13 +122,14 @@ class BlockCholeskyJob(LinalgJob):
         if self.kernel:
             self._check_repeats(self.kernel, start)
         asked = 2 ** coarse(log2(self.tol * self.norm / grid.counts[0]))
-        least = np.ldexp(self.noise.min(), exponent) if self.noise.min() > 0 else np.inf
+        # A few points may have no nugget. If that matters, a diagonal block will show it.
+        least = max(0, np.ldexp(np.quantile(self.noise, 0.1), exponent)) or np.inf
         done = self._factor(replace(start, allowance=min(asked, SAFE_SHARE * float(least))))
         if done.allowance < asked / 1.5 and grid.blocks > 1:
             self.notes.append(
                 f"The tolerance was tightened to {self.tol * done.allowance / asked:.2g}, which "
-                "keeps the error of each block small beside the smallest eigenvalue, of about "
-                f"{np.ldexp(done.least, -exponent):.2g}."
+                "keeps the error of each block small beside the eigenvalues, which go down to "
+                f"{np.ldexp(done.least, -exponent):.2g} or lower."
             )
         return self._pack(done)
 
@@ -139,8 +140,7 @@ class BlockCholeskyJob(LinalgJob):
             sample = matrix[:: ceil_div(size, _SAMPLED_ROWS)]
             norm = self.compute(_norm(sample))[0] * (size / len(sample)) ** 0.5
         else:
-            own = Matrix(window, 2) if self.request.orders is None else self.matrix
-            check_hermitian(own, self.compute)
+            check_hermitian(self.matrix if self.request.orders else matrix, self.compute)
             norm = self.compute(_norm(matrix))[0]
         return float(np.hypot(norm, abs(self.nugget).mean() * size**0.5))
 
@@ -149,8 +149,10 @@ class BlockCholeskyJob(LinalgJob):
         before = [-1, 0.0]
         while problem := self._outcome(attempt, "factor"):
             allowance, (kind, *facts) = attempt.allowance, problem
-            if kind == "loose":
+            if kind == Ending.TOO_LOOSE:
                 allowance = SAFE_SHARE * facts[0] / 2
+            elif kind == "uncertain":
+                allowance *= facts[0] / 4
             elif kind == "inexact":
                 if allowance < EPSILON * self.norm / attempt.grid.blocks:
                     raise UnreachableError(
@@ -163,9 +165,9 @@ class BlockCholeskyJob(LinalgJob):
                 side = attempt.grid.block[0]
                 is_same = row == before[0] and abs(pivot - before[1]) <= abs(pivot) / 10
                 if row < side or is_same or allowance <= EPSILON * side * entry:
-                    value = np.ldexp(pivot, -attempt.exponent)
+                    own, value = self.order[int(row)], np.ldexp(pivot, -attempt.exponent)
                     raise self._indefinite(
-                        f"the pivot of row {self.order[row]:,}, counting from 0, is {value:.3g}"
+                        f"the pivot of row {own:,}, counting from 0, is {value:.3g}"
                         + ", which is within rounding of zero" * (pivot > 0),
                         attempt,
                     )
@@ -182,10 +184,10 @@ class BlockCholeskyJob(LinalgJob):
                 attempt.run(name)
                 if attempt.error > self.tol * attempt.norm and name == "factor":
                     problem = ["inexact", attempt.error / attempt.norm]
-            except TooLooseError as error:
-                problem = ["loose", *error.args]
-            except BreakdownError as error:
-                problem = ["breakdown", *error.args]
+                elif self._is_uncertain(attempt) and name == "factor":
+                    problem = ["uncertain", attempt.least / attempt.error]
+            except StoppedError as stopped:
+                problem = list(stopped.args)
             return json.dumps(problem).encode()
 
         question = attempt.allowance, attempt.grid, digest(attempt.nugget.tobytes())
@@ -193,6 +195,12 @@ class BlockCholeskyJob(LinalgJob):
         if found or name != "factor":
             attempt.release()
         return found
+
+    def _is_uncertain(self, attempt: Attempt) -> bool:
+        """Whether the errors of all blocks together could hide a negative eigenvalue."""
+        is_definite = self.kernel and self.noise.min() >= 0
+        can_tighten = attempt.allowance > 100 * EPSILON * self.norm / attempt.grid.counts[0]
+        return bool(not is_definite and can_tighten and attempt.error > attempt.least / 2)
 
     def _rerun(self, attempt: Attempt) -> Attempt:
         attempt.run("factor")
@@ -223,7 +231,7 @@ class BlockCholeskyJob(LinalgJob):
                 works = middle
         return NotPositiveDefiniteError(
             f"K is not positive definite: {cause}. Adding {10.0**works:g} to its diagonal would "
-            "do: give that much more as nugget= (--nugget)."
+            "do: give that much more as nugget= (--nugget). More makes solutions more precise."
         )
 
     def _pack(self, done: Attempt) -> Place:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import IntEnum
 from itertools import chain
 
 import numpy as np
@@ -38,24 +39,28 @@ SAFE_SHARE = 0.01
 _FIRST_SKETCH = 12
 
 
-class BreakdownError(Exception):
-    """Its arguments are a row in the order of the blocks, its pivot, and its entry of K."""
+class Ending(IntEnum):
+    """How a task ended, and the three numbers that say more."""
 
-
-class TooLooseError(Exception):
-    """Its argument is an eigenvalue, beside which the blocks' errors are not small."""
-
-
-class PartTooLargeError(Exception):
+    DONE = 0
+    """The smallest eigenvalue and the log-determinant of its diagonal block, if it has one."""
+    BREAKDOWN = 1
+    """A row in the order of the blocks, its pivot, and its entry of K."""
+    TOO_LOOSE = 2
+    """An eigenvalue, beside which the blocks' errors are not small."""
+    TOO_LARGE = 3
     """Far blocks have turned out to have high ranks, so each needs a task of its own."""
+
+
+class StoppedError(Exception):
+    """Its arguments are an `Ending` and its numbers. Tasks return these, since Dask logs errors."""
 
 
 @dataclass(frozen=True)
 class Step:
     """A tile's rows are blocks of L, and its one column is the number of the step.
 
-    A summary is the offers that the task took, and then two floats: the smallest eigenvalue and
-    the log-determinant of its diagonal block, if it has one.
+    A summary is the offers that the task took, and then its `Ending` as four floats.
     """
 
     finished: Finished
@@ -70,10 +75,13 @@ class Step:
 
     def __call__(self, task: Task) -> Part:
         work, step, rows = _Work(self, task), task.tile.cols.start, task.tile.rows
-        last = work.column(step - 1, rows) if step else None
-        facts = work.diagonal(step, last) if rows.start == step else (np.inf, 0.0)
-        summary = joined(work.table.tables).tobytes() + np.array(facts).tobytes()
-        return Part(summary, work.table.payload)
+        try:
+            last = work.column(step - 1, rows) if step else None
+            facts = work.diagonal(step, last) if rows.start == step else (np.inf, 0.0)
+        except StoppedError as stopped:
+            return Part(np.array([*stopped.args, 0, 0, 0][:4], float).tobytes())
+        ending = np.array([Ending.DONE, *facts, 0]).tobytes()
+        return Part(joined(work.table.tables).tobytes() + ending, work.table.payload)
 
 
 @dataclass
@@ -134,14 +142,14 @@ class _Work:
         if not is_sound.all():
             at = int(is_sound.argmin())
             pivot = pivots.item(at) ** (1 + (at < positive))
-            raise BreakdownError(top + at, pivot, entries.item(at))
+            raise StoppedError(Ending.BREAKDOWN, top + at, pivot, entries.item(at))
         logdet = 2 * np.log(pivots).sum()
         error = 2 * ROUNDING[4] * values.trace().real * values.diagonal().real.max()
         is_coarse = error <= (step.allowance / 8) ** 2
         record, kept = stored_dense(upper, 4 if is_coarse else 8, triangle=True)
         least = _least_eigenvalue(kept.T)
         if step.allowance > max(10 * SAFE_SHARE * least, EPSILON * entries.min()):
-            raise TooLooseError(least)
+            raise StoppedError(Ending.TOO_LOOSE, least)
         if not (step.skeletons and is_coarse):
             values -= np.matmul(kept.conj().T, kept, out=upper)
             error = CPU.squared_norms(values[None]).item()
@@ -175,7 +183,7 @@ class _Work:
         norm, block = CPU.squared_norms(values[None]).item(), self._updated(values, sums)
         norms, most = device.squared_norms(block[None]), min(block.shape) // 2
         if not norms.item() < 1e100:  # If K is positive definite, no block outgrows its diagonal.
-            raise BreakdownError(self.grid.row_edges[i], -np.inf, np.inf)
+            raise StoppedError(Ending.BREAKDOWN, self.grid.row_edges[i], -np.inf, np.inf)
         spares = [device.spare(carve(b, (1, *block.shape), self.dtype)) for b in self.buffers[1:]]
         decomposer = Decomposer(block[None], norms, spares, [(j, i)], device)
         for found in decomposer.to_accuracy(np.arange(1), share, share, np.full(1, most)):
@@ -207,7 +215,7 @@ class _Work:
         offer["norm"], offer["error"] = weight * norm, weight * block.error
         self.table.add(offer, [block.record])
         if self.table.size > SQUARES_IN_A_PART * self.square:
-            raise PartTooLargeError
+            raise StoppedError(Ending.TOO_LARGE)
 
 
 def _least_eigenvalue(lower: Array) -> float:

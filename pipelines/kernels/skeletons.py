@@ -4,7 +4,8 @@ Proxy points fill the space beyond a margin around the cluster. An interpolative
 the kernel between them and the cluster picks the skeleton. For two clusters that lie beyond each
 other's margins, K(X, Y) ≈ Eₓᵀ Rₓ K(Sₓ, Sᵧ) Rᵧᵀ Eᵧ, where the rows of each E are orthonormal.
 
-Errors here are root mean squares over entries. They are estimates, from further proxy points.
+Errors here are root mean squares over a cluster. They are estimates, from the worst of some further
+proxy points.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ FINEST = 1e-14
 _MARGIN = 0.45
 """Of a cluster's longest side. Under a half, only the neighbours in a k-d tree are near. A cluster
 that fills three dimensions has twice that, or its skeleton would be too large."""
-_FIRST_SKETCH, _SPARE_COLUMNS, _TEST_POINTS = 96, 6, 64
+_FIRST_SKETCH, _SPARE_COLUMNS, _TEST_POINTS = 96, 6, 128
 _ENTRY = np.dtype(
     [("rank", "<i8"), ("error", "<f8"), ("part", "<i8"), ("start", "<i8"), ("checksum", "<u8")]
 )
@@ -91,7 +92,8 @@ class Clusters:
     def proxies(self, one: int, count: int, rng: np.random.Generator) -> Array:
         """Points on ever larger boxes around the cluster, most of them close to its margin.
 
-        They stay within the box of all the points, since nothing beyond it is asked for.
+        They stay within the box of all the points, since nothing beyond it is asked for. A
+        quarter are points of far clusters, so that no part of the data is slighted.
         """
         low, high, margin = self.low[one], self.high[one], self.margins[one]
         corners, tries = (self.low.min(0), self.high.max(0)), 2 * len(low) * count
@@ -100,8 +102,10 @@ class Clusters:
         shares = rng.random((tries, len(low)))
         shares[np.arange(tries), rng.integers(len(low), size=tries)] = rng.integers(2, size=tries)
         points = np.clip(low - gaps + shares * (high - low + 2 * gaps), *corners)
-        found: Array = points[np.maximum(low - points, points - high).max(1) >= 0.998 * margin]
-        return found[:count]
+        points = points[np.maximum(low - points, points - high).max(1) >= 0.998 * margin]
+        others = rng.choice(np.flatnonzero(self.apart(one)), count // 4)
+        real = [self.members[k][rng.integers(len(self.members[k]))] for k in others.tolist()]
+        return np.concatenate([points[: count - len(real)], self.source.points[real]])
 
 
 @dataclass(frozen=True)
@@ -199,21 +203,21 @@ class _Skeletonize:
         widths = {min(first << doublings, most) for doublings in range(8)}
         for width in sorted(widths) if goal >= FINEST else ():
             test, proxies = (clusters.proxies(one, n, rng) for n in (_TEST_POINTS, 3 * width))
-            if width <= _SPARE_COLUMNS or not (len(test) and len(proxies)):
+            if width <= _SPARE_COLUMNS:
                 continue
             mixing = rng.standard_normal((len(proxies), width)) / len(proxies) ** 0.5
             places, lower, upper = scipy.linalg.lu(
                 _times(kernel, points, proxies, mixing), p_indices=True, check_finite=False
             )
             errors = abs(upper.diagonal()) * np.sqrt(np.square(lower).mean(axis=0))
-            rank = 1 + int(np.flatnonzero(errors > goal).max(initial=0))
+            rank = 1 + int(np.flatnonzero(errors > max(goal / 3, FINEST)).max(initial=0))
             if rank + _SPARE_COLUMNS > width:
                 continue
             interpolation, chosen = lower[places, :rank].T.copy(), np.argsort(places)[:rank]
             lapack.substitute(lower[:rank, :rank].copy(), interpolation, transposed=True)
             values = kernel.correlation(points, test)
-            error = float(np.square(values - interpolation.T @ values[chosen]).mean() ** 0.5)
-            if error <= 2 * goal:
+            squares = np.square(values - interpolation.T @ values[chosen])
+            if (error := float(squares.mean(axis=0).max() ** 0.5)) <= 8 * goal:
                 basis, weights = np.linalg.qr(interpolation.T)
                 return Skeleton(basis.T, weights, points[chosen]), error * kernel.variance
         return None

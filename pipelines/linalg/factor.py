@@ -1,8 +1,9 @@
 """Stored Cholesky factors, dense and block low-rank."""
 
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,7 +12,6 @@ from tilerank.buffers import Array
 from tilerank.caching import cached_property
 from tilerank.cards.pages import factors_card
 from tilerank.errors import ArgumentError, ShapeError, TilerankError
-from tilerank.pipelines.algebra.joining import concatenated
 from tilerank.pipelines.engine.expression import Expression, fingerprint, paths
 from tilerank.pipelines.engine.operation import Operation
 from tilerank.pipelines.engine.options import Options, RunOptions
@@ -24,11 +24,11 @@ from tilerank.pipelines.linalg.refinement import Refinement, SolveReport, System
 from tilerank.pipelines.linalg.substitution import Substitution
 from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.commit.destination import Destination
-from tilerank.storage.core.arrays import array_window
 from tilerank.storage.core.grid import as_slice
+from tilerank.storage.core.spooled import SpooledRows
 from tilerank.storage.core.view import View, Window, load
+from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.paths import Location
-from tilerank.storage.fs.temporary import temporary_folder
 from tilerank.storage.stores.bllr.source import FactorSource
 from tilerank.units import format_shape, format_size, whole_number
 
@@ -65,7 +65,7 @@ class Cholesky(Matrix):
             With infinity the factor alone is used. That is the default for a dense factor, and
             for a block low-rank one it is 1e-8.
         matrix
-            K, if the factor was opened from its store and cannot find it.
+            K as it was given to `cholesky`, if a factor that was opened cannot find it.
         dest, overwrite, **options
             As for `Matrix.save`.
 
@@ -122,7 +122,7 @@ class Cholesky(Matrix):
         matrix = self._matrix if given is None else matrix_operand(given, options)
         if matrix is None:
             raise ArgumentError(
-                "Refining a solution takes the matrix that was factored, which this factor cannot "
+                "Refining a solution takes K as it was given to cholesky, which this factor cannot "
                 "find. Pass it as matrix= (--matrix), or pass rtol=inf (--rtol inf) to solve with "
                 "the factor alone."
             )
@@ -142,24 +142,18 @@ class Cholesky(Matrix):
         overwrite: bool,
         options: RunOptions,
     ) -> Matrix:
-        """Unless one batch is all, the batches wait in scratch."""
         destination = Destination.at(dest, options.get("storage_options"))
         destination.check_apart_from(paths(*job.inputs), job.options.scratch)
         destination.check_replaceable(overwrite)
-        batches = [Matrix(array_window(np.empty((len(self), 0), job.dtype)), 2)]
-        with ExitStack() as stack:
-
-            def keep(span: slice, x: Array) -> None:
-                batches.append(Matrix(array_window(x), 2))
-                if x.shape != direct.shape:
-                    parent = job.options.scratch or destination.path.parents[0]
-                    folder = stack.enter_context(temporary_folder(parent))
-                    batches[-1] = batches[-1].save(
-                        folder / "x.zarr", **options | {"progress": False}
-                    )
-
-            self.solve_report = report = job.solve(keep)
-            whole = _Named(concatenated(batches, 1)._expression, direct)
+        places = job.options.scratch, *destination.path.parents
+        folder = next((p for p in places if isinstance(p, Path) and p.is_dir()), None)
+        with (
+            storage_errors(f"write a scratch file for {destination.path}"),
+            TemporaryFile(dir=folder) as file,
+        ):
+            columns = SpooledRows(file, direct.shape[::-1], job.dtype)
+            self.solve_report = report = job.solve(lambda _, x: columns.append(x.T))
+            whole = _Named(View.of(columns).T, direct)
             saved = Matrix(View.of(whole), ndim).save(dest, overwrite=overwrite, **options)
         saved.report = replace(report, path=saved.report.path if saved.report else "")
         return saved

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilerank.buffers import Array, DType, real_view
+from tilerank.cluster.cpu import trim_heap
 from tilerank.errors import ConvergenceError, NotPositiveDefiniteError
+from tilerank.pipelines.engine.casting import does_not_fit
 from tilerank.pipelines.engine.costs import NoRoomError
 from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.engine.planner import Planner
@@ -38,7 +40,7 @@ _MOST_STEPS = 100
 _SKELETONS_FROM = 40_000
 """With fewer points, evaluating the whole kernel at every step is about as quick."""
 _SAMPLED_ROWS = 1024
-_ARRAYS = 9
+_ARRAYS = 11
 """Of the size of a batch, that the calling process holds."""
 
 
@@ -109,6 +111,7 @@ class Refinement(LinalgJob):
                 (y,) = self.compute(self.y[:, span].astype(self.dtype))
                 check_finite(y, "y", 0, span.start)
                 receive(span, self._solved(y))
+                trim_heap()
 
         report = self.conduct(self._attempt, produce, False)
         return SolveReport(
@@ -143,38 +146,38 @@ class Refinement(LinalgJob):
         # Powers of two keep the inner products in range.
         exponents = np.frexp(abs(y).max(axis=0))[1].repeat(real_view(y[:1]).size // y.shape[1])
         np.ldexp(real_view(y), -exponents, out=real_view(y))
-        sizes = np.maximum(np.linalg.norm(y, axis=0), 0.5)
+        sizes = np.maximum(_norms(y), 0.5)
         x, r, best = np.zeros_like(y), y.copy(), np.inf
         steps = 0
         while True:
             for _ in self._descend(x, r, 0.9 * sizes * self.rtol):
                 if (steps := steps + 1) > _MOST_STEPS:
-                    raise self._slow(float((np.linalg.norm(r, axis=0) / sizes).max()))
-            # The recurrence drifts from the true residual by no more than rounding a product does.
-            left = np.linalg.norm(r, axis=0)
-            norm, doubt = self.system.norm, np.full(len(left), np.inf)
-            if self.skeletons:
-                doubt = self._sampled_drift(x, y - r)
-            elif norm:
-                doubt = _EPSILON * np.linalg.norm(x * norm, axis=0)
-            if not (left + doubt <= sizes * self.rtol).all():
+                    raise self._slow(float((_norms(r) / sizes).max()))
+            # The recurrence drifts from the true residual by no more than rounding a product can.
+            rounding = _EPSILON * _norms(x * self.system.norm)
+            drift = self._sampled_drift(x, y - r) if self.skeletons else rounding
+            left = _norms(r) + drift
+            if (self.skeletons or self.system.norm) and (left <= sizes * self.rtol).all():
+                self.is_estimated |= bool(self.skeletons)
+            else:  # Refining can fit the rounding of this very product, so the usual is added.
                 self.skeletons = None
-                left = np.linalg.norm(np.subtract(y, self._product(x), out=r), axis=0)
-            elif self.skeletons:
-                left, self.is_estimated = left + doubt, True
+                np.subtract(y, self._product(x), out=r)
+                left = np.hypot(_norms(r), rounding / len(x) ** 0.5)
             if (residual := float((left / sizes).max())) <= self.rtol:
                 break
             if residual > best / 2:
                 raise self._unreachable(max(residual, best))
             best = residual
         self.steps, self.residual = max(self.steps, steps), max(self.residual, residual)
-        np.ldexp(real_view(x), exponents, out=real_view(x))
+        with np.errstate(over="ignore"):
+            if not np.isfinite(np.ldexp(real_view(x), exponents, out=real_view(x))).all():
+                raise does_not_fit("A value of the solution", x.dtype)
         return x
 
     def _descend(self, x: Array, r: Array, goals: Array) -> Iterator[None]:
         """Improve x and its residual r in place, yielding before each step."""
         p, before = np.zeros_like(x), np.ones(x.shape[1])
-        while (is_active := np.linalg.norm(r, axis=0) > goals).any():
+        while (is_active := _norms(r) > goals).any():
             yield
             (z,) = self.compute(self._substituted(r))
             now = np.where(is_active, _dots(r, z), 1)
@@ -190,6 +193,7 @@ class Refinement(LinalgJob):
                 )
             x += np.multiply(p, now / curvature, out=z)
             r -= np.multiply(image, now / curvature, out=z)
+            del z, image
 
     def _substituted(self, r: Array) -> Matrix:
         return Matrix(View.of(Substitution(self.inputs[1], array_window(r))), 2)
@@ -244,3 +248,7 @@ def _dots(a: Array, b: Array) -> Array:
     """The real part of each column's inner product."""
     sums: Array = np.einsum("ij,ij->j", real_view(a), real_view(b)).reshape(a.shape[1], -1).sum(1)
     return sums
+
+
+def _norms(columns: Array) -> Array:
+    return np.sqrt(_dots(columns, columns))

@@ -302,4 +302,6 @@ def test_decompositions(client, here, caplog):
     points = covariance(1300)[0]
     for given in (k, tr.kernel_matrix(points, length_scale=0.1)):
         factor = tr.linalg.cholesky(given, "k.chol", tol=1e-6, points=points, overwrite=True)
-        assert np.allclose(k @ factor.solve(b[:1300, :40]), b[:1300, :40], atol=1e-6)
+        assert np.allclose(
+            k @ factor.solve(b[:1300, :40], dest="x.zarr", overwrite=True), b[:1300, :40], atol=1e-6
+        )

@@ -131,8 +131,16 @@ def test_tight_memory_splits_the_updates_and_the_tasks():
     k = tr.kernel_matrix(clustered(1200, 2), "matern", length_scale=0.05, nugget=1e-3)
     with patch.object(tiling, "_CAPACITIES", np.array([1])):
         assert_factor(factored(k, block=60), k.compute())
-    with patch.object(step, "SQUARES_IN_A_PART", 0.1), pytest.raises(step.PartTooLargeError):
-        factored(k, block=60)
+    k = tr.kernel_matrix(covariance(1200)[0], nugget=0.1)
+    usual = factored(k, block=100).report.tasks_run
+    with patch.object(step, "SQUARES_IN_A_PART", 0.85):
+        assert_factor(factor := factored(k, block=100), k.compute())
+    assert factor.report.tasks_run > usual
+
+
+def test_small_errors_that_add_up_do_not_hide_a_negative_eigenvalue():
+    with pytest.raises(errors.NotPositiveDefiniteError, match="Adding 1 to"):
+        factored(np.eye(600) - 1.2 / 600, 0.1, block=40)
 
 
 def test_the_tolerance_is_tightened_when_a_late_block_calls_for_it():

@@ -26,6 +26,11 @@ def sphere(n):
             1e-8,
         ),
         (covariance(2500)[0], {"other": covariance(1700, 1)[0] + 0.5}, 1e-6),
+        (
+            covariance(2000, 1)[0],
+            {"kernel": "gaussian", "length_scale": 0.4, "other": covariance(1500)[0] + [1.5, 0.7]},
+            1e-9,
+        ),
         (np.arange(2500.0) // 400, {"kernel": "matern", "nu": 2.5}, 1e-10),
         (sphere(2500), {"kernel": "matern"}, 1e-3),
     ],

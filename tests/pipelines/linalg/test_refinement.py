@@ -28,7 +28,7 @@ def test_a_factor_that_is_opened_again_keeps_its_points(kernel):
     factor = tr.open("k.chol")
     found = residuals(k.compute(), factor.solve(y, rtol=1e-11), y)
     assert found.max() <= 1e-11
-    assert factor.solve_report.residual == pytest.approx(found.max(), abs=1e-13)
+    assert found.max() <= factor.solve_report.residual <= 1e-11
     assert residuals(k.compute(), factor.solve(y, rtol=np.inf), y).min() > 1e-7
 
 
@@ -76,6 +76,8 @@ def test_columns_of_every_size_and_kind():
     assert residuals(k.compute(), factor.solve(np.ones(300, "i1")), np.ones(300)) <= 1e-8
     with pytest.raises(errors.NotFiniteError, match="y holds nan at row 0"):
         factor.solve(np.full(300, np.nan))
+    with pytest.raises(errors.DoesNotFitError):
+        factor.solve(sample(300) * 4e307)
 
 
 @pytest.mark.parametrize("arrays", [9, 500])
