@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from scipy.sparse.linalg import cg
 
 import tilerank as tr
-from support import covariance, interrupted_after, names, rebuild, relative_error, sample
+from support import covariance, interrupted_after, names, rebuild, relative_error, sample, stages
 from tilerank import errors
 from tilerank.pipelines.cholesky import step, tiling
 from tilerank.storage.commit.parts import PartJournal
@@ -131,11 +131,11 @@ def test_tight_memory_splits_the_updates_and_the_tasks():
     k = tr.kernel_matrix(clustered(1200, 2), "matern", length_scale=0.05, nugget=1e-3)
     with patch.object(tiling, "_CAPACITIES", np.array([1])):
         assert_factor(factored(k, block=60), k.compute())
-    k = tr.kernel_matrix(covariance(1200)[0], nugget=0.1)
-    usual = factored(k, block=100).report.tasks_run
-    with patch.object(step, "SQUARES_IN_A_PART", 0.85):
+    k = tr.kernel_matrix(covariance(2000)[0], nugget=0.1)
+    with patch.object(step, "SQUARES_IN_A_PART", 0.85), patch.object(tiling, "_TASK_WORK", 99):
         assert_factor(factor := factored(k, block=100), k.compute())
-    assert factor.report.tasks_run > usual
+    names = [stage["name"] for stage in stages(factor.report.plan)]
+    assert names.count("column 2 of 20") == 2
 
 
 def test_small_errors_that_add_up_do_not_hide_a_negative_eigenvalue():
