@@ -12,7 +12,7 @@ from tilerank.pipelines.cholesky.tiling import plan_tasks, tiles_of, work_of
 from tilerank.pipelines.cholesky.updates import Finished
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.engine.expression import digest
-from tilerank.pipelines.engine.stage import Stage
+from tilerank.pipelines.engine.stage import Stage, Tile
 from tilerank.pipelines.kernels.skeletons import Clusters, Skeletons
 from tilerank.pipelines.linalg.job import LinalgJob
 from tilerank.storage.commit.parts import Corner, Parts
@@ -78,8 +78,10 @@ class Attempt:
         return np.zeros(self.grid.counts[0] - step if step else 1, bool)
 
     def _step(self, step: int, history: str) -> Parts:
-        for is_far in (self._is_far(step), np.zeros_like(self._is_far(step))):
-            summaries = list(parts := self.job.keep(self._stage(step, history, is_far)))
+        usual = tiles_of(step, self._is_far(step), self.slots)
+        singles = tuple(Tile(range(i, i + 1), tile.cols) for tile in usual for i in tile.rows)
+        for tiles in (usual, singles):
+            summaries = list(parts := self.job.keep(self._stage(step, history, tiles)))
             endings = [np.frombuffer(summary[-32:]).tolist() for summary in summaries]
             if all(ending[0] != Ending.TOO_LARGE for ending in endings):
                 break
@@ -92,13 +94,13 @@ class Attempt:
         self.parts.update(dict.fromkeys(parts.checksums, parts))
         return parts
 
-    def _stage(self, step: int, history: str, is_far: Array) -> Stage:
+    def _stage(self, step: int, history: str, tiles: tuple[Tile, ...]) -> Stage:
         grid, first, resources = self.grid, max(0, step - 1), self.job.planner.free()
         best, capacity = plan_tasks(self.window, grid.block[0], self.dtype, resources)
         finished = Finished(grid, self.dtype, self.offers[:step, first:], first, self.parts)
         nugget = self.nugget[grid.row_edges[step] : grid.row_edges[step + 1]]
         kernel = Step(finished, self.allowance, self.exponent, nugget, self.skeletons, capacity)
-        name, tiles = f"column {step + 1} of {grid.counts[0]}", tiles_of(step, is_far, self.slots)
+        name = f"column {step + 1} of {grid.counts[0]}"
         extent = max(len(tile.rows) for tile in tiles) * grid.block[0], grid.block[0]
         signature = history, digest(nugget.tobytes())
         schedule = best.placed(resources)
