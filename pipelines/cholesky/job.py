@@ -14,10 +14,10 @@ from tilerank.errors import NotPositiveDefiniteError, UnreachableError
 from tilerank.pipelines.algebra import statistics
 from tilerank.pipelines.cholesky.attempt import Attempt
 from tilerank.pipelines.cholesky.step import SAFE_SHARE, Ending, StoppedError
-from tilerank.pipelines.cholesky.tiling import block_sides, plan_tasks
+from tilerank.pipelines.cholesky.tiling import plan_tasks
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.goal import coarse
-from tilerank.pipelines.compression.ordering import reordered
+from tilerank.pipelines.compression.ordering import even_sides, reordered
 from tilerank.pipelines.compression.packing import Packed, check_room_to_pack, pack
 from tilerank.pipelines.compression.request import CompressionRequest
 from tilerank.pipelines.compression.svd import EPSILON
@@ -65,7 +65,7 @@ class BlockCholeskyJob(LinalgJob):
         dest: Location,
         options: Options,
     ) -> None:
-        self.sides = [min(block, len(matrix))] if block else block_sides(len(matrix))
+        self.sides = [min(block, len(matrix))] if block else even_sides(len(matrix))
         self.request = CompressionRequest.parse(matrix, block=self.sides[-1], points=points)
         if orders := self.request.orders:  # K is still to be checked, so these may differ.
             self.request = replace(self.request, orders=(orders[0], orders[0]))

@@ -1,7 +1,7 @@
 """The size of the blocks, and the tasks of each step. Arithmetic only: no I/O."""
 
 from itertools import pairwise
-from math import ceil, log2
+from math import ceil
 
 import numpy as np
 
@@ -20,14 +20,6 @@ _CAPACITIES = np.array([8, 4, 2, 1])
 _FAR_WORK, _DIAGONAL_WORK, _TASK_WORK = 0.16, 1.2, 6
 """Of a far block, of a diagonal one, and the most of a task, where a near block counts 1."""
 _MOST_TASKS = 64
-
-
-def block_sides(size: int) -> list[int]:
-    """The best side, and smaller ones for tight limits. Each makes about a power of two of blocks,
-    which are then boxes of like shape."""
-    halvings = max(0, round(log2(size / np.clip(32 * size**0.28, 64, 2048))))
-    smallest = ceil_div(size, 2 ** (halvings + 2))
-    return [smallest * 4, smallest * 2, smallest] if halvings else [size]
 
 
 def plan_tasks(

@@ -1,6 +1,6 @@
 """From an updated block S to the record of R⁻ᴴ S, where Rᵀ is the factor of its diagonal block."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from tilerank.buffers import Array
 from tilerank.cluster import lapack
 from tilerank.cluster.cpu import CPU
-from tilerank.cluster.device import Device
+from tilerank.cluster.device import Device, Resident
 from tilerank.pipelines.cholesky.updates import Sum
 from tilerank.pipelines.compression.rank_candidates import ROUNDING, term_widths
 from tilerank.pipelines.compression.svd import Decomposition
@@ -20,6 +20,9 @@ from tilerank.storage.stores.bllr.records import WIDTHS, Terms
 _TRUNCATION, _ROUNDING = 0.7, 0.2
 """Their shares of a block's allowance. The second is for each narrow type."""
 _TEST_COLUMNS = 4
+
+Chain = Sequence[Array]
+"""It stands for the product of its matrices."""
 
 
 class Rounded(NamedTuple):
@@ -31,31 +34,35 @@ class Rounded(NamedTuple):
 
 
 def sketched(
-    blocks: Sequence[Sequence[Sum]], goal: float, width: int, seed: Sequence[int], device: Device
+    blocks: Sequence[Sequence[Chain]], goal: float, width: int, seed: Sequence[int], device: Device
 ) -> Iterator[Decomposition]:
     """The SVDs of sums of one shape, with estimated errors, unless their ranks are too high to pay.
 
     In a QR decomposition of a sketch, each column shows what those before it have missed.
     """
     xp, rng, which = device.xp, np.random.default_rng(seed), np.arange(len(blocks))
-    pairs = [[[*map(device.upload, each)] for each in sums] for sums in blocks]
-    shape = blocks[0][0].left.shape[1], blocks[0][0].right.shape[1]
-    while len(which) and 2 * (width + _TEST_COLUMNS) <= min(shape):
-        vectors = device.upload(rng.uniform(-(3**0.5), 3**0.5, (shape[1], width + _TEST_COLUMNS)))
-        sketches = [reduce(xp.add, (a.T.dot(b.dot(vectors)) for a, b in pairs[k])) for k in which]
-        bases, triangles = xp.linalg.qr(xp.stack(sketches))
-        missed = device.download(triangles[:, width:, width:])
+    sums = [[[*map(device.upload, chain)] for chain in block] for block in blocks]
+    shape = len(blocks[0][0][0]), blocks[0][0][-1].shape[1]
+    sketches = xp.empty((len(blocks), 0, shape[0]))
+
+    def times(rows: Resident, chains: Iterable[Iterable[Resident]]) -> Resident:
+        return reduce(xp.add, (reduce(lambda x, y: x.dot(y), chain, rows) for chain in chains))
+
+    while len(which) and 2 * (sketches.shape[1] + width) <= min(shape):
+        vectors = device.upload(rng.uniform(-(3**0.5), 3**0.5, (width, shape[1])))
+        more = [times(vectors, ((m.T for m in chain[::-1]) for chain in sums[k])) for k in which]
+        sketches = xp.concatenate([sketches, xp.stack(more)], axis=1)
+        bases, triangles = xp.linalg.qr(sketches.mT)
+        missed = device.download(triangles[:, -_TEST_COLUMNS:, -_TEST_COLUMNS:])
         residuals = np.square(missed).sum(axis=(1, 2)) / _TEST_COLUMNS
         if (is_done := residuals <= goal**2).any():
-            bases, done = bases[is_done], which[is_done]
-            rows = [
-                reduce(xp.add, (a.dot(q).T.dot(b) for a, b in pairs[k]))
-                for k, q in zip(done, bases, strict=True)
-            ]
+            bases, done = bases[is_done].mT, which[is_done]
+            rows = [times(basis, sums[k]) for k, basis in zip(done, bases, strict=True)]
             u, s, v = device.svd(xp.stack(rows))
-            terms = Terms(*map(device.download, (u.mT @ bases.mT, s, v)))
+            terms = Terms(*map(device.download, (u.mT @ bases, s, v)))
             yield Decomposition(done, terms, residuals[is_done] / _TEST_COLUMNS)
-        which, width = which[~is_done], 2 * width + _TEST_COLUMNS
+        which, sketches = which[~is_done], sketches[~is_done]
+        width = max(width, sketches.shape[1] // 2)
 
 
 @dataclass

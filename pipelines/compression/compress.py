@@ -1,7 +1,6 @@
 """`tilerank.compress`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any, Unpack
 
@@ -58,14 +57,13 @@ def compress(
     goal = Goal.parse(tol, rank, ratio)
     if goal is None:
         raise ArgumentError("Give a goal: tol, rank or ratio (--tol, --rank, --ratio).")
-    if proxy and goal.kind != "tol":
-        raise ArgumentError("Proxy points work to a tolerance. Give tol= (--tol), or omit proxy.")
     parsed = Options.parse(**options)
     destination = Destination.of_factors(dest, parsed.storage_options)
     matrix, points = operand(source, parsed), opened_points(points, parsed)
     job = JobContext(parsed, matrix._expression)
-    request = CompressionRequest.parse(matrix, goal, block, blocks, dtype, points, symmetry, seed)
-    request = replace(request, proxy=bool(proxy))
+    request = CompressionRequest.parse(
+        matrix, goal, block, blocks, dtype, points, symmetry, seed, proxy
+    )
     inputs = paths(request.matrix) + (
         paths(points._expression) if isinstance(points, Matrix) else []
     )

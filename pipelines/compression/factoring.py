@@ -101,14 +101,18 @@ class Factor:
                 task.tick(len(some) / max(1, tile.work))
         return table.part()
 
+    def far(self, i: int) -> Array:
+        """Whether skeletons give each block of that row."""
+        assert self.skeletons
+        return self.skeletons.far(i)[-self.grid.counts[1] :]
+
     def _offer_far(
         self, positions: list[Shape], height: int, table: CandidateTable, task: Task
     ) -> list[Shape]:
         """Returns the blocks that are not far. Stacks take the memory of `height` dense blocks."""
         skeletons, across = self.skeletons, self.grid.counts[1]
         assert skeletons
-        offset = len(skeletons.table) - across
-        is_far = {i: skeletons.far(i)[offset:] for i in {i for i, _ in positions}}
+        offset, is_far = len(skeletons.table) - across, {i: self.far(i) for i in dict(positions)}
         far = [(i, j) for i, j in positions if is_far[i][j]]
         height *= min(self.grid.block) // int(skeletons.ranks.max()) or 1
         for some in (far[first : first + height] for first in range(0, len(far), height)):

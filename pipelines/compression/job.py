@@ -15,7 +15,7 @@ from tilerank.pipelines.compression.factoring import AsymmetricError
 from tilerank.pipelines.compression.goal import Aim, Goal
 from tilerank.pipelines.compression.packing import Packed, pack
 from tilerank.pipelines.compression.plan import CompressionPlan
-from tilerank.pipelines.compression.tiling import plan_factoring
+from tilerank.pipelines.compression.tiling import plan_by_proxy, plan_factoring
 from tilerank.pipelines.compression.tolerance_search import ToleranceSearch
 from tilerank.pipelines.kernels.skeletons import Clusters, Skeletons, has_skeletons
 from tilerank.storage.commit.parts import Parts
@@ -52,7 +52,7 @@ class Compression:
     def _sample(self) -> bytes:
         """The block size, the error to start from, the matrix's magnitude, and its symmetry."""
         sample, goal = BlockSample(self.plan), self.goal
-        size = sample.start if self.plan.request.proxy else sample.best_size(goal)
+        size = len(self.plan.grids) - 1 if self.plan.request.proxy else sample.best_size(goal)
         guess = sample.predict(size, goal).error if goal.kind == "ratio" else 0
         return json.dumps([size, guess, sample.magnitude, self.plan.symmetric]).encode()
 
@@ -63,7 +63,9 @@ class Compression:
             if skeletons := self._skeletons(grid, aim):
                 kernel = replace(kernel, skeletons=skeletons)
                 self.estimated.add(aim)
-            stage = plan_factoring(plan.window, kernel, plan.free(grid))
+            stage = (plan_by_proxy if skeletons else plan_factoring)(
+                plan.window, kernel, plan.free(grid)
+            )
             try:
                 self.passes[aim] = plan.job.keep(stage)
             except AsymmetricError:

@@ -1,12 +1,14 @@
 """Put nearby points next to each other, so that blocks of distant ones have low rank."""
 
 from collections.abc import Callable, Sequence
+from math import log2
 
 import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.storage.core.gathered import gathered
 from tilerank.storage.core.view import Window
+from tilerank.units import ceil_div
 
 
 def cluster_order(points: Array, edges: Sequence[int]) -> Array:
@@ -27,6 +29,16 @@ def cluster_order(points: Array, edges: Sequence[int]) -> Array:
             middle = first + (1 << ((last - first - 1).bit_length() - 1))
             pending += [(first, middle), (middle, last)]
     return order
+
+
+def even_sides(size: int) -> list[int]:
+    """The side of a block that suits proxy points, and smaller ones for tight limits.
+
+    Each makes about a power of two of blocks, which are then boxes of like shape.
+    """
+    halvings = max(0, round(log2(size / np.clip(32 * size**0.28, 64, 2048))))
+    smallest = ceil_div(size, 2 ** (halvings + 2))
+    return [smallest * 4, smallest * 2, smallest] if halvings else [size]
 
 
 def reordered(window: Window, order: Array, store: Callable[[Window, str], Window]) -> Window:

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from tilerank.buffers import DType, Shape
 from tilerank.errors import ArgumentError, DTypeError, ShapeError, UnreachableError
 from tilerank.pipelines.compression.goal import Aim, Goal
-from tilerank.pipelines.compression.ordering import cluster_order
+from tilerank.pipelines.compression.ordering import cluster_order, even_sides
 from tilerank.pipelines.engine.expression import Expression, digest
 from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.kernel_matrix import as_points
@@ -55,6 +55,7 @@ class CompressionRequest:
         points: Any = None,
         symmetry: bool = True,
         seed: int = 0,
+        proxy: bool = False,
     ) -> CompressionRequest:
         if matrix.ndim != 2 or not prod(matrix.shape):
             raise ShapeError(
@@ -63,8 +64,20 @@ class CompressionRequest:
         expression = matrix._expression
         aim = Aim(width=_width(dtype, matrix.dtype), seed=whole_number(seed, "seed", 0))
         grids = _grids(expression.shape, block, blocks)
+        if proxy := bool(proxy):
+            if not goal or goal.kind != "tol":
+                raise ArgumentError("Proxy points work to a tolerance. Give tol= (--tol) too.")
+            if block is None and blocks is None:
+                sides = even_sides(max(expression.shape))[::-1]
+                grids = tuple(_regular(expression.shape, (side, side)) for side in sides)
         request = CompressionRequest(
-            expression, goal, grids, aim, bool(symmetry), _orders(expression, points, grids[0])
+            expression,
+            goal,
+            grids,
+            aim,
+            bool(symmetry),
+            _orders(expression, points, grids[0]),
+            proxy,
         )
         return request._reachable()
 

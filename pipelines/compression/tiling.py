@@ -13,6 +13,7 @@ from tilerank.pipelines.compression.factoring import Factor, stack_height, work_
 from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.costs import Numbers
 from tilerank.pipelines.engine.stage import Schedule, Stage, Tile, Tiling
+from tilerank.storage.core.grid import cut
 from tilerank.storage.core.view import Window
 from tilerank.storage.stores.bllr.records import parts
 from tilerank.units import MiB, ceil_div, format_shape
@@ -34,7 +35,7 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Stag
     tasks = along * (along + 1) / 2 if triangle else along * np.ceil(grid.counts[1] / across)
     read, seconds = costs.read_cost(window, (rows, rows), (cols, cols))
     piecemeal = costs.read_cost(window, (grid.block[0],) * 2, (grid.block[1],) * 2)
-    if kernel.skeletons or piecemeal[1] <= np.min(seconds) + window.size * rates.COPY_SECONDS:
+    if piecemeal[1] <= np.min(seconds) + window.size * rates.COPY_SECONDS:
         kernel, (read, seconds) = replace(kernel, by_block=True), piecemeal
     if triangle and not kernel.checked:
         read, seconds = (x * (along + 1) / (2 * along) for x in (read, seconds))
@@ -51,14 +52,41 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Stag
 
     best = costs.choose(resources, costs.single_threaded(resources), priced)
     notes = [f"blocks of {format_shape(grid.block)}"]
-    if kernel.skeletons:
-        notes.append("far blocks from proxy points")
     if triangle:
         notes.append("one triangle" + ", checked against the other" * kernel.checked)
     blocks, tile = pairs[best.index[0]], (best.of(rows), best.of(cols))
     tiling = Tiling(grid.counts, blocks, blocks, triangle=triangle)
     schedule, cost = best.placed(resources), best.cost
     return Stage.of_parts("factor", kernel, window, tiling, tile, schedule, cost, kernel, notes)
+
+
+def plan_by_proxy(window: Window, kernel: Factor, resources: Resources) -> Stage:
+    """A task takes a few near blocks, or as many far ones as would take the same memory."""
+    grid, skeletons, sizes = kernel.grid, kernel.skeletons, np.array([8, 4, 2, 1])
+    assert skeletons
+    kernel, area = replace(kernel, by_block=True), prod(grid.block)
+    held = _held(window, kernel, sizes * area, sizes) + costs.request_memory(resources)
+    shared = (2 * skeletons.clusters.source.nbytes + 100 * grid.blocks) * resources.remote
+
+    def priced(schedule: Schedule) -> costs.Price:
+        seconds, on_card = (1 + 1 / sizes) / schedule.tasks, _on_card(window, kernel, sizes)
+        return costs.Price(grid.blocks // 8, 0, held, seconds, 0, on_card, shared=shared)
+
+    best = costs.choose(resources, costs.single_threaded(resources), priced)
+    is_far = np.array([kernel.far(i) for i in range(grid.counts[0])])
+    is_wanted = ~np.tri(*grid.counts, -1, bool) if kernel.symmetric else True
+    near, far = (np.argwhere(kind & is_wanted).tolist() for kind in (~is_far, is_far))
+    size, more = best.of(sizes), max(1, 2 * min(grid.block) // int(skeletons.ranks.max()))
+    hands = cut(range(len(near)), size) + cut(range(len(near), len(near + far)), size * more)
+    kernel = replace(kernel, sample=tuple((i, j) for i, j in near + far))
+    tiles, cost = (
+        tuple(Tile(hand, range(1)) for hand in hands),
+        replace(best.cost, read=len(near) * area * 8),
+    )
+    notes = [f"blocks of {format_shape(grid.block)}, {len(far):,} of them from proxy points"]
+    return Stage.of_parts(
+        "factor", kernel, window, tiles, grid.block, best.placed(resources), cost, kernel, notes
+    )
 
 
 def plan_sample(
