@@ -132,6 +132,13 @@ class JobContext:
         assert isinstance(output, PartFiles)
         return output.parts()
 
+    def is_kept(self, stage: Stage) -> bool:
+        """Whether an earlier run left all the parts of this stage, so that it needs no inputs."""
+        if (folder := self.scratch.next_folder(stage)) not in self.scratch.earlier:
+            return False
+        (kept := PartFiles(folder)).record(0, kept.journals[0].intact(recorded_chunks(folder)))
+        return all(map(kept.has, stage.tiling))
+
     def summarise(self, stage: Stage) -> list[bytes]:
         """Add and run a stage for the summaries of its parts, tile by tile. Nothing is kept."""
         self.run(*(operand.window for operand in stage.operands))

@@ -34,12 +34,20 @@ class Scratch:
         """A matrix is named without its tiles and panels, so it can resume under another limit."""
         if self.names is None:
             return [self.claim(None, is_result) for _ in stage.outputs]
-        operands = [(fingerprint(o.window, self.names), o.cell) for o in stage.operands]
-        layout = stage.tiling if stage.target.kind == "parts" else stage.layout
-        content = stage.signature, operands, layout, stage.triangle
-        folders = [self.claim((content, inner), is_result) for inner in stage.tiling.inner]
+        folders = [self.claim(content, is_result) for content in self._contents(stage)]
         self.names.update(zip(stage.outputs, (f.path.name for f in folders), strict=True))
         return folders
+
+    def next_folder(self, stage: Stage) -> LocalFolder | Url:
+        """The one that `folders` would give a stage of parts."""
+        name = digest(self._contents(stage)[0])
+        return self.place(f"{name}{self.seen[name] + 1}", False)
+
+    def _contents(self, stage: Stage) -> list[object]:
+        operands = [(fingerprint(o.window, self.names or {}), o.cell) for o in stage.operands]
+        layout = stage.tiling if stage.target.kind == "parts" else stage.layout
+        content = stage.signature, operands, layout, stage.triangle
+        return [(content, inner) for inner in stage.tiling.inner]
 
     def sweep(self) -> bool:
         """Remove what an earlier run began and this one has no use for. Says if there was any.

@@ -17,9 +17,10 @@ from tilerank.pipelines.engine.expression import digest
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.resuming import commit
+from tilerank.pipelines.linalg.checks import real_number
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.batches import gathered
-from tilerank.pipelines.models.adapter.examples import calibration_batches
+from tilerank.pipelines.models.adapter.examples import calibration_batches, is_causal
 from tilerank.pipelines.models.adapter.prepared_model import PreparedModel
 from tilerank.pipelines.models.adapter.surgery import with_gradients
 from tilerank.pipelines.models.budget import Budget, usual_flops
@@ -27,6 +28,7 @@ from tilerank.pipelines.models.forms import ModelRequest
 from tilerank.pipelines.models.job import ModelCompression
 from tilerank.pipelines.models.report import UNCALIBRATED, ModelReport, model_report
 from tilerank.pipelines.models.samples import Samples
+from tilerank.pipelines.models.streamed.compress import compress_to_bits
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.commit.workspace import Record
 from tilerank.storage.core.arrays import array_window
@@ -41,7 +43,8 @@ def compress_model(
     dest: Location,
     *,
     calibration: Iterable[Any] | str | os.PathLike[str] | None = None,
-    reduce: float = 0.3,
+    bits: float | None = None,
+    reduce: float | None = None,
     reduce_flops: float | None = None,
     blocks: int | None = None,
     int8: bool = False,
@@ -54,11 +57,21 @@ def compress_model(
     `model` is a `torch.nn.Module`, a Hugging Face name or a folder. `calibration` is an iterable of
     tensors or keyword dictionaries, a text file or a folder of images; no labels are used.
 
-    `reduce` is the share of all parameter bytes to remove by rank, and `reduce_flops` that of the
-    layers' arithmetic, by default a little more. `blocks` forces a grid of that many blocks a
-    side. `int8` then rounds the weights to 8 bits. `processor` is the tokenizer or image processor
-    to store, by default the one that lies with the model.
+    For a causal language model, `bits` is a budget for each parameter, such as 5.5. Each weight
+    becomes factors plus a quantized residual, one block at a time and within `memory`.
+
+    Otherwise `reduce`, by default 0.3, is the share of all parameter bytes to remove by rank, and
+    `reduce_flops` that of the layers' arithmetic, by default a little more. `blocks` forces a grid
+    of that many blocks a side. `int8` then rounds the weights to 8 bits.
+
+    `processor` is the tokenizer or image processor to store, by default the model's own.
     """
+    if bits is not None and (int8 or (reduce, reduce_flops, blocks) != (None,) * 3):
+        raise ArgumentError(
+            "bits= (--bits) chooses ranks and widths itself, so it conflicts with reduce, "
+            "reduce_flops, blocks and int8. Give one or the other."
+        )
+    reduce = 0.3 if reduce is None else reduce
     flops = reduce if reduce_flops is None else reduce_flops
     request = ModelRequest(
         _share(reduce, "reduce"),
@@ -71,6 +84,9 @@ def compress_model(
     named = (x for x in (model, calibration) if isinstance(x, str | os.PathLike))
     destination.check_apart_from([locate(x) for x in named if Path(x).exists()], parsed.scratch)
     data = Samples.read(calibration) if isinstance(calibration, str | os.PathLike) else calibration
+    if bits is not None:
+        bits = real_number(bits, "bits", 0, 64, ", such as 5.5")
+        return compress_to_bits(model, destination, bits, data, processor, overwrite, parsed)
     module = hub.model_of(model)
     processor = hub.processor_of(module) if processor is None else processor
     if isinstance(data, Samples):
@@ -90,6 +106,11 @@ def compress_model(
     with whole_process(False):  # The model is outside the limit.
         ran = commit(job, destination, overwrite, asked, lambda: planned().produce)
         plan = job.planner.plan(f"the factors of a {type(module).__name__}")
+    if isinstance(model, str | os.PathLike):
+        job.notes.append(
+            "The whole model was loaded, and it and its activations were outside the memory limit."
+            + " With bits= (--bits), a language model is streamed within it." * is_causal(module)
+        )
     facts = NetworkStore(destination.path).fields["report"]
     return model_report(job.report(destination.path, plan, ran), facts)
 

@@ -5,8 +5,7 @@ The steps that run the model are tasks of this process. The others go wherever t
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -16,29 +15,30 @@ import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.cluster.executor import Tick
-from tilerank.pipelines.compression.candidate_table import OFFER
-from tilerank.pipelines.compression.packing import Packed, check_room_to_pack, pack
+from tilerank.pipelines.compression.packing import check_room_to_pack
 from tilerank.pipelines.engine.costs import NoRoomError
 from tilerank.pipelines.engine.expression import digest
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.engine.stage import Cost, Kernel, Schedule, Stage, Task, Tile
+from tilerank.pipelines.engine.stage import Kernel, Stage
 from tilerank.pipelines.models import stages
 from tilerank.pipelines.models.budget import Budget, Curves
-from tilerank.pipelines.models.bundles import Bundles, bundle
+from tilerank.pipelines.models.bundles import (
+    PIECE,
+    Bundles,
+    Step,
+    in_turn,
+    packed,
+    plan_here,
+    store_arrays,
+)
 from tilerank.pipelines.models.forms import Choice, Form, Layer
-from tilerank.storage.commit.parts import Part
 from tilerank.storage.core.view import Window
 from tilerank.storage.fs.paths import Place
-from tilerank.storage.stores.bllr.writing import finish
-from tilerank.units import MiB
 
 if TYPE_CHECKING:
     from tilerank.pipelines.models.adapter.prepared_model import PreparedModel
 
-Step = Callable[[Tick], Mapping[str, Array]]
-
-_PIECE = MiB
 _TRUST = 1000.0
 """The most that a trial may say that a layer's errors differ from those of the usual layer."""
 
@@ -62,7 +62,7 @@ class ModelCompression:
         destination: Place,
     ) -> ModelCompression:
         def attempt(planner: Planner) -> ModelCompression:
-            check_room_to_pack(budget.total, _PIECE, planner.free())
+            check_room_to_pack(budget.total, PIECE, planner.free())
             if budget.layers:
                 stages.room(budget.layers, planner.free())
             groups = _grouped(budget.layers, planner.free(on_driver=True).budget)
@@ -83,7 +83,7 @@ class ModelCompression:
             kernel = stages.Factoring([*chosen], statistics, [*chosen.values()])
             factors = self._on_workers("factor", kernel, [*chosen], (statistics.identity, chosen))
         step = partial(self._assemble, chosen, factors)
-        return self._pack(self._here("assemble", [step], factors and factors.identity))
+        return packed([self._here("assemble", [step], factors and factors.identity)], self.job)
 
     def _curves(self, statistics: Bundles) -> list[Curves]:
         layers, blocks = self.budget.layers, self.budget.request.blocks
@@ -117,26 +117,7 @@ class ModelCompression:
         self, chosen: Mapping[Layer, Choice], factors: Bundles | None, tick: Tick
     ) -> dict[str, Array]:
         draft, network, files = self.prepared.assembled(chosen, factors, tick)
-        pieces = (p[k : k + _PIECE] for p in draft.pieces for k in range(0, len(p), _PIECE))
-        texts = {"fields": json.dumps(network.fields).encode()}
-        texts |= {f"files/{name}": content for name, content in files.items()}
-        return {
-            **{f"bytes/{number}": piece for number, piece in enumerate(pieces)},
-            **{name: np.frombuffer(text, np.uint8) for name, text in texts.items()},
-            "index": network.index,
-        }
-
-    def _pack(self, result: Bundles) -> Place:
-        pieces = [entry for name, entry in result.table.items() if name.startswith("bytes/")]
-        taken = np.zeros(len(pieces), OFFER)
-        for offer, (corner, start, checksum, _, (size,)) in zip(taken, pieces, strict=True):
-            offer["part"], offer["start"], offer["checksum"] = corner, start, checksum
-            offer["size"] = offer["length"] = size
-        source, fields = Packed(taken, result.parts), json.loads(result["fields"].tobytes())
-        folder, manifest = pack(source, self.job.planner.free(), self.job)
-        folder.put((name, [result[f"files/{name}"].data]) for name in fields["files"])
-        finish(folder, fields, manifest, result["index"], None)
-        return folder.path
+        return store_arrays(draft, network.fields, files)
 
     def _on_workers(
         self, name: str, kernel: Kernel, layers: Sequence[Layer], basis: object
@@ -147,14 +128,9 @@ class ModelCompression:
         )
 
     def _here(self, name: str, steps: Sequence[Step], basis: object, memory: int = 0) -> Bundles:
-        def kernel(task: Task) -> Part:
-            return bundle(steps[task.tile.rows.start](task.tick))
-
-        tiles = tuple(Tile(range(k, k + 1), range(1)) for k in range(len(steps)))
-        schedule = Schedule(1, self.job.planner.free(on_driver=True).cores, on_driver=True)
-        cost, signature = Cost(memory, self.budget.total, 0.0), digest(name, basis)
+        numbers, signature = range(len(steps)), digest(name, basis)
         return self._keep(
-            Stage.of_parts(name, kernel, self.window, tiles, (1, 1), schedule, cost, signature)
+            plan_here(name, in_turn(steps), numbers, self.window, self.job, memory, signature)
         )
 
     def _keep(self, stage: Stage) -> Bundles:

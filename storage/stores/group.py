@@ -17,6 +17,8 @@ from tilerank.storage.stores.metadata import read_document
 from tilerank.storage.stores.native import NativeSource
 
 FORMAT_VERSION = 1
+QUANTIZED_VERSION = 2
+"""Of a network with quantized residuals. Others keep the version that older releases read."""
 MEMBERS = {
     "bllr": ("index", "factors", "row_order", "column_order"),
     "bllr-cholesky": ("index", "factors", "row_order", "column_order", "points", "nugget"),
@@ -92,11 +94,12 @@ def read_fields(folder: Folder) -> dict[str, Any]:
     mark = _mark(folder)
     if mark is None:
         raise damaged(folder, f"{METADATA} is missing or has lost its tilerank entry")
-    if mark.get("format") != FORMAT_VERSION or mark.get("kind") not in MEMBERS:
+    newest = QUANTIZED_VERSION if mark.get("kind") == "model" else FORMAT_VERSION
+    if mark.get("format") not in (FORMAT_VERSION, newest) or mark.get("kind") not in MEMBERS:
         raise FormatError(
             f"{folder} is a tilerank {mark.get('kind')!r} store of format version "
-            f"{mark.get('format')!r}; this release reads groups of version "
-            f"{FORMAT_VERSION}. Upgrade tilerank."
+            f"{mark.get('format')!r}; this release reads such groups up to version "
+            f"{newest}. Upgrade tilerank."
         )
     if mark.pop("digest", None) != digest_of(mark):
         raise damaged(folder, f"{METADATA} does not match its digest")

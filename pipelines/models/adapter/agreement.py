@@ -2,9 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import sqrt
+from math import exp, sqrt
+from typing import Any
 
-from tilerank.pipelines.models.adapter.batches import Answer
+import torch
+from torch import Tensor, nn
+
+from tilerank.pipelines.models.adapter.batches import Answer, Batch, answers
+from tilerank.pipelines.models.adapter.examples import is_causal
 
 
 @dataclass
@@ -15,6 +20,9 @@ class Agreement:
     same: int = 0
     difference: float = 0
     norm: float = 0
+    tokens: int = 0
+    losses: tuple[float, float, float] = 0, 0, 0
+    """Summed over those tokens: each model's loss, and the KL divergence from the dense one."""
 
     def add(self, dense: Sequence[Answer], compressed: Sequence[Answer]) -> None:
         for (wanted, is_logits), (found, _) in zip(dense, compressed, strict=True):
@@ -28,6 +36,36 @@ class Agreement:
                 wanted, found = (v - v.mean(1, keepdim=True) for v in (wanted, found))
             self.difference += float((wanted - found).square().sum())
             self.norm += float(wanted.square().sum())
+
+    def compare(self, dense: nn.Module, compressed: nn.Module, batch: Batch) -> None:
+        wanted, found = answers(dense, batch), answers(compressed, batch)
+        self.add(wanted, found)
+        named = batch if isinstance(batch, dict) else {"input_ids": batch}
+        if is_causal(dense) and "input_ids" in named:
+            tokens = named["input_ids"].to(wanted[0].values.device)
+            is_text = named.get("attention_mask", torch.ones_like(tokens)).to(tokens.device) != 0
+            samples = is_text.nonzero()[:, 0]
+            if len(samples) == len(wanted[0].values):
+                goes_on = (samples[1:] == samples[:-1]).nonzero()[:, 0]
+                logits = (each[0].values[goes_on] for each in (wanted, found))
+                self.predict(next(logits), next(logits), tokens[is_text][goes_on + 1].long())
+
+    def predict(self, dense: Tensor, compressed: Tensor, following: Tensor) -> None:
+        """Take in the logits of a causal model, and the tokens that did follow."""
+        wanted, found = dense.log_softmax(1), compressed.to(dense.device).log_softmax(1)
+        losses = [-each.gather(1, following[:, None]).sum() for each in (wanted, found)]
+        losses.append(found.sub_(wanted).mul_(wanted.exp_()).nan_to_num_(0).sum().neg())
+        a, b, c = (old + float(new) for old, new in zip(self.losses, losses, strict=True))
+        self.tokens, self.losses = self.tokens + len(following), (a, b, c)
+
+    def facts(self) -> dict[str, Any]:
+        """As a report has them."""
+        found: dict[str, Any] = {"agreement": self.share, "output_error": self.error}
+        if self.tokens:
+            before, after, kl = (total / self.tokens for total in self.losses)
+            found |= {"perplexity_before": exp(min(before, 700)), "kl_divergence": max(kl, 0)}
+            found["perplexity_after"] = exp(min(after, 700))
+        return found | {"answers": self.answers}
 
     @property
     def share(self) -> float | None:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,7 +25,9 @@ def calibration_batches(samples: Samples, model: Any, processor: Any) -> list[Ba
         starts = list(range(0, len(inputs), 16))
         random.Random(0).shuffle(starts)  # Passages, from all over the file.
         lines = _enough([line for k in starts for line in inputs[k : k + 16]], processor)
-        return list(windows(lines, model, processor, _TOKENS))
+        found = list(windows(lines, model, processor, _TOKENS))
+        found[1::3] = [_as_chat(batch, processor) for batch in found[1::3]]
+        return found
     random.Random(0).shuffle(inputs)
     if samples.are_images:
         return [batch for _, batch in image_batches(inputs[:_IMAGES], processor)]
@@ -34,6 +37,22 @@ def calibration_batches(samples: Samples, model: Any, processor: Any) -> list[Ba
             _enough(inputs, processor, longest(model, processor)), model, processor
         )
     ]
+
+
+def _as_chat(window: Any, tokenizer: Any) -> Any:
+    """For a chat model: the start of the text as a question, and the rest as its answer."""
+    tokens = window["input_ids"][0].tolist()
+    asked, answered = len(tokens) // 6, 3 * len(tokens) // 4
+    turns = zip(("user", "assistant"), (tokens[:asked], tokens[asked:answered]), strict=True)
+    chat = [
+        {"role": role, "content": tokenizer.decode(t, skip_special_tokens=True)}
+        for role, t in turns
+    ]
+    with suppress(Exception):  # It has no template, or one that refuses in its own way.
+        text = tokenizer.apply_chat_template(chat, tokenize=False)
+        wrapped = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        return {"input_ids": torch.tensor([(wrapped + tokens[answered:] + tokens)[: len(tokens)]])}
+    return window
 
 
 def check_fit(samples: Samples, model: Any, processor: Any) -> None:

@@ -32,28 +32,11 @@ def model_of(given: Any) -> nn.Module:
     """The module itself, or the one of that name or folder."""
     if isinstance(given, nn.Module):
         return getattr(given, "_orig_mod", given)  # What torch.compile wrapped.
-    if not isinstance(given, str | os.PathLike):
-        raise ArgumentError(
-            f"A {type(given).__name__} is not a model. Give a torch.nn.Module, a Hugging Face name "
-            "or a folder."
+    name, kind, _ = located(given)
+    with _loading(name):
+        model, about = kind.from_pretrained(
+            name, dtype="auto", trust_remote_code=False, output_loading_info=True
         )
-    library, name = optional("transformers"), os.path.expanduser(os.fspath(given))
-    if Path(name, "zarr.json").exists():
-        raise ArgumentError(f"{name} is already a store of tilerank's. Give the original model.")
-    name = os.path.abspath(name) if os.path.isdir(name) else name
-    try:
-        with _quiet():
-            config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            kind = _model_class((config.architectures or [""])[0]) or library.AutoModel
-            model, about = kind.from_pretrained(
-                name, dtype="auto", trust_remote_code=False, output_loading_info=True
-            )
-    except Exception as error:  # Names, networks and files fail in many ways.
-        problem = str(error).strip().partition("\n")[0].rstrip(".")
-        raise NotFoundError(
-            f"Cannot load the model {name}: {problem}. Give a Hugging Face name, or a folder that "
-            "save_pretrained wrote."
-        ) from None
     if missing := sorted(about["missing_keys"]):
         raise FormatError(
             f"{name} has no values for {missing[0]}, which would be random. Load the model with "
@@ -63,6 +46,45 @@ def model_of(given: Any) -> nn.Module:
     return model
 
 
+def located(given: Any) -> tuple[str, Any, Any]:
+    """The name or absolute folder of a model, its class and its configuration."""
+    if not isinstance(given, str | os.PathLike):
+        raise ArgumentError(
+            f"A {type(given).__name__} is not a model. Give a torch.nn.Module, a Hugging Face name "
+            "or a folder."
+        )
+    library, name = optional("transformers"), os.path.expanduser(os.fspath(given))
+    if Path(name, "zarr.json").exists():
+        raise ArgumentError(f"{name} is already a store of tilerank's. Give the original model.")
+    name = os.path.abspath(name) if os.path.isdir(name) else name
+    with _loading(name):
+        config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return name, _model_class((config.architectures or [""])[0]) or library.AutoModel, config
+
+
+def file_of(name: str, file: str) -> Path | None:
+    """In a model's folder, or downloaded from the hub, if the model has it."""
+    if os.path.isdir(name):
+        return path if (path := Path(name, file)).is_file() else None
+    with _loading(name):
+        fetch = optional("transformers.utils").cached_file
+        found = fetch(name, file, _raise_exceptions_for_missing_entries=False)
+    return Path(found) if found else None
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        with quiet():
+            yield
+    except Exception as error:  # Names, networks and files fail in many ways.
+        problem = str(error).strip().partition("\n")[0].rstrip(".")
+        raise NotFoundError(
+            f"Cannot load the model {name}: {problem}. Give a Hugging Face name, or a folder that "
+            "save_pretrained wrote."
+        ) from None
+
+
 def processor_of(model: nn.Module) -> Any:
     """The one that lies with the model, if there is one."""
     if not (name := getattr(model, "name_or_path", None)) or not architecture(model):
@@ -70,7 +92,7 @@ def processor_of(model: nn.Module) -> Any:
     kind = _PROCESSORS.get(str(model.main_input_name), "AutoProcessor")
     if "vision_config" in getattr(model.config, "sub_configs", ()):  # It reads and sees.
         kind = "AutoProcessor"
-    with suppress(Exception), _quiet():  # Absence shows in many ways.
+    with suppress(Exception), quiet():  # Absence shows in many ways.
         found = getattr(optional("transformers"), kind).from_pretrained(
             name, trust_remote_code=False
         )
@@ -86,13 +108,13 @@ def architecture(model: nn.Module) -> str | None:
     return kind.__name__ if is_theirs else None
 
 
-def description(model: Any) -> dict[str, Any]:
+def description(model: Any, digest: str | None = None) -> dict[str, Any]:
     if not architecture(model):
         return {"architecture": None, "source": None, "attention": None}
     return {
         "architecture": architecture(model),
         "source": model.name_or_path or None,
-        "source_digest": weights_digest(model),
+        "source_digest": digest or weights_digest(model),
         "attention": model.config._attn_implementation,
     }
 
@@ -150,7 +172,7 @@ def skeleton(fields: Mapping[str, Any], files: Mapping[str, bytes], name: str) -
             "Install another."
         )
     attention = fields["attention"] if fields["attention"] in _ATTENTION else "eager"
-    with _unpacked(files) as folder, _quiet():
+    with _unpacked(files) as folder, quiet():
         config = kind.config_class.from_pretrained(folder, attn_implementation=attention)
         with torch.device("meta"):
             model: Any = kind(config)
@@ -178,7 +200,7 @@ def _unpacked(files: Mapping[str, bytes]) -> Iterator[str]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     settings = optional("transformers").logging
     level, had_bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
     settings.set_verbosity_error()

@@ -57,7 +57,7 @@ class Inventory:
             first, (module, key) = next(iter(holders.items()))
             modules, path = {n: m for n, (m, _) in holders.items()}, f"{first}.{key}".lstrip(".")
             reasons = [
-                _obstacle(*holder) or trace.obstacle(holder[0]) for holder in holders.values()
+                obstacle(*holder) or trace.obstacle(holder[0]) for holder in holders.values()
             ]
             if batches and not any(trace.outputs[module] for module in modules.values()):
                 reasons.append("the calibration data does not reach it")
@@ -85,7 +85,7 @@ class Inventory:
         return found
 
 
-def _obstacle(module: Any, key: str) -> str | None:
+def obstacle(module: Any, key: str) -> str | None:
     if key != "weight" and hasattr(module, "weight"):
         return "its weight is computed from other parameters"
     if key != "weight" or not replacement_class(module):
@@ -131,7 +131,7 @@ class _Trace(TorchFunctionMode):
                 stack.enter_context(module.register_forward_hook(self._leave))
             for batch in batches:
                 check_finite(answers(model, batch))
-        plain = [module for module in modules if not _obstacle(module, "weight")]
+        plain = [module for module in modules if not obstacle(module, "weight")]
         backpropagate(model, batches, plain, lambda m, x, y: partial(self._feel, m), ignore_ticks)
 
     def obstacle(self, module: nn.Module) -> str | None:

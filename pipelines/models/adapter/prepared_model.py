@@ -17,7 +17,7 @@ from tilerank.cluster.executor import Tick
 from tilerank.errors import ArgumentError, NotFiniteError
 from tilerank.pipelines.models.adapter import assembly, calibration, hub, storing, surgery, trial
 from tilerank.pipelines.models.adapter.agreement import Agreement
-from tilerank.pipelines.models.adapter.batches import Batch, answers, parted, tensors
+from tilerank.pipelines.models.adapter.batches import Batch, parted, tensors
 from tilerank.pipelines.models.adapter.folding import folded
 from tilerank.pipelines.models.adapter.inventory import Inventory
 from tilerank.pipelines.models.adapter.layers import Compressed
@@ -25,7 +25,7 @@ from tilerank.pipelines.models.adapter.quantizing import quantize
 from tilerank.pipelines.models.adapter.restoring import restored
 from tilerank.pipelines.models.bundles import Bundles
 from tilerank.pipelines.models.forms import Choice, Form, Layer, ModelRequest
-from tilerank.pipelines.models.report import UNCALIBRATED, LayerReport
+from tilerank.pipelines.models.report import UNCALIBRATED, LayerReport, quality_notes
 from tilerank.pipelines.models.stages import factors_in
 from tilerank.storage.stores.bllr.network import Draft, Network, file_digest
 from tilerank.storage.stores.group import FORMAT_VERSION
@@ -183,12 +183,14 @@ class PreparedModel:
     ) -> dict[str, Any]:
         agreement, notes = Agreement(), [UNCALIBRATED] * bool(chosen and not self.batches)
         for batch in self.aside:
-            agreement.add(answers(self.original, batch), answers(model, batch))
+            agreement.compare(self.original, model, batch)
             tick(1 / len(self.aside))
         if not np.isfinite(agreement.difference):
             raise NotFiniteError("The compressed model gives NaN or infinity. Use model.float().")
         if self.batches and not self.aside:
             notes.append("Agreement was not measured. Give two batches, so that one is set aside.")
+        if agreement.tokens:
+            notes += quality_notes(agreement.facts(), "Use bits= (--bits), or a lower reduce")
         rows = [self._row(layer, chosen.get(layer), model) for layer in self.members]
         by_rank = {layer: layer.factor_bytes(c.form, c.rank) for layer, c in chosen.items()}
         pairs = zip(self.members, rows, strict=True)
@@ -211,9 +213,7 @@ class PreparedModel:
             "saved_by_rank": sum(layer.nbytes - size for layer, size in by_rank.items()),
             "saved_by_int8": by_int8,
             "flops_removed": spared / flops if self.batches and flops else None,
-            "agreement": agreement.share,
-            "output_error": agreement.error,
-            "answers": agreement.answers,
+            **agreement.facts(),
             "layers": [asdict(row) for row in rows],
             "notes": notes,
         }

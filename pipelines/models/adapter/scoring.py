@@ -68,7 +68,7 @@ class Task:
         """On a few of the batches."""
         found = Agreement()
         for _, batch in self.batches[:: ceil_div(len(self.batches), _COMPARED)]:
-            found.add(answers(dense, dict(batch)), answers(compressed, dict(batch)))
+            found.compare(dense, compressed, dict(batch))
         return found
 
     @torch.no_grad()

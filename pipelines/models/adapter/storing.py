@@ -13,6 +13,7 @@ from tilerank.cluster.cpu import CPU
 from tilerank.errors import ArgumentError, DoesNotFitError
 from tilerank.pipelines.models.adapter.assembly import as_factors, as_weights, stand_in
 from tilerank.pipelines.models.adapter.layers import Compressed, replacement_class
+from tilerank.pipelines.models.adapter.quantized import PackedPiece, QuantizedWeight, loaded_bytes
 from tilerank.pipelines.models.adapter.surgery import for_inference, replaced, slots
 from tilerank.pipelines.models.adapter.weight import Weight
 from tilerank.pipelines.models.forms import Layer
@@ -70,6 +71,9 @@ def memory_needed(fields: Mapping[str, Any]) -> int:
     for layer in (layer for layer in fields["layers"] if layer["matrix"]):
         each = layer["blocks"] ** 2 * layer["rank"] * _dtype(layer).itemsize
         sizes += [each * layer["matrix"][name][1] for name in ("row_edges", "column_edges")]
+    for layer in fields["layers"]:
+        for rows, bits, rank, _ in layer.get("pieces", ()):  # Each has seven tensors.
+            sizes.append(loaded_bytes((rows, layer["inputs"]), bits, rank) + 6 * 512)
     return sum(round_up(size, 512) for size in sizes)
 
 
@@ -86,9 +90,8 @@ def filled(model: nn.Module, network: Network, device: torch.device | str) -> nn
     for about in fields["tensors"]:
         dtype, shape = _dtype(about), about["shape"]
         data = torch.from_numpy(network.read(about["start"], int(np.prod(shape)) * dtype.itemsize))
-        tensor = (
-            data.view(dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)
-        ).to(device)
+        tensor = data.view(dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)
+        tensor = tensor.to(device, copy=bool(tensor.data_ptr() % 64))  # Kernels want it aligned.
         parameter = nn.Parameter(tensor, tensor.is_floating_point())
         for name in about["names"]:
             prefix, _, key = name.rpartition(".")
@@ -100,6 +103,9 @@ def filled(model: nn.Module, network: Network, device: torch.device | str) -> nn
 def _weights(
     network: Network, layer: Mapping[str, Any], device: torch.device | str
 ) -> list[Weight]:
+    if "pieces" in layer:
+        pieces = (PackedPiece(piece).to(device) for piece in network.pieces(layer))
+        return [QuantizedWeight(pieces, layer["inputs"], _dtype(layer)).to(device)]
     count, rank = layer["blocks"], layer["rank"]
     if not layer["matrix"]:
         return [Weight(torch.empty(0), count) for _ in range(1 + bool(rank))]

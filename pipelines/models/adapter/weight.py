@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tilerank.pipelines.models.adapter import integer_kernels
+from tilerank.pipelines.models.adapter import integer_kernels, packed_kernels
 
 
 class Geometry(NamedTuple):
@@ -73,6 +73,12 @@ class Weight(nn.Module):
                 return integer_kernels.multiplied(*operands)
         if geometry:
             return functional.conv2d(x, self.dense(), bias, *geometry, self.groups)
+        if self.groups == 1 and self.scale is not None and self.spread is not None and x.is_cpu:
+            rows = x.reshape(-1, x.shape[-1]) * self.spread.to(
+                torch.promote_types(x.dtype, torch.float32)
+            )
+            y = packed_kernels.times_int8(rows, self.values) * self.scale.to(rows.dtype)
+            return (y if bias is None else y + bias).to(x.dtype).view(*x.shape[:-1], y.shape[1])
         if self.groups == 1:
             return functional.linear(x, self.dense(), bias)
         return torch.bmm(x, self.dense().unflatten(0, (self.groups, -1)).mT)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import tilerank as tr
-from tilerank.cli.output import show
+from tilerank.cli.output import show, show_report
 from tilerank.cli.shared import (
     device_option,
     json_option,
@@ -24,8 +24,9 @@ def model() -> None:
 @click.argument("name")
 @click.option("-o", "--output", required=True, metavar="DEST", help="A path such as bert.bllr.")
 @click.option("--calibration", metavar="PATH", help="Typical inputs: a text file or image folder.")
+@click.option("--bits", type=float, help="For a language model: the bits a parameter, such as 5.5.")
 @click.option(
-    "--reduce", default=0.3, show_default=True, help="The share of the bytes to remove by rank."
+    "--reduce", type=float, help="Or the share of the bytes to remove by rank.  [default: 0.3]"
 )
 @click.option("--reduce-flops", type=float, help="That of the arithmetic.  [default: a bit more]")
 @click.option(
@@ -36,7 +37,7 @@ def model() -> None:
 @runs_work
 def compress(name: str, output: str, as_json: bool, options: Any, **choices: Any) -> None:
     """Compress the model of a Hugging Face NAME, or of a folder."""
-    show(tr.compress_model(name, output, **choices, **options), as_json)
+    show_report(tr.compress_model(name, output, **choices, **options), as_json)
 
 
 @model.command()

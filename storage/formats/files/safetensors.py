@@ -44,12 +44,17 @@ def checkpoint_in(folder: Place) -> Place | None:
     return None
 
 
-def open_index(path: Place, reading: Reading) -> Opened:
-    stream, key = Stream(path), reading.key
-    shards = _json(stream, 0, stream.stored_size()).get("weight_map")
+def shards_of(index: Place) -> dict[str, str]:
+    """The name of the file that holds each tensor."""
+    shards = _json(stream := Stream(index), 0, stream.stored_size()).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise _invalid(path, "it has no weight_map of tensors and files")
-    key = chosen(path, "a sharded checkpoint", dict.fromkeys(shards, (2, 2)), key)
+        raise _invalid(index, "it has no weight_map of tensors and files")
+    return shards
+
+
+def open_index(path: Place, reading: Reading) -> Opened:
+    shards = shards_of(path)
+    key = chosen(path, "a sharded checkpoint", dict.fromkeys(shards, (2, 2)), reading.key)
     if not re.fullmatch(r"[^/\0]{1,240}\.safetensors", shards[key]):
         raise _invalid(path, f"{shards[key][:80]!r} is not a safetensors file beside it")
     if not (shard := path.parents[0] / shards[key]).is_file():
@@ -57,10 +62,16 @@ def open_index(path: Place, reading: Reading) -> Opened:
     return open_safetensors(shard, replace(reading, key=key))
 
 
+def header(stream: Stream) -> tuple[dict[str, Any], int]:
+    """What it says of each tensor, and its own length."""
+    length = int.from_bytes(stream.head(8), "little")
+    found = _json(stream, 8, length)
+    return {name: about for name, about in found.items() if name != "__metadata__"}, length
+
+
 def open_safetensors(path: Place, reading: Reading) -> Opened:
     stream, key = Stream(path), reading.key
-    length = int.from_bytes(stream.head(8), "little")
-    tensors = {name: t for name, t in _json(stream, 8, length).items() if name != "__metadata__"}
+    tensors, length = header(stream)
     try:
         shapes = {name: tuple(map(_count, tensor["shape"])) for name, tensor in tensors.items()}
         name = chosen(path, "a safetensors file", shapes, key)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from math import log2
 from typing import Any
@@ -17,6 +17,7 @@ from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.paths import Place, folder_at
 from tilerank.storage.stores.bllr.grid import BlockGrid
 from tilerank.storage.stores.bllr.header import FACTORS, INDEX
+from tilerank.storage.stores.bllr.quantized import Piece, layout
 from tilerank.storage.stores.bllr.records import (
     COLUMNS,
     WIDTHS,
@@ -53,6 +54,12 @@ class Network:
             found[i, j] = decode_terms(self.read(start, size), counts, shape, dtype)
             start += size
         return found
+
+    def pieces(self, layer: Mapping[str, Any]) -> Iterator[Piece]:
+        """Of a quantized layer, from its first rows to its last."""
+        for rows, bits, rank, start in layer["pieces"]:
+            size = layout(shape := (rows, layer["inputs"]), bits, rank).itemsize
+            yield Piece.of(self.read(start, size), shape, bits, rank)
 
 
 class Draft:

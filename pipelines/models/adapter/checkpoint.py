@@ -1,0 +1,171 @@
+"""A causal language model whose weights stay in their safetensors shards."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from tilerank.buffers import pieces
+from tilerank.errors import ArgumentError, FormatError, NotFiniteError, NotFoundError
+from tilerank.pipelines.models.adapter import hub
+from tilerank.pipelines.models.adapter.inventory import obstacle
+from tilerank.pipelines.models.adapter.layers import is_transposed
+from tilerank.pipelines.models.adapter.surgery import named_tensors
+from tilerank.pipelines.models.streamed.metrics import FLOAT
+from tilerank.storage.core.view import Window, load
+from tilerank.storage.formats.files import safetensors
+from tilerank.storage.formats.files.stream import Stream
+from tilerank.storage.formats.reading import Reading
+
+SLAB = 2**21
+"""Entries of a weight that are read at a time."""
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+def not_streamable(name: str, cause: str) -> ArgumentError:
+    return ArgumentError(
+        f"bits= (--bits) compresses a causal language model one block at a time, and {name} "
+        f"{cause}. Use reduce= or int8=True (--reduce, --int8), which load the whole model."
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class StoredWeight:
+    """That of a linear layer or an embedding, however many modules share it."""
+
+    modules: dict[str, Any]
+    window: Window
+    """Outputs × inputs, or tokens × width."""
+    dtype: torch.dtype
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.modules))
+
+
+class Checkpoint:
+    def __init__(self, given: str | os.PathLike[str]) -> None:
+        """It reads only metadata. Until `fill`, the model's parameters have no values."""
+        self.name, kind, config = hub.located(given)
+        if getattr(config, "quantization_config", None):
+            raise _quantized(self.name)
+        if not hasattr(kind, "generate") or config.is_encoder_decoder:
+            raise not_streamable(self.name, "is not one")
+        with register_module_parameter_registration_hook(_on_meta), hub.quiet():  # type: ignore[arg-type]
+            self.model: Any = kind._from_config(config, dtype=torch.float32)
+        self.model.eval().requires_grad_(False).name_or_path = self.name
+        if settings := hub.file_of(self.name, "generation_config.json"):
+            with hub.quiet():
+                self.model.generation_config = type(self.model.generation_config).from_pretrained(
+                    settings.parent
+                )
+        self.shards = _shards(self.name)
+        self.stored, aliases = dict[str, tuple[Window, torch.dtype]](), defaultdict(list)
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            aliases[tensor].append(name)
+        tensors = {
+            n: (p, a) for p in self.shards for n, a in safetensors.header(Stream(p))[0].items()
+        }
+        for tensor, names in aliases.items():
+            self.stored |= dict.fromkeys(names, self._found(names, tensor, tensors))
+        self.weights = list(self._weights())
+        self.replaced = {f"{name}.weight" for each in self.weights for name in each.modules}
+        self.parameters = {
+            n: list(p.shape) for n, p in self.model.named_parameters(remove_duplicate=False)
+        }
+        self.sizes = {
+            n: (p.numel(), self.stored[n][1].itemsize) for n, p in self.model.named_parameters()
+        }
+        self.model.config.dtype = self.weights[0].dtype if self.weights else None
+
+    def others(self) -> dict[str, tuple[Tensor, torch.dtype]]:
+        """Every tensor that is stored as it is, with the dtype that it has in the checkpoint."""
+        found = named_tensors(self.model).items()
+        dtypes = {name: dtype for name, (_, dtype) in self.stored.items()}
+        return {n: (t, dtypes.get(n, t.dtype)) for n, t in found if n not in self.replaced}
+
+    def fill(self) -> None:
+        """Read the small tensors. The weights become NaN, which takes no memory."""
+        made: dict[Tensor, Tensor] = {}
+        for name, old in self.model.state_dict(keep_vars=True).items():
+            if old not in made:
+                new = torch.tensor(torch.nan).expand(old.shape)
+                if name not in self.replaced:
+                    new = (
+                        torch.from_numpy(load(self.stored[name][0]))
+                        .reshape(old.shape)
+                        .to(old.dtype)
+                    )
+                made[old] = nn.Parameter(new, False) if isinstance(old, nn.Parameter) else new
+            prefix, _, key = name.rpartition(".")
+            setattr(self.model.get_submodule(prefix), key, made[old])
+
+    def digest(self) -> str:
+        """What `hub.weights_digest` would give for the loaded model."""
+        hasher = xxhash.xxh3_128()
+        for name in sorted(self.parameters):
+            window = self.stored[name][0]
+            for piece in pieces(window.shape, SLAB):
+                hasher.update((values := load(window[piece], FLOAT)).data)
+                if not np.isfinite(values).all():
+                    raise NotFiniteError(f"{name} holds NaN or infinity. Check the model.")
+        return hasher.hexdigest()
+
+    def _found(
+        self, names: list[str], like: Tensor, tensors: dict[str, tuple[Path, Any]]
+    ) -> tuple[Window, torch.dtype]:
+        """A checkpoint of the bare model lacks the prefix."""
+        bare = (name.removeprefix(f"{self.model.base_model_prefix}.") for name in names)
+        if not (key := next((name for name in (*names, *bare) if name in tensors), None)):
+            raise not_streamable(self.name, f"has no tensor of the name {names[0]} in its shards")
+        path, about = tensors[key]
+        if like.is_floating_point() and about.get("dtype") not in _DTYPES:
+            raise _quantized(self.name)
+        if about.get("shape") != list(like.shape) or not like.ndim:
+            raise not_streamable(self.name, f"stores {key} with the shape {about.get('shape')}")
+        window = safetensors.open_safetensors(path, Reading(key, flatten=True)).window
+        return window, _DTYPES.get(about["dtype"], like.dtype)
+
+    def _weights(self) -> Iterator[StoredWeight]:
+        users: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        for name, module in self.model.named_modules():
+            if (
+                isinstance(weight := getattr(module, "weight", None), nn.Parameter)
+                and weight.ndim == 2
+            ):
+                users[weight][name] = module
+        for modules in users.values():
+            turns = {is_transposed(module) for module in modules.values()}
+            if len(turns) == 1 and not any(obstacle(m, "weight") for m in modules.values()):
+                window, dtype = self.stored[f"{next(iter(modules))}.weight"]
+                yield StoredWeight(modules, window.T if turns.pop() else window, dtype)
+
+
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    """Buffers, unlike parameters, keep the values that the model computes for them."""
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
+
+
+def _shards(name: str) -> list[Path]:
+    if not (index := hub.file_of(name, "model.safetensors.index.json")):
+        if not (whole := hub.file_of(name, "model.safetensors")):
+            raise not_streamable(name, "has no model.safetensors; save_pretrained writes one")
+        return [whole]
+    found = {n: hub.file_of(name, n) for n in sorted({*safetensors.shards_of(index).values()})}
+    if missing := [shard for shard, path in found.items() if not path]:
+        raise NotFoundError(f"{name} lacks its shard {missing[0]}. Copy the whole checkpoint.")
+    return [path for path in found.values() if path]
+
+
+def _quantized(name: str) -> FormatError:
+    return FormatError(f"{name} is already quantized. Give the original, in floating point.")

@@ -1,0 +1,115 @@
+"""A weight of low-rank factors plus a quantized residual, which stays packed in memory."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from tilerank.buffers import Array, Shape
+from tilerank.pipelines.models.adapter import packed_kernels
+from tilerank.pipelines.models.adapter.weight import Geometry, Weight
+from tilerank.storage.stores.bllr.quantized import GROUP, Piece, powers
+from tilerank.units import round_up
+
+_BAND = 64
+"""Rows of 4 bits are padded to a multiple of this, which suits every kernel."""
+
+
+def loaded_bytes(shape: Shape, bits: int, rank: int) -> int:
+    rows, cols = shape[0], round_up(shape[1], GROUP)
+    codes = rows * cols if bits > 4 else round_up(rows, _BAND) * (cols // 2 + 4 * cols // GROUP)
+    return codes + (rows + cols) * (4 + rank) + 4 * rank
+
+
+class PackedPiece(nn.Module):
+    """Some rows. Up to 4 bits are held as 4, and more as int8. It computes in float32."""
+
+    def __init__(self, piece: Piece) -> None:
+        super().__init__()
+        self.scale = _fixed(piece["unit"] * powers(piece["scales"]))
+        self.spread = _fixed(powers(piece["spreads"]))
+        self.up, self.terms, self.down = (_fixed(piece[name]) for name in ("up", "terms", "down"))
+        self.height, self.rank, self.bits = len(self.scale), len(self.terms), piece.bits
+        if self.bits > 4:
+            self.values = _fixed(piece.levels().astype("i1"))
+            return
+        padding = 0, 0, 0, -self.height % _BAND
+        codes = functional.pad(
+            torch.from_numpy(piece.codes() + (8 - 2 ** (self.bits - 1))), padding
+        )
+        self.values = _fixed(packed_kernels.int4_packed(codes, packed_kernels.int4_band() or _BAND))
+        groups = torch.stack(
+            [_fixed(piece["steps"]).T / 2**self.bits, _fixed(piece["middles"]).T], 2
+        )
+        self.groups = _fixed(functional.pad(groups, padding).bfloat16())
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x * self.spread
+        if self.bits > 4:
+            sums = packed_kernels.times_int8(x, self.values)
+        else:
+            sums = packed_kernels.times_int4(x, self.values, self.groups)[:, : self.height]
+        y = sums * self.scale.float()
+        if self.rank:
+            y.addmm_(x.float() @ self.down.float().T * self.terms.float(), self.up.float().T)
+        return y
+
+    def rows(self, indices: Tensor) -> Tensor:
+        if self.bits > 4:
+            levels = self.values[indices]
+        else:
+            levels = packed_kernels.int4_rows(self.values, self.groups, indices)
+        factored = self.up[indices] * self.terms.float() @ self.down.float()
+        return (levels * self.scale[indices, None].float() + factored) * self.spread.float()
+
+    def extra_repr(self) -> str:
+        return f"{self.height} rows of {self.bits} bits, rank {self.rank}"
+
+
+def _fixed(values: Array | Tensor) -> nn.Parameter:
+    """A copy in PyTorch's own memory, which is aligned."""
+    own = values if isinstance(values, Tensor) else torch.tensor(values, device="cpu")
+    return nn.Parameter(own.contiguous(), False)
+
+
+def product(pieces: Iterable[PackedPiece], x: Tensor, bias: Tensor | None) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1]).float()
+    rows = functional.pad(rows, (0, lacking)) if (lacking := -x.shape[-1] % GROUP) else rows
+    y = packed_kernels.joined([piece.forward(rows) for piece in pieces])
+    return (y if bias is None else y.add_(bias)).to(x.dtype).view(*x.shape[:-1], y.shape[1])
+
+
+def looked_up(pieces: Iterable[PackedPiece], indices: Tensor, width: int) -> Tensor:
+    rows, top = torch.empty(*indices.shape, width, dtype=torch.float32, device=indices.device), 0
+    for piece in pieces:
+        if (is_own := (indices >= top) & (indices < top + piece.height)).any():
+            rows[is_own] = piece.rows(indices[is_own] - top)[:, :width]
+        top += piece.height
+    if indices.numel() and not 0 <= indices.min() <= indices.max() < top:
+        raise IndexError("index out of range in an embedding")
+    return rows
+
+
+class QuantizedWeight(Weight):
+    """Its `values` are empty, and follow the model's dtype and device."""
+
+    def __init__(self, pieces: Iterable[PackedPiece], inputs: int, dtype: torch.dtype) -> None:
+        super().__init__(torch.empty(0, inputs, dtype=dtype, device="cpu"))
+        self.pieces = nn.ModuleList(pieces)
+
+    def dense(self) -> Tensor:
+        height = sum(piece.height for piece in self._pieces)
+        return self.rows(torch.arange(height, device=self.values.device), height)
+
+    def rows(self, indices: Tensor, length: int) -> Tensor:
+        return looked_up(self._pieces, indices, self.values.shape[1]).to(self.dtype)
+
+    def forward(
+        self, x: Tensor, bias: Tensor | None = None, geometry: Geometry | None = None
+    ) -> Tensor:
+        return product(self._pieces, x, bias)
+
+    @property
+    def _pieces(self) -> list[PackedPiece]:
+        return list(self.pieces)  # type: ignore[arg-type]
