@@ -1,12 +1,12 @@
 """`tilerank.evaluate_model`: a compressed model beside its original."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tilerank.cluster.progress import Progress
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.models.adapter import hub, measuring
+from tilerank.pipelines.models.adapter import generating, hub, measuring
 from tilerank.pipelines.models.adapter.examples import longest
 from tilerank.pipelines.models.adapter.loading import load_model, torch_device
 from tilerank.pipelines.models.adapter.scoring import Task
@@ -25,6 +25,10 @@ class Figures:
     latency: dict[int, float]
     """Seconds, by the size of the batch."""
     score: float | None
+    tokens_per_second: float | None = None
+    """Of a causal model, when it decodes at batch 1."""
+    replies: dict[str, str] = field(default_factory=dict)
+    """Its greedy answers to a few prompts."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +45,8 @@ class Evaluation:
     samples: int
     interval: tuple[float, float] | None
     """Of the change in the score, at 95%."""
+    kl_divergence: float | None = None
+    """Of a causal model from the original, in nats a token, on the same few batches."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -58,6 +64,10 @@ class Evaluation:
             rows.append(
                 [f"batch of {size}", *times, f"{before / new.latency[size]:.2f}× the speed"]
             )
+        if (was := old.tokens_per_second) and (now := new.tokens_per_second):
+            rows.append(
+                ["tokens a second", f"{was:.1f}", f"{now:.1f}", f"{now / was:.2f}× the speed"]
+            )
         if self.metric and self.interval and old.score is not None and new.score is not None:
             low, high = self.interval
             change = f"{new.score - old.score:+.2f} (95%: {low:+.2f} to {high:+.2f}, "
@@ -67,7 +77,17 @@ class Evaluation:
             of = f"of {count(self.answers, 'answer')}"
             rows.append(["agreement", "", f"{self.agreement:.1%}", of])
         rows.append(["output error", "", f"{self.output_error:.2g}", "of their norm"])
-        return "\n".join(format_table(rows))
+        if self.kl_divergence is not None:
+            rows.append(["KL divergence", "", f"{self.kl_divergence:.2g}", "nats a token"])
+        lines = format_table(rows)
+        for prompt, reply in old.replies.items():
+            lines += [
+                "",
+                repr(prompt),
+                f"  original    {reply!r}",
+                f"  compressed  {new.replies[prompt]!r}",
+            ]
+        return "\n".join(lines)
 
 
 def evaluate_model(
@@ -125,6 +145,18 @@ def evaluate_model(
             models, (name, store.place), times, (before, after), strict=True
         )
     )
+    if task.metric == "perplexity" and (prompts := generating.prompts(given.inputs, processor)):
+        rates = generating.decoding_rates(models, processor, next(iter(prompts.values())))
+        old, new = (
+            replace(
+                figures,
+                tokens_per_second=rate,
+                replies={
+                    text: generating.answer(model, processor, p) for text, p in prompts.items()
+                },
+            )
+            for figures, model, rate in zip((old, new), models, rates, strict=True)
+        )
     close = task.closeness(*models)
     agreement = float((wanted == found).mean()) if close.choices else None
     return Evaluation(
@@ -133,4 +165,5 @@ def evaluate_model(
         task.metric,
         len(before.counts) if before else len(given.inputs),
         after.change_from(before) if before and after else None,
+        close.facts().get("kl_divergence"),
     )
