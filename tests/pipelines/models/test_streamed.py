@@ -1,0 +1,211 @@
+"""Language models at a budget of bits, against the dense model and the format's specification."""
+
+import copy
+import json
+import re
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import networks
+import tilerank as tr
+from networks import distance, sentences, text_batches
+from support import bytes_on_disk, interrupted_after, names
+from tilerank import errors
+from tilerank.cli.main import main
+from tilerank.pipelines.models.adapter import packed_kernels
+from tilerank.pipelines.models.streamed import budget, job
+from tilerank.storage.commit.parts import PartJournal
+
+pytestmark = pytest.mark.usefixtures("inference")
+SIZES = {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2, **networks.SIZES}
+SIZES |= {"intermediate_size": 200, "num_key_value_heads": 1, "bos_token_id": 2, "eos_token_id": 3}
+FAMILIES = {
+    "Llama": {"tie_word_embeddings": True},
+    "Qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "Qwen3": {"head_dim": 64},
+    "Mistral": {"sliding_window": 7},
+    "Gemma2": {"head_dim": 32, "final_logit_softcapping": 2.0},
+    "GPT2": {"n_inner": 200},
+}
+
+
+def saved(family="Llama", dtype=torch.float32):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**SIZES, **FAMILIES[family])
+    config.initializer_range = 0.06
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().to(dtype)
+    model.save_pretrained("dense", max_shard_size="200KB")
+    return model
+
+
+def compressed(bits=7, **options):
+    options = {"calibration": text_batches(), "overwrite": True} | options
+    return tr.compress_model("dense", "m.bllr", bits=bits, **options)
+
+
+def divergence(dense, model, batch):
+    wanted, found = (m(**batch).logits.float().log_softmax(-1) for m in (dense, model))
+    return float((wanted.exp() * (wanted - found)).sum(-1)[batch["attention_mask"] != 0].mean())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(family):
+    dense, batch = saved(family), text_batches(seed=1)[0]
+    report, model = compressed(), tr.load_model("m.bllr")
+    assert 6.8 < report.bits == 8 * bytes_on_disk("m.bllr") / dense.num_parameters() <= 7
+    assert networks.parameter_bytes(model) == report.bytes_after
+    assert report.kl_divergence == pytest.approx(divergence(dense, model, batch), rel=0.4)
+    assert distance(model(**batch).logits, dense(**batch).logits) < 0.15
+    assert (
+        model.generate(batch["input_ids"][:1, :3], max_new_tokens=4, min_new_tokens=4).numel() == 7
+    )
+
+
+@pytest.mark.parametrize("bits", [4, 6, 12])
+def test_the_stored_weights_are_those_that_run(bits):
+    """With several pieces to a weight, and several panels to a covariance."""
+    dense, batch = saved(), text_batches(seed=1)[0]
+    for module in dense.modules():
+        if isinstance(module, torch.nn.Linear):  # An offset is what rank is good for.
+            module.weight += 0.1 * torch.randn(len(module.weight), 1)
+    dense.save_pretrained("dense", max_shard_size="200KB")
+    with patch.object(budget, "PIECE", 10_000), patch.object(job, "_PANELS", (80,)):
+        report = compressed(bits)
+    assert bits == 12 or (report.gain_from_rank > 0.1 and report.bytes_in_factors > 0)
+    page, found = (Path(__file__).parents[3] / "docs/format.md").read_text(), {}
+    exec(re.search(r"```python\n(import[^`]*def weights[^`]*)```", page)[1], found)
+    model, rebuilt = tr.load_model("m.bllr"), copy.deepcopy(dense)
+    for name, values in found["weights"]("m.bllr").items():
+        rebuilt.get_submodule(name).weight.copy_(torch.from_numpy(values))
+        assert distance(model.get_submodule(name).weight * 1, torch.from_numpy(values)) < 1e-6
+    assert model.lm_head.factors[0] is model.get_input_embeddings().factors[0]
+    assert distance(model(**batch).logits, rebuilt(**batch).logits) < 1e-4
+    few = batch["input_ids"][:1, :3]  # These take the packed kernels, in bfloat16.
+    assert distance(model(few).logits, rebuilt(few).logits) < 0.03
+    with patch.multiple(packed_kernels, int4_band=lambda: None, _int8_works=lambda: False):
+        for each in (model, tr.load_model("m.bllr")):
+            assert distance(each(few).logits, rebuilt(few).logits) < 1e-4
+    assert {p.device.type for p in model.to("meta").parameters()} == {"meta"}
+
+
+def test_error_feedback_and_allocation_beat_rounding_to_nearest():
+    dense, batch = saved(), text_batches(seed=1)[0]
+    compressed(5.5)  # Narrow weights are padded to whole groups, which leaves them about 4 bits.
+    nearest = copy.deepcopy(dense)
+    for weight in (p for p in nearest.parameters() if p.ndim == 2):
+        low, high = weight.aminmax(dim=1, keepdim=True)
+        weight.copy_(((weight - low) * 15 / (high - low)).round() * (high - low) / 15 + low)
+    assert divergence(dense, tr.load_model("m.bllr"), batch) < divergence(dense, nearest, batch)
+
+
+def test_outlying_and_dead_channels_with_very_little_text():
+    dense, batch = saved(dtype=torch.bfloat16), text_batches()[0]
+    layer = dense.model.layers[0]
+    layer.input_layernorm.weight[5] *= 3000
+    layer.input_layernorm.weight[6] = 0
+    for name in "qkv":
+        getattr(layer.self_attn, f"{name}_proj").weight[:, 5] /= 3000
+    layer.mlp.gate_proj.weight[:] = 0
+    report = tr.compress_model(dense, "m.bllr", bits=9, calibration=batch["input_ids"][:1, :9])
+    assert "Perplexity was not measured" in repr(report)
+    model = tr.load_model("m.bllr")
+    assert (model.dtype, names()) == (torch.bfloat16, ["dense", "m.bllr"])
+    assert distance(model(**batch).logits, dense(**batch).logits) < 0.15
+
+
+@pytest.mark.parametrize("parts", [20, 80, 140])
+def test_an_interrupted_job_goes_on(parts, caplog):
+    saved()
+    whole = compressed()
+    with interrupted_after(parts, journal=PartJournal):
+        compressed()
+    resumed = compressed(memory="700MiB")
+    assert resumed.tasks_run <= whole.tasks_run - parts + 2
+    assert resumed.kl_divergence == pytest.approx(whole.kl_divergence, rel=0.05)
+    assert not caplog.text
+
+
+def test_a_budget_out_of_reach_is_refused_with_one_that_can_be_met(caplog):
+    saved()
+    with pytest.raises(errors.UnreachableError) as refusal:
+        compressed(2)
+    least = float(re.search(r"takes (\S+) bits", str(refusal.value))[1])
+    assert compressed(least).bits <= least
+    assert "harmed this model" in caplog.text
+
+
+def test_bad_input_is_refused_before_any_work():
+    saved()
+    for options in ({"reduce": 0.3}, {"int8": True}, {"calibration": None}, {"bits": "many"}):
+        with pytest.raises(errors.ArgumentError):
+            compressed(**options)
+    with pytest.raises(errors.MemoryLimitError, match="smallest limit"):
+        compressed(memory="100MiB")
+    with pytest.raises(errors.ArgumentError, match="causal language model"):
+        tr.compress_model(networks.bert(), "m.bllr", bits=8, calibration=text_batches())
+    full = shutil.disk_usage(".")._replace(free=1000)
+    with patch("shutil.disk_usage", return_value=full), pytest.raises(errors.DiskSpaceError):
+        compressed()
+    tensors = load_file(shard := sorted(Path("dense").glob("*.safetensors"))[1])
+    save_file({name: tensor * torch.nan for name, tensor in tensors.items()}, "other")
+    Path("other").replace(shard)
+    with pytest.raises(errors.NotFiniteError):
+        compressed()
+    save_file({name: tensor.to(torch.int8) for name, tensor in tensors.items()}, shard)
+    with pytest.raises(errors.FormatError, match="already quantized"):
+        compressed()
+    shard.unlink()
+    with pytest.raises(errors.NotFoundError, match=shard.name):
+        compressed()
+    assert names() == ["dense"]
+
+
+def test_the_commands_on_a_chat_model(capsys):
+    def run(line):
+        with pytest.raises(SystemExit, match="0"):
+            main(line.split())
+        return capsys.readouterr().out
+
+    saved()
+    tokenizer = networks.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}[MASK] {{ m.content }} {% endfor %}"
+    tokenizer.save_pretrained("dense")
+    Path("text.txt").write_text("\n".join(sentences(150)))
+    done = run("model compress dense -o m.bllr --calibration text.txt --bits 7")
+    assert re.search(r"perplexity .* with a KL divergence", done)
+    assert tr.verify("m.bllr").ok
+    chat = transformers.pipeline("text-generation", tr.load_model("m.bllr"), tokenizer="m.bllr")
+    (reply,) = chat([{"role": "user", "content": "w1 w2"}], max_new_tokens=3)
+    assert reply["generated_text"][-1]["role"] == "assistant"
+    with patch("tilerank.pipelines.models.adapter.measuring.peak_memory", return_value=1):
+        found = json.loads(run("model evaluate m.bllr --data text.txt --samples 9 --json"))
+    assert 0 < found["kl_divergence"] < 0.01
+    assert found["compressed"]["tokens_per_second"] > 0
+    assert len(found["compressed"]["replies"]) == 3
+
+
+def test_rank_alone_reports_perplexity_and_that_the_model_was_loaded_whole():
+    dense, batches = saved(), text_batches()
+    report = tr.compress_model("dense", "m.bllr", calibration=batches, reduce=0.6)
+    aside = batches[5]
+    labels = aside["input_ids"].masked_fill(aside["attention_mask"] == 0, -100)
+    assert np.log(report.perplexity_before) == pytest.approx(
+        dense(**aside, labels=labels).loss, 1e-4
+    )
+    assert "outside the memory limit" in repr(report)
+    assert "harmed this model" in repr(report)
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+def test_int8_layers_without_integer_instructions(rows):
+    layer, x = torch.nn.Linear(128, 70), torch.randn(rows, 128)
+    model, _ = networks.compressed(torch.nn.Sequential(layer), None, reduce=0, int8=True)
+    with patch("tilerank.pipelines.models.adapter.integer_kernels._are_exact", lambda: False):
+        assert distance(model(x), layer(x)) < 0.015
