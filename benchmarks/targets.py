@@ -2,8 +2,8 @@
 
     python benchmarks/targets.py [BENCHMARK ...] [--rounds N] [--model-data DIR]
 
-The networks need --model-data; models.py says what that holds. The GPU's run where CuPy is
-installed, and `full_size` only if it is named.
+The networks need --model-data; models.py says what that holds, and language.py what else it needs.
+The GPU's run where CuPy is installed, and `full_size` only if it is named.
 """
 
 import argparse
@@ -33,7 +33,11 @@ def main():
     parser.add_argument("--rounds", metavar="N", help="fewer are quicker, and noisier")
     parser.add_argument("--model-data", metavar="DIR")
     arguments, rows, failed = parser.parse_args(), [], []
-    usual = USUAL + ["models"] * bool(arguments.model_data) + ["gpu"] * bool(find_spec("cupy"))
+    usual = (
+        USUAL
+        + ["models", "language"] * bool(arguments.model_data)
+        + ["gpu"] * bool(find_spec("cupy"))
+    )
     for name, _, cases in (given.partition(":") for given in arguments.benchmarks or usual):
         command = [sys.executable, "-u", Path(__file__).with_name(f"{name}.py")]
         if name == "models":

@@ -95,6 +95,7 @@ class StreamedCompression:
             self._history(tail),
             len(chosen),
         )
+        job.scratch.sweep()  # Of an earlier run's activations, which this one had no need of.
         return packed([*fitted, last], self.job)
 
     def _check_space(self) -> None:
