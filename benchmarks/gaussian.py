@@ -10,11 +10,10 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
-from product import main, ratio
+from product import kill_half_way, main, ratio
 from targets import judge
 
 import tilerank as tr
@@ -76,16 +75,8 @@ def killed(bench, size=262_144, memory=1024):
     """It is killed when it begins the middle column."""
     (points, y), out, x = problem(bench, size), bench.folder / "K.chol", bench.folder / "x.npy"
     command, limit = [sys.executable, "-m", "tilerank"], ["--memory", f"{memory}MiB", "-q"]
-    line, start = [*command, "cholesky", points, *FLAGS, "-o", out, *limit], time.perf_counter()
-    with subprocess.Popen(line) as job:
-        time.sleep(10)
-        while job.poll() is None:
-            words = (doing := tr.status(out).doing or "").split()
-            if words[:1] == ["column"] and 2 * int(words[1]) > int(words[3]):
-                job.kill()
-            time.sleep(1)
-    assert not out.exists()
-    print(f"  killed in {doing}, after {time.perf_counter() - start:.0f} s")
+    line = [*command, "cholesky", points, *FLAGS, "-o", out, *limit]
+    judge("peak MiB until it was killed", kill_half_way(line, out) / 2**20, most=memory)
     made, solved = (
         json.loads(subprocess.run([*each, "--json"], capture_output=True, check=True).stdout)
         for each in (line, [*command, "solve", out, y, "-o", x, *limit])

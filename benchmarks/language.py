@@ -10,12 +10,11 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import torch
 import transformers
-from product import main
+from product import kill_half_way, main
 from targets import judge
 
 import tilerank as tr
@@ -151,17 +150,8 @@ def large(bench):
     del model
     transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
     (text := bench.folder / "text.txt").write_text((TEXT / "calib.txt").read_text()[:11_000])
-    line, start = command(folder, out := bench.folder / "m.bllr", text), time.perf_counter()
-    with subprocess.Popen(line) as job:
-        time.sleep(60)
-        while job.poll() is None:
-            if (doing := tr.status(out).doing) == "fit block 9 of 16":
-                peak = Path(f"/proc/{job.pid}/status").read_text().split("VmHWM:")[1].split()[0]
-                job.kill()
-            time.sleep(1)
-    assert not out.exists()
-    print(f"  killed in {doing}, after {time.perf_counter() - start:.0f} s")
-    judge("peak MiB until then", int(peak) / 1024, most=1024)
+    line = command(folder, out := bench.folder / "m.bllr", text)
+    judge("peak MiB until it was killed", kill_half_way(line, out, "fit block") / 2**20, most=1024)
     print(f"  {finished(line)['tasks_resumed']:,} tasks were kept")
 
 

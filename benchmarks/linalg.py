@@ -6,14 +6,13 @@ python benchmarks/linalg.py [CASE ...] [--rounds 3] [--folder DIR]
 import json
 import subprocess
 import sys
-import time
 from functools import partial
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
 import zarr
-from product import main, ratio
+from product import kill_half_way, main, ratio
 from targets import judge
 
 import tilerank as tr
@@ -128,17 +127,9 @@ def cholesky(bench):
 
 def killed(bench):
     """It is killed when it begins the middle column, by which time half the work is done."""
-    k, out, start = covariances(bench, 40_000, "f4"), bench.folder / "K.chol", time.perf_counter()
+    k, out = covariances(bench, 40_000, "f4"), bench.folder / "K.chol"
     line = [sys.executable, "-m", "tilerank", "cholesky", k, "-o", out, "--memory", "1GiB", "-q"]
-    with subprocess.Popen(line) as job:
-        time.sleep(10)
-        while job.poll() is None:
-            words = (doing := tr.status(out).doing or "").split()
-            if words[:1] == ["column"] and 2 * int(words[1]) > int(words[3]):
-                job.kill()
-            time.sleep(0.2)
-    assert not out.exists()
-    print(f"  killed in {doing}, after {time.perf_counter() - start:.0f} s")
+    kill_half_way(line, out)
     found = json.loads(subprocess.run([*line, "--json"], capture_output=True, check=True).stdout)
     rate = found["flops"] / found["seconds"] / 1e9
     print(f"  resumed in {found['seconds']:.0f} s, at {rate:.0f} GFLOP/s")

@@ -9,12 +9,14 @@ and Cubed run once. docs/performance.md has the method and the current figures.
 import argparse
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -127,6 +129,26 @@ def ratio(timings, peer, *ours, target=None):
     for name in ours:
         judge(f"{name}, rate over {peer}'s", timings[peer].seconds / timings[name].seconds, target)
         target = None
+
+
+def kill_half_way(line, out, step="column"):
+    """Run a command until its stage is past the middle one, such as "column 8 of 14".
+
+    Returns its peak memory until then.
+    """
+    start = time.perf_counter()
+    with subprocess.Popen(line) as job:
+        while job.poll() is None:
+            time.sleep(0.5)
+            with suppress(tr.errors.NotFoundError):
+                found = re.fullmatch(rf"{step} (\d+) of (\d+)", tr.status(out).doing or "")
+                if found and 2 * int(found[1]) > int(found[2]):
+                    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{job.pid}/status").read_text())
+                    job.kill()
+                    break
+    assert not out.exists()
+    print(f"  killed in {found[0]}, after {time.perf_counter() - start:.0f} s")
+    return 1024 * int(peak[1])
 
 
 def square(n, dtype, bench):
