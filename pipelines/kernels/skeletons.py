@@ -217,7 +217,7 @@ class _Skeletonize:
             lapack.substitute(lower[:rank, :rank].copy(), interpolation, transposed=True)
             values = kernel.correlation(points, test)
             squares = np.square(values - interpolation.T @ values[chosen])
-            if (error := float(squares.mean(axis=0).max() ** 0.5)) <= 8 * goal:
+            if (error := float(squares.mean(axis=0).max() ** 0.5)) <= 8 * max(goal, 4 * FINEST):
                 basis, weights = np.linalg.qr(interpolation.T)
                 return Skeleton(basis.T, weights, points[chosen]), error * kernel.variance
         return None
