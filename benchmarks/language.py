@@ -108,10 +108,7 @@ def peers(dense, tokenizer):
         hook.remove()
         nearest.get_submodule(name).weight.copy_(rounded(module.weight))
         gptq.get_submodule(name).weight.copy_(rounded(module.weight, moments.pop(module)))
-    # Error feedback suits the output layer, but harms the embedding that is tied to it.
-    mixed = copy.deepcopy(gptq)
-    mixed.lm_head.weight.copy_(nearest.lm_head.weight)
-    return {"nearest": nearest, "gptq": gptq, "gptq-blocks": mixed}
+    return {"nearest": nearest, "gptq": gptq}
 
 
 def original(name):
