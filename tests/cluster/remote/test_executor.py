@@ -299,9 +299,7 @@ def test_decompositions(client, here, caplog):
     assert np.allclose(
         tr.linalg.cholesky(k, "k.chol").solve(b[:1300]), np.linalg.solve(k, b[:1300])
     )
-    points = covariance(1300)[0]
+    points, y = covariance(1300)[0], k[:, :40]
     for given in (k, tr.kernel_matrix(points, length_scale=0.1)):
         factor = tr.linalg.cholesky(given, "k.chol", tol=1e-6, points=points, overwrite=True)
-        assert np.allclose(
-            k @ factor.solve(b[:1300, :40], dest="x.zarr", overwrite=True), b[:1300, :40], atol=1e-6
-        )
+        assert np.allclose(k @ factor.solve(y, dest="x.zarr", overwrite=True), y, atol=1e-6)
