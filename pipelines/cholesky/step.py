@@ -198,7 +198,7 @@ class _Work:
     def _sketched(
         self, j: int, i: int, update: Sum, truncation: Truncation
     ) -> Iterator[tuple[int, tuple[Rounded, float]]]:
-        """As `_measured`, in half the time, where the error is an estimate anyway."""
+        """As `_measured`, from a sketch, where the error is an estimate anyway."""
         block = [(values := self._entries(j, i),), (update.left.T, update.right)]
         for found in sketched([block], self.step.allowance / 3, _NEAR_SKETCH, (j, i), self.device):
             for _, record, _ in truncation.low_rank(found):

@@ -110,11 +110,12 @@ class Stack:
 
         Cholesky's method shows that many times faster than a search for its rank would.
         """
-        if not self.triangle or self.dtype.kind == "c" or not ceiling < self.norms[k]:
+        is_worth_testing = self.triangle and self.dtype.kind != "c" and self.shape[0] > 128
+        if not (is_worth_testing and ceiling < self.norms[k]):
             return False
         np.copyto(shifted := self.spares[0][k], self.values[k])
         shifted.ravel()[:: len(shifted) + 1] -= sqrt(2 * ceiling / len(shifted))
-        return lapack.potrf(shifted) == len(shifted) > 128
+        return lapack.potrf(shifted) == len(shifted)
 
     def _offer_low_rank(
         self, decomposer: Decomposer, aim: Aim, which: Array, shares: Array, ceilings: Array
