@@ -6,7 +6,6 @@ from math import sqrt
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.cluster.progress import Progress
 from tilerank.pipelines.cholesky.step import Ending, Step, StoppedError
 from tilerank.pipelines.cholesky.tiling import plan_tasks, tiles_of, work_of
 from tilerank.pipelines.cholesky.updates import Finished
@@ -57,16 +56,12 @@ class Attempt:
             accuracy = np.ldexp(self.allowance / self.grid.block[0] / 8, -self.exponent)
             self.skeletons = Skeletons.make(self.clusters, float(accuracy), job)
         works = [work_of(self._is_far(step)).sum() for step in range(count)]
-        shown, job.runner.progress = job.runner.progress, Progress(False)  # One bar for all steps.
         history = digest(self.allowance, self.exponent, self.grid, self.clusters is None)
-        try:
-            with Progress(job.options.progress).stage(name, sum(works), 0, " blocks") as advance:
-                for step, work in enumerate(works):
-                    # What a step makes depends on the very bytes that the earlier ones made.
-                    history = digest(history, self._step(step, history).checksums)
-                    advance(work)
-        finally:
-            job.runner.progress = shown
+        with job.phase(name, sum(works), " blocks") as advance:
+            for step, work in enumerate(works):
+                # What a step makes depends on the very bytes that the earlier ones made.
+                history = digest(history, self._step(step, history).checksums)
+                advance(work)
 
     def release(self) -> None:
         stages = self.job.planner.stages[self.first_stage :]

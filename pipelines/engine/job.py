@@ -132,12 +132,25 @@ class JobContext:
         assert isinstance(output, PartFiles)
         return output.parts()
 
+    @contextmanager
+    def phase(self, name: str, total: float, unit: str) -> Iterator[Callable[[float], None]]:
+        """Show one bar for all the stages that run in this context, and yield what advances it."""
+        shown, self.runner.progress = self.runner.progress, Progress(False)
+        try:
+            with Progress(self.options.progress).stage(name, total, 0, unit) as advance:
+                yield advance
+        finally:
+            self.runner.progress = shown
+
     def is_kept(self, stage: Stage) -> bool:
         """Whether an earlier run left all the parts of this stage, so that it needs no inputs."""
-        if (folder := self.scratch.next_folder(stage)) not in self.scratch.earlier:
-            return False
-        (kept := PartFiles(folder)).record(0, kept.journals[0].intact(recorded_chunks(folder)))
-        return all(map(kept.has, stage.tiling))
+        return all(map(self._recovered(self.scratch.next_folder(stage)).has, stage.tiling))
+
+    def _recovered(self, folder: LocalFolder | Url) -> PartFiles:
+        kept = PartFiles(folder)
+        if folder in self.scratch.earlier:
+            kept.record(0, kept.journals[0].intact(recorded_chunks(folder)))
+        return kept
 
     def summarise(self, stage: Stage) -> list[bytes]:
         """Add and run a stage for the summaries of its parts, tile by tile. Nothing is kept."""
@@ -148,10 +161,8 @@ class JobContext:
 
     def remember(self, question: object, answer: Callable[[], bytes]) -> bytes:
         """Durable state of the driver: a resumed job recalls the answer without calling for it."""
-        kept = PartFiles(folder := self.scratch.claim(question))
-        if folder in self.scratch.earlier:
-            kept.record(0, kept.journals[0].intact(recorded_chunks(folder)))
-            self.runner.tasks_resumed += len(kept.checksums)
+        kept = self._recovered(folder := self.scratch.claim(question))
+        self.runner.tasks_resumed += len(kept.checksums)
         if not kept.checksums:
             state = Part(answer())
             prepare_journal(folder)

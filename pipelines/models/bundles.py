@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tilerank.buffers import Array, as_bytes, empty
+from tilerank.buffers import Array, allocate, as_bytes, empty
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.packing import Packed, pack
@@ -16,7 +16,7 @@ from tilerank.pipelines.engine.stage import Cost, Kernel, Schedule, Stage, Tile
 from tilerank.storage.commit.parts import Part, Parts
 from tilerank.storage.core.view import Window
 from tilerank.storage.fs.paths import Place
-from tilerank.storage.stores.bllr.network import Draft
+from tilerank.storage.stores.bllr.network import Draft, Network
 from tilerank.storage.stores.bllr.writing import finish
 from tilerank.units import MiB
 
@@ -41,6 +41,15 @@ class Bundles:
             for corner, summary in zip(parts.checksums, parts, strict=True)
             for name, entry in json.loads(summary).items()
         }
+
+    @property
+    def pieces(self) -> dict[str, tuple[Any, ...]]:
+        """The table's entries for the bytes of a store."""
+        return {name: entry for name, entry in self.table.items() if name.startswith("bytes/")}
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(length for *_, (length,) in self.pieces.values())
 
     def __contains__(self, name: str) -> bool:
         return name in self.table
@@ -73,23 +82,39 @@ def plan_here(
     return Stage.of_parts(name, kernel, window, tiles, (1, 1), schedule, cost, signature)
 
 
-def store_arrays(
-    draft: Draft, fields: Mapping[str, Any], files: Mapping[str, bytes]
-) -> dict[str, Array]:
-    """What `packed` takes from the last of its bundles."""
+def draft_arrays(draft: Draft, fields: Mapping[str, Any]) -> dict[str, Array]:
     pieces = (p[k : k + PIECE] for p in draft.pieces for k in range(0, len(p), PIECE))
-    texts = {"fields": json.dumps(fields).encode()}
-    texts |= {f"files/{name}": content for name, content in files.items()}
     return {
         **{f"bytes/last {number}": piece for number, piece in enumerate(pieces)},
-        **{name: np.frombuffer(text, np.uint8) for name, text in texts.items()},
+        "fields": np.frombuffer(json.dumps(fields).encode(), np.uint8),
         "index": np.array(draft.entries, np.int16),
     }
 
 
+def drafted(stored: Bundles) -> Network:
+    """The inverse of `draft_arrays`."""
+
+    def read(start: int, size: int) -> Array:
+        data = allocate(size)
+        for name, (_, offset, *_, (length,)) in stored.pieces.items():  # They lead the payload.
+            if (low := max(start, offset)) < (high := min(start + size, offset + length)):
+                data[low - start : high - start] = stored[name][low - offset : high - offset]
+        return data
+
+    return Network(json.loads(stored["fields"].tobytes()), stored["index"], read)
+
+
+def store_arrays(
+    draft: Draft, fields: Mapping[str, Any], files: Mapping[str, bytes]
+) -> dict[str, Array]:
+    """What `packed` takes from the last of its bundles."""
+    loose = {f"files/{name}": np.frombuffer(content, np.uint8) for name, content in files.items()}
+    return draft_arrays(draft, fields) | loose
+
+
 def packed(results: Sequence[Bundles], job: JobContext) -> Place:
     """Store a network whose bytes are all the arrays `bytes/...` of those bundles, in order."""
-    pieces = [e for r in results for name, e in r.table.items() if name.startswith("bytes/")]
+    pieces = [entry for result in results for entry in result.pieces.values()]
     taken, last = np.zeros(len(pieces), OFFER), results[-1]
     for offer, (corner, start, checksum, _, (size,)) in zip(taken, pieces, strict=True):
         offer["part"], offer["start"], offer["checksum"] = corner, start, checksum

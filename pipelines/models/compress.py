@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cache
 from numbers import Real
 from pathlib import Path
@@ -19,16 +18,16 @@ from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.resuming import commit
 from tilerank.pipelines.linalg.checks import real_number
 from tilerank.pipelines.models.adapter import hub
-from tilerank.pipelines.models.adapter.batches import gathered
-from tilerank.pipelines.models.adapter.examples import calibration_batches, is_causal
+from tilerank.pipelines.models.adapter.batches import Batch, gathered
+from tilerank.pipelines.models.adapter.checkpoint import NotStreamableError
+from tilerank.pipelines.models.adapter.examples import batches_of
 from tilerank.pipelines.models.adapter.prepared_model import PreparedModel
 from tilerank.pipelines.models.adapter.surgery import with_gradients
-from tilerank.pipelines.models.budget import Budget, usual_flops
 from tilerank.pipelines.models.forms import ModelRequest
 from tilerank.pipelines.models.job import ModelCompression
 from tilerank.pipelines.models.report import UNCALIBRATED, ModelReport, model_report
 from tilerank.pipelines.models.samples import Samples
-from tilerank.pipelines.models.streamed.compress import compress_to_bits
+from tilerank.pipelines.models.streamed.compress import Streaming
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.commit.workspace import Record
 from tilerank.storage.core.arrays import array_window
@@ -57,8 +56,9 @@ def compress_model(
     `model` is a `torch.nn.Module`, a Hugging Face name or a folder. `calibration` is an iterable of
     tensors or keyword dictionaries, a text file or a folder of images; no labels are used.
 
-    For a causal language model, `bits` is a budget for each parameter, such as 5.5. Each weight
-    becomes factors plus a quantized residual, one block at a time and within `memory`.
+    A causal language model that is given by name or folder is read one block at a time, within
+    `memory`. For such a model, `bits` is a budget for each parameter, such as 5.5: each weight
+    becomes factors plus a quantized residual.
 
     Otherwise `reduce`, by default 0.3, is the share of all parameter bytes to remove by rank, and
     `reduce_flops` that of the layers' arithmetic, by default a little more. `blocks` forces a grid
@@ -78,39 +78,44 @@ def compress_model(
         _share(flops, "reduce_flops"),
         None if blocks is None else whole_number(blocks, "blocks"),
         bool(int8),
+        reduce_flops is None,
     )
     parsed = Options.parse(**options)
     destination = Destination.of_factors(dest, parsed.storage_options)
     named = (x for x in (model, calibration) if isinstance(x, str | os.PathLike))
     destination.check_apart_from([locate(x) for x in named if Path(x).exists()], parsed.scratch)
-    data = Samples.read(calibration) if isinstance(calibration, str | os.PathLike) else calibration
+    if isinstance(calibration, str | os.PathLike):
+        data: Samples | list[Batch] | None = Samples.read(calibration)
+    else:
+        data = None if calibration is None else gathered(calibration)
+    streaming, notes = Streaming(destination, overwrite, parsed, data, processor), []
     if bits is not None:
-        bits = real_number(bits, "bits", 0, 64, ", such as 5.5")
-        return compress_to_bits(model, destination, bits, data, processor, overwrite, parsed)
+        return streaming.to_bits(model, real_number(bits, "bits", 0, 64, ", such as 5.5"))
+    if (request.reduce or request.reduce_flops) and not data:
+        warn(UNCALIBRATED, stacklevel=3)
+    if isinstance(model, str | os.PathLike):
+        try:
+            return streaming.by_rank(model, request)
+        except NotStreamableError as error:
+            notes.append(
+                "The whole model was loaded, and it and its activations were outside the memory "
+                f"limit. It was not streamed: {' '.join(error.args).rstrip('.')}."
+            )
     module = hub.model_of(model)
     processor = hub.processor_of(module) if processor is None else processor
-    if isinstance(data, Samples):
-        data = calibration_batches(data, module, processor)
-    batches = [] if data is None else gathered(data)
+    batches = batches_of(data, module, processor)
     prepared = PreparedModel(module, batches, request, hub.files_of(module, processor))
-    if reduce_flops is None:
-        flops = usual_flops(request.reduce, prepared.layers)
-        request = prepared.request = replace(request, reduce_flops=flops)
-    budget = Budget(prepared.layers, request, prepared.nbytes)
-    budget.check(prepared.blocked)
-    if budget.layers and not batches:
-        warn(UNCALIBRATED, stacklevel=3)
+    budget = prepared.budget()
     window = array_window(np.frombuffer(prepared.identity(), np.uint8), "the model")
-    job, asked = JobContext(parsed, window), Record(digest(request), [prepared.nbytes], "uint8")
+    job, asked = (
+        JobContext(parsed, window),
+        Record(digest(budget.request), [prepared.nbytes], "uint8"),
+    )
     planned = cache(lambda: ModelCompression.plan(prepared, budget, job, window, destination.path))
     with whole_process(False):  # The model is outside the limit.
         ran = commit(job, destination, overwrite, asked, lambda: planned().produce)
         plan = job.planner.plan(f"the factors of a {type(module).__name__}")
-    if isinstance(model, str | os.PathLike):
-        job.notes.append(
-            "The whole model was loaded, and it and its activations were outside the memory limit."
-            + " With bits= (--bits), a language model is streamed within it." * is_causal(module)
-        )
+    job.notes += notes
     facts = NetworkStore(destination.path).fields["report"]
     return model_report(job.report(destination.path, plan, ran), facts)
 

@@ -25,6 +25,8 @@ class ModelRequest:
     """That of the layers' arithmetic."""
     blocks: int | None
     int8: bool
+    has_usual_flops: bool = False
+    """Whether `reduce_flops` was left to follow from the layers."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Layer:
     """How often a pass multiplies by it."""
     stride: int = 1
     """Along the width, which the first factor of a split convolution cannot skip."""
+    longest_metric: int = 8192
+    """Past this side, only the diagonal of a covariance is kept."""
 
     def shape(self, split: bool = False) -> Shape:
         height, width = self.kernel or (1, 1)

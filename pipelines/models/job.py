@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,7 +31,7 @@ from tilerank.pipelines.models.bundles import (
     plan_here,
     store_arrays,
 )
-from tilerank.pipelines.models.forms import Choice, Form, Layer
+from tilerank.pipelines.models.forms import Choice, Layer
 from tilerank.storage.core.view import Window
 from tilerank.storage.fs.paths import Place
 
@@ -76,7 +75,8 @@ class ModelCompression:
         if layers:
             steps = [partial(prepared.statistics, group) for group in self.groups]
             names = [[layer.name for layer in group] for group in self.groups]
-            statistics = self._here("calibrate", steps, names, max(map(_held, self.groups)))
+            memory = max(map(stages.statistics_bytes, self.groups))
+            statistics = self._here("calibrate", steps, names, memory)
             choices = self.budget.spend(self._curves(statistics))
             chosen = {layer: c for layer, c in zip(layers, choices, strict=True) if c}
         if chosen:
@@ -89,11 +89,7 @@ class ModelCompression:
         layers, blocks = self.budget.layers, self.budget.request.blocks
         kernel = stages.ErrorCurves(layers, statistics, blocks)
         survey = self._on_workers("survey", kernel, layers, statistics.identity)
-
-        def errors(layer: Layer, form: Form) -> Array:
-            found: Array = survey[f"{layer.name}/{form}/errors"] * statistics[f"{layer.name}/scale"]
-            return found
-
+        errors = partial(stages.errors_in, survey)
         trials = [(layer, form) for layer in layers for form in stages.trial_forms(layer, blocks)]
         ratios = np.ones(len(trials))
         if self.prepared.tried:
@@ -116,8 +112,7 @@ class ModelCompression:
     def _assemble(
         self, chosen: Mapping[Layer, Choice], factors: Bundles | None, tick: Tick
     ) -> dict[str, Array]:
-        draft, network, files = self.prepared.assembled(chosen, factors, tick)
-        return store_arrays(draft, network.fields, files)
+        return store_arrays(*self.prepared.assembled(chosen, factors, tick), self.prepared.files)
 
     def _on_workers(
         self, name: str, kernel: Kernel, layers: Sequence[Layer], basis: object
@@ -137,18 +132,12 @@ class ModelCompression:
         return Bundles(self.job.keep(stage))
 
 
-def _held(group: Sequence[Layer]) -> int:
-    """The metrics and the weights, and a temporary for the largest."""
-    sizes = [layer.uses * stages.metric_bytes(layer) + 4 * prod(layer.shape()) for layer in group]
-    return sum(sizes) + max(sizes)
-
-
 def _grouped(layers: Sequence[Layer], room: int) -> list[list[Layer]]:
     groups: list[list[Layer]] = []
     for layer in layers:
-        if _held([layer]) > room:
+        if stages.statistics_bytes([layer]) > room:
             raise NoRoomError
-        if not groups or _held([*groups[-1], layer]) > room:
+        if not groups or stages.statistics_bytes([*groups[-1], layer]) > room:
             groups.append([])
         groups[-1].append(layer)
     return groups

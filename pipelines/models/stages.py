@@ -18,15 +18,23 @@ from tilerank.storage.commit.parts import Part
 from tilerank.storage.core.view import Window
 from tilerank.units import MiB
 
-LONGEST_METRIC = 8192
-"""Past this side, only the diagonal of a covariance is kept."""
 _MEASURED = (0.15, 0.45, 0.8)
 """The shares of the largest useful rank at which the error of coupled blocks is evaluated."""
 _SOLVER_BYTES = 32 * MiB
 
 
 def metric_bytes(layer: Layer) -> int:
-    return sum(4 * side ** (1 + (side <= LONGEST_METRIC)) for side in layer.shape())
+    return sum(4 * side ** (1 + (side <= layer.longest_metric)) for side in layer.shape())
+
+
+def statistics_bytes(layers: Sequence[Layer]) -> int:
+    """The metrics and the weights, and a temporary for the largest."""
+    sizes = [layer.uses * metric_bytes(layer) + 4 * prod(layer.shape()) for layer in layers]
+    return sum(sizes) + max(sizes, default=0)
+
+
+def errors_in(survey: Bundles, layer: Layer, form: Form) -> Array:
+    return survey[f"{layer.name}/{form}/errors"]
 
 
 def trial_rank(layer: Layer, form: Form) -> tuple[int, int]:
@@ -67,7 +75,7 @@ class ErrorCurves:
                     factors = fit.fitted(trial[1], lambda: tick(0))
                     errors *= _ratio(objective.error(factors, form), errors[trial[0]])
                 found |= _named(name, factors, objective, form, self.statistics)
-            found[f"{name}/errors"] = errors
+            found[f"{name}/errors"] = errors * self.statistics[f"{layer.name}/scale"]
             tick(1 / len(forms))
         return bundle(found)
 
@@ -148,7 +156,7 @@ def room(layers: Sequence[Layer], resources: Resources) -> tuple[Schedule, int]:
 
 def _flops(layer: Layer) -> float:
     sides = layer.shape()
-    return prod(sides) * sum(s for s in sides if s <= LONGEST_METRIC) + 20.0 * min(sides) ** 3
+    return prod(sides) * sum(s for s in sides if s <= layer.longest_metric) + 20.0 * min(sides) ** 3
 
 
 def _side(layer: Layer) -> int:

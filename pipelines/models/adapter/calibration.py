@@ -5,7 +5,7 @@ A position that gets no gradient, such as padding, counts for nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from tilerank.buffers import Array
-from tilerank.cluster.executor import Tick
 from tilerank.errors import NotFiniteError
-from tilerank.pipelines.models.adapter.batches import Batch
-from tilerank.pipelines.models.adapter.gradients import backpropagate
+from tilerank.pipelines.models.adapter.gradients import Watcher
 from tilerank.pipelines.models.adapter.inventory import Member
 from tilerank.pipelines.models.adapter.layers import gain, padded
-from tilerank.pipelines.models.stages import LONGEST_METRIC
 from tilerank.units import ceil_div
 
 _DAMPING, _SHRINKAGE, _FLOOR = 0.01, 0.1, 1e-3
@@ -32,13 +29,15 @@ _STRIP = 512
 
 
 def statistics(
-    model: nn.Module, batches: Sequence[Batch], members: Sequence[Member], tick: Tick
+    members: Sequence[Member], batches: int, run: Callable[[Collection[Any], Watcher], None]
 ) -> dict[str, Array]:
-    """For each layer its weight W, the metrics G and C, and the mean input of each module."""
-    quota = ceil_div(_PATCHES, max(1, len(batches)))
+    """For each layer its weight W, the metrics G and C, and the mean input of each module.
+
+    `run` takes that many batches forwards and backwards, and shows those modules to a watcher.
+    """
+    quota = ceil_div(_PATCHES, max(1, batches))
     uses = {m: _Use(m, member, quota) for member in members for m in member.modules.values()}
-    if batches:
-        backpropagate(model, batches, uses, lambda m, x, y: uses[m].watch(x), tick)
+    run(uses, lambda m, x, y: uses[m].watch(x))
     found: dict[str, Array] = {}
     for member in members:
         name, weight = member.layer.name, member.matrix.float()
@@ -58,8 +57,8 @@ def statistics(
 class _Moments:
     """Sums of products. Only the upper triangle is computed."""
 
-    def __init__(self, side: int, centred: bool) -> None:
-        self.side, self.centred, self.count = side, centred, 0
+    def __init__(self, side: int, longest: int, centred: bool) -> None:
+        self.side, self.is_square, self.centred, self.count = side, side <= longest, centred, 0
         self.origin = self.total = self.products = torch.zeros(side)
 
     def add(self, rows: Tensor) -> None:
@@ -69,7 +68,7 @@ class _Moments:
         if not self.count:
             self.origin = rows.mean(0) * self.centred  # Or a large mean would cancel the digits.
             self.total = rows.new_zeros(side)
-            self.products = rows.new_zeros((side,) * (1 + (side <= LONGEST_METRIC)))
+            self.products = rows.new_zeros((side,) * (1 + self.is_square))
         if self.centred:
             rows = rows - self.origin
             self.total += rows.sum(0)
@@ -104,9 +103,10 @@ class _Use:
     def __init__(self, module: Any, member: Member, quota: int) -> None:
         self.module, self.quota, self.positions = module, quota, 0.0
         self.looks_up, self.generator = isinstance(module, nn.Embedding), torch.Generator()
-        rows, cols = member.layer.shape()
-        self.gradients = _Moments(cols if self.looks_up else rows, centred=False)
-        self.inputs, self.tokens = _Moments(cols, centred=True), torch.zeros(rows * self.looks_up)
+        (rows, cols), longest = member.layer.shape(), member.layer.longest_metric
+        self.gradients = _Moments(cols if self.looks_up else rows, longest, centred=False)
+        self.inputs = _Moments(cols, longest, centred=True)
+        self.tokens = torch.zeros(rows * self.looks_up)
 
     def watch(self, given: Tensor) -> Callable[[Tensor], None]:
         return partial(self._add, given.clone())  # The model may change it in place.

@@ -20,7 +20,7 @@ from tilerank.errors import ArgumentError, FormatError, NotFiniteError, NotFound
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.inventory import obstacle
 from tilerank.pipelines.models.adapter.layers import is_transposed
-from tilerank.pipelines.models.adapter.surgery import named_tensors
+from tilerank.pipelines.models.adapter.surgery import named_tensors, twin
 from tilerank.pipelines.models.streamed.metrics import FLOAT
 from tilerank.storage.core.view import Window, load
 from tilerank.storage.formats.files import safetensors
@@ -32,11 +32,14 @@ SLAB = 2**21
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
 
-def not_streamable(name: str, cause: str) -> ArgumentError:
-    return ArgumentError(
-        f"bits= (--bits) compresses a causal language model one block at a time, and {name} "
-        f"{cause}. Use reduce= or int8=True (--reduce, --int8), which load the whole model."
-    )
+class NotStreamableError(ArgumentError):
+    """Only `bits=` lets it reach the user."""
+
+    def __str__(self) -> str:
+        return (
+            "bits= (--bits) compresses a causal language model one block at a time, and "
+            f"{' '.join(self.args)}. Use reduce= or int8=True (--reduce, --int8) instead."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +60,11 @@ class Checkpoint:
     def __init__(self, given: str | os.PathLike[str]) -> None:
         """It reads only metadata. Until `fill`, the model's parameters have no values."""
         self.name, kind, config = hub.located(given)
+        if not hasattr(kind, "generate") or config.is_encoder_decoder:
+            raise NotStreamableError(self.name, "is not a causal language model")
         if getattr(config, "quantization_config", None):
             raise _quantized(self.name)
-        if not hasattr(kind, "generate") or config.is_encoder_decoder:
-            raise not_streamable(self.name, "is not one")
+        declared = config.dtype
         with register_module_parameter_registration_hook(_on_meta), hub.quiet():  # type: ignore[arg-type]
             self.model: Any = kind._from_config(config, dtype=torch.float32)
         self.model.eval().requires_grad_(False).name_or_path = self.name
@@ -86,6 +90,8 @@ class Checkpoint:
         self.sizes = {
             n: (p.numel(), self.stored[n][1].itemsize) for n, p in self.model.named_parameters()
         }
+        dtypes = {self.stored[name][1] for name in self.parameters}
+        self.has_one_dtype = len(dtypes | {declared} - {None}) == 1
         self.model.config.dtype = self.weights[0].dtype if self.weights else None
 
     def others(self) -> dict[str, tuple[Tensor, torch.dtype]]:
@@ -93,6 +99,10 @@ class Checkpoint:
         found = named_tensors(self.model).items()
         dtypes = {name: dtype for name, (_, dtype) in self.stored.items()}
         return {n: (t, dtypes.get(n, t.dtype)) for n, t in found if n not in self.replaced}
+
+    def other_bytes(self) -> int:
+        """What those take in float32."""
+        return 4 * sum(tensor.numel() for tensor in {t for t, _ in self.others().values()})
 
     def fill(self) -> None:
         """Read the small tensors. The weights become NaN, which takes no memory."""
@@ -109,6 +119,8 @@ class Checkpoint:
                 made[old] = nn.Parameter(new, False) if isinstance(old, nn.Parameter) else new
             prefix, _, key = name.rpartition(".")
             setattr(self.model.get_submodule(prefix), key, made[old])
+        self.pristine = twin(self.model)
+        """A twin that `Segments` leaves alone."""
 
     def digest(self) -> str:
         """What `hub.weights_digest` would give for the loaded model."""
@@ -127,12 +139,14 @@ class Checkpoint:
         """A checkpoint of the bare model lacks the prefix."""
         bare = (name.removeprefix(f"{self.model.base_model_prefix}.") for name in names)
         if not (key := next((name for name in (*names, *bare) if name in tensors), None)):
-            raise not_streamable(self.name, f"has no tensor of the name {names[0]} in its shards")
+            raise NotStreamableError(
+                self.name, f"has no tensor of the name {names[0]} in its shards"
+            )
         path, about = tensors[key]
         if like.is_floating_point() and about.get("dtype") not in _DTYPES:
             raise _quantized(self.name)
         if about.get("shape") != list(like.shape) or not like.ndim:
-            raise not_streamable(self.name, f"stores {key} with the shape {about.get('shape')}")
+            raise NotStreamableError(self.name, f"stores {key} with the shape {about.get('shape')}")
         window = safetensors.open_safetensors(path, Reading(key, flatten=True)).window
         return window, _DTYPES.get(about["dtype"], like.dtype)
 
@@ -159,7 +173,7 @@ def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parame
 def _shards(name: str) -> list[Path]:
     if not (index := hub.file_of(name, "model.safetensors.index.json")):
         if not (whole := hub.file_of(name, "model.safetensors")):
-            raise not_streamable(name, "has no model.safetensors; save_pretrained writes one")
+            raise NotStreamableError(name, "has no model.safetensors; save_pretrained writes one")
         return [whole]
     found = {n: hub.file_of(name, n) for n in sorted({*safetensors.shards_of(index).values()})}
     if missing := [shard for shard, path in found.items() if not path]:

@@ -9,13 +9,21 @@ import torch
 from PIL import Image, ImageOps
 
 from tilerank.errors import ArgumentError, FormatError
-from tilerank.pipelines.models.adapter.batches import Batch
+from tilerank.pipelines.models.adapter.batches import Batch, gathered
 from tilerank.pipelines.models.samples import Samples
 
 _TOKENS, _IMAGES = 15_000, 256
 """The most that a calibration takes from a file or folder."""
 _BATCH_TOKENS, _BATCH_IMAGES = 512, 8
 _WINDOW = 256
+
+
+def batches_of(data: Samples | list[Batch] | None, model: Any, processor: Any) -> list[Batch]:
+    return (
+        gathered(calibration_batches(data, model, processor))
+        if isinstance(data, Samples)
+        else data or []
+    )
 
 
 def calibration_batches(samples: Samples, model: Any, processor: Any) -> list[Batch]:

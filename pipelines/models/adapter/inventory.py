@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tilerank.cluster.executor import ignore_ticks
-from tilerank.errors import NotFiniteError
 from tilerank.pipelines.models.adapter.batches import Batch, answers, check_finite, tensors
 from tilerank.pipelines.models.adapter.gradients import backpropagate
 from tilerank.pipelines.models.adapter.layers import is_scaled, is_transposed, replacement_class
@@ -44,8 +43,10 @@ class Inventory:
     """Of each other parameter of two dimensions or more: its full name, and the reason."""
 
     @staticmethod
-    def of(model: nn.Module, batches: Sequence[Batch], itemsizes: Mapping[str, int]) -> Inventory:
-        """`itemsizes` are those of the caller's tensors, by name."""
+    def of(
+        model: nn.Module, batches: Sequence[Batch], itemsizes: Mapping[str, int], gains_biases: bool
+    ) -> Inventory:
+        """`itemsizes` are those of the caller's tensors, by name. Only batches read any value."""
         users: dict[nn.Parameter, dict[str, tuple[nn.Module, str]]] = defaultdict(dict)
         for name, module in model.named_modules():
             for key, parameter in module.named_parameters(recurse=False):
@@ -68,8 +69,6 @@ class Inventory:
             if reason := next(filter(None, reasons), None):
                 found.others[first if key == "weight" else path] = path, reason
                 continue
-            if not weight.isfinite().all():
-                raise NotFiniteError(f"{path} holds NaN or infinity. Check the model.")
             outputs, inputs = weight.shape[1::-1] if is_transposed(module) else weight.shape[:2]
             products = [m for m in modules.values() if not isinstance(m, nn.Embedding)]
             layer = Layer(
@@ -77,7 +76,7 @@ class Inventory:
                 module.kernel_size if isinstance(module, nn.Conv2d) else None,  # type: ignore[arg-type]
                 itemsizes[path],
                 len(modules),
-                sum(m.bias is None or names[id(m.bias)] > 1 for m in products) if batches else 0,
+                sum(m.bias is None or names[id(m.bias)] > 1 for m in products) * gains_biases,
                 sum(trace.outputs[m] / outputs if batches else 1 for m in products),
                 module.stride[1] if isinstance(module, nn.Conv2d) else 1,
             )

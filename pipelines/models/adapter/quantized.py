@@ -1,6 +1,7 @@
 """A weight of low-rank factors plus a quantized residual, which stays packed in memory."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from tilerank.buffers import Array, Shape
 from tilerank.pipelines.models.adapter import packed_kernels
+from tilerank.pipelines.models.adapter.layers import gain
 from tilerank.pipelines.models.adapter.weight import Geometry, Weight
 from tilerank.storage.stores.bllr.quantized import GROUP, Piece, powers
 from tilerank.units import round_up
@@ -89,6 +91,13 @@ def looked_up(pieces: Iterable[PackedPiece], indices: Tensor, width: int) -> Ten
     if indices.numel() and not 0 <= indices.min() <= indices.max() < top:
         raise IndexError("index out of range in an embedding")
     return rows
+
+
+def in_place_of(module: Any, pieces: Callable[[], Iterable[PackedPiece]], x: Tensor) -> Tensor:
+    """What a linear layer or an embedding would give, with those pieces as its weight."""
+    if isinstance(module, nn.Embedding):
+        return looked_up(pieces(), x, module.embedding_dim) * gain(module)
+    return product(pieces(), x, module.bias)
 
 
 class QuantizedWeight(Weight):

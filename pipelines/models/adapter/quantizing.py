@@ -1,22 +1,20 @@
 """Rounding weights to int8."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tilerank.cluster.executor import Tick
-from tilerank.pipelines.models.adapter.batches import Batch, called
 from tilerank.pipelines.models.adapter.weight import Weight
+
+_SLAB = 2**21
 
 
 @torch.no_grad()
-def quantize(
-    model: nn.Module, dtypes: Mapping[Weight, torch.dtype], batches: Sequence[Batch], tick: Tick
-) -> None:
-    """`dtypes` are those in which each weight's scales will be stored."""
+def quantize(dtypes: Mapping[Weight, torch.dtype], run: Callable[[], None]) -> None:
+    """`dtypes` are those of each weight's stored scales. `run` gives the weights typical inputs."""
     reach: dict[nn.Module, Tensor] = {}
 
     def note(weight: Any, inputs: Any) -> None:
@@ -32,9 +30,7 @@ def quantize(
     with ExitStack() as hooks:
         for weight in dtypes:
             hooks.enter_context(weight.register_forward_pre_hook(note))
-        for batch in batches:
-            called(model, batch)
-            tick(1 / len(batches))
+        run()
     for weight, dtype in dtypes.items():
         _round(weight, reach.get(weight), dtype)
 
@@ -43,13 +39,21 @@ def _round(weight: Weight, reach: Tensor | None, dtype: torch.dtype) -> None:
     """The spread shares the differences between input channels equally between the weight and the
     input, since both get one scale across those channels."""
     values, tiny = weight.grouped(), torch.finfo(dtype).tiny
-    rows = values.abs().amax((2, 3), keepdim=True).clamp(1e-30)
-    spread = _floored((values.abs() / rows).amax((1, 3)).flatten())
+    height = max(1, _SLAB // values[:, 0].numel())
+    spread = values.new_zeros(weight.groups, values.shape[2])
+    for sizes in map(torch.abs, values.split(height, 1)):
+        shares = sizes / sizes.amax((2, 3), keepdim=True).clamp(1e-30)
+        spread = torch.maximum(spread, shares.amax((1, 3)))
+    spread = _floored(spread.flatten())
     spread = spread if reach is None else (spread / _floored(reach)).sqrt()
     spread = (spread / spread.log().mean().exp()).to(dtype).to(values)
-    values = values / spread.view(weight.groups, 1, -1, 1)
-    scale = (values.abs().amax((2, 3), keepdim=True) / 127).clamp(tiny / 16).to(dtype).to(values)
-    levels = (values / scale).round_().clamp_(-127, 127).to(torch.int8)
+    levels, scales = values.new_empty(values.shape, dtype=torch.int8), []
+    for slab, rounded in zip(values.split(height, 1), levels.split(height, 1), strict=True):
+        slab = slab / spread.view(weight.groups, 1, -1, 1)
+        scale = (slab.abs().amax((2, 3), keepdim=True) / 127).clamp(tiny / 16).to(dtype).to(slab)
+        rounded.copy_((slab / scale).round_().clamp_(-127, 127))
+        scales.append(scale)
+    scale = torch.cat(scales, 1)
     weight.values = nn.Parameter(levels.reshape(weight.values.shape), False)
     weight.scale, weight.spread = nn.Parameter(scale.flatten(), False), nn.Parameter(spread, False)
 

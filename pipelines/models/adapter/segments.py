@@ -4,7 +4,7 @@ The model's own forward method runs each time, so it makes the masks and positio
 blocks step aside, and each layer reads its weight a slab at a time.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from tilerank.buffers import allocate, pieces
-from tilerank.pipelines.models.adapter import quantized
 from tilerank.pipelines.models.adapter.checkpoint import (
     SLAB,
     Checkpoint,
+    NotStreamableError,
     StoredWeight,
-    not_streamable,
 )
 from tilerank.pipelines.models.adapter.layers import gain
 from tilerank.pipelines.models.streamed.metrics import FLOAT
@@ -26,10 +25,10 @@ from tilerank.storage.core.gathered import gathered
 from tilerank.storage.core.view import Window, load, read
 
 FRONT = -1
-Fitted = Mapping[str, Callable[[], Iterable[quantized.PackedPiece]]]
-"""For the layers that are compressed so far, by name, what gives their pieces."""
-Observer = Callable[[StoredWeight, Tensor, Tensor], None]
-"""It is shown a layer's input and output."""
+StandIns = Mapping[str, Callable[[Tensor], Tensor]]
+"""What runs in place of the modules of those names."""
+Observer = Callable[[StoredWeight, str, Tensor, Tensor], None]
+"""It is shown a module's name, its input, and its output before any constant gain."""
 
 
 class _FinishedError(Exception):
@@ -47,33 +46,43 @@ class Segments:
         )
         self.tail = len(self.blocks)
         if not self.tail:
-            raise not_streamable(checkpoint.name, "has no list of blocks")
+            raise NotStreamableError(checkpoint.name, "has no list of blocks")
         numbers = {m: k for k, block in enumerate(self.blocks) for m in block.modules()}
         self.weights: dict[int, list[StoredWeight]] = {k: [] for k in range(FRONT, self.tail)}
         """Those outside the blocks are all under `FRONT`, since both ends may share one."""
         for weight in checkpoint.weights:
             if len(owners := {numbers.get(m, FRONT) for m in weight.modules.values()}) > 1:
-                raise not_streamable(checkpoint.name, f"shares {weight.name} between its blocks")
+                raise NotStreamableError(
+                    checkpoint.name, f"shares {weight.name} between its blocks"
+                )
             self.weights[owners.pop()].append(weight)
-            for module in weight.modules.values():
-                module.forward = partial(self._layer, weight, module)
-        for number, block in enumerate(self.blocks):
-            block.forward = partial(self._block, number, block.forward)
         self._segment: int | None = None
         self._hidden, self._is_skipping = torch.empty(0), False
-        self._fitted: Fitted = {}
+        self._stand_ins: StandIns = {}
         self._observe: Observer | None = None
+        self.reached: set[StoredWeight] = set()
         self._rests: dict[int, tuple[Any, ...]] = {}
 
     @torch.no_grad()
-    def check(self, tokens: Tensor) -> Tensor:
-        """The logits, if the segments in turn give what the whole model does."""
-        wanted, hidden = self.model(input_ids=tokens, use_cache=False).logits, torch.empty(0)
-        for segment in range(FRONT, self.tail):
-            hidden = self.run(segment, tokens, hidden)
-        found = self.logits(hidden.flatten(0, 1))
-        if not (found - wanted.flatten(0, 1)).norm() <= 1e-3 * wanted.norm():
-            raise not_streamable(self.checkpoint.name, "does not run as a plain chain of blocks")
+    def start(self, tokens: Tensor) -> Tensor:
+        """Take over the filled model's modules, and return the logits for these tokens, if the
+        segments in turn give what the whole model does."""
+        for weight in self.checkpoint.weights:
+            for name, module in weight.modules.items():
+                module.forward = partial(self._layer, weight, name)
+        for number, block in enumerate(self.blocks):
+            block.forward = partial(self._block, number, block.forward)
+        problem = "does not run as a plain chain of blocks"
+        try:
+            wanted, hidden = self.model(input_ids=tokens, use_cache=False).logits, torch.empty(0)
+            for segment in range(FRONT, self.tail):
+                hidden = self.run(segment, tokens, hidden)
+            found = self.logits(hidden.flatten(0, 1))
+            is_same = (found - wanted.flatten(0, 1)).norm() <= 1e-3 * wanted.norm()
+        except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
+            raise NotStreamableError(self.checkpoint.name, problem) from error
+        if not is_same:
+            raise NotStreamableError(self.checkpoint.name, problem)
         return found
 
     def run(
@@ -81,26 +90,26 @@ class Segments:
         segment: int,
         tokens: Tensor,
         hidden: Tensor,
-        fitted: Fitted | None = None,
+        stand_ins: StandIns | None = None,
         observe: Observer | None = None,
     ) -> Tensor:
         """The segment's output, given its input."""
         self._segment, self._hidden, self._is_skipping = segment, hidden, segment != FRONT
-        self._fitted, self._observe = fitted or {}, observe
+        self._stand_ins, self._observe = stand_ins or {}, observe
         try:
             output: Tensor = self.model(input_ids=tokens, use_cache=False).logits
         except _FinishedError as finished:
             output = finished.args[0]
         finally:
-            self._hidden, self._fitted, self._observe = torch.empty(0), {}, None
+            self._hidden, self._stand_ins, self._observe = torch.empty(0), {}, None
         return output
 
     def logits(
-        self, hidden: Tensor, fitted: Fitted | None = None, observe: Observer | None = None
+        self, hidden: Tensor, stand_ins: StandIns | None = None, observe: Observer | None = None
     ) -> Tensor:
         """Of any positions, given the last block's output with a row for each."""
         tokens = torch.zeros(len(hidden), 1, dtype=torch.int64)
-        return self.run(self.tail, tokens, hidden[:, None], fitted, observe)[:, 0]
+        return self.run(self.tail, tokens, hidden[:, None], stand_ins, observe)[:, 0]
 
     def _block(self, number: int, forward: Callable[..., Any], *given: Any, **named: Any) -> Any:
         hidden, *others = given or [named.pop("hidden_states", None)]
@@ -116,28 +125,24 @@ class Segments:
             self._rests[number] = tuple(output[1:])
         return output
 
-    def _layer(self, weight: StoredWeight, module: Any, input: Tensor) -> Tensor:
-        (outputs, inputs), fitted = weight.window.shape, self._fitted.get(weight.name)
+    def _layer(self, weight: StoredWeight, name: str, input: Tensor) -> Tensor:
+        (outputs, inputs), module = weight.window.shape, weight.modules[name]
         is_table = isinstance(module, nn.Embedding)
+        self.reached.add(weight)
         if self._is_skipping:
             return (
                 torch.zeros(*input.shape, inputs)
                 if is_table
                 else torch.zeros(*input.shape[:-1], outputs)
             )
+        if name in self._stand_ins:
+            return self._stand_ins[name](input)
         if is_table:
-            y = (
-                quantized.looked_up(fitted(), input, inputs)
-                if fitted
-                else _rows(weight.window, input)
-            )
-            y.requires_grad_(torch.is_grad_enabled())
-        elif fitted:
-            y = quantized.product(fitted(), input, module.bias)
+            y = _rows(weight.window, input).requires_grad_(torch.is_grad_enabled())
         else:
             y = _Product.apply(input, weight.window, module.bias)  # type: ignore[no-untyped-call]
         if self._observe:
-            self._observe(weight, input, y)
+            self._observe(weight, name, input, y)
         return y * gain(module) if is_table else y
 
 

@@ -19,7 +19,7 @@ from networks import distance, sentences, text_batches
 from support import bytes_on_disk, interrupted_after, names
 from tilerank import errors
 from tilerank.cli.main import main
-from tilerank.pipelines.models.adapter import packed_kernels
+from tilerank.pipelines.models.adapter import hub, packed_kernels
 from tilerank.pipelines.models.streamed import budget, job
 from tilerank.storage.commit.parts import PartJournal
 
@@ -191,16 +191,62 @@ def test_the_commands_on_a_chat_model(capsys):
     assert len(found["compressed"]["replies"]) == 3
 
 
-def test_rank_alone_reports_perplexity_and_that_the_model_was_loaded_whole():
+@pytest.mark.parametrize(
+    ("family", "dtype", "options"),
+    [
+        ("Llama", torch.bfloat16, {"reduce": 0.3, "blocks": 2}),
+        ("GPT2", torch.float32, {"reduce": 0.3, "int8": True}),
+        ("Gemma2", torch.float32, {"reduce": 0.2}),
+        ("Qwen2", torch.float16, {"reduce": 0, "int8": True}),
+        ("Mistral", torch.float32, {"reduce": 0, "int8": True, "calibration": None}),
+    ],
+)
+def test_rank_and_int8_are_streamed_as_well_as_they_are_done_in_memory(family, dtype, options):
+    dense, batch = saved(family, dtype), text_batches(seed=1)[0]
+    whole = tr.compress_model(dense, "whole.bllr", **{"calibration": text_batches()} | options)
+    with patch.object(hub, "model_of", side_effect=AssertionError):
+        report = compressed(None, **options)
+    model = tr.load_model("m.bllr")
+    assert "outside" not in repr(report)
+    assert tr.verify("m.bllr").ok
+    assert networks.parameter_bytes(model) == report.bytes_after
+    assert report.bytes_after == pytest.approx(whole.bytes_after, rel=0.05)
+    assert [row.name for row in report.layers] == [row.name for row in whole.layers]
+    assert model.dtype == dtype
+    found = divergence(dense, model, batch)
+    assert found < 1.3 * divergence(dense, tr.load_model("whole.bllr"), batch) + 1e-5
+    if report.answers:
+        assert report.kl_divergence == pytest.approx(found, rel=0.4, abs=1e-5)
+
+
+@pytest.mark.parametrize("parts", [20, 60])
+def test_an_interrupted_job_by_rank_goes_on(parts, caplog):
+    saved()
+    whole = compressed(None, reduce=0.2, int8=True)
+    with interrupted_after(parts, journal=PartJournal):
+        compressed(None, reduce=0.2, int8=True)
+    resumed = compressed(None, reduce=0.2, int8=True)
+    assert resumed.tasks_run <= whole.tasks_run - parts + 2
+    assert resumed.kl_divergence == pytest.approx(whole.kl_divergence, rel=0.05)
+    assert not caplog.text
+
+
+def test_what_cannot_be_streamed_is_loaded_whole_and_says_so():
     dense, batches = saved(spread=0.3), text_batches()
-    report = tr.compress_model("dense", "m.bllr", calibration=batches, reduce=0.6)
+    report = compressed(None, reduce=0.6, memory="200MiB")
     aside = batches[5]
     labels = aside["input_ids"].masked_fill(aside["attention_mask"] == 0, -100)
     assert np.log(report.perplexity_before) == pytest.approx(
         float(dense(**aside, labels=labels).loss), 1e-4
     )
-    assert "outside the memory limit" in repr(report)
+    assert re.search("outside the memory limit.*smallest limit", repr(report))
     assert "harmed this model" in repr(report)
+    placed = [{**b, "position_ids": torch.arange(b["input_ids"].shape[1])[None]} for b in batches]
+    assert "holds position_ids" in repr(compressed(None, reduce=0, int8=True, calibration=placed))
+    dense.model.norm.half()
+    dense.save_pretrained("dense", max_shard_size="200KB")
+    with pytest.warns(UserWarning, match="no calibration data"):
+        assert "several dtypes" in repr(compressed(None, calibration=None))
 
 
 @pytest.mark.parametrize("rows", [1, 50])

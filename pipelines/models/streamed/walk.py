@@ -1,0 +1,132 @@
+"""Stages that go through a model segment by segment, with the activations waiting in scratch.
+
+A stage asks for its inputs only if an earlier run has not left its result.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.stage import Kernel, Stage
+from tilerank.pipelines.models.adapter.passes import Passes
+from tilerank.pipelines.models.adapter.segments import FRONT, StandIns
+from tilerank.pipelines.models.bundles import Bundles, Step, in_turn, packed, plan_here
+from tilerank.storage.commit.workspace import check_space
+from tilerank.storage.core.view import View, Window
+from tilerank.storage.fs.paths import Place
+
+UNBOUND = in_turn(())
+"""A kernel to plan with."""
+
+
+@dataclass
+class Walk:
+    passes: Passes
+    job: JobContext
+    window: Window
+    """It stands for the model and the data, of which it holds the digest."""
+    memory: int = field(default=0, init=False)
+    """The most that a step in this process holds."""
+    kept: dict[tuple[str, int], tuple[Stage, Bundles]] = field(default_factory=dict, init=False)
+    held: dict[str, Any] = field(default_factory=dict, init=False)
+    """What the running stage has decoded."""
+
+    @property
+    def tail(self) -> int:
+        return self.passes.segments.tail
+
+    def check_space(self, statistics: int, stored: int) -> None:
+        """For those, a copy of the stored bytes, and every block's surveyed activations."""
+        passes, workspace = self.passes, self.job.workspace
+        assert workspace
+        tokens = (self.tail + 3) * sum(batch.numel() for batch in passes.surveyed)
+        tokens += 3 * sum(batch.numel() for batch in passes.fitting + passes.aside)
+        sizes = Counter({workspace.folder("space", True).path: stored})
+        sizes[workspace.folder("space", False).path] += (
+            4 * tokens * passes.width + statistics + stored
+        )
+        if not self.job.scratch.earlier:
+            check_space(sizes)
+
+    def each(self, name: str, segments: Sequence[int]) -> Iterator[int]:
+        """Those segments, under one bar."""
+        with self.job.phase(name, len(segments), " blocks") as advance:
+            for segment in segments:
+                yield segment
+                advance(1)
+
+    def dense_inputs(self, segment: int) -> Bundles | None:
+        """The dense model's activations before that segment, for the surveyed text."""
+        if segment == FRONT:
+            return None
+        batches = self.passes.surveyed
+        return self.forward(
+            "dense", segment - 1, [], batches, lambda: self.dense_inputs(segment - 1)
+        )
+
+    def forward(
+        self,
+        name: str,
+        segment: int,
+        compressed: Sequence[Any],
+        dense: Sequence[Any],
+        inputs: Callable[[], Bundles | None],
+        stand_ins: Callable[[], StandIns] = dict,
+        basis: object = None,
+    ) -> Bundles:
+        """A segment's outputs: for some batches with its stand-ins, and then for others without."""
+
+        def steps() -> list[Step]:
+            before, ours = inputs(), stand_ins()
+            return [
+                partial(
+                    self.passes.advanced, segment, b, k, before, ours if k < len(compressed) else {}
+                )
+                for k, b in enumerate([*compressed, *dense])
+            ]
+
+        return self.here(name, segment, steps, basis, range(len(compressed) + len(dense)))
+
+    def here(
+        self,
+        name: str,
+        segment: int,
+        steps: Callable[[], Sequence[Step]],
+        basis: object = None,
+        numbers: range = range(1),
+    ) -> Bundles:
+        def planned(title: str, kernel: Kernel, signature: object) -> Stage:
+            return plan_here(title, kernel, numbers, self.window, self.job, self.memory, signature)
+
+        return self.obtained(name, segment, planned, lambda: in_turn(steps(), numbers.start), basis)
+
+    def obtained(
+        self,
+        name: str,
+        segment: int,
+        planned: Callable[[str, Kernel, object], Stage],
+        kernel: Callable[[], Kernel],
+        basis: object = None,
+    ) -> Bundles:
+        """A stage's result. `planned` takes its title, its kernel and its signature."""
+        if (name, segment) not in self.kept:
+            where = f"block {segment + 1} of {self.tail}" if 0 <= segment < self.tail else "ends"
+            title, signature = f"{name} {where}", (name, segment, basis)
+            stage = planned(title, UNBOUND, signature)
+            stage = stage if self.job.is_kept(stage) else planned(title, kernel(), signature)
+            self.kept[name, segment] = stage, Bundles(self.job.keep(stage))
+            self.held.clear()
+        return self.kept[name, segment][1]
+
+    def release(self, **segments: int) -> None:
+        """Delete the results of the stages of those names."""
+        for key in filter(self.kept.__contains__, segments.items()):
+            self.job.release(View.of(self.kept.pop(key)[0].outputs[0]))
+
+    def store(self, results: Sequence[Bundles]) -> Place:
+        """Returns the finished store, still inside the workspace."""
+        self.job.scratch.sweep()  # Of an earlier run's activations, which this one had no need of.
+        return packed(results, self.job)
