@@ -45,3 +45,11 @@ def test_a_model_on_cuda_is_compressed_and_loaded_there(here, kind, options):
     assert distance(found, logits(loaded.to("cpu"), batches[0])) < 0.05
     with pytest.raises(errors.MemoryLimitError, match="need 1MiB"):
         tr.load_model("m.bllr", gpu_memory="1KiB")
+
+
+def test_the_gpu_rounds_a_language_model_as_the_cpu_does(here, gpu, pool_peak):
+    networks.gpt2().save_pretrained("dense")
+    options = {"calibration": text_batches(), "bits": 10, "gpu_memory": "256MiB"}
+    found, wanted = (tr.compress_model("dense", d, device=d, **options) for d in ("gpu", "cpu"))
+    assert pool_peak() > 0
+    assert found.kl_divergence == pytest.approx(wanted.kl_divergence, rel=0.2)

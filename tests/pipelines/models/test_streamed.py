@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from distributed import get_task_stream
 from safetensors.torch import load_file, save_file
 
 import networks
@@ -132,6 +133,15 @@ def test_an_interrupted_job_goes_on(parts, caplog):
     assert not caplog.text
 
 
+@pytest.mark.parametrize("options", [{"bits": 7}, {"bits": None, "reduce": 0.2}], ids=str)
+def test_on_workers(options):
+    saved()
+    wanted = compressed(**options).kl_divergence
+    with tr.local_cluster(1, "1GiB"), get_task_stream() as stream:
+        assert compressed(**options).kl_divergence == pytest.approx(wanted, rel=0.05)
+    assert any("survey" in str(task["key"]) for task in stream.data)
+
+
 def test_a_budget_out_of_reach_is_refused_with_one_that_can_be_met(caplog):
     saved(spread=0.3)
     with pytest.raises(errors.UnreachableError) as refusal:
@@ -181,6 +191,9 @@ def test_the_commands_on_a_chat_model(capsys):
     done = run("model compress dense -o m.bllr --calibration text.txt --bits 7")
     assert re.search(r"perplexity .* with a KL divergence", done)
     assert tr.verify("m.bllr").ok
+    assert tr.info("m.bllr").nbytes == networks.parameter_bytes(tr.load_model("m.bllr"))
+    with pytest.raises(errors.FormatError, match="load_model"):
+        tr.plot("m.bllr")
     chat = transformers.pipeline("text-generation", tr.load_model("m.bllr"), tokenizer="m.bllr")
     (reply,) = chat([{"role": "user", "content": "w1 w2"}], max_new_tokens=3)
     assert reply["generated_text"][-1]["role"] == "assistant"
