@@ -26,8 +26,8 @@ TEXT = Path(os.environ.get("TILERANK_TEST_DATA", "."), "eval", "wikitext2")
 CHAT, WINDOWS, GROUP, LEVELS = "HuggingFaceTB/SmolLM2-135M-Instruct", 24, 64, 31
 
 
-def command(name, out, text=TEXT / "calib.txt"):
-    flags = "--calibration", text, "--bits", "5.5", "--memory", "1GiB", "-q", "--json"
+def command(name, out, text=TEXT / "calib.txt", flags=("--bits", "5.5"), memory=1024):
+    flags = "--calibration", text, *flags, "--memory", f"{memory}MiB", "-q", "--json"
     return [sys.executable, "-m", "tilerank", "model", "compress", name, "-o", out, *flags]
 
 
@@ -130,6 +130,16 @@ def chat(bench):
     decoding(dense, tokenizer, bits=model, int8=tr.load_model(int8))
 
 
+def ranks(bench):
+    """By rank and to int8, which hold a whole vocabulary matrix."""
+    for name, memory, *flags in (("int8", 1024, "0", "--int8"), ("rank", 2048, "0.2")):
+        line = command(CHAT, bench.folder / name, flags=("--reduce", *flags), memory=memory)
+        found = json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
+        perplexities = f"{found['perplexity_before']:.2f} to {found['perplexity_after']:.2f}"
+        print(f"  {name}: {found['seconds']:.0f} s, perplexity {perplexities}", *found["notes"])
+        judge(f"{name}, peak MiB", found["peak_memory"] / 2**20, most=memory)
+
+
 def gpt2(bench):
     finished(command(name := "openai-community/gpt2", out := bench.folder / "m.bllr"))
     (dense, tokenizer), model = original(name), tr.load_model(out)
@@ -153,4 +163,4 @@ def large(bench):
 
 
 if __name__ == "__main__":
-    main({case.__name__: case for case in (chat, gpt2, large)}, __doc__)
+    main({case.__name__: case for case in (chat, ranks, gpt2, large)}, __doc__)

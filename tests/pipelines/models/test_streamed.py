@@ -192,8 +192,7 @@ def test_the_commands_on_a_chat_model(capsys):
     assert re.search(r"perplexity .* with a KL divergence", done)
     assert tr.verify("m.bllr").ok
     assert tr.info("m.bllr").nbytes == networks.parameter_bytes(tr.load_model("m.bllr"))
-    with pytest.raises(errors.FormatError, match="load_model"):
-        tr.plot("m.bllr")
+    assert tr.plot("m.bllr").axes
     chat = transformers.pipeline("text-generation", tr.load_model("m.bllr"), tokenizer="m.bllr")
     (reply,) = chat([{"role": "user", "content": "w1 w2"}], max_new_tokens=3)
     assert reply["generated_text"][-1]["role"] == "assistant"
