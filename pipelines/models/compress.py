@@ -1,5 +1,6 @@
 """`tilerank.compress_model`."""
 
+import logging
 import os
 from collections.abc import Iterable
 from functools import cache
@@ -11,7 +12,7 @@ import numpy as np
 
 from tilerank.cluster.budget import whole_process
 from tilerank.cluster.streams import warn
-from tilerank.errors import ArgumentError
+from tilerank.errors import ArgumentError, DiskSpaceError, MemoryLimitError
 from tilerank.pipelines.engine.expression import digest
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.options import Options, RunOptions
@@ -101,6 +102,8 @@ def compress_model(
                 "The whole model was loaded, and it and its activations were outside the memory "
                 f"limit. It was not streamed: {' '.join(error.args).rstrip('.')}."
             )
+            if isinstance(error.__context__, MemoryLimitError | DiskSpaceError):
+                logging.getLogger("tilerank").warning(f"Loading the whole model. {error.args[0]}")
     module = hub.model_of(model)
     processor = hub.processor_of(module) if processor is None else processor
     batches = batches_of(data, module, processor)

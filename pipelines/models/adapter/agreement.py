@@ -41,9 +41,14 @@ class Agreement:
         wanted, found = answers(dense, batch), answers(compressed, batch)
         self.add(wanted, found)
         named = batch if isinstance(batch, dict) else {"input_ids": batch}
-        if is_causal(dense) and "input_ids" in named:
-            tokens = named["input_ids"].to(wanted[0].values.device)
-            is_text = named.get("attention_mask", torch.ones_like(tokens)).to(tokens.device) != 0
+        if is_causal(dense) and named.get("input_ids") is not None:
+            tokens, mask = (
+                named["input_ids"].to(wanted[0].values.device),
+                named.get("attention_mask"),
+            )
+            is_text = torch.ones_like(tokens, dtype=torch.bool)
+            if mask is not None and mask.shape == tokens.shape:
+                is_text = mask.to(tokens.device) != 0
             samples = is_text.nonzero()[:, 0]
             if len(samples) == len(wanted[0].values):
                 goes_on = (samples[1:] == samples[:-1]).nonzero()[:, 0]

@@ -15,6 +15,8 @@ from tilerank.units import GiB, format_size
 
 Batch: TypeAlias = Tensor | dict[str, Any]
 
+ASIDE = 10
+"""One sample in so many judges the result."""
 _MOST_BATCHES, _MOST_BYTES = 20_000, 8 * GiB
 
 

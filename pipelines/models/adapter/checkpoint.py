@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +71,7 @@ class Checkpoint:
             self.model: Any = kind._from_config(config, dtype=torch.float32)
         self.model.eval().requires_grad_(False).name_or_path = self.name
         if settings := hub.file_of(self.name, "generation_config.json"):
-            with hub.quiet():
+            with suppress(OSError, ValueError), hub.quiet():  # As in `from_pretrained`.
                 self.model.generation_config = type(self.model.generation_config).from_pretrained(
                     settings.parent
                 )
@@ -77,8 +79,12 @@ class Checkpoint:
         self.stored, aliases = dict[str, tuple[Window, torch.dtype]](), defaultdict(list)
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             aliases[tensor].append(name)
+        renamed = hub.renaming(self.model)
         tensors = {
-            n: (p, a) for p in self.shards for n, a in safetensors.header(Stream(p))[0].items()
+            name: (key, path, about)
+            for path in self.shards
+            for key, about in safetensors.header(Stream(path))[0].items()
+            for name in (renamed(key), key)
         }
         for tensor, names in aliases.items():
             self.stored |= dict.fromkeys(names, self._found(names, tensor, tensors))
@@ -134,15 +140,23 @@ class Checkpoint:
         return hasher.hexdigest()
 
     def _found(
-        self, names: list[str], like: Tensor, tensors: dict[str, tuple[Path, Any]]
+        self, names: list[str], like: Tensor, tensors: Mapping[str, tuple[str, Path, Any]]
     ) -> tuple[Window, torch.dtype]:
-        """A checkpoint of the bare model lacks the prefix."""
+        """Of a tensor with those names. A checkpoint of the bare model lacks the prefix."""
         bare = (name.removeprefix(f"{self.model.base_model_prefix}.") for name in names)
-        if not (key := next((name for name in (*names, *bare) if name in tensors), None)):
-            raise NotStreamableError(
-                self.name, f"has no tensor of the name {names[0]} in its shards"
-            )
-        path, about = tensors[key]
+        keys = [name for name in dict.fromkeys((*names, *bare)) if name in tensors]
+        if not keys:
+            cause = f"lacks {names[0]}, or stores it in parts, as most mixtures of experts do"
+            raise NotStreamableError(self.name, cause)
+        (window, dtype), *others = (self._opened(like, *tensors[key]) for key in keys)
+        for (other, _), piece in product(others, pieces(window.shape, SLAB)):
+            if not np.array_equal(load(window[piece]), load(other[piece])):
+                raise NotStreamableError(
+                    self.name, f"ties {' to '.join(keys)}, whose values differ"
+                )
+        return window, dtype
+
+    def _opened(self, like: Tensor, key: str, path: Path, about: Any) -> tuple[Window, torch.dtype]:
         if like.is_floating_point() and about.get("dtype") not in _DTYPES:
             raise _quantized(self.name)
         if about.get("shape") != list(like.shape) or not like.ndim:
@@ -171,10 +185,10 @@ def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parame
 
 
 def _shards(name: str) -> list[Path]:
-    if not (index := hub.file_of(name, "model.safetensors.index.json")):
-        if not (whole := hub.file_of(name, "model.safetensors")):
-            raise NotStreamableError(name, "has no model.safetensors; save_pretrained writes one")
+    if whole := hub.file_of(name, "model.safetensors"):  # transformers prefers it too.
         return [whole]
+    if not (index := hub.file_of(name, "model.safetensors.index.json")):
+        raise NotStreamableError(name, "has no model.safetensors; save_pretrained writes one")
     found = {n: hub.file_of(name, n) for n in sorted({*safetensors.shards_of(index).values()})}
     if missing := [shard for shard, path in found.items() if not path]:
         raise NotFoundError(f"{name} lacks its shard {missing[0]}. Copy the whole checkpoint.")

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial, reduce
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,13 @@ def located(given: Any) -> tuple[str, Any, Any]:
     with _loading(name):
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
     return name, _model_class((config.architectures or [""])[0]) or library.AutoModel, config
+
+
+def renaming(model: nn.Module) -> Callable[[str], str]:
+    """From the name of a tensor in a checkpoint to its name in the model."""
+    rules = optional("transformers.conversion_mapping").get_model_conversion_mapping(model)
+    plain = [rule for rule in rules if type(rule).__name__ == "WeightRenaming"]
+    return partial(reduce, lambda name, rule: rule.rename_source_key(name)[0], plain)
 
 
 def file_of(name: str, file: str) -> Path | None:

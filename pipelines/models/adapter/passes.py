@@ -3,6 +3,7 @@
 A batch's activations, or the gradient at them, are the array `hidden/N` of a bundle.
 """
 
+import inspect
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -15,13 +16,12 @@ from tilerank.cluster.cpu import trim_heap
 from tilerank.cluster.executor import Tick
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.models.adapter.agreement import Agreement
-from tilerank.pipelines.models.adapter.batches import Answer, Batch
+from tilerank.pipelines.models.adapter.batches import ASIDE, Answer, Batch
 from tilerank.pipelines.models.adapter.checkpoint import SLAB, NotStreamableError
 from tilerank.pipelines.models.adapter.segments import FRONT, Observer, Segments, StandIns
 from tilerank.pipelines.models.bundles import Bundles
 from tilerank.units import MiB, ceil_div
 
-_ASIDE = 10
 _SURVEYED = 4096
 """Tokens whose gradients measure what each layer's errors cost."""
 _BATCH_ENTRIES, _LOGITS = 2**22, 2**23
@@ -41,7 +41,7 @@ class Passes:
         ]
         self.widest: int = max(sides)
         self.width: int = segments.model.get_input_embeddings().embedding_dim
-        aside = texts[min(len(texts) - 1, _ASIDE // 2) :: _ASIDE] if texts[1:] else []
+        aside = texts[min(len(texts) - 1, ASIDE // 2) :: ASIDE] if texts[1:] else []
         fitting = [text for text in texts if not any(text is other for other in aside)]
         surveyed = fitting[
             :: 1 if surveys_all else ceil_div(sum(map(len, fitting)), _SURVEYED) or 1
@@ -50,8 +50,13 @@ class Passes:
         self.surveyed, self.fitting, self.aside = (
             _batched(x, most) for x in (surveyed, fitting, aside)
         )
-        longest = max(map(Tensor.numel, self.fitting + self.surveyed + self.aside), default=0)
-        self.running: int = 4 * longest * (8 * self.widest + 16 * self.width)
+        every, config = self.fitting + self.surveyed + self.aside, segments.model.config
+        # Unless attention is fused, it holds several arrays of heads × length for each token.
+        heads = getattr(config, "num_attention_heads", 0) * (config._attn_implementation == "eager")
+        sizes = (
+            b.numel() * (8 * self.widest + 16 * self.width + 5 * heads * len(b.T)) for b in every
+        )
+        self.running: int = 4 * max(sizes, default=0)
         """The bytes that a batch takes in a block."""
         self.predicting: int = 24 * _LOGITS
         """Those that it takes in the tail."""
@@ -151,8 +156,10 @@ def _sequences(batches: Sequence[Batch], model: Any) -> list[Tensor]:
     found, size = list[Tensor](), model.get_input_embeddings().num_embeddings
     longest = getattr(model.config, "max_position_embeddings", None) or 2048
     for batch in batches:
-        named = batch if isinstance(batch, dict) else {"input_ids": batch}
-        if others := named.keys() - {"input_ids", "attention_mask", "labels", "token_type_ids"}:
+        given = batch if isinstance(batch, dict) else {"input_ids": batch}
+        named = {name: value for name, value in given.items() if value is not None}
+        ignored = {"token_type_ids"} - set(inspect.signature(model.forward).parameters)
+        if others := named.keys() - {"input_ids", "attention_mask", "labels", *ignored}:
             raise NotStreamableError("a calibration batch", f"holds {min(others)}, beside text")
         tokens = named.get("input_ids", torch.ones(1)).cpu()
         if tokens.is_floating_point() or not 0 <= tokens.min() <= tokens.max() < size:
@@ -161,6 +168,8 @@ def _sequences(batches: Sequence[Batch], model: Any) -> list[Tensor]:
                 "the model's tokenizer returns."
             )
         mask = named.get("attention_mask", torch.ones_like(tokens)).cpu() != 0
+        if mask.shape != tokens.shape:
+            raise NotStreamableError("a calibration batch", "has a mask unlike its input_ids")
         for row, is_text in zip(*map(torch.atleast_2d, (tokens.long(), mask)), strict=True):
             found += [text for text in row[is_text].split(min(longest, 2048)) if len(text) > 1]
     if not found:

@@ -16,7 +16,7 @@ from tilerank.cluster.executor import Tick
 from tilerank.errors import ArgumentError, NotFiniteError
 from tilerank.pipelines.models.adapter import calibration, hub, storing, surgery, trial
 from tilerank.pipelines.models.adapter.agreement import Agreement
-from tilerank.pipelines.models.adapter.batches import Batch, called, parted, tensors
+from tilerank.pipelines.models.adapter.batches import ASIDE, Batch, called, parted, tensors
 from tilerank.pipelines.models.adapter.folding import folded
 from tilerank.pipelines.models.adapter.gradients import backpropagate
 from tilerank.pipelines.models.adapter.layers import Compressed
@@ -27,8 +27,8 @@ from tilerank.pipelines.models.forms import Choice, Form, Layer, ModelRequest
 from tilerank.storage.stores.bllr.network import Draft
 from tilerank.units import ceil_div
 
-_ASIDE, _TRIED = 10, 6
-"""One sample in so many judges the result. Of the rest, one in so many tries out the layers."""
+_TRIED = 6
+"""Of the samples that are not set aside, one in so many tries out the layers."""
 
 
 class PreparedModel(Rewriting):
@@ -39,7 +39,7 @@ class PreparedModel(Rewriting):
         _check(model)
         original, self.everything = surgery.twin(model), batches
         surgery.widen(dense := surgery.twin(original))
-        self.batches, self.aside = parted(dense, batches, _ASIDE)
+        self.batches, self.aside = parted(dense, batches, ASIDE)
         self.fitted, self.tried = parted(dense, self.batches, _TRIED)
         if batches:
             dense, folds = folded(dense, self.batches[0])

@@ -56,6 +56,8 @@ class Segments:
                     checkpoint.name, f"shares {weight.name} between its blocks"
                 )
             self.weights[owners.pop()].append(weight)
+        if not all(self.weights[k] for k in range(self.tail)):
+            raise NotStreamableError(checkpoint.name, "has blocks without any plain linear layer")
         self._segment: int | None = None
         self._hidden, self._is_skipping = torch.empty(0), False
         self._stand_ins: StandIns = {}

@@ -44,6 +44,8 @@ class StreamedModel(Rewriting):
         if unused := [w.name for w in checkpoint.weights if w not in passes.segments.reached]:
             raise NotStreamableError(checkpoint.name, f"does not use {unused[0]} for all text")
         dense = checkpoint.pristine
+        if tied := checkpoint.parameters.keys() - checkpoint.sizes.keys() - checkpoint.replaced:
+            raise NotStreamableError(checkpoint.name, f"ties {min(tied)} to another tensor")
         original = surgery.twin(dense)
         for name, parameter in original.named_parameters():
             values = parameter[0, 0] if name in checkpoint.replaced else parameter
@@ -115,7 +117,7 @@ class StreamedModel(Rewriting):
         network = drafted(stored)
         fields = self.fields(network.fields["layers"], network.fields["tensors"])
         model = storing.filled(surgery.twin(self.dense), replace(network, fields=fields), "cpu")
-        surgery.widen(model)
+        nn.Module.float(model)
         return {name: model.get_submodule(name) for name in self._modules(segment)}
 
     def finished(

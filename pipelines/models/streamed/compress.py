@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,10 @@ class Streaming:
     options: Options
     data: Samples | list[Batch] | None
     processor: Any
+    files: dict[str, bytes] = field(init=False)
+    batches: list[Batch] = field(init=False)
+    stamps: list[int] = field(init=False)
+    """The times of the shards. These three are known once the model is opened."""
 
     def to_bits(self, model: Any, bits: float) -> ModelReport:
         if not self.data:
@@ -83,11 +87,14 @@ class Streaming:
                 raise NotStreamableError(str(error).partition(". ")[0]) from None
             model = StreamedModel(passes, request, self.files, about)
             walk = RankCompression(passes, job, window, model, budget := model.budget())
-            asked = Record(digest("streamed", budget.request), [model.nbytes], "uint8")
+            asked = Record(digest("streamed", budget.request), [model.nbytes, 1], "uint8")
             try:
                 return self._run(walk, asked, f"the factors of a {type(checkpoint.model).__name__}")
             except (MemoryLimitError, DiskSpaceError) as error:
-                if walk.kept:
+                earlier = (
+                    job.workspace and job.workspace.record
+                )  # Only this route gives it a column.
+                if walk.kept or (earlier and earlier.shape == asked.shape):
                     raise
                 raise NotStreamableError(str(error)) from None
 

@@ -33,6 +33,7 @@ FAMILIES = {
     "Qwen3": {"head_dim": 64},
     "Mistral": {"sliding_window": 7},
     "Gemma2": {"head_dim": 32, "final_logit_softcapping": 2.0},
+    "GPTNeoX": {},
     "GPT2": {"n_inner": 200},
 }
 
@@ -207,7 +208,7 @@ def test_the_commands_on_a_chat_model(capsys):
     ("family", "dtype", "options"),
     [
         ("Llama", torch.bfloat16, {"reduce": 0.3, "blocks": 2}),
-        ("GPT2", torch.float32, {"reduce": 0.3, "int8": True}),
+        ("GPT2", torch.float64, {"reduce": 0.3, "int8": True}),
         ("Gemma2", torch.float32, {"reduce": 0.2}),
         ("Qwen2", torch.float16, {"reduce": 0, "int8": True}),
         ("Mistral", torch.float32, {"reduce": 0, "int8": True, "calibration": None}),
@@ -237,10 +238,26 @@ def test_an_interrupted_job_by_rank_goes_on(parts, caplog):
     whole = compressed(None, reduce=0.2, int8=True)
     with interrupted_after(parts, journal=PartJournal):
         compressed(None, reduce=0.2, int8=True)
+    with pytest.raises(errors.MemoryLimitError):  # Loading it whole would lose the work.
+        compressed(None, reduce=0.2, int8=True, memory="200MiB")
     resumed = compressed(None, reduce=0.2, int8=True)
     assert resumed.tasks_run <= whole.tasks_run - parts + 2
     assert resumed.kl_divergence == pytest.approx(whole.kl_divergence, rel=0.05)
     assert not caplog.text
+
+
+def test_the_weights_are_those_that_transformers_would_load():
+    dense, batch = saved("Mistral"), text_batches()[0]
+    dense.lm_head.weight.neg_()
+    dense.save_pretrained("dense")  # The index of the shards stays behind.
+    Path("dense/generation_config.json").write_text("")
+    unmasked = [batch | {"attention_mask": None}] * 2
+    for is_tied in (False, True):  # A head that differs is not tied, whatever this says.
+        dense.config.tie_word_embeddings = is_tied
+        dense.config.save_pretrained("dense")
+        report = compressed(None, reduce=0, int8=True, calibration=unmasked)
+        assert ("values differ" in repr(report)) == is_tied
+        assert distance(tr.load_model("m.bllr")(**batch).logits, dense(**batch).logits) < 0.1
 
 
 def test_what_cannot_be_streamed_is_loaded_whole_and_says_so():
