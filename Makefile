@@ -82,10 +82,10 @@ $(VENV)/.has-package: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-# Unpacked where nothing imports it, for the test of the double's signatures.
+# Unpacked where nothing imports it, for the tests that run it over host memory.
 $(VENV)/real-cupy: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ $(CUPY) cuda-pathfinder \
-		|| echo "There is no CuPy for this system, so the test of its signatures is skipped."
+		|| echo "There is no CuPy for this system, so the tests of the GPU path are skipped."
 
 $(AZURITE):
 	$(call provide,npm,npm)

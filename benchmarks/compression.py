@@ -124,7 +124,7 @@ def speed(arguments):
 def apply(arguments):
     matrix = covariance(8192)
     factors, dense = compress(matrix), matrix.compute(progress=False)
-    for columns, target in (((), 4), ((64,), 5), ((512,), 5)):
+    for columns, target in (((), 9), ((64,), 8), ((512,), 8)):
         x = np.random.default_rng(1).standard_normal((8192, *columns))
         assert np.linalg.norm(factors.apply(x) - dense @ x) <= 3 * TOL * np.linalg.norm(dense @ x)
         calls = {"dense": partial(np.matmul, dense, x), "factors": partial(factors.apply, x)}

@@ -15,14 +15,15 @@ from operator import methodcaller
 from pathlib import Path
 
 
-def numpy(a, b, threads=None):
+def numpy(a, b, threads="0", form="plain"):
     import numpy as np
     import zarr
     from threadpoolctl import threadpool_limits
 
-    if threads:
+    if int(threads):
         threadpool_limits(int(threads))
     left, right = (zarr.open_array(path, mode="r")[...] for path in (a, b))
+    left = left.T if form == "across" else left
     np.matmul(left[:512], right[:, :512])  # Starts the BLAS threads.
     return lambda: left @ right
 
@@ -37,6 +38,7 @@ def tilerank(a, b, c, memory, form="plain"):
 
     def run():
         left, right = open_matrix(a), open_matrix(b)
+        left = left.T if form == "across" else left
         with whole_process():
             (left @ (right.T if form == "transposed" else right)).save(
                 c, memory=memory, progress=False

@@ -54,9 +54,9 @@ class Bench:
         tr.random(shape, dtype, seed).save(self.folder / name, progress=False)
         return self.folder / name
 
-    def by_zarr(self, name, n, chunks, seed):
+    def by_zarr(self, name, n, layout, seed):
         values = np.random.default_rng(seed).standard_normal((n, n), np.float32)
-        zarr.create_array(self.folder / name, data=values, chunks=chunks)
+        zarr.create_array(self.folder / name, data=values, **layout)
         return self.folder / name
 
     def contender(self, *arguments):
@@ -153,11 +153,13 @@ def kill_half_way(line, out, step="column"):
 
 def square(n, dtype, bench):
     a, b = (bench.stored(name, (n, n), dtype, seed) for seed, name in enumerate("AB"))
-    bench.against_all(a, b, {"numpy": 0.9})
+    bench.against_all(a, b, {"numpy": 1 if dtype == "f4" else 0.9})
 
 
-def foreign(n, chunks, target, bench):
-    a, b = (bench.by_zarr(name, n, chunks, seed) for seed, name in enumerate("AB"))
+def foreign(n, layouts, target, bench):
+    """A layout is Zarr's options, or only the chunks. One serves for both operands."""
+    layouts = [each if isinstance(each, dict) else {"chunks": each} for each in 2 * layouts]
+    a, b = (bench.by_zarr(name, n, layouts[seed], seed) for seed, name in enumerate("AB"))
     bench.against_all(a, b, {"dask": 1, "cubed": 1} | target)
 
 
@@ -226,32 +228,39 @@ def strassen(bench):
     timings = bench.race(numpy=bench.contender("numpy", a, b), **ours)
     print("  largest relative errors:", *(f"{name} {e:.1e}" for name, e in errors.items()))
     ratio(timings, "classical", "strassen", target=1.08)
-    ratio(timings, "numpy", "strassen", target=1)
+    ratio(timings, "numpy", "strassen", target=1.25)
 
 
-def shape(m, k, n, bench):
-    a, b = bench.stored("A", (m, k), "f4", 0), bench.stored("B", (k, n), "f4", 1)
-    timings = bench.race(numpy=bench.contender("numpy", a, b), call=bench.call(a, b))
-    bench.check(a, b)
-    ratio(timings, "numpy", "call")
+def shape(m, k, n, bench, form="plain"):
+    """With the form "across", A is stored as its transpose."""
+    a = bench.stored("A", (k, m) if form == "across" else (m, k), "f4", 0)
+    b = bench.stored("B", (k, n), "f4", 1)
+    timings = bench.race(numpy=bench.contender("numpy", a, b, 0, form), call=bench.call(a, b, form))
+    bench.check(tr.open(a).T if form == "across" else a, b)
+    ratio(timings, "numpy", "call", target=0.85)
 
 
-PLAIN_ZARR = {"numpy": 0.7, "dask": 3}
+PLAIN_ZARR = {"numpy": 0.88, "dask": 3}
+SHARDS = {"chunks": (256, 256), "shards": (2048, 2048)}
 CASES = {
     "float32": partial(square, 16384, "f4"),
     "float64": partial(square, 12288, "f8"),
-    "zarr-default": partial(foreign, 6144, "auto", PLAIN_ZARR),
-    "zarr-512": partial(foreign, 6144, (512, 512), PLAIN_ZARR),
-    "zarr-rows": partial(foreign, 6144, (64, 6144), PLAIN_ZARR),
-    "8192-2048": partial(foreign, 8192, (2048, 2048), {}),
-    "8192-512": partial(foreign, 8192, (512, 512), {}),
-    "4096-rows": partial(foreign, 4096, (64, 4096), {}),
+    "zarr-default": partial(foreign, 6144, ["auto"], PLAIN_ZARR),
+    "zarr-512": partial(foreign, 6144, [(512, 512)], PLAIN_ZARR),
+    "zarr-rows": partial(foreign, 6144, [(64, 6144)], PLAIN_ZARR),
+    "zarr-crossed": partial(foreign, 6144, [(6144, 64), (64, 6144)], PLAIN_ZARR),
+    "zarr-mixed": partial(foreign, 6144, [SHARDS, {"zarr_format": 2, "order": "F"}], PLAIN_ZARR),
+    "8192-2048": partial(foreign, 8192, [(2048, 2048)], {}),
+    "8192-512": partial(foreign, 8192, [(512, 512)], {}),
+    "4096-rows": partial(foreign, 4096, [(64, 4096)], {"numpy": 0.85}),
     "symmetric": symmetric,
     "strassen": strassen,
     "float16": half,
     "vector": vector,
     "huge": huge,
     "tall": partial(shape, 65536, 4096, 256),
+    "thin": partial(shape, 40_000, 8000, 60),
+    "thin-across": partial(shape, 8000, 40_000, 60, form="across"),
     "outer": partial(shape, 16384, 256, 16384),
     "inner": partial(shape, 256, 1_000_000, 256),
 }

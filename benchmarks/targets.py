@@ -13,7 +13,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-USUAL = ["product", "algebra", "inputs", "linalg", "gaussian", "compression"]
+USUAL = ["product", "memory", "algebra", "inputs", "linalg", "gaussian", "compression"]
 USUAL += ["cluster", "files", "similarity"]
 
 

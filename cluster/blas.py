@@ -7,6 +7,7 @@ exports the same routines as C function pointers, and `ctypes` calls those with 
 
 import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -28,12 +29,17 @@ _LARGEST = 2**31 - 1
 """The largest dimension that every BLAS accepts."""
 
 
-def gemm(a: Array, b: Array, c: Array) -> None:
-    """C (m × n) += A (m × k) B (k × n), in 2mnk flops. C is row-major; A and B either order."""
+def gemm(a: Array, b: Array, c: Array, adds: bool = True) -> None:
+    """C (m × n) += A (m × k) B (k × n), in 2mnk flops. C is row-major; A and B either order.
+
+    Unless it `adds`, what C held is ignored.
+    """
     (m, k), n = a.shape, b.shape[1]
     assert b.shape == (k, n)
     assert c.shape == (m, n)
     assert a.dtype == b.dtype == c.dtype
+    if not adds and min(m, n, k) <= 1:  # Some builds of `gemv` would keep its NaN.
+        c.fill(0)
     if not (m and n and k):
         return
     if n == 1:
@@ -43,7 +49,8 @@ def gemm(a: Array, b: Array, c: Array) -> None:
     else:
         # BLAS is column-major, so it sees a row-major C as Cᵀ, and computes Cᵀ += Bᵀ Aᵀ.
         (op_b, ld_b), (op_a, ld_a), one = _operand(b.T), _operand(a.T), _ONE[c.dtype.char]
-        call("gemm", c, op_b, op_a, n, m, k, one, b, ld_b, a, ld_a, one, c, _result_stride(c))
+        beta = one if adds else bytes(len(one))
+        call("gemm", c, op_b, op_a, n, m, k, one, b, ld_b, a, ld_a, beta, c, _result_stride(c))
 
 
 def syrk(b: Array, c: Array) -> None:
@@ -56,6 +63,14 @@ def syrk(b: Array, c: Array) -> None:
     elif n and k:
         (op, ld), one = _operand(b.T), _ONE[c.dtype.char]
         call("syrk", c, b"L", op, n, k, one, b, ld, one, c, _result_stride(c))
+
+
+def can_address(matrix: Array) -> bool:
+    """Whether BLAS takes it as it lies."""
+    with suppress(ValueError):
+        is_whole = not any(stride % matrix.itemsize or stride < 0 for stride in matrix.strides)
+        return is_whole and matrix.flags.aligned and _operand(matrix)[1] <= _LARGEST
+    return False
 
 
 def _gemv(a: Array, x: Array, y: Array) -> None:

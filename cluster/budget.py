@@ -2,10 +2,13 @@
 
 import resource
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
+from math import inf
 from pathlib import Path
 
 import psutil
@@ -31,6 +34,8 @@ class Limits:
     tf32: bool = False
     networked: bool = False
     """Whether the job reads or writes an object store."""
+    seconds: float = inf
+    """Nominal, for the job's arithmetic on one core."""
 
 
 def checked_device(device: str) -> str:
@@ -103,7 +108,7 @@ def local_resources(
     """Return this process's resources. `runtime` is the bytes that CUDA's libraries hold."""
     baseline = process_baseline(96 * MiB + runtime) if _owned.get() else 0
     wanted = 0 if quiet else limit or _SMALLEST_DEFAULT
-    fitted = addressable(limit or default_limit(), cores, baseline, wanted)
+    fitted = addressable(limit or _recent_limit(int(time.monotonic())), cores, baseline, wanted)
     return Resources(fitted, cores, baseline=baseline)
 
 
@@ -138,6 +143,12 @@ def default_limit() -> int:
     """A power of two between an eighth and a quarter of the available memory."""
     available = int(min([psutil.virtual_memory().available, *_container_limits()]))
     return max(_SMALLEST_DEFAULT, 1 << (max(1, available // 4).bit_length() - 1))
+
+
+@lru_cache(1)
+def _recent_limit(second: int) -> int:
+    """Asking the system takes longer than a small job."""
+    return default_limit()
 
 
 def _container_limits(*where: Path) -> Iterator[int]:

@@ -35,9 +35,12 @@ def run_checks(processor: Processor) -> dict[str, str]:
 
 
 def _problem(processor: Processor, check: Check, tolerance: float = 0) -> str:
-    try:
+    def work() -> tuple[Array, Array]:
         with processor.task(1) as device:
-            found, wanted = check(device)
+            return check(device)
+
+    try:
+        found, wanted = processor.run(work)
     except Exception as error:  # Whatever a broken driver or library raises.
         return f"{type(error).__name__}: {error}".rstrip(". \n")
     allowed = tolerance or (1e-5 if np.finfo(found.dtype).bits == 32 else 1e-12)

@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 
 from tilerank.buffers import Array, DType, Shape, allocate, empty, pieces
 from tilerank.cluster import blas, lapack, ulimits
-from tilerank.cluster.device import Device
+from tilerank.cluster.device import Device, Found
 from tilerank.units import MiB
 
 _LARGEST_BUFFER = 128 * MiB
@@ -31,6 +31,9 @@ class Cpu:
     def __reduce__(self) -> str:
         return "CPU"
 
+    def run(self, work: Callable[[], Found]) -> Found:
+        return work()
+
     @contextmanager
     def task(self, threads: int) -> Iterator[Device]:
         # Kernels look for overflow themselves, and NaN is a value like any other.
@@ -43,6 +46,9 @@ class Cpu:
 
     def allocate(self, nbytes: int) -> Array:
         return allocate(nbytes)
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return empty(shape, dtype)
 
     def zeros(self, shape: Shape, dtype: DType) -> Array:
         matrix = empty(shape, dtype)
@@ -65,8 +71,8 @@ class Cpu:
     def turn(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def gemm(self, a: Array, b: Array, c: Array) -> None:
-        blas.gemm(a, b, c)
+    def gemm(self, a: Array, b: Array, c: Array, adds: bool = True) -> None:
+        blas.gemm(a, b, c, adds)
 
     def syrk(self, b: Array, c: Array) -> None:
         blas.syrk(b, c)

@@ -1,10 +1,12 @@
 """What kernels ask of a processor."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from tilerank.buffers import Array, DType, Shape
 
+Found = TypeVar("Found")
 Resident: TypeAlias = Any
 """An array in the device's own memory. It slices and computes like an ndarray."""
 
@@ -18,6 +20,8 @@ class Device(Protocol):
 
     def allocate(self, nbytes: int) -> Resident:
         """Return that many uninitialised bytes of the device's memory."""
+
+    def empty(self, shape: Shape, dtype: DType) -> Resident: ...
 
     def zeros(self, shape: Shape, dtype: DType) -> Resident: ...
 
@@ -43,8 +47,8 @@ class Device(Protocol):
         """Enclose a task's arithmetic. Tasks that share a GPU take turns, so that one stores
         its result while the other computes."""
 
-    def gemm(self, a: Resident, b: Resident, c: Resident) -> None:
-        """C += A B. C is row-major; A and B are contiguous in either order."""
+    def gemm(self, a: Resident, b: Resident, c: Resident, adds: bool = True) -> None:
+        """C += A B, or unless it `adds`, C = A B. C is row-major; A and B lie in either order."""
 
     def syrk(self, b: Resident, c: Resident) -> None:
         """C += Bᵀ B, on and above the diagonal, without conjugation."""
@@ -71,6 +75,9 @@ class Processor(Protocol):
     @property
     def memory(self) -> int:
         """Bytes of device memory that a task takes, in addition to host memory."""
+
+    def run(self, work: Callable[[], Found]) -> Found:
+        """Call what enters `task`, on a thread that suits the device."""
 
     def task(self, threads: int) -> AbstractContextManager[Device]:
         """Yield the device for one task, whose BLAS may use `threads` cores."""

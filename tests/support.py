@@ -14,6 +14,7 @@ import pytest
 
 from tilerank.pipelines.algebra import blocks, fused, reduction
 from tilerank.pipelines.engine import costs
+from tilerank.pipelines.product import in_place
 from tilerank.pipelines.product.tiling import GemmTiler
 from tilerank.storage.commit import checkpoints
 from tilerank.storage.commit.journal import Journal
@@ -30,6 +31,11 @@ DOUBLES = Path(__file__).with_name("doubles")
 def has_real_gpu():
     script = "import cupy; assert cupy.cuda.runtime.getDeviceCount()"
     return not subprocess.run([sys.executable, "-c", script], capture_output=True).returncode
+
+
+def need_cupy_on_host():
+    if has_real_gpu() or not Path(sys.prefix, "real-cupy/cupy").is_dir():
+        pytest.skip("it needs CuPy unpacked, as `make test` leaves it, and no real GPU")
 
 
 def sample(shape, dtype="float64", seed=0):
@@ -71,6 +77,7 @@ def small_tiles(side=16, most=2):
         mock.patch.object(grid, "chunk_edge", edge),
         mock.patch.object(costs, "chunk_edge", edge),
         mock.patch.object(grid, "CHUNK_BYTES", 0),
+        mock.patch.object(in_place, "LONGEST", 0),
         mock.patch.object(costs, "_multiples", lambda length, chunk: {most * chunk}),
         mock.patch.object(costs, "_parts", return_value=set()),
     ):

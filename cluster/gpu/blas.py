@@ -16,16 +16,19 @@ _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32, _ANY_ALGORITHM = 68, 70, 77, -1
 _PLAIN, _TRANSPOSED, _LOWER = 0, 1, 0
 _PREFIX = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _ONE = {code: np.ones(1, code) for code in _PREFIX}
+_ZERO = {code: np.zeros(1, code) for code in _PREFIX}
 
 
-def gemm(a: Resident, b: Resident, c: Resident, tf32: bool) -> None:
+def gemm(a: Resident, b: Resident, c: Resident, tf32: bool, adds: bool = True) -> None:
     """C (m × n) += A (m × k) B (k × n). Half-precision A and B go with a single-precision C."""
     (m, k), n = a.shape, b.shape[1]
     assert (b.shape, c.shape) == ((k, n), (m, n))
     assert a.dtype == b.dtype
     assert c.dtype == np.result_type(a.dtype, np.float32)
+    assert adds or k
     if not (m and n and k):
         return
+    beta = (_ONE if adds else _ZERO)[c.dtype.char].ctypes.data
     single = _COMPUTE_TF32 if tf32 and a.dtype == c.dtype else _COMPUTE_32F
     compute, one = single if c.dtype.char in "fF" else _COMPUTE_64F, _ONE[c.dtype.char].ctypes.data
     # cuBLAS is column-major, so it sees a row-major C as Cᵀ, and computes Cᵀ += Bᵀ Aᵀ.
@@ -33,7 +36,7 @@ def gemm(a: Resident, b: Resident, c: Resident, tf32: bool) -> None:
     cublas.gemmEx(
         *(cupy.cuda.device.get_cublas_handle(), op_b, op_a, n, m, k),
         *(one, b.data.ptr, kind, ld_b, a.data.ptr, kind, ld_a),
-        *(one, c.data.ptr, _TYPE[c.dtype.char], _pitch(c), compute, _ANY_ALGORITHM),
+        *(beta, c.data.ptr, _TYPE[c.dtype.char], _pitch(c), compute, _ANY_ALGORITHM),
     )
 
 

@@ -11,6 +11,8 @@ from tilerank.errors import DeviceError, MemoryLimitError
 from tilerank.units import MiB, ceil_div, format_size
 
 _LEAST_BUDGET = 128 * MiB
+_START = 3.0
+"""Seconds to import CuPy, start CUDA and check the kernels."""
 _IMPORT = 256 * MiB
 DEFAULT_SHARE = 0.8
 """The part of free GPU memory to use. The rest is for CUDA's handles and other programs."""
@@ -28,6 +30,10 @@ def with_gpu(resources: Resources, limits: Limits, cores: int) -> Resources:
     """
     if limits.device == "cpu" or (limits.device == "auto" and not card.may_exist()):
         return resources
+    if limits.device == "auto" and not card.is_started() and limits.seconds < _START * cores:
+        return replace(
+            resources, note="No GPU was used: the job is too small to repay starting CUDA."
+        )
     starting = card.RUNTIME - runtime_memory()
     lacking = starting + _LEAST_BUDGET - resources.budget if starting and card.has_cupy() else 0
     if lacking > 0:

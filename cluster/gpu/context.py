@@ -5,6 +5,7 @@ The first task sets them up and the last releases them, so an idle process holds
 
 import os
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,7 +57,7 @@ class GpuContext:
         self.pool.close()
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # The collector may end a lease at any moment.
 _contexts: dict[GpuShare, GpuContext] = {}
 _users: Counter[GpuShare] = Counter()
 
@@ -64,27 +65,45 @@ _users: Counter[GpuShare] = Counter()
 def _forget_contexts() -> None:
     """A forked child runs none of its parent's tasks, and must not wait for their devices."""
     global _lock, _contexts, _users
-    _lock, _contexts, _users = threading.Lock(), {}, Counter()
+    _lock, _contexts, _users = threading.RLock(), {}, Counter()
 
 
 os.register_at_fork(after_in_child=_forget_contexts)
 
 
+def _enter(share: GpuShare) -> GpuContext:
+    with _lock, cupy.cuda.Device(0):
+        context = _contexts[share] = _contexts.get(share) or GpuContext(share)
+        _users[share] += 1
+        return context
+
+
+def _leave(share: GpuShare, context: GpuContext) -> None:
+    with _lock:
+        if _contexts.get(share) is context:  # Or it was a parent's, before a fork.
+            _users[share] -= 1
+            if not _users[share]:
+                del _users[share]
+                with cupy.cuda.Device(0):
+                    _contexts.pop(share).close()
+
+
 @contextmanager
 def task_device(share: GpuShare) -> Iterator[CudaDevice]:
     with _explained(share), cupy.cuda.Device(0):
-        with _lock:
-            context = _contexts[share] = _contexts.get(share) or GpuContext(share)
-            _users[share] += 1
+        context = _enter(share)
         try:
             with context.device(share.memory) as device:
                 yield device
         finally:
-            with _lock:
-                _users[share] -= 1
-                if not _users[share]:
-                    del _users[share]
-                    _contexts.pop(share).close()
+            _leave(share, context)
+
+
+class Lease:
+    """It counts as a task for as long as it lives."""
+
+    def __init__(self, share: GpuShare) -> None:
+        weakref.finalize(self, _leave, share, _enter(share)).atexit = False
 
 
 @contextmanager

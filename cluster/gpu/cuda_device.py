@@ -16,6 +16,7 @@ from tilerank.cluster.gpu import blas
 from tilerank.cluster.gpu.pinned import Ring
 
 _TO_DEVICE, _TO_HOST = 1, 2
+_SENDING = 2**20
 _SMALL_CORE = 128
 """Up to this side, LAPACK decomposes a square several times faster than cuSOLVER."""
 
@@ -27,13 +28,18 @@ class CudaDevice:
         self.ring, self.lock, self.tf32 = ring, turn, tf32
         self.arithmetic = cupy.cuda.Stream(non_blocking=True)
         self.copies = cupy.cuda.Stream(non_blocking=True)
+        self._sent()
 
     def finish(self) -> None:
         self.copies.synchronize()
         self.arithmetic.synchronize()
+        self._sent()
 
     def allocate(self, nbytes: int) -> Resident:
         return cupy.empty(nbytes, np.uint8)
+
+    def empty(self, shape: Shape, dtype: DType) -> Resident:
+        return cupy.empty(shape, dtype)
 
     def zeros(self, shape: Shape, dtype: DType) -> Resident:
         return cupy.zeros(shape, dtype)
@@ -44,15 +50,26 @@ class CudaDevice:
     def upload(self, array: Array) -> Resident:
         if array.ndim == 2 and array.flags.f_contiguous and not array.flags.c_contiguous:
             return self.upload(array.T).T
-        resident = self.spare(array)
-        resident.set(source := np.ascontiguousarray(array))
-        self.arithmetic.synchronize()  # `set` may return first, and keeps no hold on its source.
-        del source
+        # `set` may return before it has read its source, and keeps no hold on that. So a small one
+        # is copied, and kept until the stream is next waited for.
+        resident, is_small = self.spare(array), self.sending_bytes + array.nbytes <= _SENDING
+        self.sending.append(np.array(array, order="C", copy=is_small or None))
+        self.sending_bytes += array.nbytes
+        resident.set(self.sending[-1])
+        if not is_small:
+            self.arithmetic.synchronize()
+            self._sent()
         return resident
 
     def download(self, array: Resident) -> Array:
         values: Array = array.get()
+        if values.size:  # It has waited.
+            self._sent()
         return values
+
+    def _sent(self) -> None:
+        self.sending: list[Array] = []
+        self.sending_bytes = 0
 
     @contextmanager
     def filling(self, window: Resident) -> Iterator[Array]:
@@ -94,8 +111,8 @@ class CudaDevice:
         finally:  # Before the panels are dropped. The next task is already reading its own.
             self.finish()
 
-    def gemm(self, a: Resident, b: Resident, c: Resident) -> None:
-        blas.gemm(a, b, c, self.tf32)
+    def gemm(self, a: Resident, b: Resident, c: Resident, adds: bool = True) -> None:
+        blas.gemm(a, b, c, self.tf32, adds)
 
     def syrk(self, b: Resident, c: Resident) -> None:
         blas.syrk(b, c, self.tf32)

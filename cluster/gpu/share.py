@@ -16,3 +16,5 @@ class GpuShare:
     buffers: int = 0
     """How many pinned buffers the tasks share."""
     tf32: bool = False
+    calls_libraries: bool = True
+    """Whether the tasks call cuBLAS or cuSOLVER."""

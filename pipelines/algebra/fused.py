@@ -15,9 +15,10 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, Shape, copy_into, is_column_major, pieces
 from tilerank.caching import cached_property
-from tilerank.cluster.device import Device
+from tilerank.cluster.device import Device, Resident
 from tilerank.pipelines.algebra.blocks import block_shape, broadcast_part
 from tilerank.pipelines.algebra.program import Program
+from tilerank.pipelines.algebra.steps import on_host
 from tilerank.pipelines.engine import costs
 from tilerank.pipelines.engine.copying import Computed
 from tilerank.storage.core.arrays import array_window
@@ -71,7 +72,8 @@ class Fused(Computed):
         # Checks and reductions hold a few more strips, in double precision.
         temporaries = self.strip * (most + 64)
         vectors = sum(p.dtype.itemsize for p in parts if p.size < area) * STRIP * (not self.is_wide)
-        self.on_card = temporaries + 64 * KiB
+        self.gpu_strip = min(area, 8 * self.strip)  # Each has a few waits, and there is no cache.
+        self.on_card = self.gpu_strip * (most + 64) + 64 * KiB
         self.profile = ReadProfile(
             grain=self.cell,
             request=self.block,
@@ -100,7 +102,8 @@ class Fused(Computed):
         outs = [out[name] for name in out.dtype.names] if out.dtype.names else [out]
         for top, left, results in self.strips(rows, cols, workspace, device):
             for each, values in zip(outs, results, strict=True):
-                copy_into(each[top : top + len(values), left : left + values.shape[1]], values)
+                place = each[top : top + len(values), left : left + values.shape[1]]
+                copy_into(place, on_host(values, device))
 
     @cached_property
     def _is_scaling(self) -> bool:
@@ -136,7 +139,7 @@ class Fused(Computed):
 
     def strips(
         self, rows: range, cols: range, workspace: Array, device: Device
-    ) -> Iterator[tuple[int, int, list[Array]]]:
+    ) -> Iterator[tuple[int, int, list[Resident]]]:
         """Each strip's corner within these rows and columns, and its outputs."""
         shape, spare = (len(rows), len(cols)), workspace[self.starts[-1] :]
         windows = self.needs(as_slice(rows), as_slice(cols))
@@ -161,7 +164,7 @@ class Fused(Computed):
                 yield down.start, across.start, found
                 continue
             block = [loaded(part, workspace[self.starts[k] :]) for k, part in enumerate(parts)]
-            for i, j in pieces(size, self.strip):
+            for i, j in pieces(size, self.strip if device.xp is np else self.gpu_strip):
                 strip = [_strip(values, i, j) for values in block]
                 extent = min(i.stop, size[0]) - i.start, min(j.stop, size[1]) - j.start
                 found = self.program.evaluate(strip.__getitem__, extent, device)

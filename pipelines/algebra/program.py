@@ -6,7 +6,7 @@ import numpy as np
 
 from tilerank.buffers import Array, Shape
 from tilerank.cluster.cpu import CPU
-from tilerank.cluster.device import Device
+from tilerank.cluster.device import Device, Resident
 from tilerank.pipelines.algebra.steps import Step, on_host
 
 
@@ -33,25 +33,37 @@ class Program:
     def __call__(self, inputs: Sequence[Array]) -> Array:
         """The first output, for inputs that are each one row."""
         shape = 1, max(each.shape[1] for each in inputs)
-        return self.evaluate(inputs.__getitem__, shape, CPU)[0]
+        return np.asarray(self.evaluate(inputs.__getitem__, shape, CPU)[0])
 
-    def evaluate(self, fetch: Callable[[int], Array], shape: Shape, device: Device) -> list[Array]:
-        values: dict[int, Array] = {}
+    def evaluate(
+        self, fetch: Callable[[int], Array], shape: Shape, device: Device, checks: bool = False
+    ) -> list[Resident]:
+        """The outputs, each where its last step ran.
+
+        A GPU has no flags that say which step made NaN or infinity. So if an output has any, the
+        steps run again with `checks` on each.
+        """
+        values: dict[int, Resident] = {}
         flags: list[str] = []
-        is_gpu = device.xp is not np
         with np.errstate(all="call", under="ignore", call=lambda kind, _: flags.append(kind)):
             for position, (step, slots) in enumerate(self.steps):
-                values.update((slot, fetch(slot)) for slot in slots if slot not in values)
-                operands = [values[slot] for slot in slots]
+                is_gpu = step.runs_on(device)
+                for slot in slots:
+                    value = values[slot] if slot in values else fetch(slot)
+                    is_due = is_gpu and isinstance(value, np.ndarray)
+                    values[slot] = device.upload(value) if is_due else value
+                operands = [values[k] if is_gpu else on_host(values[k], device) for k in slots]
                 flags.clear()
                 found = step.on(device, operands) if is_gpu else step(operands)
                 values[self.inputs + position] = found
-                if (flags or not step.is_numpys) and isinstance(found, np.ndarray):
-                    hosted = [on_host(each, device) for each in operands]
-                    self.remarks.update(filter(None, [step.remark(hosted, found)]))
+                if checks if is_gpu else flags or not step.is_numpys:
+                    self.remarks.update(filter(None, [step.remark(operands, found)]))
                 for slot in self.dead[position]:
                     del values[slot]
-        results = [on_host(values[k], device) if k in values else fetch(k) for k in self.outputs]
-        if is_gpu and self.steps and not all(np.isfinite(each).all() for each in results):
-            return self.evaluate(fetch, shape, CPU)  # A GPU has no flags that say where from.
-        return [each if each.shape == shape else np.broadcast_to(each, shape) for each in results]
+        results = [values[k] if k in values else fetch(k) for k in self.outputs]
+        if device.xp is not np and not checks and not all(np.isfinite(r).all() for r in results):
+            del results, values
+            return self.evaluate(fetch, shape, device, True)
+        return [
+            r if r.shape == shape else np.broadcast_to(on_host(r, device), shape) for r in results
+        ]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array, DType
+from tilerank.cluster.device import Device, Resident
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.product.integers import unwrapped
 
@@ -16,6 +17,9 @@ State = Sequence[Any]
 
 Position = Callable[[Any], Array]
 """From positions in a strip to those in the matrix."""
+
+
+_METHODS: dict[np.ufunc, str] = {np.add: "sum", np.minimum: "min", np.maximum: "max"}
 
 
 class Reducer(ABC):
@@ -34,6 +38,10 @@ class Reducer(ABC):
             state, self.merged(state, self.of(values, axis, position)), strict=True
         ):
             part[...] = new
+
+    def on_gpu(self, values: Resident, axis: int | None, device: Device) -> State | None:
+        """As `of`, for real floats on a GPU, if it has a way. Only a finite state is used."""
+        return None
 
     def repeated(self, zero: State, times: Array) -> State:
         """The state of so many zeros, given that of one."""
@@ -60,6 +68,12 @@ class Fold(Reducer):
 
     def of(self, values: Array, axis: int | None, position: Position) -> State:
         return [self.function.reduce(values, axis, self.dtype)]
+
+    def on_gpu(self, values: Resident, axis: int | None, device: Device) -> State | None:
+        if not (name := _METHODS.get(self.function)):
+            return None
+        wide = values.astype(self.dtype or values.dtype, copy=False)
+        return [device.download(getattr(wide, name)(axis=axis))]
 
     def merged(self, a: State, b: State) -> State:
         return [self.function(a[0], b[0])]
@@ -123,6 +137,19 @@ class Moments(Reducer):
             count, shift, *sums = state
             for old, new in zip([count, *sums], self._sums(values, 0, shift), strict=True):
                 old += new
+
+    def on_gpu(self, values: Resident, axis: int | None, device: Device) -> State | None:
+        xp, wide = device.xp, values.astype(np.float64)
+        is_counted = ~xp.isnan(wide) | (not self.skipna)
+        count = is_counted.sum(axis=axis, dtype=np.float64)
+        shift = total = squares = count * 0.0
+        if self.ddof is not None:
+            shift = xp.where(is_counted, wide, 0.0).sum(axis=axis) / xp.maximum(count, 1.0)
+        wide = xp.where(is_counted, wide - shift, 0.0)
+        total = wide.sum(axis=axis)
+        if self.ddof is not None:
+            squares = (wide * wide).sum(axis=axis)
+        return tuple(device.download(xp.stack([count, shift, total, squares])))
 
     def repeated(self, zero: State, times: Array) -> State:
         return times, *zero[1:]
@@ -198,6 +225,10 @@ class Norm(Reducer):
             scale = np.where((largest > 0) & (largest < np.inf), largest, 1)
             return [scale * np.sqrt(_squares(np.abs(wide) / scale, axis))]
         return [np.sqrt(squares)]
+
+    def on_gpu(self, values: Resident, axis: int | None, device: Device) -> State | None:
+        squares = device.download(device.xp.square(values.astype(np.float64)).sum(axis=axis))
+        return None if values.itemsize == 8 and np.any(squares < 1e-280) else [np.sqrt(squares)]
 
     def merged(self, a: State, b: State) -> State:
         return [np.where(np.isnan(a[0] + b[0]), np.nan, np.hypot(a[0], b[0]))]

@@ -18,13 +18,14 @@ import numpy as np
 
 from tilerank.buffers import Array, DType, Shape, allocate
 from tilerank.cluster.budget import Resources
-from tilerank.cluster.device import Device
+from tilerank.cluster.device import Device, Resident
 from tilerank.pipelines.algebra.elementwise import Region, lies_transposed
 from tilerank.pipelines.algebra.fused import Fused
 from tilerank.pipelines.algebra.reducers import FirstExtreme, Reducer, State
 from tilerank.pipelines.algebra.sparse_states import States, grouped
+from tilerank.pipelines.algebra.steps import on_host
 from tilerank.pipelines.engine import costs, rates
-from tilerank.pipelines.engine.copying import Computed, placed_on_gpu
+from tilerank.pipelines.engine.copying import Computed, gpu_bytes, placed_on_gpu
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.operation import Operation, names
 from tilerank.pipelines.engine.planner import Planner
@@ -191,7 +192,7 @@ class _Pass:
             corner = window.rows.start + top, window.cols.start + left
             with _remarking(source.remarks):
                 for how, state, values in zip(self.hows, states, strips, strict=True):
-                    _add(how, state, values, (top, left), corner)
+                    _add(how, state, values, (top, left), corner, task.device)
             task.tick(strips[0].size / window.size)
         return record.view(np.uint8)[None]
 
@@ -218,7 +219,9 @@ class _EntryPass(_Pass):
         return record.view(np.uint8)[None]
 
 
-def _add(how: _How, state: list[Array], values: Array, place: Shape, corner: Shape) -> None:
+def _add(
+    how: _How, state: list[Array], values: Resident, place: Shape, corner: Shape, device: Device
+) -> None:
     """Merge a strip into a tile's state. It lies at `place` in the tile, and `corner` in all."""
     if how.is_flipped:
         values, place, corner = values.T, place[::-1], corner[::-1]
@@ -230,11 +233,18 @@ def _add(how: _How, state: list[Array], values: Array, place: Shape, corner: Sha
         return np.asarray((down + corner[0]) * how.width + across + corner[1])
 
     parts = state if how.axis is None else [s[place[1] :][: values.shape[1]] for s in state]
-    if place[0] or (place[1] and how.axis is None):
-        how.reducer.add(parts, values, how.axis, position, place[0])
+    reducer, is_later, found = how.reducer, place[0] or (place[1] and how.axis is None), None
+    if not isinstance(values, np.ndarray) and values.dtype.char in "fd":
+        found = reducer.on_gpu(values, how.axis, device)
+    if found is not None and all(np.isfinite(each).all() for each in found):
+        found = reducer.merged(parts, found) if is_later else found
+    elif is_later:
+        reducer.add(parts, on_host(values, device), how.axis, position, place[0])
+        return
     else:
-        for part, first in zip(parts, how.reducer.of(values, how.axis, position), strict=True):
-            part[...] = first
+        found = reducer.of(on_host(values, device), how.axis, position)
+    for part, new in zip(parts, found, strict=True):
+        part[...] = new
 
 
 @contextmanager
@@ -253,7 +263,8 @@ def _once(source: Fused, hows: Sequence[_How]) -> tuple[float, float]:
 
 
 def _plan(source: Fused, kernel: _Pass, resources: Resources) -> Stage:
-    stage = _stage(View.of(source), kernel, _once(source, kernel.hows), 0, resources)
+    held = gpu_bytes(source, resources) * bool(source.program)
+    stage = _stage(View.of(source), kernel, _once(source, kernel.hows), held, resources)
     if not source.program:
         return stage
     stage.notes[0] += f", after {count(len(source.program), 'elementwise step')}"

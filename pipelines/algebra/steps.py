@@ -94,17 +94,19 @@ class Step:
             self._check_wrapping(arguments, values)
         return values
 
+    def runs_on(self, device: Device) -> bool:
+        """Whether that is a GPU, and has the function."""
+        is_known = isinstance(self.function, Cast) or hasattr(device.xp, self.name)
+        return device.xp is not np and bool(self.loop) and is_known
+
     def on(self, device: Device, operands: Sequence[Resident]) -> Resident:
-        """On a GPU if it has the function. Each operand, and the result, may be on either side."""
-        is_cast = isinstance(self.function, Cast)
-        if not (self.loop and (is_cast or hasattr(device.xp, self.name))):
-            return self([on_host(each, device) for each in operands])
-        placed = []
-        for value, dtype in zip(self.filled(operands), self.loop, strict=True):
-            value = np.full((1, 1), value, dtype) if np.isscalar(value) else value
-            value = device.upload(value) if isinstance(value, np.ndarray) else value
-            placed.append(value.astype(dtype, copy=False))
-        return placed[0] if is_cast else getattr(device.xp, self.name)(*placed)
+        placed = [
+            dtype.type(value) if np.isscalar(value) else value.astype(dtype, copy=False)
+            for value, dtype in zip(self.filled(operands), self.loop, strict=True)
+        ]
+        return (
+            placed[0] if isinstance(self.function, Cast) else getattr(device.xp, self.name)(*placed)
+        )
 
     def remark(self, operands: Sequence[Array], values: Array) -> str:
         """A sentence if finite inputs gave NaN or infinity, or were divided by an integer zero."""

@@ -8,11 +8,13 @@ from math import prod
 import numpy as np
 
 from tilerank.buffers import Array, DType, Shape, allocate, as_bytes, carve, copy_into
+from tilerank.cluster.device import Device, Resident
 from tilerank.errors import NotFiniteError
 from tilerank.pipelines.compression.candidate_table import CandidateTable
 from tilerank.pipelines.compression.far_blocks import FarStack
 from tilerank.pipelines.compression.goal import Aim
 from tilerank.pipelines.compression.rank_candidates import Stack
+from tilerank.pipelines.engine.copying import generate_into, is_generated
 from tilerank.pipelines.engine.stage import Task, Tile
 from tilerank.pipelines.kernels.skeletons import Skeletons
 from tilerank.storage.commit.parts import Part
@@ -70,7 +72,9 @@ class Factor:
     def __call__(self, task: Task) -> Part:
         (window,), tile = task.operands, task.tile
         table = CandidateTable((tile.rows.start, tile.cols.start))
-        span = None if self.by_block else self.grid.span(tile.rows, tile.cols)
+        is_made = task.device.xp is not np and is_generated(window) and not self.checked
+        is_made = is_made and window.dtype == np.float64
+        span = None if self.by_block or is_made else self.grid.span(tile.rows, tile.cols)
         reader, mirror = _Reader(window, span), _Reader(window.T, span) if self.checked else None
         height = min(stack_height(self.grid, window.dtype), len(tile.rows) * len(tile.cols))
         dtypes = window.dtype, *[work_dtype(window.dtype)] * 3
@@ -83,11 +87,12 @@ class Factor:
                 raw, *work = (
                     carve(b, (len(some), *shape), d) for b, d in zip(buffers, dtypes, strict=True)
                 )
-                reader.fill(raw, spans)
+                resident = _generated(window, spans, raw, task.device) if is_made else None
+                if not is_made:
+                    reader.fill(raw, spans)
                 numbers = np.array(some) @ (self.grid.counts[1], 1)
-                stack = Stack(
-                    raw, numbers, work, triangle, 1 + (self.symmetric and not triangle), table
-                )
+                weight = 1 + (self.symmetric and not triangle)
+                stack = Stack(raw, numbers, work, triangle, weight, table, task.device, resident)
                 if not np.isfinite(stack.norms).all():
                     k, row, col = np.argwhere(~np.isfinite(raw))[0].tolist()
                     raise NotFiniteEntryError(
@@ -97,7 +102,7 @@ class Factor:
                     mirror.fill(turned := carve(buffers[-1], raw.shape, raw.dtype), spans)
                     if not np.array_equal(raw, turned):
                         raise AsymmetricError
-                stack.offer(self.aim, task.device)
+                stack.offer(self.aim)
                 task.tick(len(some) / max(1, tile.work))
         return table.part()
 
@@ -117,8 +122,8 @@ class Factor:
         height *= min(self.grid.block) // int(skeletons.ranks.max()) or 1
         for some in (far[first : first + height] for first in range(0, len(far), height)):
             pairs, numbers = [(i, j + offset) for i, j in some], np.array(some) @ (across, 1)
-            FarStack(skeletons, pairs, numbers, 1 + self.symmetric, table).offer(
-                self.aim, task.device
+            FarStack(skeletons, pairs, numbers, 1 + self.symmetric, table, task.device).offer(
+                self.aim
             )
             task.tick(len(some) / max(1, task.tile.work))
         return [(i, j) for i, j in positions if not is_far[i][j]]
@@ -130,6 +135,13 @@ class Factor:
             if i <= j or tile.symmetry != "diagonal":
                 groups[self.grid.block_shape(i, j), self.symmetric and i == j].append((i, j))
         return groups
+
+
+def _generated(window: Window, spans: list[Span], like: Array, device: Device) -> Resident:
+    stack = device.spare(like)
+    for position, span in enumerate(spans):
+        generate_into(window[span], stack[position], device)
+    return stack
 
 
 class _Reader:

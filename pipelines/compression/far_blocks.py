@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array, Shape
+from tilerank.cluster.device import Device
 from tilerank.pipelines.compression.candidate_table import CandidateTable
 from tilerank.pipelines.compression.rank_candidates import Stack
 from tilerank.pipelines.compression.svd import Decomposition
@@ -24,6 +25,7 @@ class FarStack(Stack):
         numbers: Array,
         weight: int,
         candidates: CandidateTable,
+        device: Device,
     ) -> None:
         loaded = {one: skeletons[one] for one in set(np.ravel(pairs).tolist())}
         self.bases = [(loaded[i].basis, loaded[j].basis) for i, j in pairs]
@@ -31,7 +33,8 @@ class FarStack(Stack):
         for core, (i, j) in zip(cores, pairs, strict=True):
             own = skeletons.core(loaded[i], loaded[j])
             core[: len(own), : len(own.T)] = own
-        super().__init__(cores, numbers, [*np.empty((3, *cores.shape))], False, weight, candidates)
+        buffers = [*np.empty((3, *cores.shape))]
+        super().__init__(cores, numbers, buffers, False, weight, candidates, device)
         self.shape = self.bases[0][0].shape[1], self.bases[0][1].shape[1]
         errors = np.ldexp([skeletons.error(*pair) for pair in pairs], -self.exponents)
         self.unseen = np.square(np.minimum(errors, 1e100))

@@ -15,6 +15,7 @@ from tilerank.pipelines.compression.ordering import reordered
 from tilerank.pipelines.compression.packing import check_room_to_pack
 from tilerank.pipelines.compression.request import CompressionRequest
 from tilerank.pipelines.compression.tiling import plan_factoring, plan_sample
+from tilerank.pipelines.engine import rates
 from tilerank.pipelines.engine.costs import NoRoomError
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.planner import Planner
@@ -61,7 +62,7 @@ class CompressionPlan:
             return plan
 
         advice = " Blocks of another size may need less." * (len(request.grids) == 1)
-        return job.plan(attempt, destination, computes=True, advice=advice)
+        return job.plan(attempt, destination, request.matrix.size * rates.COMPRESS_SECONDS, advice)
 
     @property
     def checked(self) -> bool:

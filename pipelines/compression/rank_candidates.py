@@ -1,8 +1,7 @@
 """Round the factors of a stack of blocks, and offer every truncation and the dense forms.
 
-Errors are measured in host memory, whichever device found the factors: on the values that would
-be stored, against the block itself. Whatever offers are taken later, the error of the whole is then
-known without another look at the matrix.
+Errors are measured on the values that would be stored, against the block itself. Whatever offers
+are taken later, the error of the whole is then known without another look at the matrix.
 """
 
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from tilerank.buffers import Array, DType, Shape, mirrored, real_view, scale
 from tilerank.caching import cached_property
 from tilerank.cluster import lapack
 from tilerank.cluster.cpu import CPU
-from tilerank.cluster.device import Device
+from tilerank.cluster.device import Device, Resident
 from tilerank.pipelines.compression.candidate_table import OFFER, CandidateTable
 from tilerank.pipelines.compression.goal import Aim
 from tilerank.pipelines.compression.svd import (
@@ -48,6 +47,9 @@ class Stack:
     weight: int
     """2 if each also stands for its mirror image."""
     candidates: CandidateTable
+    device: Device
+    resident: Resident = None
+    """The blocks in double precision, if a GPU has made them. `raw` is then filled on demand."""
 
     def __post_init__(self) -> None:
         self.shape: Shape = self.raw.shape[1], self.raw.shape[2]
@@ -55,6 +57,13 @@ class Stack:
         self.own_width = max(2, self.dtype.itemsize // records.parts(self.dtype))
         self.exponents = np.zeros(len(self.raw), int)
         self.values, *self.spares = self.buffers
+        self.absent: set[int] = set()
+        if self.resident is not None:
+            self.norms = self.device.squared_norms(self.resident)
+            if _is_moderate(self.norms).all():
+                self.values, self.absent = self.raw, set(range(len(self.raw)))
+                return
+            self.raw[...], self.resident = self.device.download(self.resident), None
         if self.dtype == self.values.dtype and not self.triangle:
             self.norms = CPU.squared_norms(self.raw)
             if _is_moderate(self.norms).all():
@@ -69,7 +78,7 @@ class Stack:
             scale(self.values[k], -self.exponents.item(k))
         self.norms = CPU.squared_norms(self.values)
 
-    def offer(self, aim: Aim | None, device: Device) -> None:
+    def offer(self, aim: Aim | None) -> None:
         """Without an aim, only to store nothing, which tells the norm."""
         if aim is None or aim.rank is None:
             nothing = self._table(np.arange(len(self.raw)), 0, self.norms[:, None], exact=True)
@@ -77,8 +86,10 @@ class Stack:
         if aim is None:
             return
         seeds = [(aim.seed, number) for number in self.numbers.tolist()]
-        spares = [device.spare(spare) for spare in self.spares]
-        decomposer = Decomposer(device.upload(self.values), self.norms, spares, seeds, device)
+        device = self.device
+        self.resident = device.upload(self.values) if self.resident is None else self.resident
+        self.rooms = [device.spare(spare) for spare in self.spares]
+        decomposer = Decomposer(self.resident, self.norms, self.rooms, seeds, device)
         if aim.rank is None:
             self._for_level(decomposer, aim)
             return
@@ -92,6 +103,11 @@ class Stack:
             widths = term_widths(found.terms.s, np.full(len(errors), rank), errors / 80, aim.width)
             table, stored = self._rounded(found, widths)
             self.candidates.add(table[:, rank - 1 : rank], stored)
+
+    def _fetch(self, k: int) -> None:
+        if k in self.absent:
+            self.absent.remove(k)
+            self.raw[k] = self.device.download(self.resident[k])
 
     def _for_level(self, decomposer: Decomposer, aim: Aim) -> None:
         per_entry = np.exp2(np.clip(2 * (aim.level - self.exponents), -900, 900))
@@ -113,6 +129,7 @@ class Stack:
         is_worth_testing = self.triangle and self.dtype.kind != "c" and self.shape[0] > 128
         if not (is_worth_testing and ceiling < self.norms[k]):
             return False
+        self._fetch(k)
         np.copyto(shifted := self.spares[0][k], self.values[k])
         shifted.ravel()[:: len(shifted) + 1] -= sqrt(2 * ceiling / len(shifted))
         return lapack.potrf(shifted) == len(shifted)
@@ -151,6 +168,7 @@ class Stack:
         self, k: int, fixed: int | None, share: float, ceiling: float, smallest: float
     ) -> None:
         """In ever wider types, until one is good enough or a low-rank offer is smaller."""
+        self._fetch(k)
         for width in self._dense_widths(k, fixed, ceiling):
             if records.dense_bytes(self._entries, self.dtype, width) >= smallest:
                 break
@@ -190,12 +208,13 @@ class Stack:
         All three are as small as the error itself, so nothing cancels.
         """
         stored, (u, s, v) = records.encode_terms(found.terms, widths)
-        u = u * s[..., None]
-        rest = remainder(self.values, found.which, u.mT, v, self.spares[0])
-        crossed = np.vecdot(v, u.conj() @ rest).real
-        products = ((u.conj() @ u.mT) * (v.conj() @ v.mT)).real
+        device = self.device
+        u, v = device.upload(u * s[..., None]), device.upload(v)
+        rest = remainder(self.resident, found.which, u.mT, v, self.rooms[0], device.xp)
+        crossed = device.download((v.conj() * (u.conj() @ rest)).sum(axis=2)).real
+        products = device.download((u.conj() @ u.mT) * (v.conj() @ v.mT)).real
         added = 2 * (np.triu(products).sum(axis=2) + crossed) - products.diagonal(0, 1, 2)
-        return stored, np.maximum(0, tails(added)[:, 1:] + CPU.squared_norms(rest)[:, None])
+        return stored, np.maximum(0, tails(added)[:, 1:] + device.squared_norms(rest)[:, None])
 
     def _dense(self, k: int, width: int) -> float:
         """Returns the bound on its error."""

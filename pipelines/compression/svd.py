@@ -58,6 +58,7 @@ class _Range(NamedTuple):
     """The residual before the last step."""
 
     def only(self, keep: Array) -> _Range:
+        keep = np.flatnonzero(keep) if keep.dtype == bool else keep  # A GPU would wait for a mask.
         return _Range(*(array[keep] for array in self))
 
 

@@ -11,6 +11,7 @@ from tilerank.cluster.budget import Resources
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.factoring import Factor, stack_height, work_dtype
 from tilerank.pipelines.engine import costs, rates
+from tilerank.pipelines.engine.copying import Generated
 from tilerank.pipelines.engine.costs import Numbers
 from tilerank.pipelines.engine.stage import Schedule, Stage, Tile, Tiling
 from tilerank.storage.core.grid import cut
@@ -114,7 +115,8 @@ def _on_card(window: Window, kernel: Factor, blocks: Numbers) -> Numbers:
     """What a task holds on a GPU: three stacks, factors and copies, and cuSOLVER's workspace."""
     stacked = np.minimum(blocks, stack_height(kernel.grid, window.dtype))
     number = work_dtype(window.dtype).itemsize
-    return ((14 * stacked + 6) * prod(kernel.grid.block) + SOLVER_NUMBERS) * number
+    making = window.base.on_card if isinstance(window.base, Generated) else 0
+    return ((14 * stacked + 6) * prod(kernel.grid.block) + SOLVER_NUMBERS) * number + making
 
 
 def _held(window: Window, kernel: Factor, area: Numbers, blocks: Numbers) -> Numbers:

@@ -7,10 +7,10 @@ from math import prod
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, Shape, allocate, mirrored
+from tilerank.buffers import Array, DType, Shape, allocate, mirrored, pieces
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.cpu import CPU
-from tilerank.cluster.device import Device
+from tilerank.cluster.device import Device, Resident
 from tilerank.cluster.gpu.processor import Gpu
 from tilerank.pipelines.engine import costs
 from tilerank.pipelines.engine.casting import cast
@@ -34,6 +34,40 @@ class Computed(Source):
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
         self.fill(rows, cols, out, workspace, CPU)
+
+
+class Generated(Computed):
+    """A source that reads nothing, so that a GPU can make its values where they are needed."""
+
+    STRIP = 2**20
+    """The most entries that are made at a time. Each takes `ENTRY_BYTES` of the card meanwhile."""
+    ENTRY_BYTES = 32
+
+    @abstractmethod
+    def generate(self, rows: range, cols: range, device: Device) -> Resident:
+        """At most a strip, on a GPU. It is called only if `on_card` is not zero."""
+
+    def fill(self, rows: range, cols: range, out: Array, workspace: Array, device: Device) -> None:
+        if device.xp is np or not self.on_card:
+            self.read_into(rows, cols, out, workspace)
+            return
+        for i, j in pieces(out.shape, self.STRIP):
+            out[i, j] = device.download(self.generate(rows[i], cols[j], device))
+
+    @abstractmethod
+    def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None: ...
+
+
+def is_generated(window: Window) -> bool:
+    return isinstance(window.base, Generated) and bool(window.base.on_card)
+
+
+def generate_into(window: Window, out: Resident, device: Device) -> None:
+    """Fill an array on a GPU with a window that `is_generated`."""
+    source, out = window.base, out.T if window.transposed else out
+    assert isinstance(source, Generated)
+    for i, j in pieces(out.shape, source.STRIP):
+        out[i, j] = source.generate(window.rows[i], window.cols[j], device)
 
 
 class _Placed(Source):
@@ -77,18 +111,24 @@ def plan_copy(name: str, window: Window, target: Target, resources: Resources) -
     widening = target.dtype.itemsize > window.dtype.itemsize
     entry = window.dtype.itemsize + widening * target.dtype.itemsize
     triangle = window.is_symmetric and target.can_mirror and not target.in_whole_rows
-    stage = plan_elementwise(name, Copy(target.dtype), [window], entry, target, resources, triangle)
+    kernel, more = Copy(target.dtype), gpu_bytes(window.base, resources)
+    stage = plan_elementwise(name, kernel, [window], entry, target, resources, triangle, more)
     return placed_on_gpu(stage, window.base, resources)
+
+
+def gpu_bytes(source: Source, resources: Resources) -> int:
+    """What a task holds of a GPU for the source's arithmetic, and at most of the host for that."""
+    return source.on_card if isinstance(source, Computed) and resources.gpu else 0
 
 
 def placed_on_gpu(stage: Stage, source: Source, resources: Resources) -> Stage:
     """If there is one, and the source has arithmetic for it."""
-    if not (isinstance(source, Computed) and resources.gpu):
+    if not (resources.gpu and (size := gpu_bytes(source, resources))):
         return stage
-    if stage.schedule.tasks * source.on_card > resources.gpu.limit:
+    if not (tasks := min(stage.schedule.tasks, resources.gpu.limit // size)):
         raise costs.NoRoomError
-    processor = Gpu(source.on_card, resources.gpu.limit, stage.schedule.tasks)
-    return replace(stage, schedule=replace(stage.schedule, processor=processor))
+    processor = Gpu(size, resources.gpu.limit, tasks, calls_libraries=False)
+    return replace(stage, schedule=replace(stage.schedule, tasks=tasks, processor=processor))
 
 
 def plan_elementwise(

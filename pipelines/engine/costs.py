@@ -13,7 +13,7 @@ import numpy as np
 from tilerank.buffers import Array, Shape
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.cpu import CPU
-from tilerank.cluster.gpu.processor import Gpu
+from tilerank.cluster.gpu.processor import THREADS, Gpu
 from tilerank.pipelines.engine import rates
 from tilerank.pipelines.engine.stage import Cost, Schedule, Target
 from tilerank.storage.core.grid import CHUNK_BYTES, chunk_edge, preferred_chunks
@@ -242,7 +242,8 @@ class Choice:
 
     def placed(self, resources: Resources, *settings: Any) -> Schedule:
         """Single-threaded tasks on the worker's GPU, if it has one. The settings go to `Gpu`."""
-        tasks, gpu = self.schedule.tasks, resources.gpu
+        gpu = resources.gpu
+        tasks = min(self.schedule.tasks, THREADS) if gpu else self.schedule.tasks
         share = Gpu(self.on_card, gpu.limit, tasks, *settings) if gpu else CPU
         return Schedule(tasks, processor=share)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -37,7 +38,7 @@ def as_dask_array(expression: Expression, options: Options) -> Any:
         return da.empty(expression.shape, dtype=expression.dtype, chunks=-1)
     # The caller's scheduler runs a task on every core, and moves the blocks itself.
     job = JobContext(options, expression)
-    resources = replace(job.resources(None, computes=False)[0], task_per_core=True)
+    resources = replace(job.resources(None, 0)[0], task_per_core=True)
     job.check_labels()
     arrays: dict[Source, Any] = {}
     for stage in make_plan(expression, Target(expression.dtype, "memory"), resources, None)._stages:
@@ -121,7 +122,8 @@ class _Block:
         for (number, i, j), block in zip(needs, blocks, strict=True):
             sources[number].blocks[i, j] = block
         others = {source: ours for (source, _), ours in zip(self.given, sources, strict=True)}
-        values: Array = stage.reading(others).compute(tile, ignore_ticks)
+        compute = partial(stage.reading(others).compute, tile, ignore_ticks)
+        values: Array = stage.schedule.processor.run(compute)
         return values
 
     def _tile(self, position: tuple[int, ...]) -> Tile:

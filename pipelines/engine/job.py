@@ -69,11 +69,15 @@ class JobContext:
         self._folders: dict[Node, LocalFolder | Url] = {}
         self._taken = 0
 
-    def resources(self, destination: Place | None, computes: bool) -> tuple[Resources, Resources]:
-        """Of each worker, and of this process. A copy starts no GPU unless one was asked for."""
-        limits, places = self.options.limits, [destination, self.options.scratch]
-        computes = computes or any(each.is_heavy for each in operations(*self.inputs))
-        if limits.device == "auto" and not computes:
+    def resources(self, destination: Place | None, seconds: float) -> tuple[Resources, Resources]:
+        """Of each worker, and of this process. A copy starts no GPU unless one was asked for.
+
+        `seconds` are one core's nominal ones, for any arithmetic beyond that of the inputs.
+        """
+        places, steps = [destination, self.options.scratch], operations(*self.inputs)
+        seconds += sum(each.heavy_seconds for each in steps if each.is_heavy)
+        limits = replace(self.options.limits, seconds=seconds)
+        if limits.device == "auto" and not seconds:
             limits = replace(limits, device="cpu")
         networked = any(isinstance(place, Url) for place in (*places, *paths(*self.inputs)))
         workers = self.runner.executor.resources(
@@ -89,7 +93,7 @@ class JobContext:
         self,
         attempt: Callable[[Planner], Planned],
         destination: Place | None = None,
-        computes: bool = False,
+        seconds: float = 0,
         advice: str = "",
     ) -> Planned:
         """Reads nothing. If `attempt` finds no room, the job is refused with the limit it needs."""
@@ -98,7 +102,7 @@ class JobContext:
             self.planner = planner
             return attempt(planner)
 
-        return plan_within_limit(tried, self.inputs, *self.resources(destination, computes), advice)
+        return plan_within_limit(tried, self.inputs, *self.resources(destination, seconds), advice)
 
     @contextmanager
     def temporary(self) -> Iterator[None]:

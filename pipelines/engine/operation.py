@@ -1,9 +1,11 @@
 """The base of every lazy operation. A new one subclasses it, and changes nothing in the engine."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from math import prod
 from weakref import WeakValueDictionary
 
 from tilerank.buffers import DType, Shape
+from tilerank.pipelines.engine import rates
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.stage import Target
@@ -38,6 +40,12 @@ class Operation(Node):
         self.shape, self.dtype, self.children = shape, dtype, tuple(children)
         self.parameters = ascii((type(self).__name__, dtype.name, parameters))
         self.key = _KEYS.setdefault((self.parameters, self.children), _Key())
+
+    @property
+    def heavy_seconds(self) -> float:
+        """Nominal, for all of one that `is_heavy`. By default, to decompose its operands."""
+        flops = sum(child.size * min(child.shape) for child in self.children)
+        return self.seconds * prod(self.shape) or flops / rates.CORE_FLOPS
 
     def identity(self) -> str | None:
         return self.parameters

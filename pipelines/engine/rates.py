@@ -41,7 +41,9 @@ FACTORED_BLOCK_SECONDS = 50e-6  # Block of factors multiplied.
 COMPRESS_SECONDS = 15e-9  # Entry compressed.
 COMPRESS_BLOCK_SECONDS = 0.1e-3  # Block compressed.
 COPY_SECONDS = 2e-9  # Entry copied from a tile into a block.
+MODEL_SECONDS = 300e-9  # Byte of a network that is fitted.
 
 SCAN_BLOCK_SECONDS = 1e-3  # Block of scores.
 SCORE_SECONDS = 1.5e-9  # Score compared.
+GPU_SCORE_SECONDS = 0.01e-9  # The same on a GPU.
 CANDIDATE_SECONDS = 60e-9  # Candidate kept or merged.

@@ -40,6 +40,9 @@ class TileTask:
 
     def __call__(self, tile: Tile, tick: Tick, *blocks: Any) -> tuple[Any, list[str]]:
         """With what its sources have remarked on."""
+        return self.stage.schedule.processor.run(partial(self._run, tile, tick, blocks))
+
+    def _run(self, tile: Tile, tick: Tick, blocks: tuple[Any, ...]) -> tuple[Any, list[str]]:
         shape, declared = (len(tile.rows), len(tile.cols)), self.stage.operands[0].window.dtype
         given = [block_window(block, shape, declared) for block in blocks]
         if not self.writers:

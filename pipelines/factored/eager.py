@@ -1,19 +1,20 @@
 """The fast path of `BLLR.apply`: factors that are held in memory from one call to the next."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tilerank.buffers import Array, DType
-from tilerank.cluster.budget import Accelerator, Limits
+from tilerank.cluster.budget import Limits
 from tilerank.cluster.cpu import CPU, blas_threads
-from tilerank.cluster.device import Device
+from tilerank.cluster.device import Device, Found
 from tilerank.cluster.gpu.processor import Gpu
 from tilerank.cluster.local import LocalExecutor, local_cores
+from tilerank.pipelines.engine import rates
 from tilerank.pipelines.factored import scaling
 from tilerank.pipelines.factored.resident import Stacked, column_memory, resident_memory
 from tilerank.pipelines.product.arithmetic import carried_dtype
@@ -25,6 +26,8 @@ _SLAB = 256
 """Columns at a time: enough for BLAS to run at its best, few enough to stay in the cache."""
 _THREAD_WORK = 2**22
 """Multiply-adds that make one more thread worth waking."""
+_CALLS = 100
+"""That a solver makes, over which the start of a GPU must pay."""
 _BLAS = 8 * MiB
 _SLACK = 16 * KiB
 
@@ -33,8 +36,9 @@ _SLACK = 16 * KiB
 class _Held:
     stacked: Stacked
     limits: Limits
-    gpu: Accelerator | None
+    gpu: Gpu | None
     """With what the factors leave of its limit."""
+    lease: object
 
 
 class Holder:
@@ -61,33 +65,39 @@ class Holder:
                 room = LocalExecutor().resources(Limits(limits.memory)).budget - _BLAS
         if held is None:
             return None
-        room, columns = min(room, held.gpu.limit // 2) if held.gpu else room, x.shape[1]
+        room, columns = min(room, held.gpu.memory) if held.gpu else room, x.shape[1]
         slab = ceil_div(columns, ceil_div(columns, max(1, min(_SLAB, room // column))) or 1)
         out = np.empty((store.grid.shape[transposed], columns), result)
         worthwhile = 1 + held.stacked.numbers * (4 + slab) // _THREAD_WORK
         segments, threads = min(store.grid.counts), min(local_cores(), worthwhile)
         # With few blocks, each product is large enough for BLAS's own threads.
         ours = threads if segments >= 2 * threads and not held.gpu else 1
-        with _computing(held.gpu, slab * column, threads // ours) as device:
+        stacked = held.stacked
+
+        def compute(device: Device) -> None:
             for span in map(as_slice, cut(range(columns), slab or 1)):
                 y = place = out[:, span]
                 if work != result:
                     y = np.empty(place.shape, work)
-                held.stacked.multiply(x[:, span], y, transposed, device, ours)
-                if (y := scaling.finished(y, x[:, span], held.stacked.shift, result)) is not place:
+                stacked.multiply(x[:, span], y, transposed, device, ours)
+                if (y := scaling.finished(y, x[:, span], stacked.shift, result)) is not place:
                     place[...] = y
+
+        _computed(compute, held.gpu, threads // ours)
         return out
 
     def _load(self, dtype: DType, limits: Limits, column: int) -> tuple[_Held | None, int]:
         """The factors on the device, if they fit, and the host memory that is left."""
         store, held = self._store, self._held
+        seconds = _CALLS * int(store.numbers.sum()) * rates.ARITHMETIC_SECONDS
+        resources_of = partial(LocalExecutor().resources, replace(limits, seconds=seconds))
         if held and held.stacked.dtype == dtype and not held.gpu:
-            resources = LocalExecutor().resources(limits)
+            resources = resources_of()
             if not resources.gpu:
                 held.limits = limits
                 return held, resources.budget - _BLAS
         self._held = held = None
-        resources, size = LocalExecutor().resources(limits), resident_memory(store, dtype)
+        resources, size = resources_of(), resident_memory(store, dtype)
         room, gpu, left = resources.budget - _BLAS - store.reader_memory, resources.gpu, None
         if gpu:
             size += 4 * int(store.numbers.max()) * dtype.itemsize + _SLACK
@@ -97,8 +107,10 @@ class Holder:
             room -= size
         if room < column or (left and left.limit < 2 * (column + _slack(store))):
             return None, 0
-        with _computing(gpu, size, 1) as device:
-            self._held = _Held(Stacked(store, dtype, device), limits, left)
+        loading = Gpu(min(size, gpu.limit), gpu.limit) if gpu else None
+        stacked = _computed(partial(Stacked, store, dtype), loading, 1)
+        share = Gpu(min(_SLAB * column, left.limit // 2), left.limit) if left else None
+        self._held = _Held(stacked, limits, share, share and share.kept())
         return self._held, room
 
 
@@ -107,11 +119,13 @@ def _slack(store: FactorStore) -> int:
     return 512 * sum(store.grid.counts) + _SLACK
 
 
-@contextmanager
-def _computing(gpu: Accelerator | None, memory: int, threads: int) -> Iterator[Device]:
+def _computed(work: Callable[[Device], Found], gpu: Gpu | None, threads: int) -> Found:
+    def on_card(share: Gpu) -> Found:
+        with share.task(threads) as device:
+            return work(device)
+
     if gpu:
-        with Gpu(min(memory, gpu.limit), gpu.limit).task(threads) as device:
-            yield device
-    else:  # Unlike a task, this leaves `malloc` its memory for the next call.
-        with blas_threads.limited(threads), np.errstate(all="ignore"):
-            yield CPU
+        return gpu.run(partial(on_card, gpu))
+    # Unlike a task, this leaves `malloc` its memory for the next call.
+    with blas_threads.limited(threads), np.errstate(all="ignore"):
+        return work(CPU)

@@ -31,9 +31,10 @@ class _Side:
     dense: list[list[tuple[int, Resident]]]
     """For each segment, its dense blocks, each with the other side's segment."""
 
-    def places(self, i: int) -> Array | slice:
-        """The user's indices of a segment."""
-        return self.segments[i] if self.order is None else self.order[self.segments[i]]
+    def places(self, i: int | None) -> Array | slice:
+        """The user's indices of a segment, or of all."""
+        span = slice(None) if i is None else self.segments[i]
+        return span if self.order is None else self.order[span]
 
     @staticmethod
     def of(
@@ -108,17 +109,30 @@ class Stacked:
         width = x.shape[1] * work.itemsize // self.dtype.itemsize
         found = device.xp.empty((len(inputs.partners), width), self.dtype)
 
-        def project(j: int) -> None:
-            piece = np.ascontiguousarray(x[inputs.places(j)], work)
+        def prepared(places: Array | slice) -> Resident:
+            piece = np.ascontiguousarray(x[places], work)
             piece = scaling.begun(piece.copy(), self.shift) if self.shift else piece
-            pieces[j] = device.upload(scaling.as_factors_see_it(piece, self.dtype))
+            return device.upload(scaling.as_factors_see_it(piece, self.dtype))
+
+        # A GPU takes X and gives Y in one copy each. A core gathers only what it is about to use.
+        is_gpu = device.xp is not np
+        given = prepared(inputs.places(None)) if is_gpu else None
+        sums = device.xp.empty((len(out), width), self.dtype) if is_gpu else None
+
+        def project(j: int) -> None:
+            pieces[j] = prepared(inputs.places(j)) if given is None else given[inputs.segments[j]]
             inputs.bases[j].dot(pieces[j], out=found[inputs.slots[j]])
 
         def expand(i: int) -> None:
             y = outputs.bases[i].T.dot(found[outputs.partners[outputs.slots[i]]])
             for j, block in outputs.dense[i]:
                 y += block.dot(pieces[j])
-            out[outputs.places(i)] = device.download(y).view(work)
+            if sums is None:
+                out[outputs.places(i)] = y.view(work)
+            else:
+                sums[outputs.segments[i]] = y
 
         share(project, range(len(inputs.bases)), threads)
         share(expand, range(len(outputs.bases))[::-1], threads)  # The last are still in the cache.
+        if sums is not None:
+            out[outputs.places(None)] = device.download(sums).view(work)

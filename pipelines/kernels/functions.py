@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilerank.buffers import Array
+from tilerank.cluster.device import Resident
 from tilerank.errors import ArgumentError, ShapeError
 from tilerank.storage.core.arrays import unmasked
 
@@ -60,8 +61,22 @@ class Kernel:
         """The values of a built-in kernel before they are multiplied by the variance."""
         from scipy.spatial.distance import cdist
 
+        return self._of_squares(cdist(x, y, "sqeuclidean", out=out))
+
+    @property
+    def has_closed_form(self) -> bool:
+        return self.nu in (0.5, 1.5, 2.5, np.inf)
+
+    def correlation_on_gpu(self, x: Resident, y: Resident) -> Resident:
+        """The same, if it `has_closed_form`. NumPy's ufuncs pass arrays of CuPy on to its own."""
+        squares = np.square(x[:, :1] - y[:, 0])
+        for axis in range(1, x.shape[1]):
+            gaps = x[:, axis : axis + 1] - y[:, axis]
+            squares += np.square(gaps, out=gaps)
+        return self._of_squares(squares)
+
+    def _of_squares(self, r: Array) -> Array:
         assert self.nu is not None
-        r: Array = cdist(x, y, "sqeuclidean", out=out)
         if self.nu == np.inf:
             r *= -0.5 / self.unit**2
         else:  # NumPy's square root is faster than SciPy's.

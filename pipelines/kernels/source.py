@@ -8,19 +8,21 @@ import numpy as np
 import xxhash
 
 from tilerank.buffers import Array, DType, pieces
+from tilerank.cluster.device import Device, Resident
 from tilerank.errors import DTypeError
 from tilerank.pipelines.engine.casting import cast
+from tilerank.pipelines.engine.copying import Generated
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.kernels.functions import Kernel
 from tilerank.storage.core.grid import as_slice
-from tilerank.storage.core.source import ReadProfile, Source
-from tilerank.units import MiB
+from tilerank.storage.core.source import ReadProfile
+from tilerank.units import KiB, MiB
 
 CELL = 2**16
 """Entries that are evaluated at a time, which stay in the cache."""
 
 
-class KernelSource(Source):
+class KernelSource(Generated):
     def __init__(self, points: Array, kernel: Kernel, nugget: Array, dtype: DType) -> None:
         """Each point's nugget is added where it meets itself, and not where it meets a repeat."""
         self.points, self.kernel, self.nugget = points, kernel, nugget
@@ -32,6 +34,11 @@ class KernelSource(Source):
         # SciPy's distances are imported at the first read.
         overhead = 24 * MiB + 2 * 256 * points[:1].nbytes
         self.profile = ReadProfile((1, 1), (256, 256), overhead=overhead, byte_seconds=0.6e-9)
+        # The host refuses values that overflow, and calls a user's function.
+        is_plain = kernel.has_closed_form and dtype.char in "fd" and points.shape[1]
+        is_plain = is_plain and abs(kernel.variance) + abs(nugget).max(initial=0) < 1e38
+        strip = min(self.STRIP, len(points) ** 2) * self.ENTRY_BYTES
+        self.on_card = strip + 2 * (points.nbytes + 32 * len(points)) + 8 * KiB if is_plain else 0
 
     @property
     def nbytes(self) -> int:
@@ -56,6 +63,15 @@ class KernelSource(Source):
         arrays = self.points, self.nugget, self.rows, self.cols
         hashes = [xxhash.xxh3_128_hexdigest(array.tobytes()) for array in arrays]
         return f"kernel:{hashes}:{self.kernel}:{self.dtype.name}"
+
+    def generate(self, rows: range, cols: range, device: Device) -> Resident:
+        i, j, upload = self.rows[as_slice(rows)], self.cols[as_slice(cols)], device.upload
+        values = self.kernel.correlation_on_gpu(upload(self.points[i]), upload(self.points[j]))
+        values *= self.kernel.variance
+        noisy, down, across = np.intersect1d(i, j, assume_unique=True, return_indices=True)
+        if self.nugget[noisy].any():
+            values[upload(down), upload(across)] += upload(self.nugget[noisy])
+        return values.astype(self.dtype, copy=False)
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
         down, across = self.rows[as_slice(rows)], self.cols[as_slice(cols)]

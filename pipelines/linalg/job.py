@@ -10,6 +10,7 @@ import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.errors import ArgumentError, MemoryLimitError
+from tilerank.pipelines.engine import rates
 from tilerank.pipelines.engine.costs import NoRoomError
 from tilerank.pipelines.engine.expression import digest, fingerprint, paths, sources
 from tilerank.pipelines.engine.job import JobContext
@@ -72,7 +73,8 @@ class LinalgJob(JobContext):
                 ) from None
 
         def prepare() -> Callable[[], Place]:
-            return partial(produced, self.plan(attempt, place, computes=True))
+            each = max(rates.COMPRESS_SECONDS, min(self.matrix.shape) / 3 / rates.CORE_FLOPS)
+            return partial(produced, self.plan(attempt, place, each * self.matrix.size))
 
         if self.destination:
             asked = Record(digest(self.about), list(self.matrix.shape), self.dtype.name)

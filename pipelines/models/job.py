@@ -15,6 +15,7 @@ import numpy as np
 from tilerank.buffers import Array
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.compression.packing import check_room_to_pack
+from tilerank.pipelines.engine import rates
 from tilerank.pipelines.engine.costs import NoRoomError
 from tilerank.pipelines.engine.expression import digest
 from tilerank.pipelines.engine.job import JobContext
@@ -67,7 +68,7 @@ class ModelCompression:
             groups = _grouped(budget.layers, planner.free(on_driver=True).budget)
             return ModelCompression(prepared, budget, job, window, groups)
 
-        return job.plan(attempt, destination, computes=True)
+        return job.plan(attempt, destination, budget.total * rates.MODEL_SECONDS)
 
     def produce(self) -> Place:
         """Returns the finished store, still inside the workspace."""

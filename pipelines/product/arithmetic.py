@@ -45,6 +45,8 @@ class Arithmetic:
     """Integers whose dtypes alone do not prove the floating-point sums exact."""
     halves: bool = False
     """Whether panels stay in half precision, for a GPU's tensor cores."""
+    is_small: bool = False
+    """Whether they are integers of one byte, which `SmallIntegers` multiplies."""
 
     @staticmethod
     def of(left: DType, right: DType, result: DType, inner: int, gpu: bool = False) -> "Arithmetic":
@@ -59,7 +61,11 @@ class Arithmetic:
 
     @property
     def panel(self) -> DType:
-        return np.dtype(np.float16) if self.halves else self.work
+        return np.dtype("f2" if self.halves else "f4" if self.is_small else self.work)
+
+    @property
+    def shown(self) -> str:
+        return "float32, exactly" if self.is_small else str(self.work)
 
     @property
     def may_round(self) -> bool:

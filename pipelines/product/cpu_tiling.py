@@ -10,9 +10,11 @@ from tilerank.cluster.blas import PACKED_DEPTH
 from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.costs import Candidates, Numbers
 from tilerank.pipelines.engine.stage import Schedule, Stage
-from tilerank.pipelines.product.panels import Panels
+from tilerank.pipelines.product import small_integers
+from tilerank.pipelines.product.panels import Panels, lent
 from tilerank.pipelines.product.tiling import GemmTiler
 from tilerank.storage.core.grid import CHUNK_BYTES
+from tilerank.storage.core.view import Window
 from tilerank.units import MiB, count
 
 _WORTH_STRASSEN = 4096
@@ -22,11 +24,16 @@ _STRIPS = (8, 64, 256, 1024, 2048, 4096, 2**15, 2**18)
 @dataclass
 class CpuGemmTiler(GemmTiler):
     depths = (32, 128, 256, 512, 1024, 2048, 8192, 2**15, 2**17, 2**19)
+    has_small_integers = True
 
     def schedules(self) -> list[Schedule]:
         """One connection to an object store is too slow to feed a core, so a task opens several."""
         movers = (4, 2, 1) if self.resources.networked else (1,)
-        return [replace(s, movers=m) for s in costs.schedules(self.resources) for m in movers]
+        among = costs.single_threaded if self.arithmetic.is_small else costs.schedules
+        return [replace(s, movers=m) for s in among(self.resources) for m in movers]
+
+    def _is_free(self, side: Window) -> bool:
+        return lent(side, self.arithmetic.panel) is not None
 
     def _room(self, tiles: Candidates) -> Numbers:
         is_large = np.minimum(tiles.rows, tiles.cols).clip(0, min(self.shape)) >= _WORTH_STRASSEN
@@ -42,6 +49,8 @@ class CpuGemmTiler(GemmTiler):
             self.rows, self.cols = height, width
             self.depth = self.depth[(self.depth % 2 == 0) | (self.depth == self.length)][:, None]
             return
+        if self.arithmetic.is_small:
+            self.depth = np.unique(np.minimum(self.depth, small_integers.DEEPEST))[:, None]
         across = left.orient(left.base.profile.grain)[0], right.orient(right.base.profile.grain)[1]
         strip = self._sides(max(*self.shape, 1), _STRIPS, across)
         self.rows = np.where(height >= width, np.minimum(strip, height), height)
@@ -50,7 +59,7 @@ class CpuGemmTiler(GemmTiler):
     @cached_property
     def _computing(self) -> tuple[Numbers, Numbers]:
         """Seconds of one core in BLAS, and seconds on everything but that and reading."""
-        precision = np.finfo(self.arithmetic.work).bits / 32
+        precision = np.finfo(self.arithmetic.panel).bits / 32
         # Each call packs both panels and passes over the accumulator, except for a vector.
         # Past a certain size BLAS cuts the call up itself, and nothing more is gained.
         rows, depth, cols = (
@@ -58,7 +67,7 @@ class CpuGemmTiler(GemmTiler):
         )
         packing = 32 / np.minimum(rows, 4096) + 48 / np.minimum(cols, 4096)
         packing = np.where(np.minimum(rows, cols) > 1, packing, 4)
-        passes = 24 / np.minimum(depth, 1024)
+        passes = (24 + 200 * self.arithmetic.is_small) / np.minimum(depth, 1024)
         saved = self.strassen / 8 * self.full / np.maximum(0.5, self.full + self.diagonal / 2)
         blas = self.flops * precision / rates.CORE_FLOPS * (1 + packing + passes) * (1 - saved)
         volume = self.rows * self.cols.astype(float) * self.depth
@@ -80,7 +89,7 @@ class CpuGemmTiler(GemmTiler):
         return would_wait or schedule.threads > 1
 
     def priced(self, schedule: Schedule) -> costs.Price:
-        tiles, resources, itemsize = self.tiles, self.resources, self.arithmetic.work.itemsize
+        tiles, resources, itemsize = self.tiles, self.resources, self.arithmetic.panel.itemsize
         read_ahead = self._reads_ahead(schedule)
         accumulator = self._accumulator(tiles)
         depth = self.depth * float(itemsize)
@@ -89,6 +98,7 @@ class CpuGemmTiler(GemmTiler):
         moving = schedule.movers * (self.reader + tiles.write_memory(self.target, resources))
         returned = schedule.movers > 1 and self.target.kind == "memory"  # Assembled from pieces.
         held = accumulator * (1 + returned) + panels + moving + self._comparing(schedule.movers)
+        held = held + small_integers.MEMORY * self.arithmetic.is_small
 
         slots = schedule.tasks * resources.workers
         speed = 1 + 0.9 * (schedule.threads - 1)

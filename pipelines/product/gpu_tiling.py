@@ -13,10 +13,12 @@ import numpy as np
 from tilerank.buffers import Shape
 from tilerank.caching import cached_property
 from tilerank.pipelines.engine import costs, rates
+from tilerank.pipelines.engine.copying import gpu_bytes, is_generated
 from tilerank.pipelines.engine.costs import Numbers
 from tilerank.pipelines.engine.stage import Schedule, Stage
 from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.product.tiling import GemmTiler
+from tilerank.storage.core.view import Window
 from tilerank.units import KiB, MiB, count, format_size
 
 _PIECE = 8 * MiB
@@ -48,6 +50,12 @@ class GpuGemmTiler(GemmTiler):
         fits = self._area(tiles) * self.arithmetic.work.itemsize < self.resources.gpu.limit
         return fits & (np.maximum(tiles.rows, tiles.cols) <= _LONGEST_SIDE)
 
+    def _generating(self, side: Window) -> int:
+        return gpu_bytes(side.base, self.resources) * is_generated(side)
+
+    def _is_free(self, side: Window) -> bool:
+        return is_generated(side)
+
     @property
     def _tf32(self) -> bool:
         return bool(self.resources.gpu and self.resources.gpu.tf32 and self.arithmetic.may_round)
@@ -60,6 +68,7 @@ class GpuGemmTiler(GemmTiler):
         tiles, resources, arithmetic = self.tiles, self.resources, self.arithmetic
         area, lines, movers = self._area(tiles), self.rows + self.cols, schedule.movers
         on_card = (area + lines) * arithmetic.work.itemsize + 2 * self._panel_bytes + 8 * KiB
+        on_card = on_card + max(self._generating(side) for side in (self.left, self.right))
         tasks, piece = self.tasks, self._piece_bytes
         writing = tiles.write_memory(self.target, replace(resources, remote=False))
         widening = 2 * piece * (arithmetic.result.itemsize > arithmetic.work.itemsize)

@@ -1,7 +1,7 @@
 """One tile of a product: C (m × n) = A (m × k) B (k × n), accumulated in place."""
 
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +10,7 @@ import numpy as np
 
 from tilerank.buffers import Array, allocate, mirrored, pieces
 from tilerank.caching import cached_property
+from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device, Resident
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.engine.casting import cast, does_not_fit
@@ -20,10 +21,14 @@ from tilerank.pipelines.product.accumulators import Accumulators, piece_entries
 from tilerank.pipelines.product.arithmetic import Arithmetic
 from tilerank.pipelines.product.metric import Finish, Metric
 from tilerank.pipelines.product.panels import Panels, Step, Watch, steps
+from tilerank.pipelines.product.small_integers import SmallIntegers
 from tilerank.pipelines.product.winograd import Winograd
 from tilerank.storage.commit.checkpoints import Checkpoint
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.view import Window, cover, read
+
+Summing = Callable[["Accumulation", bool], Resident]
+"""A way to do what `Accumulation.summed` does."""
 
 
 @dataclass(frozen=True)
@@ -43,19 +48,14 @@ class Multiply:
         left, right = task.operands
         return Accumulation(self, left, right, task.device, task.tick, task.checkpoint)
 
-    def __call__(self, given: Task) -> Array | DeviceTile:
-        (left, right), diagonal, task = given.operands, given.diagonal, self.begin(given)
+    def __call__(self, given: Task, summing: Summing | None = None) -> Array | DeviceTile:
+        diagonal, task = given.diagonal, self.begin(given)
         if self.arithmetic.guarded:
             return task.exactly(diagonal)
-        if self.metric:
-            left, right, task.finish = self.metric.around(left, right, self.arithmetic.work)
-        total = task.by_strassen() if self.strassen and not diagonal else None
-        suspect = False
-        if total is None:
-            total = task.accumulate(left, right, diagonal)
-            is_plain = self.arithmetic.result.kind in "fc" and not self.metric
-            suspect = is_plain and not task.device.surely_finite(total)
-        lend = partial(task.finished, total, suspect)
+        if self.arithmetic.work == self.arithmetic.result and task.device.xp is np:
+            task.out = given.out
+        total = (summing or Accumulation.summed)(task, diagonal)
+        lend = partial(task.finished, total, task.is_suspect(total))
         if self.panels.piece:
             return lend
         rows, cols = map(range, total.shape)
@@ -72,22 +72,48 @@ class Accumulation:
     tick: Tick
     checkpoint: Checkpoint | None
     finish: Finish | None = None
+    out: Array | None = None
+    """The tile's place in the result, if that can be the accumulator."""
 
     def __post_init__(self) -> None:
         self.lock = threading.Lock()
 
+    def summed(self, diagonal: bool) -> Resident:
+        """The accumulator, of which a `diagonal` tile has only the upper triangle."""
+        kernel, left, right = self.kernel, self.left, self.right
+        if kernel.metric:
+            left, right, self.finish = kernel.metric.around(left, right, kernel.arithmetic.work)
+        total = self.by_strassen() if kernel.strassen and not diagonal else None
+        return self.accumulate(left, right, diagonal) if total is None else total
+
+    def is_suspect(self, total: Resident) -> bool:
+        is_plain = self.kernel.arithmetic.result.kind in "fc" and not self.kernel.metric
+        return is_plain and not self.device.surely_finite(total)
+
     def accumulate(
         self, left: Window, right: Window, diagonal: bool = False, watch: Watch | None = None
     ) -> Resident:
-        device, arithmetic = self.device, self.kernel.arithmetic
-        total = device.zeros((left.shape[0], right.shape[1]), arithmetic.work)
+        device, arithmetic, shape = (
+            self.device,
+            self.kernel.arithmetic,
+            (left.shape[0], right.shape[1]),
+        )
+        small = SmallIntegers() if arithmetic.is_small else None
+        # With one slab, each step is the only one to write its part, so that needs no zeros.
+        adds = bool(diagonal or small or not 0 < left.shape[1] <= self.kernel.panels.depth)
+        if (total := self.out) is None:
+            total = (device.zeros if adds else device.empty)(shape, arithmetic.work)
+        elif adds:
+            total.fill(0)
         stream = self._steps(None if diagonal else left, right, [total], watch)
         with device.turn(), closing(stream):
             for step in stream:
-                if diagonal:
+                if small:
+                    small.add(step.a, step.b, total[step.rows, step.cols], diagonal)
+                elif diagonal:
                     device.syrk(step.b, total)
                 else:
-                    device.gemm(step.a, step.b, total[step.rows, step.cols])
+                    device.gemm(step.a, step.b, total[step.rows, step.cols], adds)
                 self.tick(step.share)
         return total
 
@@ -145,7 +171,7 @@ class Accumulation:
         with self.device.reading(total[rows, cols]) as values:
             if self.finish:
                 with np.errstate(all="ignore"):
-                    self.finish(values, rows, cols, part.symmetry == "diagonal")
+                    self.finish(values, rows, cols, part.symmetry == "diagonal", CPU)
             if part.symmetry == "diagonal":
                 mirrored(values)
             if result.kind == "b":
@@ -153,6 +179,19 @@ class Accumulation:
             if suspect:
                 self._check_overflow(values, rows, cols)
             yield cast(values, result)
+
+    def finished_on_gpu(self, total: Resident, diagonal: bool) -> Resident:
+        """As `finished`, for all of a full accumulator of real floats, which stays where it is."""
+        device, result, whole = self.device, self.kernel.arithmetic.result, slice(0, None)
+        if self.finish:
+            self.finish(total, whole, whole, diagonal, device)
+        if self.is_suspect(total):
+            for piece in pieces(total.shape):
+                self._check_overflow(device.download(total[piece]), *piece)
+        rounded = total.astype(result, copy=False)
+        if rounded is not total and (np.isinf(rounded) & np.isfinite(total)).any():
+            raise does_not_fit("A value of the product", result)
+        return rounded
 
     def _check_overflow(self, values: Array, rows: slice, cols: slice) -> None:
         """NaN and infinity may come from the operands, but never from finite ones."""

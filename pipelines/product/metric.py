@@ -2,13 +2,19 @@
 
 from typing import Any, Protocol
 
-from tilerank.buffers import Array, DType
+from tilerank.buffers import DType
+from tilerank.cluster.device import Device, Resident
 from tilerank.storage.core.view import Window
 
 
 class Finish(Protocol):
-    def __call__(self, values: Array, rows: slice, cols: slice, diagonal: bool) -> None:
-        """Turn that part of a tile of products into scores, in place. Any thread may call it."""
+    def __call__(
+        self, values: Resident, rows: slice, cols: slice, diagonal: bool, device: Device
+    ) -> None:
+        """Turn that part of a tile of products into scores, in place, on that device.
+
+        On the CPU, any thread may call it.
+        """
 
 
 class Metric(Protocol):

@@ -20,13 +20,14 @@ from tilerank.pipelines.product.arithmetic import carried_dtype, same_algebra
 from tilerank.pipelines.product.chain import LONGEST, Chain, last_product, transposed
 from tilerank.pipelines.product.cpu_tiling import CpuGemmTiler
 from tilerank.pipelines.product.gpu_tiling import GpuGemmTiler
+from tilerank.pipelines.product.in_place import plan_in_place
 from tilerank.pipelines.product.metric import Metric
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.product.sparse_tiling import SparseTiler, terms
 from tilerank.pipelines.product.summing import plan_sum
 from tilerank.pipelines.product.tiling import plan_product
 from tilerank.storage.core.grid import as_slice
-from tilerank.storage.core.view import View, Window
+from tilerank.storage.core.view import View, Window, is_in_memory
 from tilerank.storage.sparse.mapped import sparse_part
 from tilerank.storage.sparse.source import Sparse
 
@@ -142,6 +143,8 @@ def _operand(chain: Chain, result: DType, planner: Planner) -> Window:
 def _multiply(chain: Chain, target: Target, metric: Metric | None, planner: Planner) -> Window:
     left, right = (_operand(side, target.dtype, planner) for side in last_product(chain))
     left, right = planner.find(left) or left, planner.find(right) or right
+    if not metric and (stage := plan_in_place(left, right, target, planner.free())):
+        return planner.add(stage)
     if (sparse_part(left) or sparse_part(right)) and (metric or not _own_planner(left, right)):
         staging, product = list[Stage](), _sparse_product(left, right, target, metric, planner)
     else:
@@ -220,7 +223,7 @@ def _cheapest_layouts(
     if direct and (planner.driver is None or direct[0].cost.read <= 1.1 * once):
         return direct
     copies: dict[Window, Stage] = {}
-    for window in (side for side in sides if not own.get(side)):
+    for window in (side for side in sides if not (own.get(side) or is_in_memory(side))):
         with suppress(costs.NoRoomError):
             copy = planner.staging(window, *copies.values())
             if not direct or copy.cost.seconds < seconds(direct) / 2:

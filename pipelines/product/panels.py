@@ -7,7 +7,7 @@ accumulator, and a larger accumulator is what saves reads.
 Panels lie in the device's memory. For a GPU, several threads fill them in small pieces.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +15,12 @@ from itertools import cycle
 from queue import SimpleQueue
 from typing import NamedTuple
 
+import numpy as np
+
 from tilerank.buffers import Array, DType, allocate, carve
+from tilerank.cluster import blas
 from tilerank.cluster.device import Device, Resident
+from tilerank.pipelines.engine.copying import generate_into, is_generated
 from tilerank.sharing import share
 from tilerank.storage.core.grid import as_slice, cut
 from tilerank.storage.core.view import Window, cover, read_into
@@ -48,6 +52,21 @@ class Step(NamedTuple):
     """Of the tile's work."""
     terms: int
     """If the step ends a slab, the terms that every entry has by then, and otherwise 0."""
+    generating: Sequence[Callable[[], None]] = ()
+    """What fills panels by arithmetic, which only the task's own thread may ask of a device."""
+
+    def begun(self) -> "Step":
+        for generate in self.generating:
+            generate()
+        return self
+
+
+def lent(window: Window, dtype: DType) -> Array | None:
+    """The window's own memory, if BLAS can multiply it there."""
+    values = window.base.borrow(window.rows, window.cols) if window.dtype == dtype else None
+    if values is None or not blas.can_address(values):
+        return None
+    return values.T if window.transposed else values
 
 
 def steps(
@@ -66,7 +85,7 @@ def steps(
     if not panels.read_ahead:
         for ready in in_order:
             device.fence()
-            yield ready
+            yield ready.begun()
             device.fence()
         return
     with ThreadPoolExecutor(1, thread_name_prefix="tilerank-read") as reader:
@@ -74,7 +93,7 @@ def steps(
         while step is not None:
             device.fence()  # This step's copies, and the last one's arithmetic.
             following = reader.submit(next, in_order, None)
-            yield step
+            yield step.begun()
             step = following.result()
 
 
@@ -101,6 +120,7 @@ class _Walk:
         self.b = self._side(min(panels.cols, right.shape[1]), True)
         self.a = self._side(min(panels.rows, left.shape[0]) if left else 0, False)
         self.moves: list[Callable[[], None]] = []
+        self.generating: list[Callable[[], None]] = []
         self.workspaces: SimpleQueue[Array] = SimpleQueue()
         for _ in range(panels.movers):
             needs = (window.base.profile.workspace for window in (right, left or right))
@@ -109,14 +129,16 @@ class _Walk:
 
     def _side(self, across: int, is_right: bool) -> _Side:
         size = across * min(self.panels.depth, self.right.shape[0]) * self.dtype.itemsize
-        buffers = [self.device.allocate(size) for _ in range(1 + self.panels.read_ahead)]
-        return _Side(cycle(buffers), is_right)
+        buffers = (self.device.allocate(size) for _ in range(1 + self.panels.read_ahead))
+        # Only the task's thread may allocate on a GPU. The CPU may never need them.
+        return _Side(cycle(buffers if self.device.xp is np else list(buffers)), is_right)
 
     def steps(self) -> Iterator[Step]:
         for step in self._unread_steps():
             share(lambda move: move(), self.moves, self.panels.movers)
             self.moves.clear()
-            yield step
+            generating, self.generating = self.generating, []
+            yield step._replace(generating=generating)
 
     def _unread_steps(self) -> Iterator[Step]:
         left, right, panels, everything = self.left, self.right, self.panels, slice(None)
@@ -136,13 +158,19 @@ class _Walk:
                     yield Step(rows, cols, a, b, work, slab.stop * is_last)
 
     def _panel(self, side: _Side, window: Window) -> Resident:
-        """In the side's next buffer, unless it already holds this window."""
-        if side.window != window:
-            stored = window.T if window.transposed else window
+        """In the side's next buffer, unless it already holds this window, or that can be lent."""
+        if side.window == window:
+            return side.panel
+        stored, is_gpu = window.T if window.transposed else window, self.device.xp is not np
+        if is_gpu or (panel := lent(stored, self.dtype)) is None or self.watch:
             panel = carve(next(side.buffers), stored.shape, self.dtype)
-            side.window, side.panel = window, panel.T if window.transposed else panel
-            for piece in cover(stored, self.panels.piece or stored.size):
-                self.moves.append(partial(self._move, stored[piece], panel[piece], side.is_right))
+            if is_gpu and is_generated(stored):
+                self.generating.append(partial(generate_into, stored, panel, self.device))
+            else:
+                for piece in cover(stored, self.panels.piece or stored.size):
+                    move = partial(self._move, stored[piece], panel[piece], side.is_right)
+                    self.moves.append(move)
+        side.window, side.panel = window, panel.T if window.transposed else panel
         return side.panel
 
     def _move(self, source: Window, place: Resident, is_right: bool) -> None:

@@ -4,7 +4,7 @@ SciPy's compiled loops are called directly, since only so do they add to an exis
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -74,7 +74,7 @@ class SparseAccumulation(Accumulation):
         if isinstance(right.base, Offset) or (sparse_part(right) and not sparse_part(left)):
             return self.accumulate(right.T, left.T, False, watch).T
         if not sparse_part(left):
-            return super().accumulate(left, right, False, watch)  # type: ignore[no-any-return]
+            return Accumulation.accumulate(replace(self, out=None), left, right, False, watch)  # type: ignore[no-any-return]
         total, finite = CPU.zeros((left.shape[0], right.shape[1]), self.work), [True, True]
 
         def look(is_right: bool, values: Array) -> None:

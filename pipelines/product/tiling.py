@@ -33,6 +33,7 @@ _SHORT_TASK = 15.0
 """Nominal seconds. No disk space is set aside for checkpoints of such tasks."""
 _SHORTEST_PART = 2048
 _SMALLEST_TILE = 32
+_WORTH_SMALL = 128
 _LONGEST_SIDE = 2**22
 
 
@@ -93,6 +94,7 @@ class GemmTiler(ABC):
     strassen: bool
 
     depths: ClassVar[tuple[int, ...]]
+    has_small_integers: ClassVar[bool] = False
     rows: Array = field(init=False)
     cols: Array = field(init=False)
 
@@ -106,6 +108,10 @@ class GemmTiler(ABC):
         self.arithmetic = Arithmetic.of(
             left.dtype, right.dtype, self.target.dtype, self.length, gpu
         )
+        is_bytes = left.dtype.itemsize == right.dtype.itemsize == 1
+        if self.has_small_integers and is_bytes and self.target.dtype.kind in "iu":
+            is_small = min(m, n) >= _WORTH_SMALL and not self.arithmetic.guarded
+            self.arithmetic = replace(self.arithmetic, is_small=is_small)
         tiles = Candidates.of(self.shape, self.target, _SMALLEST_TILE, self.triangle)
         self.tiles = tiles = tiles.where(self._room(tiles))
         self.height = np.minimum(tiles.rows, max(m, 1))
@@ -140,10 +146,16 @@ class GemmTiler(ABC):
         slabs, tiles = (self.length, self.depth), self.tiles
         a = costs.read_cost(self.left, (tiles.rows, self.rows), slabs)
         b = costs.read_cost(self.right, slabs, (tiles.cols, self.cols))
+        a = a[0], a[1] * (self.metric is not None or not self._is_free(self.left))
+        b = b[0], b[1] * (self.metric is not None or not self._is_free(self.right))
         if self.triangle:  # A tile on the diagonal reads only B.
             along, down = (down - 1) / 2, (down + 1) / 2
         times = passes(self.metric, self.inner, self.depth)
         return times * (a[0] * along + b[0] * down), times * (a[1] * along + b[1] * down)
+
+    def _is_free(self, side: Window) -> bool:
+        """Whether its panels take no time to read."""
+        return False
 
     def _comparing(self, movers: int) -> Numbers:
         """What a task holds for the metric."""
@@ -184,7 +196,7 @@ class GemmTiler(ABC):
         tiling = Tiling(self.shape, *self.tiles.choice(best.index[0]), inner, self.triangle)
         notes = [
             f"steps of ({format_shape((panels.rows, panels.depth))}) @ "
-            f"({format_shape((panels.depth, panels.cols))}) in {self.arithmetic.work}, {how}"
+            f"({format_shape((panels.depth, panels.cols))}) in {self.arithmetic.shown}, {how}"
         ]
         if self.triangle:
             notes.append("the result is symmetric, so one triangle is computed and mirrored")

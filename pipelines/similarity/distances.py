@@ -8,11 +8,13 @@ around one of their own rows, and the others from their differences.
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 
-from tilerank.buffers import Array, DType, pieces
+from tilerank.buffers import Array, DType, Shape, pieces
 from tilerank.cluster.cpu import CPU
+from tilerank.cluster.device import Device, Resident
 from tilerank.pipelines.engine.casting import does_not_fit
 from tilerank.pipelines.similarity.rows import Measured, norms
 from tilerank.pipelines.similarity.sparse_rows import touched_columns
@@ -23,8 +25,11 @@ from tilerank.storage.sparse.source import Sparse
 from tilerank.units import MiB
 
 MEMORY = 24 * MiB
+GPU_MEMORY = 64 * MiB
+"""Of the host, if every pair of a block on a GPU is doubtful."""
 _SIDE = 512
 """Of the blocks that are mended, and of the slabs in which their rows are read."""
+_GPU_SIDE = 1024
 _CLOSE = 1 / 16
 """Of ‖x‖² + ‖y‖². Above this, a squared distance has lost about four bits at most."""
 _CROWD = 512
@@ -46,28 +51,64 @@ def central_point(rows: Window, work: DType) -> Array:
 
 
 def to_distances(
-    x: Measured, y: Measured, values: Array, rows: slice, cols: slice, diagonal: bool
+    x: Measured,
+    y: Measured,
+    values: Resident,
+    rows: slice,
+    cols: slice,
+    diagonal: bool,
+    device: Device,
 ) -> None:
     squares = x.squares[rows], y.squares[cols]
     finite = ~np.isnan(x.norms[rows]), ~np.isnan(y.norms[cols])
-    reader = _Reader(x.raw[rows, :], y.raw[cols, :], values.dtype)
-    for i in map(as_slice, cut(range(values.shape[0]), _SIDE)):
-        for j in map(as_slice, cut(range(values.shape[1]), _SIDE)):
-            if diagonal and j.start < i.start:
-                continue
-            doubtful = _expand(block := values[i, j], squares[0][i], squares[1][j])
-            if diagonal and i == j:
-                doubtful = np.triu(doubtful, 1)
-                np.fill_diagonal(block, np.where(finite[0][i], 0, np.nan))
-            if doubtful.any() and (doubtful := doubtful & finite[0][i, None] & finite[1][j]).any():
-                _mend(block, doubtful, reader.narrowed(i, j, doubtful), i, j)
+    reader, upload = _Reader(x.raw[rows, :], y.raw[cols, :], values.dtype), device.upload
+    is_gpu = device.xp is not np
+    for i, j in _blocks(values.shape, _GPU_SIDE if is_gpu else _SIDE):
+        if diagonal and j.start < i.start and not is_gpu:  # The host mirrors it.
+            continue
+        doubtful = _expand(block := values[i, j], squares[0][i], squares[1][j], device)
+        if diagonal and i == j:
+            doubtful = doubtful if is_gpu else np.triu(doubtful, 1)
+            own = (upload(np.arange(len(block))),) * 2
+            block[own] = upload(np.where(finite[0][i], 0, np.nan).astype(block.dtype))
+            doubtful[own] = False
+        if not doubtful.any():
+            continue
+        doubtful &= upload(finite[0][i, None]) & upload(finite[1][j])
+        if not is_gpu:
+            _mend(block, doubtful, reader, i, j)
+        elif len((places := device.xp.nonzero(doubtful))[0]):  # Only these go to the host and back.
+            down, across = map(device.download, places)
+            block[places] = upload(_mended(down + i.start, across + j.start, reader))
 
 
-def _expand(products: Array, left: Array, right: Array) -> Array:
+def _blocks(shape: Shape, side: int) -> Iterator[tuple[slice, ...]]:
+    return product(*(map(as_slice, cut(range(length), side)) for length in shape))
+
+
+def _mended(down: Array, across: Array, reader: "_Reader") -> Array:
+    """The distances of those pairs."""
+    found, numbers = np.empty(len(down), reader.work), down // _SIDE << 32 | across // _SIDE
+    for number in np.unique(numbers).tolist():
+        own, (i, j) = numbers == number, (k * _SIDE for k in divmod(number, 2**32))
+        rows, cols, places = (
+            slice(i, i + _SIDE),
+            slice(j, j + _SIDE),
+            (down[own] - i, across[own] - j),
+        )
+        shape = reader.sides[0][rows, :].shape[0], reader.sides[1][cols, :].shape[0]
+        distances, doubtful = np.zeros(shape, reader.work), np.zeros(shape, bool)
+        doubtful[places] = True
+        _mend(distances, doubtful, reader, rows, cols)
+        found[own] = distances[places]
+    return found
+
+
+def _expand(products: Resident, left: Array, right: Array, device: Device = CPU) -> Resident:
     """Products to distances, given the rows' squares. Returns which cannot be trusted."""
     limits = np.finfo(products.dtype)
     left, right = (
-        np.where(squares < limits.max / 8, squares, np.nan).astype(products.dtype)
+        device.upload(np.where(squares < limits.max / 8, squares, np.nan).astype(products.dtype))
         for squares in (left, right)
     )
     products *= -2
@@ -101,6 +142,9 @@ class _Reader:
 
 
 def _mend(distances: Array, doubtful: Array, reader: _Reader, rows: slice, cols: slice) -> None:
+    if not doubtful.any():
+        return
+    reader = reader.narrowed(rows, cols, doubtful)
     while reader.width > _NARROW and np.count_nonzero(doubtful) >= _CROWD:
         if _settle_crowd(distances, doubtful, reader.slabs(rows, cols)) < _CROWD:
             break
@@ -131,6 +175,8 @@ def _settle_crowd(distances: Array, doubtful: Array, slabs: Iterator[tuple[Array
         for total, flags, side in zip(squares, differs, shifted, strict=True):
             total += np.vecdot(side, side)
             flags |= side.any(axis=1)
-    settled = wanted & ~(_expand(found, *squares) & (differs[0][:, None] | differs[1]))
+    settled = wanted & ~(
+        _expand(found, squares[0], squares[1]) & (differs[0][:, None] | differs[1])
+    )
     distances[crowd], doubtful[crowd] = np.where(settled, found, distances[crowd]), wanted ^ settled
     return int(np.count_nonzero(settled))

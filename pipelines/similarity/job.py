@@ -34,7 +34,7 @@ from tilerank.pipelines.similarity.metrics import METRICS
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.commit.parts import Parts
 from tilerank.storage.commit.workspace import Record
-from tilerank.storage.core.view import View, Window
+from tilerank.storage.core.view import View, Window, is_in_memory
 from tilerank.storage.formats.text.write import quoted
 from tilerank.storage.fs.paths import Location, Place
 from tilerank.storage.sparse.mapped import sparse_part
@@ -162,7 +162,8 @@ class NeighbourJob(ABC):
         """Over the operands as they are, or over copies if that pays."""
         planner.survey(self.scores)
         source, options = lazy_product(self.scores, planner), []
-        for staged in (False, True):
+        is_lent = is_in_memory(source.left) and is_in_memory(source.right)
+        for staged in (False, True)[: 2 - is_lent]:
             trial = planner.fork()
             with suppress(NoRoomError):
                 if staged:

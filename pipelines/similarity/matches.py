@@ -1,7 +1,7 @@
 """What a search has found, read back from its parts in the order of the result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -57,6 +57,19 @@ class Matches(ABC):
             yield range(rows[some][0], rows[some][-1] + 1)
 
 
+@dataclass(frozen=True)
+class Returned:
+    """Like `Stored`, in memory."""
+
+    records: Array
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.records[start:stop]
+
+
 @dataclass
 class Neighbours(Matches):
     """Each row's best, merged from those that each tile of its rows has kept."""
@@ -69,7 +82,7 @@ class Neighbours(Matches):
     candidates: int
     tile: Shape
     triangle: bool
-    parts: dict[tuple[int, int], Stored] = field(default_factory=dict)
+    parts: Mapping[tuple[int, int], Stored | Returned] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.arrays, self.ndim = {"indices": "index", "scores": "score"}, 2

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array, DType, pieces
+from tilerank.cluster.device import Device, Resident
 from tilerank.errors import ArgumentError
 from tilerank.pipelines.engine.casting import does_not_fit
 from tilerank.pipelines.product.metric import Finish
@@ -28,18 +29,22 @@ class RowMetric:
 
     def around(self, left: Window, right: Window, work: DType) -> tuple[Window, Window, Finish]:
         is_dense = not any(isinstance(side.base, Sparse) for side in (left, right))
-        origin = distances.central_point(right.T, work) if self.is_distance and is_dense else None
+        origin = self.origin(right.T, work) if is_dense else None
+        y = self.prepared(right.T, work, origin)
+        x = y if left == right.T else self.prepared(left, work, origin)
+        return x.window, y.window.T, self.finish(x, y)
 
-        def prepared(rows: Window) -> Measured:
-            if isinstance(rows.base, Sparse):
-                return SparseRows(rows, work, self.centred, self.scaled)
-            return Rows(rows, work, self.centred, self.scaled, origin)
+    def origin(self, y: Window, work: DType) -> Array | None:
+        return distances.central_point(y, work) if self.is_distance else None
 
-        y = prepared(right.T)
-        x = y if left == right.T else prepared(left)
+    def prepared(self, rows: Window, work: DType, origin: Array | None) -> Measured:
+        if isinstance(rows.base, Sparse):
+            return SparseRows(rows, work, self.centred, self.scaled)
+        return Rows(rows, work, self.centred, self.scaled, origin)
+
+    def finish(self, x: Measured, y: Measured) -> Finish:
         finish = _to_cosines if self.scaled else _to_covariances
-        finish = distances.to_distances if self.is_distance else finish
-        return x.window, y.window.T, partial(finish, x, y)
+        return partial(distances.to_distances if self.is_distance else finish, x, y)
 
     def memory(self, lines: Any, inner: int, work: DType, threads: int) -> Any:
         held = lines * ROW_BYTES + np.minimum(MEASURED, lines * float(inner)) * work.itemsize
@@ -64,19 +69,33 @@ def metric_name(metric: object, known: Collection[str] = METRICS) -> str:
 
 
 def _to_cosines(
-    x: Measured, y: Measured, values: Array, rows: slice, cols: slice, diagonal: bool
+    x: Measured,
+    y: Measured,
+    values: Resident,
+    rows: slice,
+    cols: slice,
+    diagonal: bool,
+    device: Device,
 ) -> None:
-    np.clip(values, -1, 1, out=values)
+    values.clip(-1, 1, out=values)
     if diagonal:
-        np.fill_diagonal(values, np.where(x.norms[rows] > 0, 1, values.diagonal()))
+        places = np.flatnonzero(x.norms[rows] > 0)
+        values[(device.upload(places),) * 2] = 1
 
 
 def _to_covariances(
-    x: Measured, y: Measured, values: Array, rows: slice, cols: slice, diagonal: bool
+    x: Measured,
+    y: Measured,
+    values: Resident,
+    rows: slice,
+    cols: slice,
+    diagonal: bool,
+    device: Device,
 ) -> None:
     left, right = x.norms[rows], y.norms[cols]
     if np.fmax.reduce(left) * np.fmax.reduce(right) > np.finfo(values.dtype).max / 2:
         for i, j in pieces(values.shape):
-            if (~np.isfinite(values[i, j]) & ~np.isnan(left[i, None] + right[j])).any():
+            is_known = np.isfinite(device.download(values[i, j]))
+            if (~is_known & ~np.isnan(left[i, None] + right[j])).any():
                 raise does_not_fit("A sum of products", values.dtype)
     values /= x.raw.shape[1] - 1

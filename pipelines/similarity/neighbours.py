@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Unpack, overload
 
+import numpy as np
+
 from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
 from tilerank.errors import ArgumentError
@@ -10,12 +12,16 @@ from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.job import NeighbourJob, Scheme
-from tilerank.pipelines.similarity.matches import Neighbours, record_dtype
+from tilerank.pipelines.similarity.matches import Neighbours, Returned, record_dtype
 from tilerank.pipelines.similarity.matrix import opened_similarity
+from tilerank.pipelines.similarity.scan import KeepBest
 from tilerank.pipelines.similarity.tiling import plan_best
 from tilerank.storage.commit.records import Stored
 from tilerank.storage.fs.paths import Location
-from tilerank.units import count, whole_number
+from tilerank.units import ceil_div, count, whole_number
+
+_RETURNED = 2**16
+"""Candidates that tasks may return, instead of leaving them in scratch."""
 
 
 @overload
@@ -97,6 +103,14 @@ class _Nearest(NeighbourJob):
         empty = Neighbours((m, self.k), record, self.sign, kept, n, tiling.tile, tiling.triangle)
 
         def run() -> Neighbours:
+            if not self.job.workspace and m * ceil_div(n, tiling.tile[1]) * kept <= _RETURNED:
+                assert isinstance(stage.kernel, KeepBest)
+                found = self.job.summarise(
+                    replace(stage, kernel=replace(stage.kernel, returns=True))
+                )
+                corners = ((tile.rows.start, tile.cols.start) for tile in tiling)
+                held = (Returned(np.frombuffer(data, record)) for data in found)
+                return replace(empty, parts=dict(zip(corners, held, strict=True)))
             return replace(empty, parts=Stored.by_corner(self.scan(stage), record))
 
         return Scheme(stage, empty, run)

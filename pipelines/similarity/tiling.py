@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from heapq import heapreplace
 from itertools import islice
 from math import isqrt, log2
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tilerank.buffers import DType, Shape
 from tilerank.caching import cached_property
@@ -21,7 +21,10 @@ from tilerank.pipelines.product.metric import passes
 from tilerank.pipelines.product.panels import Panels
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.product.sparse_tiling import reading
+from tilerank.pipelines.similarity import distances
 from tilerank.pipelines.similarity.best import room_for, selecting_memory
+from tilerank.pipelines.similarity.gpu_best import SORTING_BYTES, sorted_at_once
+from tilerank.pipelines.similarity.metrics import METRICS
 from tilerank.pipelines.similarity.scan import KeepBest, KeepPairs, Scan
 from tilerank.storage.core.grid import cut
 from tilerank.storage.core.view import View, Window
@@ -32,12 +35,15 @@ from tilerank.units import GiB, KiB, MiB, ceil_div, count, format_shape, round_u
 _MOST_TILES = 4096
 """Of a stage, unless memory allows no larger ones."""
 
+_GPU_SIDES = (16384, 8192)
 _SIDES = (4096, 2048, 1024, 256, 32, 4, 1)
 _CAPACITIES = (2**21, 2**18, 2**15)
 _NARROWEST = 256
 """Of a block or a panel, since only a large k calls for smaller ones, and those are of few rows."""
 _PIECE = 2**20
 _PANEL = 2**22
+_BRIEF = 0.02
+"""Nominal seconds, below which looking for a better plan costs more than it could save."""
 
 Option = TypeVar("Option")
 Strip = tuple[Tile, ...]
@@ -61,14 +67,26 @@ class Blocks:
         inner = source.left.shape[1]
         resources = replace(resources, gpu=None) if source.has_entries else resources
         rows = _side(source.left, side)
-        depth = min(inner, max(_NARROWEST, min(_PANEL // side, side * side // rows)))
+        panel = _PANEL * (16 if resources.gpu else 1)
+        depth = min(inner, max(_NARROWEST, min(panel // side, side * side // rows)))
         cols = _side(
-            source.right.T, max(side, min(side * side // rows, _PANEL // depth), _NARROWEST)
+            source.right.T, max(side, min(side * side // rows, panel // depth), _NARROWEST)
         )
         piece = min(_PIECE, max(rows * cols, rows * rows, max(rows, cols) * depth))
         product = replace(source.kernel, panels=Panels(rows, depth, cols, False, piece))
-        scan = Scan(product, triangle)
-        return [Blocks(source, resources, scan, s.tasks) for s in costs.single_threaded(resources)]
+        if not resources.gpu:
+            among = [each.tasks for each in costs.single_threaded(resources)]
+            return [Blocks(source, resources, Scan(product, triangle), tasks) for tasks in among]
+        # While one task reads, the other computes.
+        whole = source.right.size * product.arithmetic.work.itemsize * (depth == inner)
+        return [
+            Blocks(source, resources, Scan(product, triangle, room), tasks)
+            for tasks in {1, min(2, resources.cores)}
+            for room in {
+                0,
+                min(whole, resources.gpu.limit // 2 // tasks) * (source.shape[0] > rows),
+            }
+        ]
 
     @property
     def shape(self) -> Shape:
@@ -86,12 +104,17 @@ class Blocks:
     @property
     def _score_seconds(self) -> float:
         row = self.source.terms * self.scan.product.arithmetic.work.itemsize
+        if self.resources.gpu:
+            return rates.GPU_SCORE_SECONDS + row / 2 / rates.GPU_FLOPS
         return rates.SCORE_SECONDS + row / 2 / rates.CORE_FLOPS
 
     def stage(
-        self, kernel: Kernel, tiles: Tiling | tuple[Tile, ...], held: int, more: float
+        self, kernel: Kernel, tiles: Tiling | tuple[Tile, ...], held: int, more: float, k: int = 0
     ) -> Stage | None:
-        """If it fits, when each task holds so much besides, and all take so many more seconds."""
+        """If it fits, when each task holds so much besides, and all take so many more seconds.
+
+        A GPU holds `k` candidates for each row.
+        """
         source, resources, (rows, cols) = self.source, self.resources, self.shape
         product, inner = self.scan.product, source.left.shape[1]
         panels, itemsize = product.panels, product.arithmetic.work.itemsize
@@ -104,11 +127,23 @@ class Blocks:
         held += source.has_entries * (min(p.memory for p in profiles) + SCIPY_BYTES)
         held += 2 * panels.piece * itemsize if resources.gpu else arrays
         held += packed + product.memory(lines, inner, 1)
-        on_card = arrays + 2 * lines * itemsize + 8 * KiB
+        first = next(iter(tiles), Tile(range(0), range(0)))
+        tile, block = (len(first.rows), len(first.cols)), rows * max(rows, cols)
+        # Beside the scores: a rounded copy, one in groups, and a metric's temporaries.
+        on_card = arrays + 2 * block * itemsize + 24 * min(block, _PIECE) + 64 * lines + 16 * KiB
+        on_card += source.panel_memory(rows, panels.depth, cols) + self.scan.room
+        on_card += SORTING_BYTES * sorted_at_once(block, max(rows, cols), k) + 32 * sum(tile) * k
+        on_card += 24 * min(block, _CAPACITIES[0]) * (not k)
+        if resources.gpu and product.metric == METRICS["euclidean"]:
+            held += min(distances.GPU_MEMORY, 64 * block)
         if min(self.at_once, len(tiles)) * held > resources.budget:  # Not worth pricing.
             return None
 
-        areas, (read, seconds) = [*map(self._area, islice(tiles, 16 * self.slots))], self._reading
+        areas = [*map(self._area, islice(tiles, 16 * self.slots))]
+        is_kept = tile[1] * inner * itemsize <= self.scan.room
+        read, seconds = self._reading(
+            max(rows, tile[0] * is_kept), max(cols, tile[1] * (panels.depth == inner))
+        )
         if isinstance(tiles, Tiling):
             scores = tiles.shape[0] * (
                 (tiles.shape[1] + 1) / 2 if tiles.triangle else tiles.shape[1]
@@ -135,8 +170,7 @@ class Blocks:
         schedule = best.placed(resources, panels.piece * itemsize, buffers, rounds)
         notes = [f"blocks of {format_shape(self.shape)} scores in {product.arithmetic.work}"]
         notes += ["X meets itself, so each pair is computed once"] * self.scan.triangle
-        first = next(iter(tiles), Tile(range(0), range(0)))
-        tile, window = (len(first.rows), len(first.cols)), View.of(source)
+        window = View.of(source)
         stage = Stage.of_parts("search", kernel, window, tiles, tile, schedule, cost, kernel, notes)
         return replace(stage, takes_entries=source.has_entries)
 
@@ -144,17 +178,24 @@ class Blocks:
         meets = self.scan.triangle and tile.cols.start <= tile.rows.start
         return len(tile.rows) * (len(tile.cols) - meets * (len(tile.rows) - 1) / 2)
 
-    @cached_property
-    def _reading(self) -> tuple[float, float]:
-        """Bytes and seconds for all the scores."""
-        source, (rows, cols), product = self.source, self.shape, self.scan.product
-        is_pair = sparse_part(source.left) and sparse_part(source.right)
-        slabs = (inner := source.left.shape[1]), inner if is_pair else product.panels.depth
-        a, b = reading(source.left, rows, slabs), reading(source.right.T, cols, slabs)
-        down, along = ceil_div(source.shape[0], rows), ceil_div(source.shape[1], cols)
+    def _reading(self, height: int, width: int) -> tuple[float, float]:
+        """Bytes and seconds for all the scores, if rows are read once for each such part."""
+        source, product = self.source, self.scan.product
+        (a, b), slabs = self._reading_once
+        down, along = (
+            ceil_div(source.shape[0], height),
+            ceil_div(source.shape[1], self.shape[1] if source.has_entries else width),
+        )
         times = passes(product.metric, *slabs)
         read, seconds = (times * float(x * along + y * down) for x, y in zip(a, b, strict=True))
         return read, seconds + self.resources.networked * read * rates.NETWORK_SECONDS
+
+    @cached_property
+    def _reading_once(self) -> tuple[Any, Shape]:
+        source, (rows, cols), product = self.source, self.shape, self.scan.product
+        is_pair = sparse_part(source.left) and sparse_part(source.right)
+        slabs = (inner := source.left.shape[1]), inner if is_pair else product.panels.depth
+        return (reading(source.left, rows, slabs), reading(source.right.T, cols, slabs)), slabs
 
 
 def plan_best(
@@ -175,8 +216,10 @@ def plan_best(
             held = rows * ((room_for(kept) + kept) * record.itemsize + 16)
             held += selecting_memory(kept, blocks.scan.product.panels.piece)
             candidates = m * parts * (kept * (2 + log2(tile[1] / kept)) + 100)
-            seconds = candidates * rates.CANDIDATE_SECONDS
-            if stage := blocks.stage(KeepBest(blocks.scan, k, record, sign), tiling, held, seconds):
+            seconds = (m * parts * kept if resources.gpu else candidates) * rates.CANDIDATE_SECONDS
+            if stage := blocks.stage(
+                KeepBest(blocks.scan, k, record, sign), tiling, held, seconds, kept
+            ):
                 yield stage.cost.seconds, stage
 
     return _cheapest(options, source, resources, {False, source.symmetric})
@@ -192,11 +235,15 @@ def _cheapest(
     found: list[tuple[float, Option]] = []
     for triangle in sorted(triangles):
         fitting = 0
-        for side in _SIDES:
+        for side in _GPU_SIDES * bool(resources.gpu and not source.has_entries) + _SIDES:
             if fitting >= (3 if side >= _NARROWEST else 1):
                 break
-            more = [o for b in Blocks.of(source, resources, triangle, side) for o in options(b)]
-            found, fitting = found + more, fitting + bool(more)
+            before = len(found)
+            for blocks in Blocks.of(source, resources, triangle, side):
+                found += options(blocks)
+                if found and min(option[0] for option in found) < _BRIEF:
+                    return min(found, key=lambda option: option[0])[1]
+            fitting += len(found) > before
     if not found:
         raise costs.NoRoomError
     return min(found, key=lambda option: option[0])[1]
@@ -212,7 +259,8 @@ def _tiles(blocks: Blocks, k: int) -> set[Shape]:
         sides = {round_up(ceil_div(n, parts), grain) for parts in counts}
         return {(side, side) for side in sides if side >= min(n, 8 * k)}
     found = set()
-    for height in {rows, _height(m, rows)}:
+    taller = {rows * ceil_div(m, rows * 4**step) for step in range(3)} if blocks.scan.room else ()
+    for height in {rows, _height(m, rows), *taller}:
         down = ceil_div(max(1, m), height)
         counts = {ceil_div(waves * blocks.slots, down) for waves in (0, 1, 4, 16)}
         for parts in counts | {ceil_div(height * n, blocks.most_scores)}:

@@ -57,6 +57,11 @@ def cuts(span: range, size: int, cell: int) -> list[slice]:
     return [slice(max(0, start), start + size) for start in range(first, len(span), size)]
 
 
+def is_in_memory(window: Window) -> bool:
+    """Whether it can be borrowed, so that no copy would be faster to read."""
+    return window.base.borrow(window.rows, window.cols) is not None
+
+
 def load(window: Window, dtype: DType | None = None) -> Array:
     """The window as a new array."""
     dtype = window.dtype if dtype is None else dtype

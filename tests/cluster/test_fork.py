@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import DOUBLES
+from support import DOUBLES, need_cupy_on_host
 
 SCRIPT = """
 import os, signal, sys, threading
@@ -56,6 +56,8 @@ os._exit(bool(os.waitpid(child, 0)[1]))
 
 @pytest.mark.parametrize("parent", ["threads", "gpu", "client"])
 def test_a_forked_child_runs_its_own_product(parent):
+    if parent == "gpu":
+        need_cupy_on_host()
     paths = [str(DOUBLES)] * (parent == "gpu") + sys.path
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-c", SCRIPT, parent]

@@ -15,6 +15,7 @@ from tilerank.errors import (
     InputChangedError,
     MemoryLimitError,
 )
+from tilerank.pipelines.engine import rates
 from tilerank.pipelines.engine.expression import digest
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.options import Options
@@ -156,7 +157,7 @@ class Streaming:
             return made
 
         def prepare() -> Callable[[], Place]:
-            job.plan(walk.attempt, path, computes=True)
+            job.plan(walk.attempt, path, walk.budget.total * rates.MODEL_SECONDS)
             return produce
 
         ran = commit(job, self.destination, self.overwrite, asked, prepare)

@@ -1,46 +1,19 @@
-"""Every test of a device runs on NumPy, on the double, and on CuPy if there is a GPU."""
+"""Every test of a device runs on NumPy, and on CuPy: on the GPU if there is one, and otherwise
+over host memory."""
 
 import gc
 import sys
-from contextlib import contextmanager
 from importlib import import_module
 from unittest import mock
 
 import pytest
 from threadpoolctl import threadpool_limits
 
-from support import DOUBLES, has_real_gpu
+from support import DOUBLES, has_real_gpu, need_cupy_on_host
 from tilerank.cluster.gpu import card
 
-_BOUND = (
-    "cupy",
-    *(f"tilerank.cluster.gpu.{n}" for n in ("blas", "cuda_device", "pinned", "pool", "context")),
-)
-
-
-@contextmanager
-def _the_double():
-    def taken():
-        return {n: sys.modules.pop(n) for n in list(sys.modules) if n.startswith(_BOUND)}
-
-    def forget():
-        card.has_cupy.cache_clear()
-        card._identity.cache_clear()
-        vars(sys.modules["tilerank.cluster.gpu"]).pop("blas", None)
-
-    before = taken()
-    forget()
-    with (
-        mock.patch.object(sys, "path", [str(DOUBLES), *sys.path]),
-        mock.patch.object(card, "_verdict", []),
-        mock.patch.object(card, "RUNTIME", 0),
-    ):
-        try:
-            yield import_module("cupy")
-        finally:
-            taken()
-            sys.modules.update(before)
-            forget()
+_imported = {}
+"""CuPy's modules, which cannot be imported twice, while other tests must not find them."""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -51,54 +24,60 @@ def one_blas_thread():
 
 
 @pytest.fixture
-def untried_double():
-    with _the_double() as cupy:
-        yield cupy
+def unstarted():
+    """CUDA's runtime over host memory, before tilerank has started it."""
+    need_cupy_on_host()
+    sys.modules.update(_imported)
+    card.has_cupy.cache_clear()
+    with (
+        mock.patch.object(sys, "path", [str(DOUBLES), *sys.path]),
+        mock.patch.multiple(card, _verdict=[], RUNTIME=0),
+    ):
+        import_module("cupy")
+        (runtime := import_module("on_host.runtime")).counts.clear()
+        yield runtime
+    _imported.update({n: sys.modules.pop(n) for n in list(sys.modules) if n.startswith("cupy")})
+    card.has_cupy.cache_clear()
+    if runtime.pinned or runtime.on_card:
+        gc.collect()
+    faults, runtime.faults[:] = runtime.faults[:], []
+    assert (faults, runtime.pinned) == ([], {})
 
 
 @pytest.fixture
-def double(untried_double):
-    """The double, taken as checked: `test_every_kernel_passes_its_check` runs those checks."""
+def cuda(unstarted):
+    """The same, taken as checked: `test_every_kernel_passes_its_check` runs those checks."""
     with mock.patch.object(card, "_examine", return_value=""):
         card.working_gpu()
-    yield untried_double
-    if untried_double.cuda.pinned:
-        gc.collect()
-    assert not untried_double.cuda.pinned
+    return unstarted
 
 
-@pytest.fixture(params=["double", "cupy"])
+@pytest.fixture
 def gpu(request):
-    """The CuPy that `device="gpu"` uses."""
-    if request.param == "double":
-        return request.getfixturevalue("double")
-    if not has_real_gpu():
-        pytest.skip("no GPU")
-    card.working_gpu()
-    return import_module("cupy")
+    """Let `device="gpu"` work."""
+    if has_real_gpu():
+        card.working_gpu()
+    else:
+        request.getfixturevalue("cuda")
 
 
-@pytest.fixture(params=["numpy", "double", "cupy"])
+@pytest.fixture(params=["cpu", "gpu"])
 def device(request):
-    if request.param == "double":
-        request.getfixturevalue("double")
-    elif request.param == "cupy" and not has_real_gpu():
-        pytest.skip("no GPU")
-    return "cpu" if request.param == "numpy" else "gpu"
+    if request.param == "gpu":
+        request.getfixturevalue("gpu")
+    return request.param
 
 
 @pytest.fixture
 def pool_peak(gpu):
-    """A function that gives the most that the pools have held."""
-    if gpu.__version__.endswith("double"):
-        yield lambda: gpu.cuda.counts.peak
-        return
-    context, peaks = import_module("tilerank.cluster.gpu.context").GpuContext, [0]
-    close = context.close
+    """A function that gives the most that a stage's pool has held."""
+    pool, peaks = import_module("tilerank.cluster.gpu.pool").Pool, [0]
+    malloc = pool.malloc
 
-    def closing(self):
-        peaks.append(self.pool.blocks.total_bytes())
-        close(self)
+    def noting(self, size):
+        pointer = malloc(self, size)
+        peaks[0] = max(peaks[0], self.blocks.total_bytes())
+        return pointer
 
-    with mock.patch.object(context, "close", closing):
-        yield lambda: max(peaks)
+    with mock.patch.object(pool, "malloc", noting):
+        yield lambda: peaks[0]

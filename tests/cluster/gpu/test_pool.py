@@ -3,14 +3,12 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-import pytest
-
-from support import DOUBLES
+from support import DOUBLES, need_cupy_on_host
 
 SCRIPT = """
-import gc, numpy as np, tilerank as tr
+import gc, cupy, numpy as np, tilerank as tr
+from on_host.runtime import held
 from tilerank.cluster.gpu import card
 from tilerank.cluster.gpu.cuda_device import CudaDevice
 
@@ -39,8 +37,6 @@ del second
 assert not held(), f"{held()} bytes are held after the last array was dropped"
 with card.CHECKING.task(1) as device:
     alive_at_exit = device.allocate(1000)
-"""
-FACTORS = """
 factors = tr.compress(a, "f.bllr", rank=2, block=100, device="cpu")
 before = held()
 factors.apply(a[0], device="gpu", memory="4GiB")
@@ -50,20 +46,8 @@ assert held() == before
 """
 
 
-def run(script, *paths):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([*map(str, paths), *sys.path])}
-    command = [sys.executable, "-c", script]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert not done.stderr, done.stderr
-    assert not done.returncode
-
-
-def test_on_the_double(here):
-    run(f"import cupy; held = lambda: cupy.cuda.counts.held\n{SCRIPT}{FACTORS}", DOUBLES)
-
-
-def test_on_the_real_pool_over_host_memory(here):
-    data, cupy = Path(os.environ.get("TILERANK_TEST_DATA", "")), Path(sys.prefix, "real-cupy")
-    if not ((data / "cupy_on_host.py").is_file() and cupy.is_dir()):
-        pytest.skip("it needs CuPy unpacked, and cupy_on_host.py under TILERANK_TEST_DATA")
-    run(f"from cupy_on_host import held\n{SCRIPT}", data, cupy)
+def test_on_the_real_pool_over_host_memory(here, monkeypatch):
+    need_cupy_on_host()
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(DOUBLES), *sys.path]))
+    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
+    assert (done.stderr, done.returncode) == ("", 0)

@@ -17,7 +17,17 @@ from distributed import Security, get_task_stream
 
 import tilerank as tr
 from servers import free_port
-from support import DOUBLES, assert_product, covariance, names, rebuild, relative_error, run, sample
+from support import (
+    DOUBLES,
+    assert_product,
+    covariance,
+    names,
+    need_cupy_on_host,
+    rebuild,
+    relative_error,
+    run,
+    sample,
+)
 from tilerank.cluster.gpu import card
 from tilerank.cluster.remote import launch
 from tilerank.cluster.remote.cluster_file import ClusterFile
@@ -54,6 +64,7 @@ def test_a_local_cluster_is_on_loopback_with_tls_and_leaves_nothing(bucket, here
 
 
 def test_each_gpu_gets_one_worker_and_only_those_compute(here, monkeypatch):
+    need_cupy_on_host()
     monkeypatch.setenv("PYTHONPATH", str(DOUBLES))
     monkeypatch.syspath_prepend(DOUBLES)  # Which spawned workers inherit.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
@@ -71,7 +82,7 @@ def test_each_gpu_gets_one_worker_and_only_those_compute(here, monkeypatch):
             factors = tr.compress(w, "f.bllr", tol=1e-5, block=100)
         assert_product(tr.matmul(a, a.T).compute(), a, a.T)
         monkeypatch.setattr(card, "has_cupy", lambda: False)
-        assert "Double" in str(tr.doctor().processes[max(seen, key=seen.get)])
+        assert "Host" in str(tr.doctor().processes[max(seen, key=seen.get)])
     computing = (t for t in stream.data if "multiply" in str(t["key"]) or "factor" in str(t["key"]))
     assert {seen[task["worker"]] for task in computing} == {"3"}
     assert report.device == factors.report.device == "gpu"

@@ -1,22 +1,43 @@
-"""cuBLAS over raw column-major addresses, and cuSOLVER."""
+"""cuBLAS over raw column-major addresses. Its signatures are checked against CuPy's binding."""
 
-from contextlib import contextmanager
+import sys
 from ctypes import string_at
 
+import cupy_backends.cuda.libs
 import numpy as np
 
-from cupy import cuda
-from cupy.arrays import empty
+from on_host import runtime
 
 _TYPES = {0: "f4", 1: "f8", 2: "f2", 4: "c8", 5: "c16"}
 _COMPUTES = {"f4": (68, 77), "c8": (68, 77), "f8": (70,), "c16": (70,)}
+CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32F_PEDANTIC, CUBLAS_COMPUTE_32F_FAST_TF32 = 68, 69, 77
+CUBLAS_COMPUTE_64F, CUBLAS_COMPUTE_64F_PEDANTIC = 70, 71
+CUBLAS_GEMM_DEFAULT, CUBLAS_GEMM_DEFAULT_TENSOR_OP = -1, 99
+
+
+def install():
+    cupy_backends.cuda.libs.cublas = sys.modules[__name__]
+    sys.modules["cupy_backends.cuda.libs.cublas"] = sys.modules[__name__]
+
+
+def create():
+    runtime.counts["handles"] += 1
+    return 1
+
+
+def destroy(handle):
+    pass
+
+
+def push(work):
+    runtime.queue(sys.modules["cupy"].cuda.get_current_stream().ptr).push(work)
 
 
 def _matrix(pointer, transposed, shape, leading, dtype):
     rows, cols = shape[::-1] if transposed else shape
     assert leading >= rows
     size = np.dtype(dtype).itemsize
-    found = cuda.located(cuda.on_device, pointer, (rows, cols), (size, size * leading), dtype)
+    found = runtime.located(runtime.on_card, pointer, (rows, cols), (size, size * leading), dtype)
     return found.T if transposed else found
 
 
@@ -37,13 +58,14 @@ def gemmEx(
     assert Atype == Btype
     assert Atype == Ctype or (Atype, Ctype, computeType) == (2, 0, 68)
     assert computeType in _COMPUTES[dtype]
-    assert (_scalar(alpha, dtype), _scalar(beta, dtype)) == (1, 1)
+    adds = _scalar(beta, dtype)
+    assert (_scalar(alpha, dtype), adds) in [(1, 0), (1, 1)]
     a = _matrix(A, transa, (m, k), lda, _TYPES[Atype])
     b = _matrix(B, transb, (k, n), ldb, _TYPES[Btype])
     c = _matrix(C, False, (m, n), ldc, dtype)
     widened = _tf32 if computeType == 77 else lambda values: values.astype(dtype)
-    cuda.counts.calls.add(("gemm", _TYPES[Atype], computeType))
-    cuda.current_stream().push(lambda: np.add(c, widened(a) @ widened(b), out=c))
+    runtime.counts["gemm", _TYPES[Atype], computeType] += 1
+    push(lambda: np.add(c if adds else 0, widened(a) @ widened(b), out=c))
 
 
 def _syrk(dtype):
@@ -51,43 +73,10 @@ def _syrk(dtype):
         assert (_scalar(alpha, dtype), _scalar(beta, dtype)) == (1, 1)
         a, c = _matrix(A, trans, (n, k), lda, dtype), _matrix(C, False, (n, n), ldc, dtype)
         triangle = np.triu if uplo else np.tril
-        cuda.counts.calls.add(("syrk", dtype))
-        cuda.current_stream().push(lambda: np.add(c, triangle(a @ a.T), out=c))
+        runtime.counts["syrk", dtype] += 1
+        push(lambda: np.add(c, triangle(a @ a.T), out=c))
 
     return syrk
 
 
 ssyrk, dsyrk, csyrk, zsyrk = map(_syrk, ("f4", "f8", "c8", "c16"))
-
-
-@contextmanager
-def errstate(*, linalg=None):
-    before, cuda.local.linalg = getattr(cuda.local, "linalg", None), linalg
-    try:
-        yield
-    finally:
-        cuda.local.linalg = before
-
-
-def _solved(name, a, function):
-    assert getattr(cuda.local, "linalg", None) == "raise", "a failure would pass in silence"
-    assert a.dtype.char in "fdFD"
-    cuda.counts.calls.add((name,))
-    _copy, results = empty(a.shape, a.dtype), []
-    for values in function(a.get()):
-        results.append(empty(values.shape, values.dtype))
-        results[-1].set(np.ascontiguousarray(values))
-    return results
-
-
-def qr(a):
-    return _solved("qr", a, np.linalg.qr)
-
-
-def gesvdj(a, full_matrices=True):
-    def decomposed(values):
-        u, s, v = np.linalg.svd(values, full_matrices)
-        return u, s, v.conj().T
-
-    assert a.ndim == 2
-    return _solved("gesvdj", a, decomposed)
