@@ -78,6 +78,10 @@ class Cpu:
         blas.syrk(b, c)
 
     def surely_finite(self, matrix: Array) -> bool:
+        if min(matrix.shape) > 64 and matrix.dtype.char in "fd" and blas.can_address(matrix):
+            sums = np.empty((len(matrix), 1), matrix.dtype)  # BLAS adds five times as fast.
+            blas.gemm(matrix, np.ones((matrix.shape[1], 1), matrix.dtype), sums, adds=False)
+            matrix = sums
         return all(np.isfinite(matrix[piece]).all() for piece in pieces(matrix.shape))
 
     def squared_norms(self, stack: Array) -> Array:

@@ -56,12 +56,12 @@ def sketched(
         missed = device.download(triangles[:, -_TEST_COLUMNS:, -_TEST_COLUMNS:])
         residuals = np.square(missed).sum(axis=(1, 2)) / _TEST_COLUMNS
         if (is_done := residuals <= goal**2).any():
-            bases, done = bases[is_done].mT, which[is_done]
+            bases, done = bases[np.flatnonzero(is_done)].mT, which[is_done]
             rows = [times(basis, sums[k]) for k, basis in zip(done, bases, strict=True)]
             u, s, v = device.svd(xp.stack(rows))
             terms = Terms(*map(device.download, (u.mT @ bases, s, v)))
             yield Decomposition(done, terms, residuals[is_done] / _TEST_COLUMNS)
-        which, sketches = which[~is_done], sketches[~is_done]
+        which, sketches = which[~is_done], sketches[np.flatnonzero(~is_done)]
         width = max(width, sketches.shape[1] // 2)
 
 

@@ -8,6 +8,7 @@ SEEK_SECONDS = 20e-6  # Run of bytes written apart from the last.
 WRITE_SECONDS = 1e-9  # Byte written.
 ALLOCATE_SECONDS = 0.1e-9  # Byte allocated.
 SHARED_STORAGE_SECONDS = 0.15e-9  # Byte read, however many cores share the reading.
+DISK_WAIT_SECONDS = 0.1e-9  # Byte read with no arithmetic to hide behind.
 NETWORK_SECONDS = 10e-9  # Byte on one connection to an object store.
 
 ARITHMETIC_SECONDS = 0.4e-9  # Entry of a plain elementwise step.

@@ -5,7 +5,6 @@ from math import prod
 
 import numpy as np
 
-from tilerank.caching import cached_property
 from tilerank.cluster.blas import PACKED_DEPTH
 from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.costs import Candidates, Numbers
@@ -18,6 +17,7 @@ from tilerank.storage.core.view import Window
 from tilerank.units import MiB, count
 
 _WORTH_STRASSEN = 4096
+_THIN = 128
 _STRIPS = (8, 64, 256, 1024, 2048, 4096, 2**15, 2**18)
 
 
@@ -27,10 +27,22 @@ class CpuGemmTiler(GemmTiler):
     has_small_integers = True
 
     def schedules(self) -> list[Schedule]:
-        """One connection to an object store is too slow to feed a core, so a task opens several."""
-        movers = (4, 2, 1) if self.resources.networked else (1,)
-        among = costs.single_threaded if self.arithmetic.is_small else costs.schedules
-        return [replace(s, movers=m) for s in among(self.resources) for m in movers]
+        """One connection to an object store is too slow to feed a core, so a task opens several.
+
+        Otherwise, several movers stand for a team of that many cores.
+        """
+        resources, arithmetic = self.resources, self.arithmetic
+        among = (costs.single_threaded if arithmetic.is_small else costs.schedules)(resources)
+        if resources.networked:
+            return [replace(each, movers=movers) for each in among for movers in (4, 2, 1)]
+        is_special = arithmetic.guarded or self.strassen or self.triangle or self.metric
+        if among[-1].threads == 1 or is_special or not self.inner:
+            return among
+        teams = sorted({min(resources.cores, most) for most in (4, 16)})
+        return among + [Schedule(resources.cores // team, movers=team) for team in teams]
+
+    def _team(self, schedule: Schedule) -> int:
+        return 1 if self.resources.networked else schedule.movers
 
     def _is_free(self, side: Window) -> bool:
         return lent(side, self.arithmetic.panel) is not None
@@ -55,22 +67,28 @@ class CpuGemmTiler(GemmTiler):
         strip = self._sides(max(*self.shape, 1), _STRIPS, across)
         self.rows = np.where(height >= width, np.minimum(strip, height), height)
         self.cols = np.where(height >= width, width, np.minimum(strip, width))
+        # Beside a thin operand, each chunk of the other is multiplied while it is in the cache.
+        is_tall = self.shape[0] >= self.shape[1]
+        streamed = left if is_tall else right.T
+        grain = streamed.orient(streamed.base.profile.grain)[1]
+        if min(self.shape) <= _THIN and grain >= _THIN and not (self.triangle or self.metric):
+            is_tall = is_tall == (height >= width)
+            self.run = np.where(is_tall & (self.depth % grain == 0), grain, self.depth)
 
-    @cached_property
-    def _computing(self) -> tuple[Numbers, Numbers]:
-        """Seconds of one core in BLAS, and seconds on everything but that and reading."""
+    def _computing(self, team: int) -> tuple[Numbers, Numbers, Numbers]:
+        """Seconds of one core: in BLAS, writing, and on everything but those and reading."""
         precision = np.finfo(self.arithmetic.panel).bits / 32
         # Each call packs both panels and passes over the accumulator, except for a vector.
         # Past a certain size BLAS cuts the call up itself, and nothing more is gained.
         rows, depth, cols = (
-            side / (1 + self.strassen) for side in (self.rows, self.depth, self.cols)
+            side / (1 + self.strassen) for side in (self.rows, self._run, self.cols)
         )
-        packing = 32 / np.minimum(rows, 4096) + 48 / np.minimum(cols, 4096)
+        packing = 32 / np.minimum(rows / team**0.5, 4096) + 48 / np.minimum(cols / team**0.5, 4096)
         packing = np.where(np.minimum(rows, cols) > 1, packing, 4)
         passes = (24 + 200 * self.arithmetic.is_small) / np.minimum(depth, 1024)
         saved = self.strassen / 8 * self.full / np.maximum(0.5, self.full + self.diagonal / 2)
         blas = self.flops * precision / rates.CORE_FLOPS * (1 + packing + passes) * (1 - saved)
-        volume = self.rows * self.cols.astype(float) * self.depth
+        volume = self.rows * self.cols.astype(float) * self._run
         other = self.flops / self.arithmetic.flops / volume * rates.STEP_SECONDS
         if self.strassen:  # Its sums pass once over the panels, and thrice over the tile.
             entries = self.inner * (1 / self.rows + 1 / self.cols) + 3 * self.parts
@@ -78,36 +96,47 @@ class CpuGemmTiler(GemmTiler):
             other = other + size * rates.SUM_SECONDS
         # Partial products are written, read and added.
         writing = self.tiles.write_seconds(self.shape, self.target)
-        return blas, other + writing * (1 if self.parts == 1 else 2 * self.parts + 1)
+        return blas, writing * (1 if self.parts == 1 else 2 * self.parts + 1), other * team
 
     def _reads_ahead(self, schedule: Schedule) -> bool:
-        """Next to a vector there is no arithmetic to hide reads behind, and data is best used
-        while it is still in the cache of the core that read it. An operand that is computed keeps
-        its core busy, so the memory is better spent on deeper panels."""
+        """Beside a thin operand there is little arithmetic to hide reads behind, and data is best
+        used while it is still in the cache of the core that read it. An operand that is computed
+        keeps its core busy, so the memory is better spent on deeper panels."""
+        if self._team(schedule) > 1:
+            return False
         is_computed = any(side.base.profile.compute_seconds for side in (self.left, self.right))
-        would_wait = min(self.shape) > 8 and (self.resources.networked or not is_computed)
+        is_thin = min(self.shape) <= (8 if self.resources.networked else _THIN)
+        would_wait = not is_thin and (self.resources.networked or not is_computed)
         return would_wait or schedule.threads > 1
 
     def priced(self, schedule: Schedule) -> costs.Price:
         tiles, resources, itemsize = self.tiles, self.resources, self.arithmetic.panel.itemsize
         read_ahead = self._reads_ahead(schedule)
         accumulator = self._accumulator(tiles)
-        depth = self.depth * float(itemsize)
-        panels = (1 + read_ahead + self.strassen / 4) * depth * (self.rows + self.cols)
-        packed = self._blas_buffers(schedule.threads)
-        moving = schedule.movers * (self.reader + tiles.write_memory(self.target, resources))
+        left, right = self._depths
+        entries = self.rows * left.astype(float) + self.cols * right.astype(float)
+        panels = (1 + read_ahead + self.strassen / 4) * itemsize * entries
+        team = self._team(schedule)
+        packed = self._blas_buffers(schedule.threads * team)
+        moving = (schedule.movers + (team > 1)) * (
+            self.reader + tiles.write_memory(self.target, resources)
+        )
         returned = schedule.movers > 1 and self.target.kind == "memory"  # Assembled from pieces.
         held = accumulator * (1 + returned) + panels + moving + self._comparing(schedule.movers)
         held = held + small_integers.MEMORY * self.arithmetic.is_small
 
         slots = schedule.tasks * resources.workers
         speed = 1 + 0.9 * (schedule.threads - 1)
-        uncached = 1 + 0.3 * (panels > 6 * MiB)
-        blas_seconds, other_seconds = self._computing
+        uncached = 1 + 0.3 * (panels > 6 * MiB) + 0.3 * (panels > 16 * MiB)
+        blas_seconds, writing, other_seconds = self._computing(team)
         # The thread that reads takes one core of the task's, and does not stop the others.
         fetching = self.read_seconds * uncached
         work = np.maximum(blas_seconds / speed + fetching / max(1, schedule.threads / 2), fetching)
-        work = work + other_seconds
+        if team > 1:  # The last slab hides the writing of all but the last strip.
+            work = (blas_seconds + self.read_seconds) / team + self.read * rates.DISK_WAIT_SECONDS
+            hiding = blas_seconds / team * self.depth / self.length
+            writing = writing - np.minimum(writing, hiding) * (1 - self.rows / self.height)
+        work = work + writing + other_seconds
         work = work + resources.networked * self.read * rates.NETWORK_SECONDS / schedule.movers
         # Tiles on the diagonal are half the work, and fill the gaps that the others leave.
         halves = np.maximum(1, 2 * self.full + self.diagonal)
@@ -122,15 +151,20 @@ class CpuGemmTiler(GemmTiler):
 
     def stage(self, best: costs.Choice) -> Stage:
         schedule, read_ahead = best.schedule, self._reads_ahead(best.schedule)
+        team = self._team(schedule)
         how = f"{count(schedule.threads, 'BLAS thread')} a task" + ", reading ahead" * read_ahead
         sides = Panels(best.of(self.rows), best.of(self.depth), best.of(self.cols), read_ahead)
+        if (run := best.of(self._run)) < sides.depth:
+            sides = replace(sides, run=run, runs_left=self.shape[0] >= self.shape[1])
         if schedule.movers > 1:
             how += f", {schedule.movers} requests at once"
+            how = f"{team} threads a task, writing meanwhile" if team > 1 else how
             least = CHUNK_BYTES // 2 // self.arithmetic.work.itemsize
             piece = max(least, *(prod(p.grain) for p in self.profiles))
             sides = replace(sides, piece=piece, movers=schedule.movers)
-            schedule = replace(schedule, piece=self.tiles.choice(best.index[0])[1])
-        return self._stage(best, sides, schedule, how)
+            chunks = self.tiles.choice(best.index[0])[1]
+            schedule = replace(schedule, piece=chunks, movers=schedule.movers + (team > 1))
+        return self._stage(best, sides, schedule, how, team)
 
     def _blas_buffers(self, threads: int) -> Numbers:
         """OpenBLAS packs all rows once, and a block of columns per thread."""

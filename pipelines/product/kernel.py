@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,6 +22,7 @@ from tilerank.pipelines.product.arithmetic import Arithmetic
 from tilerank.pipelines.product.metric import Finish, Metric
 from tilerank.pipelines.product.panels import Panels, Step, Watch, steps
 from tilerank.pipelines.product.small_integers import SmallIntegers
+from tilerank.pipelines.product.team import Finishing, shared_gemm
 from tilerank.pipelines.product.winograd import Winograd
 from tilerank.storage.commit.checkpoints import Checkpoint
 from tilerank.storage.core.grid import as_slice
@@ -38,6 +39,8 @@ class Multiply:
     metric: Metric | None = None
     strassen: bool = False
     """The panels then span the tile."""
+    team: int = 1
+    """The threads that share each step of a plain product, on the CPU."""
 
     def memory(self, lines: int, inner: int, threads: int) -> int:
         """What the metric holds."""
@@ -54,6 +57,8 @@ class Multiply:
             return task.exactly(diagonal)
         if self.arithmetic.work == self.arithmetic.result and task.device.xp is np:
             task.out = given.out
+        if self.team > 1:
+            return task.while_summing()
         total = (summing or Accumulation.summed)(task, diagonal)
         lend = partial(task.finished, total, task.is_suspect(total))
         if self.panels.piece:
@@ -74,6 +79,7 @@ class Accumulation:
     finish: Finish | None = None
     out: Array | None = None
     """The tile's place in the result, if that can be the accumulator."""
+    finishing: Finishing | None = None
 
     def __post_init__(self) -> None:
         self.lock = threading.Lock()
@@ -85,6 +91,18 @@ class Accumulation:
             left, right, self.finish = kernel.metric.around(left, right, kernel.arithmetic.work)
         total = self.by_strassen() if kernel.strassen and not diagonal else None
         return self.accumulate(left, right, diagonal) if total is None else total
+
+    def while_summing(self) -> DeviceTile:
+        shape, work = (self.left.shape[0], self.right.shape[1]), self.kernel.arithmetic.work
+        total = self.out = CPU.empty(shape, work) if self.out is None else self.out
+        finishing = self.finishing = Finishing(partial(self.accumulate, self.left, self.right))
+
+        def lend(part: Tile) -> AbstractContextManager[Array]:
+            finishing.wait_for(part)
+            values = total[as_slice(part.rows), as_slice(part.cols)]
+            return self.finished(total, self.is_suspect(values), part)
+
+        return lend
 
     def is_suspect(self, total: Resident) -> bool:
         is_plain = self.kernel.arithmetic.result.kind in "fc" and not self.kernel.metric
@@ -100,7 +118,10 @@ class Accumulation:
         )
         small = SmallIntegers() if arithmetic.is_small else None
         # With one slab, each step is the only one to write its part, so that needs no zeros.
-        adds = bool(diagonal or small or not 0 < left.shape[1] <= self.kernel.panels.depth)
+        adds = (
+            bool(diagonal or small or self.kernel.panels.run)
+            or not 0 < left.shape[1] <= self.kernel.panels.depth
+        )
         if (total := self.out) is None:
             total = (device.zeros if adds else device.empty)(shape, arithmetic.work)
         elif adds:
@@ -112,6 +133,10 @@ class Accumulation:
                     small.add(step.a, step.b, total[step.rows, step.cols], diagonal)
                 elif diagonal:
                     device.syrk(step.b, total)
+                elif self.finishing:
+                    shared_gemm(step.a, step.b, total[step.rows, step.cols], adds, self.kernel.team)
+                    if step.is_final:
+                        self.finishing.reached(step.rows.stop, step.cols.stop)
                 else:
                     device.gemm(step.a, step.b, total[step.rows, step.cols], adds)
                 self.tick(step.share)
@@ -221,7 +246,9 @@ class Accumulation:
         """The window in host memory, in pieces no larger than the panels were."""
         panels, dtype = self.kernel.panels, self.kernel.arithmetic.panel
         size = min(
-            window.size, max(panels.rows, panels.cols) * panels.depth, panels.piece or window.size
+            window.size,
+            max(panels.rows, panels.cols) * (panels.run or panels.depth),
+            panels.piece or window.size,
         )
         buffers = allocate(size * dtype.itemsize), allocate(window.base.profile.workspace)
         for piece in cover(window, size):

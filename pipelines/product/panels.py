@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
+from itertools import cycle, product
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -41,6 +41,10 @@ class Panels:
     """The most entries that are read at once, or 0 for a whole panel."""
     movers: int = 1
     """Threads that read pieces."""
+    run: int = 0
+    """If not 0, the depth in which the longer operand is read, while the other's panel is held."""
+    runs_left: bool = True
+    """Whether that is the left one."""
 
 
 class Step(NamedTuple):
@@ -52,6 +56,8 @@ class Step(NamedTuple):
     """Of the tile's work."""
     terms: int
     """If the step ends a slab, the terms that every entry has by then, and otherwise 0."""
+    is_final: bool = False
+    """Whether its part of the tile needs no further step."""
     generating: Sequence[Callable[[], None]] = ()
     """What fills panels by arithmetic, which only the task's own thread may ask of a device."""
 
@@ -128,7 +134,8 @@ class _Walk:
         device.fence()  # Earlier arithmetic may still be using the memory of the buffers.
 
     def _side(self, across: int, is_right: bool) -> _Side:
-        size = across * min(self.panels.depth, self.right.shape[0]) * self.dtype.itemsize
+        depth = (is_right != self.panels.runs_left and self.panels.run) or self.panels.depth
+        size = across * min(depth, self.right.shape[0]) * self.dtype.itemsize
         buffers = (self.device.allocate(size) for _ in range(1 + self.panels.read_ahead))
         # Only the task's thread may allocate on a GPU. The CPU may never need them.
         return _Side(cycle(buffers if self.device.xp is np else list(buffers)), is_right)
@@ -149,13 +156,18 @@ class _Walk:
                 yield Step(everything, everything, b.T, b, len(b) / inner, slab.stop)
                 continue
             height = left.shape[0]
-            for rows in map(as_slice, cut(range(height), panels.rows)):
-                a = self._panel(self.a, left[rows, slab])
-                for cols in map(as_slice, cut(range(width), panels.cols)):
-                    b = self._panel(self.b, right[slab, cols])
-                    work = a.size * b.shape[1] / (height * inner * width)
-                    is_last = rows.stop == height and cols.stop == width
-                    yield Step(rows, cols, a, b, work, slab.stop * is_last)
+            strips = cut(range(height), panels.rows), cut(range(width), panels.cols)
+            runs = cut(range(slab.stop - slab.start), panels.run or panels.depth)
+            for rows, cols, run in product(*(map(as_slice, each) for each in (*strips, runs))):
+                a, b = left[rows, slab], right[slab, cols]
+                if panels.runs_left:
+                    a, b = self._panel(self.a, a[:, run]), self._panel(self.b, b)[run]
+                else:
+                    a, b = self._panel(self.a, a)[:, run], self._panel(self.b, b[run, :])
+                work = a.size * len(range(width)[cols]) / (height * inner * width)
+                terms = slab.start + run.stop
+                is_last = (rows.stop, cols.stop, terms) == (height, width, slab.stop)
+                yield Step(rows, cols, a, b, work, terms * is_last, terms == inner)
 
     def _panel(self, side: _Side, window: Window) -> Resident:
         """In the side's next buffer, unless it already holds this window, or that can be lent."""

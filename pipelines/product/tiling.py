@@ -97,6 +97,8 @@ class GemmTiler(ABC):
     has_small_integers: ClassVar[bool] = False
     rows: Array = field(init=False)
     cols: Array = field(init=False)
+    run: Array | None = field(default=None, init=False)
+    """As in `Panels`."""
 
     def __post_init__(self) -> None:
         left, right = self.left, self.right
@@ -142,10 +144,20 @@ class GemmTiler(ABC):
         rows, cols = np.minimum(tiles.rows, self.shape[0]), np.minimum(tiles.cols, self.shape[1])
         return rows * cols.astype(float)
 
+    @property
+    def _run(self) -> Array:
+        return self.depth if self.run is None else self.run
+
+    @property
+    def _depths(self) -> tuple[Array, Array]:
+        """Of the left panel and of the right one."""
+        is_tall = self.shape[0] >= self.shape[1]
+        return (self._run, self.depth) if is_tall else (self.depth, self._run)
+
     def _reading(self, down: Array, along: Array) -> tuple[Numbers, Numbers]:
-        slabs, tiles = (self.length, self.depth), self.tiles
-        a = costs.read_cost(self.left, (tiles.rows, self.rows), slabs)
-        b = costs.read_cost(self.right, slabs, (tiles.cols, self.cols))
+        tiles, (left, right) = self.tiles, self._depths
+        a = costs.read_cost(self.left, (tiles.rows, self.rows), (self.length, left))
+        b = costs.read_cost(self.right, (self.length, right), (tiles.cols, self.cols))
         a = a[0], a[1] * (self.metric is not None or not self._is_free(self.left))
         b = b[0], b[1] * (self.metric is not None or not self._is_free(self.right))
         if self.triangle:  # A tile on the diagonal reads only B.
@@ -191,12 +203,15 @@ class GemmTiler(ABC):
     def _choose_panels(self) -> None:
         """Set `rows` and `cols`, the sides of a step."""
 
-    def _stage(self, best: costs.Choice, panels: Panels, schedule: Schedule, how: str) -> Stage:
+    def _stage(
+        self, best: costs.Choice, panels: Panels, schedule: Schedule, how: str, team: int = 1
+    ) -> Stage:
         inner = tuple(cut(range(self.inner), self.length)) or (range(0),)
         tiling = Tiling(self.shape, *self.tiles.choice(best.index[0]), inner, self.triangle)
+        depth = panels.run or panels.depth
         notes = [
-            f"steps of ({format_shape((panels.rows, panels.depth))}) @ "
-            f"({format_shape((panels.depth, panels.cols))}) in {self.arithmetic.shown}, {how}"
+            f"steps of ({format_shape((panels.rows, depth))}) @ "
+            f"({format_shape((depth, panels.cols))}) in {self.arithmetic.shown}, {how}"
         ]
         if self.triangle:
             notes.append("the result is symmetric, so one triangle is computed and mirrored")
@@ -209,7 +224,7 @@ class GemmTiler(ABC):
         if self.arithmetic.guarded:
             notes.append("tiles whose sums might pass 2^53 take further passes to stay exact")
         operands = Operand(self.left, (True, False)), Operand(self.right, (False, True))
-        kernel = Multiply(self.arithmetic, panels, self.metric, self.strassen)
+        kernel = Multiply(self.arithmetic, panels, self.metric, self.strassen, team)
         name = self.metric.name if self.metric else "multiply"
         cost, running = best.cost, min(len(tiling), schedule.tasks * self.resources.workers)
         if panels.depth < self.length and cost.seconds * running > len(tiling) * _SHORT_TASK:

@@ -92,7 +92,7 @@ class HeldRows:
         given = lent(rows, self.work) if device.xp is np else None
         if given is not None and not metric:
             return _Panel(rows, given, None)
-        stored, is_kept = rows.T if rows.transposed else rows, size <= self.room
+        stored, is_kept = rows.T if rows.transposed else rows, name == "y" and size <= self.room
         self.room -= size * is_kept
         array = (
             self._array(name, stored.shape, device)

@@ -42,7 +42,7 @@ _NARROWEST = 256
 """Of a block or a panel, since only a large k calls for smaller ones, and those are of few rows."""
 _PIECE = 2**20
 _PANEL = 2**22
-_BRIEF = 0.02
+_BRIEF = 0.05
 """Nominal seconds, below which looking for a better plan costs more than it could save."""
 
 Option = TypeVar("Option")

@@ -23,7 +23,7 @@ from tilerank.units import MiB
 
 Content = Sequence[bytes | memoryview]
 
-_BATCH = 32
+_BATCH, _BATCH_BYTES = 32, 16 * MiB
 _UNFINISHED = ".unfinished"
 
 
@@ -111,6 +111,7 @@ class LocalFolder:
     def _put_batch(self, objects: Iterable[tuple[str, Content]], directories: set[Path]) -> bool:
         """Write several files before syncing any, so that the disk works while we copy."""
         written: list[tuple[BinaryIO, Path, Path]] = []
+        size = 0
         with ExitStack() as cleanup:
             for key, content in objects:
                 for parent in reversed(Path(key).parents[:-1]):
@@ -128,6 +129,8 @@ class LocalFolder:
                 if self.durable:
                     start_writeback(file.fileno())
                 written.append((file, temporary, self.path / key))
+                if (size := size + len(first)) >= _BATCH_BYTES:
+                    break
             if self.durable:
                 for opened, _, _ in written:
                     os.fsync(opened.fileno())

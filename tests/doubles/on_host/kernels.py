@@ -64,9 +64,9 @@ class Array(cupy.ndarray):
     def conj(self):
         return launch(np.conj, self) if self.dtype.kind == "c" else self
 
-    def get(self):
+    def get(self, *given):
         is_whole = self.flags.c_contiguous
-        return cupy.ndarray.get(self if is_whole else ascontiguousarray(self))
+        return cupy.ndarray.get(self if is_whole else ascontiguousarray(self), *given)
 
 
 def _values(given, blank=False):

@@ -134,8 +134,7 @@ def test_metrics_measure_whole_rows(metric, symmetric):
 )
 def test_strassens_method_resumes_before_and_after_it_gives_up(monkeypatch, column, value, after):
     monkeypatch.setattr(cpu_tiling, "_WORTH_STRASSEN", 16)
-    computing = property(lambda tiler: (0 if tiler.strassen else 1, 0))
-    monkeypatch.setattr(cpu_tiling.CpuGemmTiler, "_computing", computing)
+    monkeypatch.setattr(cpu_tiling.CpuGemmTiler, "_computing", lambda t, _: (1 - t.strassen, 0, 0))
     a, b = sample((63, 201), "u1") + 2.0, sample((201, 63), "u1", 1) + 2.0
     a[0, column] = value
     assert "of Strassen" in str(tr.matmul(a, b).plan(algorithm="strassen"))
