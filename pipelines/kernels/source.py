@@ -75,12 +75,13 @@ class KernelSource(Generated):
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
         down, across = self.rows[as_slice(rows)], self.cols[as_slice(cols)]
-        noisy = np.intersect1d(down, across, assume_unique=True)
-        noisy = noisy[self.nugget[noisy] != 0]
+        noisy = np.intersect1d(down[self.nugget[down] != 0], across, assume_unique=True)
         width = len(across) if len(across) <= 2048 else max(256, CELL // len(down))
         for left in range(0, len(across), width):
             j = across[left : left + width]
-            y, has_diagonal = self.points[j], np.isin(down, noisy[np.isin(noisy, j)])
+            y, has_diagonal = self.points[j], np.zeros(len(down), bool)
+            if len(noisy):
+                has_diagonal = np.isin(down, noisy[np.isin(noisy, j)])
             for strip, _ in pieces((len(down), len(j)), max(CELL, len(j))):
                 i = down[strip]
                 place = out[strip, left : left + width]

@@ -23,7 +23,7 @@ _STRIPS = (8, 64, 256, 1024, 2048, 4096, 2**15, 2**18)
 
 @dataclass
 class CpuGemmTiler(GemmTiler):
-    depths = (32, 128, 256, 512, 1024, 2048, 8192, 2**15, 2**17, 2**19)
+    depths = (32, 128, 256, 512, 1024, 2048, 4096, 8192, 2**15, 2**17, 2**19)
     has_small_integers = True
 
     def schedules(self) -> list[Schedule]:
@@ -52,14 +52,15 @@ class CpuGemmTiler(GemmTiler):
         return (self._accumulator(tiles) < self.resources.budget) & (is_large | (not self.strassen))
 
     def _accumulator(self, tiles: Candidates) -> Numbers:
-        return self._area(tiles) * self.arithmetic.entry_bytes * (1.75 if self.strassen else 1)
+        return self._area(tiles) * self.arithmetic.entry_bytes * 1.75**self.strassen
 
     def _choose_panels(self) -> None:
         """The longer side of the tile streams in strips; the panel of the shorter one is held."""
         left, right, height, width = self.left, self.right, self.height, self.width
         if self.strassen:  # Only the last slab may leave a remainder.
             self.rows, self.cols = height, width
-            self.depth = self.depth[(self.depth % 2 == 0) | (self.depth == self.length)][:, None]
+            halves = self.depth % 2**self.strassen == 0
+            self.depth = self.depth[halves | (self.depth == self.length)][:, None]
             return
         if self.arithmetic.is_small:
             self.depth = np.unique(np.minimum(self.depth, small_integers.DEEPEST))[:, None]
@@ -80,20 +81,20 @@ class CpuGemmTiler(GemmTiler):
         precision = np.finfo(self.arithmetic.panel).bits / 32
         # Each call packs both panels and passes over the accumulator, except for a vector.
         # Past a certain size BLAS cuts the call up itself, and nothing more is gained.
-        rows, depth, cols = (
-            side / (1 + self.strassen) for side in (self.rows, self._run, self.cols)
-        )
+        rows, depth, cols = (side / 2**self.strassen for side in (self.rows, self._run, self.cols))
         packing = 32 / np.minimum(rows / team**0.5, 4096) + 48 / np.minimum(cols / team**0.5, 4096)
         packing = np.where(np.minimum(rows, cols) > 1, packing, 4)
         passes = (24 + 200 * self.arithmetic.is_small) / np.minimum(depth, 1024)
-        saved = self.strassen / 8 * self.full / np.maximum(0.5, self.full + self.diagonal / 2)
+        saved = (
+            (1 - 0.875**self.strassen) * self.full / np.maximum(0.5, self.full + self.diagonal / 2)
+        )
         blas = self.flops * precision / rates.CORE_FLOPS * (1 + packing + passes) * (1 - saved)
         volume = self.rows * self.cols.astype(float) * self._run
         other = self.flops / self.arithmetic.flops / volume * rates.STEP_SECONDS
         if self.strassen:  # Its sums pass once over the panels, and thrice over the tile.
             entries = self.inner * (1 / self.rows + 1 / self.cols) + 3 * self.parts
             size = entries * prod(self.shape) * self.arithmetic.work.itemsize
-            other = other + size * rates.SUM_SECONDS
+            other = other + size * rates.SUM_SECONDS * (1, 2.75)[self.strassen - 1]
         # Partial products are written, read and added.
         writing = self.tiles.write_seconds(self.shape, self.target)
         return blas, writing * (1 if self.parts == 1 else 2 * self.parts + 1), other * team
@@ -115,7 +116,7 @@ class CpuGemmTiler(GemmTiler):
         accumulator = self._accumulator(tiles)
         left, right = self._depths
         entries = self.rows * left.astype(float) + self.cols * right.astype(float)
-        panels = (1 + read_ahead + self.strassen / 4) * itemsize * entries
+        panels = (1 + read_ahead + (0, 0.25, 0.7)[self.strassen]) * itemsize * entries
         team = self._team(schedule)
         packed = self._blas_buffers(schedule.threads * team)
         moving = (schedule.movers + (team > 1)) * (

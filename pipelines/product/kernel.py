@@ -37,8 +37,8 @@ class Multiply:
     arithmetic: Arithmetic
     panels: Panels
     metric: Metric | None = None
-    strassen: bool = False
-    """The panels then span the tile."""
+    strassen: int = 0
+    """Its levels. The panels then span the tile."""
     team: int = 1
     """The threads that share each step of a plain product, on the CPU."""
 
@@ -148,7 +148,7 @@ class Accumulation:
         if self.checkpoint and self.checkpoint.holds(self._meaning(1)):
             return None  # An earlier attempt has found that out.
         total = device.zeros((self.left.shape[0], self.right.shape[1]), work)
-        sums = Winograd(total, panels.depth)
+        sums = Winograd(total, panels.depth, self.kernel.strassen)
         with closing(self._steps(self.left, self.right, sums.state)) as stream:
             for step in stream:
                 sums.add(step.a, step.b)

@@ -50,7 +50,7 @@ def plan_product(
     found: list[Stage] = []
     lengths = _part_lengths(left, right, resources)[: 1 if metric else None]
     is_plain = target.dtype.kind in "fc" and not (metric or resources.gpu)
-    for length, strassen in product(lengths, sorted({False, resources.strassen and is_plain})):
+    for length, strassen in product(lengths, range(3 if resources.strassen and is_plain else 1)):
         split = length < left.shape[1]
         partial = Target(carried_dtype([left.dtype, right.dtype], target.dtype))
         with suppress(costs.NoRoomError):
@@ -91,7 +91,8 @@ class GemmTiler(ABC):
     """Of a part of the inner dimension."""
     triangle: bool
     metric: Metric | None
-    strassen: bool
+    strassen: int
+    """Its levels."""
 
     depths: ClassVar[tuple[int, ...]]
     has_small_integers: ClassVar[bool] = False
@@ -176,7 +177,7 @@ class GemmTiler(ABC):
 
     @property
     def _checkpoint_bytes(self) -> Numbers:
-        return self._area(self.tiles) * self.arithmetic.work.itemsize * (1 + 0.75 * self.strassen)
+        return self._area(self.tiles) * self.arithmetic.work.itemsize * 1.75**self.strassen
 
     def _at_risk(self, longest: Numbers, movers: int) -> Numbers:
         """Checkpoints come between slabs, and seldom if they are large. Limbs have none."""
@@ -216,7 +217,8 @@ class GemmTiler(ABC):
         if self.triangle:
             notes.append("the result is symmetric, so one triangle is computed and mirrored")
         if self.strassen:
-            notes.append("one level of Strassen's method" + ", off the diagonal" * self.triangle)
+            levels = ("one level", "two levels")[self.strassen - 1]
+            notes.append(f"{levels} of Strassen's method" + ", off the diagonal" * self.triangle)
         elif self.resources.strassen:
             notes.append("Strassen's method does not apply here, or would not pay")
         if self.parts > 1:

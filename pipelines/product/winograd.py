@@ -2,12 +2,14 @@
 
 Each of the seven has an accumulator of its own, so a step adds only quadrants of its panels, and
 the accumulators are combined once, at the end. Four are C's own quadrants, which makes 7/4 of C's
-memory in all. A second level loses more in those sums, and in smaller products, than it saves.
+memory in all. With a second level, each of the seven is computed in the same way.
 
 The sums add each row and column to the one half a panel away, so the smaller of the two takes on
 the rounding errors of the larger. From the first step in which they are far apart, the rest of the
 product is computed in the usual way.
 """
+
+from functools import partial
 
 import numpy as np
 
@@ -21,14 +23,16 @@ _APART = 4
 class Winograd:
     """C starts as zeros, and holds the sum only after `finish`. No step is deeper than `depth`."""
 
-    def __init__(self, c: Array, depth: int) -> None:
+    def __init__(self, c: Array, depth: int, levels: int = 1) -> None:
         self.c, (self.rows, self.cols) = c, (side // 2 * 2 for side in c.shape)
         c11, c12, c21, c22 = _quadrants(c[: self.rows, : self.cols])
         p1, p6, p7 = (CPU.zeros(c11.shape, c.dtype) for _ in range(3))
         self.products: tuple[Array, ...] = p1, c11, c12, c21, c22, p6, p7
+        self.inner = [Winograd(p, depth // 2, levels - 1) for p in self.products if levels > 1]
         self.is_finished = np.zeros((1, 1), bool)
-        self.state = c, p1, p6, p7, self.is_finished
-        """All that it holds after steps of even depth. It starts as zeros."""
+        nested = (array for each in self.inner for array in each.state[1:])
+        self.state: tuple[Array, ...] = c, p1, p6, p7, self.is_finished, *nested
+        """All that it holds after steps whose depth halves at each level. It starts as zeros."""
         self.spares = [allocate(side * (depth // 2) * c.itemsize) for side in c11.shape]
         self.remainders: list[tuple[Array, Array]] = []
 
@@ -55,6 +59,8 @@ class Winograd:
         """
         if self.is_finished:
             return
+        for each in self.inner:
+            each.finish()
         for rows in zip(*self.products, strict=True):  # Whole quadrants would be copied.
             p1, c11, c12, c21, c22, p6, p7 = rows
             c11 += p1
@@ -69,16 +75,19 @@ class Winograd:
         self.is_finished.fill(True)
 
     def _add_even(self, a: Array, b: Array) -> None:
-        p1, p2, p3, p4, p5, p6, p7 = self.products
+        adders = [each.add for each in self.inner] or [
+            partial(CPU.gemm, c=p) for p in self.products
+        ]
+        p1, p2, p3, p4, p5, p6, p7 = adders
         (a11, a12, a21, a22), (b11, b12, b21, b22) = _quadrants(a), _quadrants(b)
         s, t = map(_like, (a11, b11), self.spares)
-        CPU.gemm(a11, b11, p1)
-        CPU.gemm(a12, b21, p2)
-        CPU.gemm(np.subtract(a11, a21, out=s), np.subtract(b22, b12, out=t), p7)
-        CPU.gemm(np.add(a21, a22, out=s), np.subtract(b12, b11, out=t), p5)
-        CPU.gemm(np.subtract(s, a11, out=s), np.subtract(b22, t, out=t), p6)
-        CPU.gemm(np.subtract(a12, s, out=s), b22, p3)
-        CPU.gemm(a22, np.subtract(b21, t, out=t), p4)
+        p1(a11, b11)
+        p2(a12, b21)
+        p7(np.subtract(a11, a21, out=s), np.subtract(b22, b12, out=t))
+        p5(np.add(a21, a22, out=s), np.subtract(b12, b11, out=t))
+        p6(np.subtract(s, a11, out=s), np.subtract(b22, t, out=t))
+        p3(np.subtract(a12, s, out=s), b22)
+        p4(a22, np.subtract(b21, t, out=t))
 
 
 def _balanced(a: Array, b: Array) -> bool:

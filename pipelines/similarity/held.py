@@ -13,7 +13,7 @@ from tilerank.pipelines.similarity.metrics import METRICS, RowMetric
 from tilerank.pipelines.similarity.rows import Measured
 from tilerank.storage.core.view import Window, cover, read_into
 
-_CACHED = 2**18
+_CACHED = 2**20
 """Entries that are measured and multiplied while they are in the cache."""
 _FEW = 4
 """Up to this many queries, reading the rows takes longer than multiplying them."""
