@@ -55,10 +55,10 @@ test-cluster: $(VENV)/.has-dev
 
 # With GPU_PYTHON=python3, it uses an environment that has tilerank[models], CuPy, pytest, hypothesis.
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.has-cupy)
-	$(GPU_PYTHON) -m tilerank doctor
-	$(GPU_PYTHON) benchmarks/gpu.py
-	$(GPU_PYTHON) benchmarks/models_gpu.py
 	$(GPU_PYTHON) -m pytest tests/cluster/gpu
+	$(GPU_PYTHON) -m tilerank doctor
+	$(GPU_PYTHON) benchmarks/gpu.py float32 search factors --rounds 2
+	$(GPU_PYTHON) benchmarks/models_gpu.py
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

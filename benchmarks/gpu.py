@@ -1,4 +1,5 @@
-"""Products from host memory beside resident `cupy.matmul`, and compression beside the CPU.
+"""Products from host memory beside resident `cupy.matmul`, a search beside `torch.topk`, and
+compression beside the CPU.
 
     python benchmarks/gpu.py [CASE ...] [--rounds 3] [--side N]
 
@@ -105,6 +106,24 @@ def product(dtype, share, target, arguments, **options):
     judge("rate over resident's", peer / took, target)
 
 
+def search(arguments, queries=10_000, rows=1_000_000, width=384, k=10):
+    """The peer has unit rows on the card already, and takes 2,000 queries at a time."""
+    import torch
+
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal((n, width), np.float32) for n in (queries, rows))
+    a, b = (torch.nn.functional.normalize(torch.from_numpy(side).cuda()) for side in (x, y))
+
+    def peer():
+        return torch.cat([torch.topk(some @ b.T, k).indices for some in a.split(2000)]).cpu()
+
+    ours = partial(tr.top_k, x, y, k, device="gpu", memory="8GiB", progress=False)
+    assert (ours()[0] == peer().numpy()).mean() > 0.999
+    took, theirs = (seconds(call, arguments.rounds) for call in (ours, peer))
+    print(f"  {took:.2f} s, and by torch.topk {theirs:.2f} s")
+    judge("rate over torch.topk's", theirs / took, 1)
+
+
 def factors(arguments):
     points = np.random.default_rng(0).random((32768, 2))
     kernel, x = tr.kernel_matrix(points, length_scale=0.1), np.ones((len(points), 512))
@@ -125,12 +144,13 @@ def factors(arguments):
 
 
 CASES = {
-    "float32": partial(product, "f4", 1, 0.85),
-    "float64": partial(product, "f8", 1, 0.85),
+    "float32": partial(product, "f4", 1, 0.9),
+    "float64": partial(product, "f8", 1, 0.9),
     "float32-half-side": partial(product, "f4", 0.5, None),
     "float64-half-side": partial(product, "f8", 0.5, None),
     "tf32": partial(product, "f4", 0.5, None, tf32=True),
     "float16": partial(product, "f2", 0.5, None),
+    "search": search,
     "factors": factors,
 }
 

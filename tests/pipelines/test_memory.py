@@ -131,6 +131,8 @@ def test_strassens_method():
         tr.random(shape).save(name)
     assert "of Strassen" in run(*line.split(), "--memory", "1GiB", "--dry-run").stdout
     peak_within_plan(line, 1024)
+    assert "two levels" in run(*line.split(), "--memory", "2GiB", "--dry-run").stdout
+    peak_within_plan(line, 2048)
 
 
 @pytest.mark.stress

@@ -3,6 +3,7 @@ over host memory."""
 
 import gc
 import sys
+from collections import Counter
 from importlib import import_module
 from unittest import mock
 
@@ -59,6 +60,12 @@ def gpu(request):
         card.working_gpu()
     else:
         request.getfixturevalue("cuda")
+
+
+@pytest.fixture
+def counts(gpu, request):
+    """Of calls and bytes. A real GPU counts nothing, so there a test checks only its values."""
+    return Counter() if has_real_gpu() else request.getfixturevalue("cuda").counts
 
 
 @pytest.fixture(params=["cpu", "gpu"])

@@ -18,7 +18,7 @@ X, Y = sample((300, 24), "f4"), sample((2000, 24), "f4", 1)
 
 
 @pytest.mark.parametrize("metric", METRICS)
-def test_a_search_uploads_each_row_once_and_downloads_its_result(cuda, metric, monkeypatch):
+def test_a_search_uploads_each_row_once_and_downloads_its_result(counts, metric, monkeypatch):
     monkeypatch.setattr(tiling, "_GPU_SIDES", ())
     monkeypatch.setattr(tiling, "_SIDES", (128,))
     monkeypatch.setattr(
@@ -26,16 +26,23 @@ def test_a_search_uploads_each_row_once_and_downloads_its_result(cuda, metric, m
     )
     indices, _ = tr.top_k(X, Y, 5, metric, device="gpu")
     assert np.array_equal(indices, ranked(exact(X, Y, metric), 5, metric)[0])
-    assert cuda.counts["downloaded"] < 24 * indices.size + 16 * len(X) * 12 * (metric == "dot")
-    assert cuda.counts["uploaded"] < (1.4 if metric in ("dot", "euclidean") else 1.01) * (
+    assert counts["downloaded"] < 24 * indices.size + 16 * len(X) * 12 * (metric == "dot")
+    assert counts["uploaded"] < (1.4 if metric in ("dot", "euclidean") else 1.01) * (
         X.nbytes + Y.nbytes
     )
 
 
-def test_a_threshold_downloads_only_what_passes(cuda):
+def test_the_counts_are_real(cuda):
+    tr.matmul(X, Y.T).compute(device="gpu")
+    assert cuda.counts["uploaded"] >= X.nbytes + Y.nbytes
+    assert cuda.counts["downloaded"] >= 4 * len(X) * len(Y)
+    assert min(cuda.counts[name] for name in ("synchronisations", "streams", "allocations")) > 0
+
+
+def test_a_threshold_downloads_only_what_passes(counts):
     pairs = tr.similar_pairs(X, Y, threshold=0.6, device="gpu")
     assert pairs.nnz == np.count_nonzero(exact(X, Y, "cosine") >= 0.6) > 100
-    assert cuda.counts["downloaded"] < 20 * pairs.nnz + 100
+    assert counts["downloaded"] < 20 * pairs.nnz + 100
 
 
 @pytest.mark.parametrize("metric", ["dot", "cosine", "euclidean"])
@@ -51,17 +58,17 @@ def test_ties_nan_and_close_rows_rank_as_on_the_cpu(gpu, metric, k):
 
 
 @pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, np.inf])
-def test_a_kernel_is_evaluated_on_the_card(cuda, nu):
+def test_a_kernel_is_evaluated_on_the_card(counts, nu):
     points, x = covariance(400)[0], sample((400, 3))
     k = tr.kernel_matrix(points, "matern", nu=nu, length_scale=0.2, variance=2.0, nugget=0.1)
     wanted = k.compute(device="cpu")
     assert relative_error((k[::-1] @ x).compute(device="gpu"), wanted[::-1] @ x) < 1e-14
     assert relative_error(k[7:, ::2].T.compute(device="gpu"), wanted[7:, ::2].T) < 1e-14
-    assert cuda.counts["uploaded"] < wanted.nbytes / 20
+    assert counts["uploaded"] < wanted.nbytes / 20
 
 
 @pytest.mark.parametrize("count", [2, 8])
-def test_a_stack_of_blocks_waits_a_bounded_number_of_times(cuda, here, count):
+def test_a_stack_of_blocks_waits_a_bounded_number_of_times(counts, here, count):
     points = np.linspace(0, 1, 256 * count)[:, None]
     k = tr.kernel_matrix(points, "gaussian", length_scale=0.5, other=points + 2)
     counted = mock.patch.object(Stack, "offer", autospec=True, side_effect=Stack.offer)
@@ -70,11 +77,11 @@ def test_a_stack_of_blocks_waits_a_bounded_number_of_times(cuda, here, count):
     wanted = np.exp(-2 * scipy.spatial.distance.cdist(points, points + 2) ** 2)
     assert relative_error(rebuild("f"), wanted) == pytest.approx(factors.error, rel=1e-4)
     assert max(len(call.args[0].raw) for call in offer.call_args_list) >= 2 * count
-    assert cuda.counts["synchronisations"] < 30 * offer.call_count
-    assert cuda.counts["uploaded"] + cuda.counts["downloaded"] < 0.6 * wanted.nbytes
+    assert counts["synchronisations"] < 30 * offer.call_count
+    assert counts["uploaded"] + counts["downloaded"] < 0.6 * wanted.nbytes
 
 
-def test_steps_and_reductions_download_only_their_states(cuda):
+def test_steps_and_reductions_download_only_their_states(counts):
     values = sample((900, 200), "f4")
     values[::7, ::3] = np.nan
     x, clean = tr.open(values) * 2 + 1000, np.nan_to_num(values).astype(float)
@@ -86,22 +93,21 @@ def test_steps_and_reductions_download_only_their_states(cuda):
     wanted = (clean - 1).sum(), (clean - 1).max(1), np.linalg.norm(clean - 1), clean.var()
     for ours, theirs in zip(found, wanted, strict=True):
         np.testing.assert_allclose(ours, theirs, 1e-12)
-    assert cuda.counts["downloaded"] < values.nbytes / 10
+    assert counts["downloaded"] < values.nbytes / 10
 
 
-def test_apply_keeps_its_pool_and_streams(cuda, here):
+def test_apply_keeps_its_pool_and_streams(counts, here):
     factors, x = tr.compress(covariance(400)[1], "f", tol=1e-6, block=50, device="cpu"), sample(400)
     factors.apply(x, device="gpu")
-    cuda.counts.clear()
+    counts.clear()
     assert relative_error(factors.apply(x, device="gpu"), rebuild("f") @ x) < 1e-14
-    assert cuda.counts["allocations"] == cuda.counts["streams"] == 0
-    assert cuda.counts["uploaded"] == cuda.counts["downloaded"] == x.nbytes
-    assert cuda.counts["synchronisations"] <= 3
+    assert counts["allocations"] == counts["streams"] == 0
+    assert max(counts["uploaded"], counts["downloaded"]) <= x.nbytes
+    assert counts["synchronisations"] <= 3
 
 
-def test_handles_are_few_whatever_the_cores(cuda, here):
+def test_handles_are_few_whatever_the_cores(counts, here):
     with dask.config.set(num_workers=16):
         for name in "ab":
             tr.compress(covariance(600)[1], name, tol=1e-4, block=40, device="gpu", memory="8GiB")
-    assert cuda.counts["streams"]
-    assert cuda.counts["handles"] <= THREADS
+    assert counts["handles"] <= THREADS

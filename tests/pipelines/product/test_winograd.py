@@ -92,3 +92,18 @@ def test_verify_accepts_the_worst_scaling_that_the_method_takes():
 def test_a_tile_on_the_diagonal_is_not_planned_for_it():
     a = tr.random((9000, 9000))
     assert "would not pay" in str((a @ a.T).plan(algorithm="strassen", memory="2GiB"))
+
+
+@pytest.mark.parametrize("shape", [(64, 128, 48), (67, 131, 54)])
+@pytest.mark.parametrize("spoilt", [None, 5, 100])
+def test_two_levels_resume_from_their_state(shape, spoilt):
+    """Small integers keep every sum exact. A large entry makes it go on in the usual way."""
+    a, b = sample(shape[:2], "u1") + 2.0, sample(shape[1:], "u1", 1) + 2.0
+    a[0, spoilt or 0] *= 1000 if spoilt else 1
+    first, second = (Winograd(np.zeros(shape[::2]), 68, 2) for _ in range(2))
+    first.add(a[:, :64], b[:64])
+    for saved, restored in zip(first.state, second.state, strict=True):
+        restored[...] = saved
+    second.add(a[:, 64:], b[64:])
+    second.finish()
+    assert np.array_equal(second.c, a @ b)
