@@ -41,7 +41,7 @@ class Generated(Computed):
 
     STRIP = 2**20
     """The most entries that are made at a time. Each takes `ENTRY_BYTES` of the card meanwhile."""
-    ENTRY_BYTES = 32
+    ENTRY_BYTES = 40
 
     @abstractmethod
     def generate(self, rows: range, cols: range, device: Device) -> Resident:

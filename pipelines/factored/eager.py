@@ -38,7 +38,14 @@ class _Held:
     limits: Limits
     gpu: Gpu | None
     """With what the factors leave of its limit."""
-    lease: object
+    lease: object = None
+
+    def share(self, memory: int) -> Gpu | None:
+        """The GPU with a block of at least that size, which is kept for the next call."""
+        if self.gpu and memory > self.gpu.memory:
+            self.gpu, self.lease = replace(self.gpu, memory=memory), None
+            self.lease = self.gpu.kept()
+        return self.gpu
 
 
 class Holder:
@@ -63,15 +70,16 @@ class Holder:
                 held, room = self._load(dtype, limits, column)
             elif x.shape[1] > 1:
                 room = LocalExecutor().resources(Limits(limits.memory)).budget - _BLAS
-        if held is None:
-            return None
-        room, columns = min(room, held.gpu.memory) if held.gpu else room, x.shape[1]
-        slab = ceil_div(columns, ceil_div(columns, max(1, min(_SLAB, room // column))) or 1)
+            if held is None:
+                return None
+            room, columns = min(room, held.gpu.limit // 2) if held.gpu else room, x.shape[1]
+            slab = ceil_div(columns, ceil_div(columns, max(1, min(_SLAB, room // column))) or 1)
+            gpu = held.share(slab * column + _slack(store) if held.gpu else 0)
         out = np.empty((store.grid.shape[transposed], columns), result)
         worthwhile = 1 + held.stacked.numbers * (4 + slab) // _THREAD_WORK
         segments, threads = min(store.grid.counts), min(local_cores(), worthwhile)
         # With few blocks, each product is large enough for BLAS's own threads.
-        ours = threads if segments >= 2 * threads and not held.gpu else 1
+        ours = threads if segments >= 2 * threads and not gpu else 1
         stacked = held.stacked
 
         def compute(device: Device) -> None:
@@ -83,7 +91,7 @@ class Holder:
                 if (y := scaling.finished(y, x[:, span], stacked.shift, result)) is not place:
                     place[...] = y
 
-        _computed(compute, held.gpu, threads // ours)
+        _computed(compute, gpu, threads // ours)
         return out
 
     def _load(self, dtype: DType, limits: Limits, column: int) -> tuple[_Held | None, int]:
@@ -109,8 +117,7 @@ class Holder:
             return None, 0
         loading = Gpu(min(size, gpu.limit), gpu.limit) if gpu else None
         stacked = _computed(partial(Stacked, store, dtype), loading, 1)
-        share = Gpu(min(_SLAB * column, left.limit // 2), left.limit) if left else None
-        self._held = _Held(stacked, limits, share, share and share.kept())
+        self._held = _Held(stacked, limits, Gpu(0, left.limit) if left else None)
         return self._held, room
 
 

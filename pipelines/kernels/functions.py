@@ -105,9 +105,11 @@ class Kernel:
 def _matern(exponent: Array, nu: float) -> Array:
     """The argument is −r √(2 nu), and may be overwritten."""
     if nu in (1.5, 2.5):
-        polynomial = 1 - exponent
-        if nu == 2.5:
-            polynomial += exponent * exponent / 3
+        polynomial = 1 - exponent if nu == 1.5 else exponent / 3
+        if nu == 2.5:  # By Horner's rule, in place.
+            polynomial -= 1
+            polynomial *= exponent
+            polynomial += 1
         np.multiply(np.exp(exponent, out=exponent), polynomial, out=exponent)
         return exponent
     from scipy.special import kve

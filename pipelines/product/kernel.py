@@ -20,7 +20,7 @@ from tilerank.pipelines.product import integers
 from tilerank.pipelines.product.accumulators import Accumulators, piece_entries
 from tilerank.pipelines.product.arithmetic import Arithmetic
 from tilerank.pipelines.product.metric import Finish, Metric
-from tilerank.pipelines.product.panels import Panels, Step, Watch, steps
+from tilerank.pipelines.product.panels import Panels, Step, Watch, lent, steps
 from tilerank.pipelines.product.small_integers import SmallIntegers
 from tilerank.pipelines.product.team import Finishing, shared_gemm
 from tilerank.pipelines.product.winograd import Winograd
@@ -243,8 +243,11 @@ class Accumulation:
         return max(integers.magnitude(values) for _, values in self._scan(window))
 
     def _scan(self, window: Window) -> Iterator[tuple[slice, Array]]:
-        """The window in host memory, in pieces no larger than the panels were."""
+        """The window in host memory: where it lies, or in pieces no larger than the panels."""
         panels, dtype = self.kernel.panels, self.kernel.arithmetic.panel
+        if (values := lent(window, dtype)) is not None:
+            yield slice(None), values
+            return
         size = min(
             window.size,
             max(panels.rows, panels.cols) * (panels.run or panels.depth),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilerank.buffers import Array, allocate, carve, pieces
+from tilerank.buffers import PIECE, Array, allocate, carve, pieces
 from tilerank.cluster.device import Device, Resident
 from tilerank.pipelines.product.kernel import Accumulation
 from tilerank.pipelines.product.panels import lent
@@ -130,11 +130,18 @@ class HeldRows:
 
 def _scaled(rows: Resident, out: Resident, device: Device) -> bool:
     """Scale them to length 1, unless one is zero, not finite or extreme."""
-    is_plain = device.xp is np and rows.strides[1] == rows.itemsize
-    squares = np.vecdot(rows, rows) if is_plain else device.xp.einsum("ij,ij->i", rows, rows)
+    if rows.strides[1] == rows.itemsize:
+        squares = np.vecdot(rows, rows) if device.xp is np else _squares(rows, device)
+    else:  # CuPy copies rows that are transposed.
+        bands = pieces(rows.shape, max(PIECE, rows.shape[1]))
+        squares = device.xp.concatenate([_squares(rows[band], device) for band, _ in bands])
     if is_safe := _are_safe(squares):
         np.divide(rows, np.sqrt(squares)[:, None], out=out)
     return is_safe
+
+
+def _squares(rows: Resident, device: Device) -> Resident:
+    return device.xp.einsum("ij,ij->i", rows, rows)
 
 
 def _are_safe(squares: Resident) -> bool:

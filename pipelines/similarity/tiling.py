@@ -132,7 +132,8 @@ class Blocks:
         # Beside the scores: a rounded copy, one in groups, and a metric's temporaries.
         on_card = arrays + 2 * block * itemsize + 24 * min(block, _PIECE) + 64 * lines + 16 * KiB
         on_card += source.panel_memory(rows, panels.depth, cols) + self.scan.room
-        on_card += SORTING_BYTES * sorted_at_once(block, max(rows, cols), k) + 32 * sum(tile) * k
+        on_card += SORTING_BYTES * sorted_at_once(block, max(rows, cols), k)
+        on_card += 32 * k * (tile[0] + tile[1] * self.scan.triangle)
         on_card += 24 * min(block, _CAPACITIES[0]) * (not k)
         if resources.gpu and product.metric == METRICS["euclidean"]:
             held += min(distances.GPU_MEMORY, 64 * block)

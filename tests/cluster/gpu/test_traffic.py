@@ -1,5 +1,6 @@
 """Work stays on the card: its transfers, waits, allocations and handles are counted."""
 
+import re
 from unittest import mock
 
 import dask
@@ -11,6 +12,7 @@ import tilerank as tr
 from scores import METRICS, exact, ranked
 from support import covariance, rebuild, relative_error, sample
 from tilerank.cluster.gpu.processor import THREADS
+from tilerank.errors import MemoryLimitError
 from tilerank.pipelines.compression.rank_candidates import Stack
 from tilerank.pipelines.similarity import tiling
 
@@ -65,6 +67,10 @@ def test_a_kernel_is_evaluated_on_the_card(counts, nu):
     assert relative_error((k[::-1] @ x).compute(device="gpu"), wanted[::-1] @ x) < 1e-14
     assert relative_error(k[7:, ::2].T.compute(device="gpu"), wanted[7:, ::2].T) < 1e-14
     assert counts["uploaded"] < wanted.nbytes / 20
+    with pytest.raises(MemoryLimitError) as refusal:
+        (k @ x).compute(device="gpu", gpu_memory="1KiB")
+    least = re.findall(r"[\d.]+ ?[KM]iB", str(refusal.value))[-1]
+    assert relative_error((k @ x).compute(device="gpu", gpu_memory=least), wanted @ x) < 1e-14
 
 
 @pytest.mark.parametrize("count", [2, 8])

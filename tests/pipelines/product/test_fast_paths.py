@@ -113,3 +113,14 @@ def test_chunks_stream_past_a_thin_operand_that_is_read_once(here):
         for lazy, factors in ((a @ stored, (values, x)), (stored.T @ a.T, (x.T, values.T))):
             assert "× 300) @ (300 ×" in str(lazy.plan())
             assert_product(lazy.compute(), *factors)
+
+
+def test_nan_in_an_operand_that_lies_in_memory_costs_no_copy_of_it():
+    a, x = sample((3000, 3000), "f4"), sample((3000, 2), "f4", 1)
+    a[5, 7] = np.nan
+    tracemalloc.start()
+    found = tr.matmul(a, x).compute()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(np.isnan(found), np.isnan(a @ x))
+    assert peak < a.nbytes / 4
