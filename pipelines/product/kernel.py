@@ -95,10 +95,10 @@ class Accumulation:
     def while_summing(self) -> DeviceTile:
         shape, work = (self.left.shape[0], self.right.shape[1]), self.kernel.arithmetic.work
         total = self.out = CPU.empty(shape, work) if self.out is None else self.out
-        finishing = self.finishing = Finishing(partial(self.accumulate, self.left, self.right))
+        finishing = self.finishing = Finishing()
 
         def lend(part: Tile) -> AbstractContextManager[Array]:
-            finishing.wait_for(part)
+            finishing.wait_for(part, partial(self.accumulate, self.left, self.right))
             values = total[as_slice(part.rows), as_slice(part.cols)]
             return self.finished(total, self.is_suspect(values), part)
 

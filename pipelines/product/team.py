@@ -29,8 +29,8 @@ def shared_gemm(a: Array, b: Array, c: Array, adds: bool, threads: int) -> None:
 class Finishing:
     """The first thread that asks for a piece sums the tile. The others wait only for their own."""
 
-    def __init__(self, summing: Callable[[], object]) -> None:
-        self.summing, self.first, self.changed = summing, threading.Lock(), threading.Condition()
+    def __init__(self) -> None:
+        self.first, self.changed = threading.Lock(), threading.Condition()
         self.reach: Shape = 0, 0
         self.error: BaseException | None = None
 
@@ -40,13 +40,15 @@ class Finishing:
             self.reach = rows, cols
             self.changed.notify_all()
 
-    def wait_for(self, piece: Tile) -> None:
+    def wait_for(self, piece: Tile, summing: Callable[[], object]) -> None:
+        """Keeping `summing` would make a cycle, in which the tile would outlive its task."""
+
         def is_ready() -> bool:
             return piece.rows.stop <= self.reach[0] and piece.cols.stop <= self.reach[1]
 
         if self.first.acquire(blocking=False):
             try:
-                self.summing()
+                summing()
             except BaseException as error:
                 self.error = error
                 self.reached(0, 0)

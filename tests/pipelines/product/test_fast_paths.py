@@ -1,5 +1,6 @@
 """Products where the arrays lie, of small integers, by a team and in runs, against NumPy."""
 
+import gc
 import tracemalloc
 from unittest import mock
 
@@ -22,6 +23,7 @@ from support import (
 from tilerank.errors import DamagedError, DoesNotFitError
 from tilerank.pipelines.engine.stage import Schedule
 from tilerank.pipelines.product import cpu_tiling, small_integers
+from tilerank.pipelines.product.kernel import Accumulation
 
 LAYOUTS = [
     lambda x: x,
@@ -124,3 +126,14 @@ def test_nan_in_an_operand_that_lies_in_memory_costs_no_copy_of_it():
     tracemalloc.stop()
     assert np.array_equal(np.isnan(found), np.isnan(a @ x))
     assert peak < a.nbytes / 4
+
+
+def test_a_team_frees_each_tile_without_the_garbage_collector(team, here):
+    a = tr.open(sample((64, 64), "f4")).save("a.zarr")
+    gc.collect()
+    gc.disable()
+    try:
+        (a @ a).save("c.zarr")
+        assert not [each for each in gc.get_objects() if type(each) is Accumulation]
+    finally:
+        gc.enable()
