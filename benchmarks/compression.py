@@ -23,7 +23,7 @@ from targets import judge
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tilerank as tr
-from tilerank.cluster.budget import peak_resident_memory
+from tilerank.cluster.peak import peak_resident_memory
 
 TOL, MiB = 1e-6, 2**20
 compress = partial(tr.compress, dest="F.bllr", tol=TOL, overwrite=True, progress=False)

@@ -50,7 +50,7 @@ def tilerank(a, b, c, memory, form="plain"):
 def workers(a, b, c, memory, count):
     """One-thread worker processes, without their start. The peak is the largest worker's."""
     import tilerank as tr
-    from tilerank.cluster.budget import peak_resident_memory
+    from tilerank.cluster.peak import peak_resident_memory
 
     client = tr.local_cluster(int(count), memory, threads=1, device="cpu", quiet=True)
     before = client.run(os.getpid)
@@ -226,7 +226,7 @@ def ten_steps(library, rows, dtype, out):
     """The peak is what the call adds to the array."""
     import numpy as np
 
-    from tilerank.cluster.budget import peak_resident_memory
+    from tilerank.cluster.peak import peak_resident_memory
 
     tr, values = imported()[0], np.random.default_rng(0).random((int(rows), 4000), dtype)
     before = peak_resident_memory()
@@ -399,7 +399,7 @@ if __name__ == "__main__":
     start = time.perf_counter()
     call()
     seconds = time.perf_counter() - start
-    from tilerank.cluster.budget import peak_resident_memory
+    from tilerank.cluster.peak import peak_resident_memory
 
     peak = getattr(call, "peak", peak_resident_memory)()
     print(json.dumps({"seconds": seconds, "peak_memory": peak}))

@@ -1,7 +1,5 @@
 """Work out what tasks may use, given a memory limit and a set of workers."""
 
-import resource
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -102,6 +100,10 @@ def whole_process(owned: bool = True) -> Iterator[None]:
         _owned.reset(token)
 
 
+def owns_process() -> bool:
+    return _owned.get()
+
+
 def local_resources(
     limit: int | None, cores: int, runtime: int = 0, quiet: bool = True
 ) -> Resources:
@@ -157,13 +159,3 @@ def _container_limits(*where: Path) -> Iterator[int]:
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # Absent, or "max".
                 yield int((group / name).read_text())
-
-
-def peak_resident_memory() -> int:
-    """Return the peak resident memory of this process, in bytes."""
-    with suppress(OSError):  # On Linux, `getrusage` may report the parent's peak instead.
-        for line in Path("/proc/self/status").read_text().splitlines():
-            if line.startswith("VmHWM:"):
-                return int(line.split()[1]) * 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024

@@ -19,13 +19,14 @@ from tilerank.cluster.local import local_cores
 from tilerank.cluster.remote.versions import poll_versions
 from tilerank.cluster.selection import active_client
 from tilerank.errors import DeviceError
+from tilerank.findings import Findings
 from tilerank.units import format_size
 
 _PACKAGES = ("tilerank", "numpy", "scipy", "dask", "distributed", "zarr", "fsspec", "s3fs")
 
 
 @dataclass(frozen=True, repr=False)
-class Diagnosis:
+class Diagnosis(Findings):
     processes: dict[str, dict[str, Any]]
     """The findings for "local", and for each worker by its address."""
 
@@ -46,7 +47,18 @@ class Diagnosis:
 
 
 def doctor() -> Diagnosis:
-    """Examine this process, and each worker of the active Dask client."""
+    """Examine this process and each worker of the active Dask client, and check their arithmetic.
+
+    Returns
+    -------
+    Diagnosis
+        It prints the BLAS, cores, memory, GPU and versions of each. `ok` says whether all passed.
+
+    Examples
+    --------
+    >>> tr.doctor().ok
+    True
+    """
     client, processes = active_client(), {"local": _examine(None)}
     if client:
         ours, alike, others = poll_versions(client)

@@ -1,6 +1,7 @@
 """The interface between the runner and the executors that run its tasks."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,6 +12,9 @@ from tilerank.cluster.budget import Limits, Resources
 
 Tick = Callable[[float], None]
 """A task calls this with each further fraction of its work. It raises if the job has stopped."""
+
+Snapshot = dict[str, Any]
+"""A job's progress, as JSON's types, in the form that `remote/dashboard.html` draws."""
 
 
 def ignore_ticks(fraction: float) -> None:
@@ -79,6 +83,14 @@ class Executor(Protocol):
 
     def run(self, batch: Batch, observer: Observer) -> None:
         """Run every task, or stop the others and raise the first failure."""
+
+    def showing(
+        self, snapshot: Callable[[], Snapshot], is_named: bool
+    ) -> AbstractContextManager[None]:
+        """Within this context, any dashboard shows the job."""
+
+    def peak_memory(self) -> int | None:
+        """The highest resident memory that any worker process has had, if there are such."""
 
     def close(self) -> None:
         """Release what the job holds on the workers. The executor may be used again afterwards."""

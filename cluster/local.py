@@ -5,6 +5,7 @@ import threading
 import traceback
 import uuid
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -42,6 +43,12 @@ class LocalExecutor:
             if batch.gpu_memory:
                 _drop_arrays(error)
             raise
+
+    def showing(self, snapshot: object, is_named: bool) -> nullcontext[None]:
+        return nullcontext()
+
+    def peak_memory(self) -> None:
+        return None
 
     def close(self) -> None:
         pass

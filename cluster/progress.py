@@ -1,7 +1,6 @@
 """Progress with rate and time left: a bar in a terminal or notebook, whole lines in a log."""
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tilerank.cluster.streams import Forgiving, occupy_closed_descriptors, say
+from tilerank.cluster.streams import in_notebook, notices, occupy_closed_descriptors, say
 
 _UNASKED_DELAY = 2.0
 _LOG_INTERVAL = 10.0
@@ -57,17 +56,17 @@ class Progress:
         try:
             yield advance
             advance(total)
+            meter.n = total  # A notebook's bar turns red if rounding leaves it short.
         finally:
             meter.close()
 
 
 def _meter(style: dict[str, Any], delay: float) -> Any:
-    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
-    stream = Forgiving(sys.stderr)
-    if not in_notebook and not stream.isatty():
+    stream = notices()
+    if not in_notebook() and not stream.isatty():
         return _Log(style, delay)
     kind: Any = tqdm
-    if in_notebook and find_spec("ipywidgets"):
+    if in_notebook() and find_spec("ipywidgets"):
         kind = import_module("tqdm.notebook").tqdm
     return kind(
         **style,
@@ -76,7 +75,7 @@ def _meter(style: dict[str, Any], delay: float) -> Any:
         delay=delay,
         smoothing=0,
         miniters=0,
-        dynamic_ncols=not in_notebook,
+        dynamic_ncols=not in_notebook(),
     )
 
 

@@ -48,9 +48,18 @@ class Forgiving(io.TextIOBase):
         return len(text)
 
 
+def in_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel")
+
+
+def notices() -> Forgiving:
+    """Standard error, except in a notebook, which shows that in the colour of failures."""
+    return Forgiving(sys.stdout if in_notebook() else sys.stderr)
+
+
 def say(message: str) -> None:
-    """Write a line to standard error, if it can be written."""
-    Forgiving(sys.stderr).write(f"{message}\n")
+    """Write a line of notice, if it can be written."""
+    notices().write(f"{message}\n")
 
 
 def warn(message: str, stacklevel: int = 1) -> None:

@@ -12,6 +12,7 @@ from tilerank.cards.pages import factors_card
 from tilerank.errors import IndexingError
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.report import Report
+from tilerank.pipelines.engine.signatures import runs
 from tilerank.pipelines.factored.eager import Holder
 from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.core.source import numeric_dtype
@@ -25,6 +26,12 @@ class BLLR(Matrix):
     """A `Matrix` whose blocks are each zero, a product U Σ Vᵀ, or dense.
 
     Get one from `tilerank.compress` or `tilerank.open`. Products with it never form the matrix.
+
+    Examples
+    --------
+    >>> F = tr.compress(np.ones((8, 8)), "F.bllr", rank=1, block=4)
+    >>> F.ranks.tolist()
+    [[1, 1], [1, 1]]
     """
 
     def __init__(
@@ -37,6 +44,7 @@ class BLLR(Matrix):
 
     @property
     def T(self) -> BLLR:
+        """The transpose, which shares the factors."""
         return BLLR(self._window.T, None, self._holder)
 
     @property
@@ -56,7 +64,7 @@ class BLLR(Matrix):
 
     @property
     def block_shape(self) -> Shape:
-        """Of the largest block."""
+        """The shape of the largest block."""
         return self._window.orient(self._store.grid.block)
 
     @property
@@ -65,7 +73,24 @@ class BLLR(Matrix):
         return self._store.symmetric
 
     def block_indices(self, i: int, j: int) -> tuple[Array, Array]:
-        """The rows and the columns of the matrix that a block covers."""
+        """Find the part of the matrix that one block covers.
+
+        Parameters
+        ----------
+        i, j
+            The block's position in the grid.
+
+        Returns
+        -------
+        rows, columns
+            Arrays of indices. They are not consecutive if the matrix was reordered.
+
+        Examples
+        --------
+        >>> F = tr.compress(np.ones((8, 8)), "F.bllr", rank=1, block=4)
+        >>> F.block_indices(0, 1)
+        (array([0, 1, 2, 3]), array([4, 5, 6, 7]))
+        """
         i, j = self._stored_position(i, j)
         spans = self._store.grid.span(range(i, i + 1), range(j, j + 1))
         rows, cols = (
@@ -75,9 +100,23 @@ class BLLR(Matrix):
         return (cols, rows) if self._window.transposed else (rows, cols)
 
     def block(self, i: int, j: int) -> tuple[Array, Array, Array]:
-        """U, σ and Vᵀ of one block, in double precision: the block is `(U * s) @ Vt`.
+        """Read the factors of one block. One that is stored dense is decomposed now.
 
-        Only that block is read. One that is stored dense is decomposed now.
+        Parameters
+        ----------
+        i, j
+            The block's position in the grid.
+
+        Returns
+        -------
+        U, s, Vt
+            Arrays in double precision. The block is `(U * s) @ Vt`.
+
+        Examples
+        --------
+        >>> F = tr.compress(np.ones((8, 8)), "F.bllr", rank=1, block=4)
+        >>> F.block(0, 1)[1].round(3)
+        array([4.])
         """
         (i, j), store = self._stored_position(i, j), self._store
         flipped = self._window.transposed
@@ -91,10 +130,29 @@ class BLLR(Matrix):
         scale(s, block.exponent)
         return (v.T, s, u.T) if flipped else (u, s, v)
 
+    @runs
     def apply(self, x: Any, **options: Unpack[RunOptions]) -> Array:
-        """The product with a vector or matrix, as an ndarray.
+        """Multiply an array by the factors. This is the fast way to do so many times.
 
-        Factors that fit the memory limit stay in memory for the next call; others are streamed.
+        Factors that fit the memory limit stay in memory for the next call. Others are streamed.
+
+        Parameters
+        ----------
+        x
+            A vector or a matrix.
+        **options
+            `memory` and the other options of `Matrix.compute`.
+
+        Returns
+        -------
+        ndarray
+            The product `F @ x`.
+
+        Examples
+        --------
+        >>> F = tr.compress(np.ones((8, 8)), "F.bllr", rank=1, block=4)
+        >>> F.apply(np.ones(8)).round(3)
+        array([8., 8., 8., 8., 8., 8., 8., 8.])
         """
         x = np.asarray(x) if isinstance(x, np.matrix) else x
         if type(x) is np.ndarray and x.ndim in (1, 2) and len(x) == self.shape[1]:

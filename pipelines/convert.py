@@ -1,59 +1,84 @@
 """Copy a matrix to another format, dtype or chunk shape."""
 
-import operator
-from collections.abc import Sequence
-from math import prod
 from typing import Any, Unpack
 
 from numpy.typing import DTypeLike
 
-from tilerank.buffers import Shape
-from tilerank.errors import ArgumentError, DTypeError
-from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.errors import DTypeError
+from tilerank.pipelines.engine.options import Options, RunOptions, SaveOptions
+from tilerank.pipelines.engine.results import Saving
+from tilerank.pipelines.engine.signatures import takes
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.opening import open
 from tilerank.storage.commit.destination import Destination
-from tilerank.storage.core.grid import grid_shape
 from tilerank.storage.core.source import numeric_dtype
 from tilerank.storage.formats.reading import ReadOptions
 from tilerank.storage.fs.paths import Location
-from tilerank.storage.stores.codecs import checked
-
-_MOST_CHUNKS = 10_000_000
 
 
-class ConvertOptions(RunOptions, ReadOptions, total=False):
+class ConvertOptions(SaveOptions, ReadOptions, total=False):
     pass
 
 
+@takes(SaveOptions, RunOptions, ReadOptions)
 def convert(
     source: Any,
     dest: Location,
     *,
     key: str | None = None,
     dtype: DTypeLike | None = None,
-    chunks: Sequence[int] | None = None,
-    codec: str | None = None,
     labels: bool = True,
     sparse: bool = False,
     overwrite: bool = False,
     **options: Unpack[ConvertOptions],
 ) -> Matrix:
-    """Stream anything that `open` takes to Zarr, .npy, Parquet or text, and return the copy.
+    """Copy a matrix to Zarr, .npy, Parquet or text, under the memory limit.
 
-    With `dtype`, floats may be rounded to narrower floats; any other change of value is an error.
-    With `shape`, it is the type of the raw values. `codec` is "zstd", "blosc" or "gzip", for Zarr.
-    `labels=False` leaves out the names of rows and columns. The options are those of `open` and
-    of `Matrix.save`.
+    Parameters
+    ----------
+    source, key
+        As for `open`.
+    dest, sparse, overwrite
+        As for `Matrix.save`.
+    dtype
+        The type of the copy, and with `shape` also that of the raw values. Floats may be rounded
+        to narrower floats. Any other change of a value is an error.
+    labels
+        Whether to keep the names of the rows and columns.
+    **options
+        `chunks`, `codec`, `memory` and the other options of `Matrix.save` and of `open`.
+
+    Returns
+    -------
+    Matrix
+        The copy, with the job's `report`.
+
+    Examples
+    --------
+    >>> np.savetxt("A.txt", np.eye(4))
+    >>> tr.convert("A.txt", "A.zarr", dtype="float32", chunks=(2, 2)).dtype
+    dtype('float32')
     """
+    dest = "" if dest is None else dest
+    matrix, job = conversion(source, dest, key, dtype, labels, sparse, **options)
+    return matrix._save(job, overwrite)
+
+
+def conversion(
+    source: Any,
+    dest: Location | None,
+    key: str | None = None,
+    dtype: DTypeLike | None = None,
+    labels: bool = True,
+    sparse: bool = False,
+    **options: Unpack[ConvertOptions],
+) -> tuple[Matrix, Saving]:
+    """The opened source, and the job that would copy it. Without `dest`, to a Zarr store."""
     running: Any = dict(options)
     reading = {name: running.pop(name) for name in ReadOptions.__annotations__ if name in running}
-    parsed, codec = Options.parse(**running), checked(codec)
-    destination = Destination.at(dest, parsed.storage_options)
-    if destination.format != "zarr" and (chunks is not None or codec):
-        raise ArgumentError(
-            f"{destination.path} is not Zarr, so it has no chunks and no codec. Omit them."
-        )
+    parsed = Options.for_saving(True, **running)
+    if destination := None if dest is None else Destination.at(dest, parsed.storage_options):
+        parsed.chunking.check(destination)
     matrix = open(
         source,
         key=key,
@@ -66,32 +91,4 @@ def convert(
     stored = matrix.dtype if dtype is None else numeric_dtype(dtype)
     if matrix.dtype.kind == "c" and stored.kind != "c":
         raise DTypeError(f"{stored} would lose the imaginary parts. Use a complex dtype.")
-    fixed = None if chunks is None else _chunk_shape(chunks, matrix)
-    return matrix._save(
-        *(destination, overwrite, running),
-        keeps_labels=bool(labels),
-        sparse=bool(sparse),
-        dtype=stored,
-        chunks=fixed,
-        codec=codec,
-    )
-
-
-def _chunk_shape(chunks: Sequence[int], matrix: Matrix) -> Shape:
-    try:
-        sides = [operator.index(side) for side in chunks]
-    except TypeError:
-        sides = []
-    if len(sides) != max(1, matrix.ndim) or min(sides) < 1:
-        raise ArgumentError(
-            f"chunks={chunks!r} does not suit shape {matrix.shape}. Give one positive whole number "
-            "for each dimension."
-        )
-    shape = matrix._expression.shape
-    rows, cols = (max(1, min(pair)) for pair in zip([*sides, 1], shape, strict=False))
-    if (files := prod(grid_shape(shape, (rows, cols)))) > _MOST_CHUNKS:
-        raise ArgumentError(
-            f"chunks={chunks!r} would make {files:,} files; the limit is {_MOST_CHUNKS:,}. "
-            "Use larger chunks."
-        )
-    return rows, cols
+    return matrix, matrix._job(destination, running, bool(labels), bool(sparse), dtype=stored)

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from tilerank.buffers import Array
 from tilerank.errors import ArgumentError, DTypeError, NotFiniteError, RefusedError, ShapeError
 from tilerank.pipelines.engine.expression import paths
+from tilerank.pipelines.engine.signatures import lazy_call
 from tilerank.pipelines.kernels.functions import Kernel
 from tilerank.pipelines.kernels.source import KernelSource
 from tilerank.pipelines.matrix import Matrix
@@ -24,6 +25,7 @@ from tilerank.storage.core.source import numeric_dtype
 from tilerank.storage.core.view import View
 
 
+@lazy_call
 def kernel_matrix(
     points: Any,
     kernel: str | Callable[..., ArrayLike] = "exponential",
@@ -58,6 +60,7 @@ def kernel_matrix(
     Returns
     -------
     Matrix
+        It is lazy, and only the entries that are read are evaluated.
 
     Examples
     --------

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from tilerank.cluster.progress import Progress
 from tilerank.pipelines.bllr import BLLR
 from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.engine.signatures import lazy_call, takes
 from tilerank.pipelines.factored.tiling import Factors
 from tilerank.pipelines.linalg.factor import BlockCholesky, Cholesky
 from tilerank.pipelines.linalg.results import stored_result
@@ -26,6 +27,8 @@ from tilerank.storage.stores.cholesky import LowerTriangle
 from tilerank.storage.stores.group import DECOMPOSITIONS, Group, kind_of
 
 
+@lazy_call
+@takes(ReadOptions)
 def open(
     source: Any,
     *,
@@ -36,22 +39,47 @@ def open(
     storage_options: StorageOptions = None,
     **reading: Unpack[ReadOptions],
 ) -> Matrix:
-    """A lazy matrix over a path or URL, or an array or table of another library, dense or sparse.
+    """Open a file, a store or another library's array as a lazy matrix.
 
-    A file's format is recognised by its content; docs/files.md lists them. A folder, a glob or a
-    list of files is their concatenation by rows. `key` names an array in a container, and
-    `flatten=True` reads one of more dimensions as its first axis by the rest. Only metadata is
-    read, except that text is scanned once, and a pipe is copied to `scratch`. `storage_options`
-    are fsspec's.
+    Only metadata is read, except that a text is scanned once.
 
-    Packed and missing values in netCDF and Zarr are decoded by their CF attributes, unless
-    `decode=False`.
+    Parameters
+    ----------
+    source
+        A path or URL, whose format is recognised by its content: Zarr, .npy, HDF5, AnnData,
+        Parquet, PLINK, CSV and more. A folder, a glob or a list of files is joined by rows. It may
+        also be an array or table of NumPy, SciPy, pandas, xarray, PyTorch, h5py, Arrow or Dask.
+    key
+        The name of an array in a container that has several.
+    dtype
+        The type of the values in raw binary.
+    progress
+        Whether to show the scan of a text, and what was detected.
+    scratch
+        The folder to which a pipe is copied.
+    storage_options
+        fsspec's options for a URL.
+    **reading
+        `delimiter`, `header`, `index`, `columns` and the other options for reading.
 
-    For tables, `delimiter`, `decimal`, `header`, `index`, `columns`, `skip`, `skip_footer`,
-    `empty_rows` and `encoding` override what is detected. Raw binary takes `shape` and `dtype`, and
-    perhaps `order` and `offset`.
+    Returns
+    -------
+    Matrix
+        A store of factors gives a `BLLR`, and what a function of `linalg` has stored opens as that
+        function returned it.
 
-    What a function of `linalg` has stored opens as that function returned it.
+    Raises
+    ------
+    FormatError
+        If the file is malformed or ambiguous. The message names the option that settles it.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("prices.csv").write_text("shop,tea,milk\\nNorth,2.5,1\\nSouth,3,1.2\\n")
+    >>> A = tr.open("prices.csv")
+    >>> A.shape, A.row_labels
+    ((2, 2), ['North', 'South'])
     """
     how = Reading.parse(key, dtype, Progress(progress).brief.stage, reading)
     options = Options.parse(progress=progress, scratch=scratch, storage_options=storage_options)
@@ -81,13 +109,31 @@ def _matrix(found: Lazy) -> Matrix:
     if isinstance(window.base, LowerTriangle):
         return Cholesky(window, 2)
     if not isinstance(base := window.base, Factors):
-        return Matrix.of(found)
+        return Matrix._of(found)
     return (BlockCholesky if base.store.header.cholesky else BLLR)(window.over(base))
 
 
+@lazy_call
 def matmul(a: Any, b: Any, dtype: DTypeLike | None = None, *, labels: bool = False) -> Matrix:
-    """The lazy product `a @ b` of anything that `open` takes. `dtype` is the result's.
+    """Multiply two matrices, as `a @ b` does.
 
-    With `labels`, it takes those of the rows of `a` and of the columns of `b`.
+    Parameters
+    ----------
+    a, b
+        Anything that `open` takes. One of one dimension is a vector, as in NumPy.
+    dtype
+        The type of the result. By default the operands are promoted as in NumPy.
+    labels
+        Whether the result has the labels of the rows of `a` and of the columns of `b`.
+
+    Returns
+    -------
+    Matrix
+        The lazy product.
+
+    Examples
+    --------
+    >>> tr.matmul([[1, 2], [3, 4]], [1, 1], dtype="float32").compute()
+    array([3., 7.], dtype=float32)
     """
-    return Matrix.of(multiplied(a, b, dtype, bool(labels)))
+    return Matrix._of(multiplied(a, b, dtype, bool(labels)))

@@ -46,14 +46,17 @@ class Lazy:
 
     @property
     def ndim(self) -> int:
+        """2 for a matrix, 1 for a vector, and 0 for a scalar."""
         return self._ndim
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._expression.shape[: self.ndim]
 
     @property
     def dtype(self) -> DType:
+        """NumPy's type of the values."""
         return self._expression.dtype
 
     def __getstate__(self) -> list[Any]:

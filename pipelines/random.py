@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from tilerank.buffers import Array, DType, Shape, copy_into
 from tilerank.errors import ShapeError
+from tilerank.pipelines.engine.signatures import lazy_call
 from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.core.chunked import ChunkedSource
 from tilerank.storage.core.grid import as_slice
@@ -19,11 +20,29 @@ _SIDE = 256
 _LONGEST = 2**40
 
 
+@lazy_call
 def random(shape: int | Sequence[int], dtype: DTypeLike = "float32", seed: int = 0) -> Matrix:
-    """A lazy random matrix or vector.
+    """Make a random matrix or vector, whose values depend on nothing but these arguments.
 
-    Floats, and both parts of complex numbers, are uniform on [0, 1); integers on 0 to 9; and
-    booleans are fair.
+    Parameters
+    ----------
+    shape
+        The rows and the columns, or the length of a vector.
+    dtype
+        Floats, and both parts of complex numbers, are uniform on [0, 1). Integers are uniform on 0
+        to 9, and booleans are fair.
+    seed
+        A whole number.
+
+    Returns
+    -------
+    Matrix
+        It is lazy, so it may have any size.
+
+    Examples
+    --------
+    >>> tr.random((1_000_000, 1_000_000))[:2, :3].compute().shape
+    (2, 3)
     """
     try:
         lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))

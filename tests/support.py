@@ -215,3 +215,20 @@ def restored_terms():
 
     with mock.patch.object(checkpoints.Checkpoint, "restore", watched):
         yield found
+
+
+def commands():
+    """Every command of the program, by the words that call it."""
+    from tilerank.cli.commands import tilerank
+
+    found = dict(tilerank.commands)
+    return found | {f"model {name}": each for name, each in found.pop("model").commands.items()}
+
+
+def need_model(name):
+    from transformers import AutoConfig
+
+    try:
+        AutoConfig.from_pretrained(name)
+    except OSError:
+        pytest.skip("the Hugging Face hub cannot be reached")

@@ -3,12 +3,11 @@
 import os
 import time
 import uuid
-from asyncio import run_coroutine_threadsafe
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, wait
-from contextlib import contextmanager, suppress
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any
 from weakref import WeakSet, finalize
@@ -18,9 +17,12 @@ from distributed import Client, KilledWorker
 from distributed.scheduler import NoWorkerError
 
 from tilerank.cluster.budget import Limits, Resources
-from tilerank.cluster.executor import Batch, Observer
+from tilerank.cluster.executor import Batch, Observer, Snapshot
+from tilerank.cluster.peak import peak_resident_memory
 from tilerank.cluster.remote import worker_resources
+from tilerank.cluster.remote.background import in_background
 from tilerank.cluster.remote.batch_plugin import abandoned_plugins, batch_plugin, delivery_function
+from tilerank.cluster.remote.dashboard import page_link, shown
 from tilerank.cluster.remote.submission import POLL, BatchSubmission
 from tilerank.cluster.remote.worker import (
     CORE,
@@ -51,9 +53,17 @@ class ClientExecutor:
 
     @property
     def dashboard(self) -> str | None:
-        with suppress(Exception):  # A scheduler may have none.
-            return str(self.client.dashboard_link)
-        return None
+        return page_link(self.client)
+
+    def showing(
+        self, snapshot: Callable[[], Snapshot], is_named: bool
+    ) -> AbstractContextManager[None]:
+        return shown(self.client, snapshot, is_named) if self.dashboard else nullcontext()
+
+    def peak_memory(self) -> int | None:
+        ask = partial(self.client.run, peak_resident_memory, on_error="ignore")
+        answers = in_background(self.client, ask, _WITHDRAWAL_SECONDS / 5)
+        return max((answers.result() or {}).values(), default=None) if answers.done() else None
 
     def resources(self, limits: Limits, waiting: Callable[[str], None]) -> Resources:
         self.limits = limits
@@ -68,7 +78,7 @@ class ClientExecutor:
     def _await_a_worker(self, waiting: Callable[[str], None]) -> None:
         """Submit a trivial task and wait, since an adaptive cluster starts workers on demand."""
         probe, start = (
-            self.client.submit(os.getpid, key=f"tilerank-await-{uuid.uuid4().hex}"),
+            self.client.submit(os.getpid, key=f"await-tilerank-{uuid.uuid4().hex}"),
             time.monotonic(),
         )
         while not probe.done():
@@ -185,13 +195,11 @@ def _withdraw(client: Client, plugins: list[str], seconds: float) -> None:
         dask_scheduler.task_metadata.pop(name, None)
 
     async def unregister(name: str) -> None:
-        with suppress(Exception):  # A worker was leaving, or another driver was quicker.
-            await client.run_on_scheduler(forget, name)
-            await client.unregister_worker_plugin(name)
+        await client.run_on_scheduler(forget, name)
+        await client.unregister_worker_plugin(name)
 
     while plugins and client.status == "running":
-        loop: Any = client.loop
-        wait([run_coroutine_threadsafe(unregister(plugins.pop()), loop.asyncio_loop)], seconds)
+        in_background(client, partial(unregister, plugins.pop()), seconds)
 
 
 def _deliver(event: tuple[float, Any]) -> None:

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from tilerank.cluster import ulimits
 from tilerank.cluster.budget import addressable, checked_device, default_limit
 from tilerank.cluster.gpu import card
 from tilerank.cluster.local import local_cores
+from tilerank.cluster.remote.dashboard import page_link
 from tilerank.cluster.remote.guard import REMEDY, check_main_guard, imported_script
 from tilerank.cluster.remote.worker import IDLE
 from tilerank.cluster.sizes import parse_size
@@ -40,6 +42,12 @@ class OwningClient(Client):
     """A client that closes its cluster when it is closed."""
 
     _owned: Any = None
+
+    def _repr_html_(self) -> str:
+        """Dask's card, under a link to the page of tilerank's jobs."""
+        link = escape(page_link(self) or "")
+        ours = f'<p><b>tilerank jobs:</b> <a href="{link}" target="_blank">{link}</a></p>'
+        return f"{ours * bool(link)}{Client._repr_html_(self)}"
 
     def close(self, *arguments: Any, **options: Any) -> Any:
         cluster, self._owned = self._owned, None
@@ -78,11 +86,35 @@ def local_cluster(
     dashboard_address: str | None = None,
     quiet: bool = False,
 ) -> Client:
-    """Start worker processes, and return their active `distributed.Client`. Closing it stops them.
+    """Start worker processes on this machine, with a dashboard. Later calls run on them.
 
-    `memory` and `gpu_memory` are the limits of each worker. Each GPU gets one worker, unless
-    `device` is "cpu". The cores are shared out, unless `threads` gives each worker's number.
-    Everything listens on loopback, unless `host` or `dashboard_address` says otherwise.
+    In a script, call it under `if __name__ == "__main__":`, since workers import the script.
+
+    Parameters
+    ----------
+    workers
+        How many. By default there is one for each GPU, or else up to four.
+    memory, gpu_memory
+        The limits of each worker, as bytes or strings such as "2GiB".
+    threads
+        The threads of each worker. By default the cores are shared out.
+    device
+        "auto" gives each GPU a worker, "gpu" insists on that, and "cpu" uses none.
+    host, dashboard_address
+        Where the cluster and the dashboard listen. By default both are on loopback.
+    quiet
+        Whether to keep from printing the dashboard's address.
+
+    Returns
+    -------
+    distributed.Client
+        It is active, and closing it stops the workers.
+
+    Examples
+    --------
+    >>> with tr.local_cluster(workers=1, memory="512MiB", quiet=True):
+    ...     tr.matmul([[1, 2], [3, 4]], [1, 1]).compute()
+    array([3, 7])
     """
     checked_device(device)
     gpus = [] if device == "cpu" else _visible_gpus(required=device == "gpu")
@@ -208,9 +240,8 @@ def _check_limits(workers: int = 0, threads: int = 0) -> None:
 
 
 def _announced(client: Client, quiet: bool) -> Client:
-    if not quiet:
-        with suppress(KeyError):  # It serves none.
-            say(f"Dashboard: {client.dashboard_link}")
+    if (link := page_link(client)) and not quiet:
+        say(f"Dashboard: {link}")
     return client
 
 

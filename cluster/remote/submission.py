@@ -12,6 +12,7 @@ from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker
 
 from tilerank.cluster.executor import Batch, Observer
+from tilerank.cluster.remote.background import in_background
 from tilerank.cluster.remote.batch_plugin import task_function, unrunnable_keys
 from tilerank.errors import ClusterError
 
@@ -38,12 +39,15 @@ class BatchSubmission:
         self.pending: dict[Future[Any], int] = {}
         self.attempts, self.deaths = Counter[int](), Counter[int]()
         self.fetchers = ThreadPoolExecutor(4, thread_name_prefix="tilerank-fetch")
+        self.name, self.uncounted, self.counted_at = name, list[int](), time.monotonic()
+        self.tokens: list[object] = []
 
     def follow(self, observer: Observer, window: int) -> None:
         """At most `window` tasks are submitted and not yet collected."""
         heard, lacking, total = time.monotonic(), "", len(self.keys)
         while self.pending or len(self.attempts) < total:
             self._submit(list(range(len(self.attempts), total)[: window - len(self.pending)]))
+            self._count()
             observer.waiting(lacking)
             try:
                 news = self.inbox.get(timeout=POLL)
@@ -65,6 +69,7 @@ class BatchSubmission:
 
     def abandon(self) -> None:
         self.fetchers.shutdown(wait=False, cancel_futures=True)
+        self.tokens = []
         if self.pending and self.client.status == "running":
             with suppress(Exception):  # The scheduler may be what failed.
                 self.client.cancel(list(self.pending))
@@ -109,8 +114,24 @@ class BatchSubmission:
                 raise ClusterError(str(error)) from None
             raise
         self.deaths.clear()
-        observer.finished(self.pending.pop(future), result)
+        self.uncounted.append(position := self.pending.pop(future))
+        observer.finished(position, result)
         future.release()
+
+    def _count(self) -> None:
+        """Scatter an empty value under the name of each finished task, for Dask's progress panel.
+
+        The task itself is released, or Dask would run it again if its worker died. A scattered
+        value is only lost.
+        """
+        if self.uncounted and time.monotonic() > self.counted_at + POLL:
+            values, tokens = {f"{self.name}-{n}": 0 for n in self.uncounted}, self.tokens
+            self.uncounted, self.counted_at = [], time.monotonic()
+
+            async def scatter() -> None:
+                tokens.append(await self.client.scatter(values, direct=False))
+
+            in_background(self.client, scatter)
 
     def _again(self, futures: list["Future[Any]"]) -> None:
         positions = sorted(self.pending.pop(future) for future in futures)

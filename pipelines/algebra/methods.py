@@ -14,6 +14,7 @@ from tilerank.pipelines.algebra import broadcasting, numpy_functions, statistics
 from tilerank.pipelines.algebra.broadcasting import elementwise
 from tilerank.pipelines.algebra.indexing import diagonal_of, indexed
 from tilerank.pipelines.algebra.statistics import Axis
+from tilerank.pipelines.engine.signatures import lazy_call
 from tilerank.pipelines.operands import Lazy, multiplied
 
 M = TypeVar("M", bound=Lazy)
@@ -32,7 +33,7 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[Algebra[M], Any], M], ...]:
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Algebra[M]], M]:
-    return lambda self: self.of(elementwise(ufunc, self))
+    return lambda self: self._of(elementwise(ufunc, self))
 
 
 class Algebra(Lazy, ABC, Generic[M]):
@@ -40,7 +41,7 @@ class Algebra(Lazy, ABC, Generic[M]):
 
     @staticmethod
     @abstractmethod
-    def of(lazy: Lazy) -> M:
+    def _of(lazy: Lazy) -> M:
         """The matrix that users are given for it."""
 
     @abstractmethod
@@ -73,14 +74,14 @@ class Algebra(Lazy, ABC, Generic[M]):
         return self._compared(np.not_equal, self, other)
 
     def __matmul__(self, other: Any) -> M:
-        return self.of(multiplied(self, other))
+        return self._of(multiplied(self, other))
 
     def __rmatmul__(self, other: Any) -> M:
-        return self.of(multiplied(other, self))
+        return self._of(multiplied(other, self))
 
     def __getitem__(self, index: Any) -> M:
         """As in NumPy, or by labels. A lazy index is computed now; nothing else is."""
-        return self.of(indexed(self, index))
+        return self._of(indexed(self, index))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         dtype, outs = keywords.pop("dtype", None), keywords.pop("out", ())
@@ -101,7 +102,7 @@ class Algebra(Lazy, ABC, Generic[M]):
             if np.can_cast(each.dtype, out.dtype, "same_kind"):  # NumPy would let integers wrap.
                 each = broadcasting.astype(each, out.dtype)
             np.copyto(out, each._values(), "same_kind")
-        given = outs or tuple(map(self.of, results))
+        given = outs or tuple(map(self._of, results))
         return given if len(given) > 1 else given[0]
 
     def __array_function__(
@@ -109,39 +110,121 @@ class Algebra(Lazy, ABC, Generic[M]):
     ) -> Any:
         return numpy_functions.called(function, args, kwargs)
 
+    @lazy_call
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> M:
-        """The values in another dtype. One that an integer type cannot hold is an error.
+        """Give the values another dtype.
 
-        `copy` has no effect, since a matrix never changes.
+        Parameters
+        ----------
+        dtype
+            The new type. A value that an integer type cannot hold is an error, and never wraps.
+        copy
+            It has no effect, since a matrix never changes.
+
+        Returns
+        -------
+        Matrix
+            A lazy matrix of that dtype.
+
+        Examples
+        --------
+        >>> tr.open([1, 2]).astype("float32").compute()
+        array([1., 2.], dtype=float32)
         """
-        return self.of(broadcasting.astype(self, dtype))
+        return self._of(broadcasting.astype(self, dtype))
 
+    @lazy_call
     def clip(self, min: Any = None, max: Any = None) -> M:
-        """The values, raised to at least `min` and lowered to at most `max`."""
-        return self.of(broadcasting.clip(self, min, max))
+        """Limit the values to a range.
 
+        Parameters
+        ----------
+        min, max
+            The ends of the range: numbers, rows, columns or matrices. None leaves an end open.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> tr.open([1, 5, 9]).clip(2, 8).compute()
+        array([2, 5, 8])
+        """
+        return self._of(broadcasting.clip(self, min, max))
+
+    @lazy_call
     def conj(self) -> M:
-        """The complex conjugate."""
-        return self.of(broadcasting.conj(self))
+        """Take the complex conjugate.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> tr.open([1 + 2j]).conj().compute()
+        array([1.-2.j])
+        """
+        return self._of(broadcasting.conj(self))
 
     conjugate = conj
 
     @property
     def real(self) -> M:
-        return self.of(broadcasting.real(self))
+        """The lazy real part."""
+        return self._of(broadcasting.real(self))
 
     @property
     def imag(self) -> M:
-        return self.of(elementwise(np.imag, self))
+        """The lazy imaginary part."""
+        return self._of(elementwise(np.imag, self))
 
+    @lazy_call
     def diagonal(self, offset: int = 0) -> M:
-        """The diagonal, or the one that is `offset` columns to its right."""
-        return self.of(diagonal_of(self, offset))
+        """Take a diagonal.
 
+        Parameters
+        ----------
+        offset
+            How many columns it lies to the right of the main diagonal.
+
+        Returns
+        -------
+        Matrix
+            A lazy vector.
+
+        Examples
+        --------
+        >>> tr.open([[1, 2], [3, 4]]).diagonal().compute()
+        array([1, 4])
+        """
+        return self._of(diagonal_of(self, offset))
+
+    @lazy_call
     def trace(self, offset: int = 0) -> M:
-        """The sum of that diagonal."""
-        return self.of(statistics.total(diagonal_of(self, offset), None, None, False, False))
+        """Sum a diagonal.
 
+        Parameters
+        ----------
+        offset
+            How many columns it lies to the right of the main diagonal.
+
+        Returns
+        -------
+        Matrix
+            A lazy scalar.
+
+        Examples
+        --------
+        >>> int(tr.open([[1, 2], [3, 4]]).trace())
+        5
+        """
+        return self._of(statistics.total(diagonal_of(self, offset), None, None, False, False))
+
+    @lazy_call
     def sum(
         self,
         axis: Axis = None,
@@ -150,9 +233,30 @@ class Algebra(Lazy, ABC, Generic[M]):
         keepdims: bool = False,
         skipna: bool = False,
     ) -> M:
-        """The sum, which is accumulated in double precision, or exactly for integers."""
-        return self.of(statistics.total(self, axis, dtype, keepdims, skipna))
+        """Sum the values, in double precision, or exactly for integers.
 
+        Parameters
+        ----------
+        axis
+            0 for each column, 1 for each row, or None for the whole matrix.
+        dtype
+            The type of the result. By default it is the one that NumPy gives.
+        keepdims, skipna
+            Whether the axis stays, with length 1, and whether NaN is left out.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> tr.open([[1, 2], [3, 6]]).sum(axis=0).compute()
+        array([4, 8])
+        """
+        return self._of(statistics.total(self, axis, dtype, keepdims, skipna))
+
+    @lazy_call
     def mean(
         self,
         axis: Axis = None,
@@ -161,9 +265,30 @@ class Algebra(Lazy, ABC, Generic[M]):
         keepdims: bool = False,
         skipna: bool = False,
     ) -> M:
-        """The arithmetic mean."""
-        return self.of(statistics.mean(self, axis, dtype, keepdims, skipna))
+        """Take the arithmetic mean.
 
+        Parameters
+        ----------
+        axis
+            0 for each column, 1 for each row, or None for the whole matrix.
+        dtype
+            The type of the result. By default it is the one that NumPy gives.
+        keepdims, skipna
+            Whether the axis stays, with length 1, and whether NaN is left out.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> tr.open([[1, 2], [3, 6]]).mean(axis=0).compute()
+        array([2., 4.])
+        """
+        return self._of(statistics.mean(self, axis, dtype, keepdims, skipna))
+
+    @lazy_call
     def var(
         self,
         axis: Axis = None,
@@ -173,9 +298,32 @@ class Algebra(Lazy, ABC, Generic[M]):
         keepdims: bool = False,
         skipna: bool = False,
     ) -> M:
-        """The sum of squared deviations from the mean, divided by their count less `ddof`."""
-        return self.of(statistics.variance(self, axis, dtype, ddof, keepdims, skipna))
+        """Take the variance, which is the mean squared deviation from the mean.
 
+        Parameters
+        ----------
+        axis
+            0 for each column, 1 for each row, or None for the whole matrix.
+        dtype
+            The type of the result. By default it is the one that NumPy gives.
+        ddof
+            What is subtracted from the count before dividing by it.
+        keepdims, skipna
+            Whether the axis stays, with length 1, and whether NaN is left out.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> tr.open([[1, 2], [3, 6]]).var(axis=0).compute()
+        array([1., 4.])
+        """
+        return self._of(statistics.variance(self, axis, dtype, ddof, keepdims, skipna))
+
+    @lazy_call
     def std(
         self,
         axis: Axis = None,
@@ -185,29 +333,169 @@ class Algebra(Lazy, ABC, Generic[M]):
         keepdims: bool = False,
         skipna: bool = False,
     ) -> M:
-        """The square root of `var`."""
-        return self.of(statistics.variance(self, axis, dtype, ddof, keepdims, skipna, root=True))
+        """Take the standard deviation, which is the square root of `var`.
 
+        Parameters
+        ----------
+        axis
+            0 for each column, 1 for each row, or None for the whole matrix.
+        dtype
+            The type of the result. By default it is the one that NumPy gives.
+        ddof
+            What is subtracted from the count before dividing by it.
+        keepdims, skipna
+            Whether the axis stays, with length 1, and whether NaN is left out.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> tr.open([[1, 2], [3, 6]]).std(axis=0).compute()
+        array([1., 2.])
+        """
+        return self._of(statistics.variance(self, axis, dtype, ddof, keepdims, skipna, root=True))
+
+    @lazy_call
     def min(self, axis: Axis = None, *, keepdims: bool = False, skipna: bool = False) -> M:
-        """The least value."""
-        return self.of(statistics.extreme(self, axis, keepdims, skipna, False))
+        """Find the least value.
 
+        Parameters
+        ----------
+        axis
+            0 for each column, 1 for each row, or None for the whole matrix.
+        keepdims, skipna
+            Whether the axis stays, with length 1, and whether NaN is left out.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> tr.open([[1, 2], [3, 6]]).min(axis=1).compute()
+        array([1, 3])
+        """
+        return self._of(statistics.extreme(self, axis, keepdims, skipna, False))
+
+    @lazy_call
     def max(self, axis: Axis = None, *, keepdims: bool = False, skipna: bool = False) -> M:
-        """The greatest value."""
-        return self.of(statistics.extreme(self, axis, keepdims, skipna, True))
+        """Find the greatest value.
 
+        Parameters
+        ----------
+        axis
+            0 for each column, 1 for each row, or None for the whole matrix.
+        keepdims, skipna
+            Whether the axis stays, with length 1, and whether NaN is left out.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> tr.open([[1, 2], [3, 6]]).max(axis=1).compute()
+        array([2, 6])
+        """
+        return self._of(statistics.extreme(self, axis, keepdims, skipna, True))
+
+    @lazy_call
     def argmin(self, axis: Axis = None, *, keepdims: bool = False, skipna: bool = False) -> M:
-        """The first position of the least value. Without an axis, it is counted row by row."""
-        return self.of(statistics.extreme(self, axis, keepdims, skipna, False, position=True))
+        """Find the first position of the least value.
 
+        Without an axis, it is counted row by row.
+
+        Parameters
+        ----------
+        axis
+            0 for each column, 1 for each row, or None for the whole matrix.
+        keepdims, skipna
+            Whether the axis stays, with length 1, and whether NaN is left out.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> tr.open([[1, 2], [3, 6]]).argmin(axis=1).compute()
+        array([0, 0])
+        """
+        return self._of(statistics.extreme(self, axis, keepdims, skipna, False, position=True))
+
+    @lazy_call
     def argmax(self, axis: Axis = None, *, keepdims: bool = False, skipna: bool = False) -> M:
-        """The first position of the greatest value. Without an axis, it is counted row by row."""
-        return self.of(statistics.extreme(self, axis, keepdims, skipna, True, position=True))
+        """Find the first position of the greatest value.
 
+        Without an axis, it is counted row by row.
+
+        Parameters
+        ----------
+        axis
+            0 for each column, 1 for each row, or None for the whole matrix.
+        keepdims, skipna
+            Whether the axis stays, with length 1, and whether NaN is left out.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> tr.open([[1, 2], [3, 6]]).argmax(axis=1).compute()
+        array([1, 1])
+        """
+        return self._of(statistics.extreme(self, axis, keepdims, skipna, True, position=True))
+
+    @lazy_call
     def any(self, axis: Axis = None, *, keepdims: bool = False, skipna: bool = False) -> M:
-        """Whether any value is other than zero."""
-        return self.of(statistics.logical(self, axis, keepdims, skipna, every=False))
+        """Test whether any value is other than zero.
 
+        Parameters
+        ----------
+        axis
+            0 for each column, 1 for each row, or None for the whole matrix.
+        keepdims, skipna
+            Whether the axis stays, with length 1, and whether NaN is left out.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> (tr.open([[1, 2], [3, 6]]) > 2).any(axis=1).compute()
+        array([False,  True])
+        """
+        return self._of(statistics.logical(self, axis, keepdims, skipna, every=False))
+
+    @lazy_call
     def all(self, axis: Axis = None, *, keepdims: bool = False, skipna: bool = False) -> M:
-        """Whether every value is other than zero."""
-        return self.of(statistics.logical(self, axis, keepdims, skipna, every=True))
+        """Test whether every value is other than zero.
+
+        Parameters
+        ----------
+        axis
+            0 for each column, 1 for each row, or None for the whole matrix.
+        keepdims, skipna
+            Whether the axis stays, with length 1, and whether NaN is left out.
+
+        Returns
+        -------
+        Matrix
+            The lazy result.
+
+        Examples
+        --------
+        >>> (tr.open([[1, 2], [3, 6]]) > 2).all(axis=1).compute()
+        array([False,  True])
+        """
+        return self._of(statistics.logical(self, axis, keepdims, skipna, every=True))

@@ -11,6 +11,7 @@ from tilerank.pipelines.cholesky.report import cholesky_report
 from tilerank.pipelines.compression.request import opened_points
 from tilerank.pipelines.engine.expression import paths
 from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.signatures import runs
 from tilerank.pipelines.kernel_matrix import as_nugget
 from tilerank.pipelines.linalg.checks import matrix_operand, real_number
 from tilerank.pipelines.linalg.factor import BlockCholesky, Cholesky
@@ -20,6 +21,7 @@ from tilerank.storage.fs.paths import Location
 from tilerank.units import whole_number
 
 
+@runs
 def cholesky(
     K: Any,
     dest: Location,
@@ -47,7 +49,7 @@ def cholesky(
     points, block
         With `tol`: as for `compress`. A kernel matrix brings its own points.
     **options
-        As for `Matrix.compute`.
+        `memory` and the other options of `Matrix.compute`.
 
     Returns
     -------

@@ -271,4 +271,4 @@ class BlockCholeskyJob(LinalgJob):
 
 def _norm(matrix: Matrix) -> Matrix:
     wide = matrix.astype(np.result_type(matrix.dtype, np.float64))
-    return Matrix.of(statistics.norm(wide, None, None, False))
+    return Matrix._of(statistics.norm(wide, None, None, False))

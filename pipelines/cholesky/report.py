@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Shape
-from tilerank.cards.pages import report_card
 from tilerank.pipelines.compression.report import ESTIMATED
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.linalg.factor import BlockCholesky
@@ -39,13 +38,6 @@ class CholeskyReport(Report):
             "blocks": f"{self.blocks:,} × {self.blocks:,} of {format_shape(self.block_shape)}",
             "ranks": f"median {self.median_rank:,g}, most {self.largest_rank:,}",
         }
-
-    def _repr_html_(self) -> str:
-        return report_card(self, self._results)
-
-    def __repr__(self) -> str:
-        lines = (f"  {name:<8}{text}" for name, text in self._results.items())
-        return "\n".join([self._headline(), *lines, *self.notes])
 
 
 def cholesky_report(report: Report, factor: BlockCholesky) -> CholeskyReport:

@@ -17,6 +17,7 @@ from tilerank.pipelines.engine.expression import paths
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.resuming import commit
+from tilerank.pipelines.engine.signatures import runs
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.opening import open, operand
 from tilerank.storage.commit.destination import Destination
@@ -25,6 +26,7 @@ from tilerank.storage.fs.paths import Location
 from tilerank.units import format_shape
 
 
+@runs
 def compress(
     source: Any,
     dest: Location,
@@ -42,17 +44,50 @@ def compress(
     overwrite: bool = False,
     **options: Unpack[RunOptions],
 ) -> BLLR:
-    """Store anything that `open` takes as block low-rank factors, whole or not at all.
+    """Store a matrix as block low-rank factors, whole or not at all.
 
-    Give one goal: `tol` bounds ‖W − W′‖ / ‖W‖ in the Frobenius norm, `rank` is that of every
-    block, and `ratio` is how many times smaller the store must be.
+    Give one goal: `tol`, `rank` or `ratio`. If the job is interrupted, the same call resumes it.
 
-    `block` is the side of a block and `blocks` their number along a side; without either, a sample
-    decides. `dtype` fixes the factors' type. `points`, one for each row of a square matrix, puts
-    nearby ones in the same block. With `symmetry`, a symmetric matrix stores one triangle.
+    Parameters
+    ----------
+    source
+        Anything that `open` takes.
+    dest, overwrite
+        A path such as W.bllr, and whether to replace what is there.
+    tol
+        The largest error ‖W − W′‖ / ‖W‖, in the Frobenius norm.
+    rank
+        The rank of every block.
+    ratio
+        How many times smaller than the matrix the store must be.
+    block, blocks
+        The side of a block, or the number of blocks along a side; either may be a pair. Without
+        them, a sample decides.
+    dtype
+        One type for all factors. By default each takes the narrowest that serves.
+    points
+        Coordinates, one row for each row of a square matrix. Nearby points share a block.
+    symmetry
+        Whether a symmetric matrix stores only one triangle.
+    proxy
+        With `tol`, whether to skip evaluating the far blocks of a built-in kernel in up to three
+        dimensions. That is much faster, but their error is then estimated and not measured.
+    seed
+        The seed of the sample and of the random sketches.
+    **options
+        `memory` and the other options of `Matrix.compute`.
 
-    With `proxy` and `tol`, the far blocks of a built-in kernel in up to three dimensions come from
-    proxy points. That is much faster, but the error is then estimated rather than measured.
+    Returns
+    -------
+    BLLR
+        The stored factors, with their measured `error` and the job's `report`.
+
+    Examples
+    --------
+    >>> K = tr.kernel_matrix(np.linspace(0, 1, 1000), "gaussian", length_scale=0.1)
+    >>> F = tr.compress(K, "K.bllr", tol=1e-6)
+    >>> F.error <= 1e-6, F.nbytes < K.nbytes / 20
+    (True, True)
     """
     goal = Goal.parse(tol, rank, ratio)
     if goal is None:

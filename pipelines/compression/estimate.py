@@ -1,19 +1,21 @@
 """`tilerank.estimate_compression`: what to expect, from a sample of the blocks."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Unpack
 
 from numpy.typing import DTypeLike
 
 from tilerank.buffers import Shape
 from tilerank.cards.pages import table_card
+from tilerank.findings import Findings
 from tilerank.pipelines.compression.block_sample import BlockSample
 from tilerank.pipelines.compression.goal import Goal
 from tilerank.pipelines.compression.plan import CompressionPlan
 from tilerank.pipelines.compression.request import CompressionRequest, opened_points
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.signatures import runs
 from tilerank.pipelines.opening import operand
 from tilerank.storage.stores.bllr.writing import overhead
 from tilerank.units import format_shape, format_size, format_table
@@ -34,14 +36,11 @@ class Prediction:
 
 
 @dataclass(frozen=True, repr=False)
-class Estimate:
+class Estimate(Findings):
     bytes_before: int
     symmetric: bool
     """As far as the sample shows."""
     predictions: tuple[Prediction, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
     @property
     def _title(self) -> str:
@@ -62,6 +61,7 @@ def _row(row: Prediction) -> list[str]:
     return [goal, format_shape(row.block_shape), *figures, "chosen" * row.chosen]
 
 
+@runs
 def estimate_compression(
     source: Any,
     *,
@@ -76,9 +76,27 @@ def estimate_compression(
     seed: int = 0,
     **options: Unpack[RunOptions],
 ) -> Estimate:
-    """Predict size and error for several block sizes and tolerances, and for the goal if given.
+    """Predict what `compress` would reach, from a sample of the blocks.
 
-    The arguments are those of `compress`.
+    Parameters
+    ----------
+    source, tol, rank, ratio, block, blocks, dtype, points, symmetry, seed
+        As for `compress`, except that a goal is optional.
+    **options
+        `memory` and the other options of `Matrix.compute`.
+
+    Returns
+    -------
+    Estimate
+        It prints as a table. Its `predictions` give the size and the error for several block sizes
+        and tolerances, and for the goal.
+
+    Examples
+    --------
+    >>> K = tr.kernel_matrix(np.linspace(0, 1, 1000), "gaussian", length_scale=0.1)
+    >>> predictions = tr.estimate_compression(K, tol=1e-6).predictions
+    >>> [row.ratio > 20 for row in predictions if row.chosen]
+    [True]
     """
     goal, parsed = Goal.parse(tol, rank, ratio), Options.parse(**options)
     matrix = operand(source, parsed)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from tilerank.buffers import Array, Shape
-from tilerank.cards.pages import report_card
 from tilerank.pipelines.engine.report import Report
 from tilerank.storage.fs.paths import Place, stored_size
 from tilerank.storage.stores.bllr.store import FactorStore
@@ -58,16 +57,12 @@ class CompressionReport(Report):
             "ranks": f"least {ranks.min():,}, median {np.median(ranks):,g}, most {ranks.max():,}",
         }
 
-    def _repr_html_(self) -> str:
-        return report_card(self, self._results)
-
-    def __repr__(self) -> str:
-        ranks = self.ranks
-        lines = [self._headline(), *(f"  {name:<8}{text}" for name, text in self._results.items())]
+    def _details(self) -> list[str]:
+        lines, ranks = super()._details(), self.ranks
         if max(ranks.shape) <= _SHOWN:
-            width = len(str(ranks.max()))
-            lines += [" " * 10 + " ".join(f"{rank:{width}}" for rank in row) for row in ranks]
-        return "\n".join([*lines, *self.notes])
+            width, end = len(str(ranks.max())), len(self._results)
+            lines[end:end] = [" " * 10 + " ".join(f"{k:{width}}" for k in row) for row in ranks]
+        return lines
 
 
 def compression_report(report: Report, store: FactorStore, place: Place) -> CompressionReport:

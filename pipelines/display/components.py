@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tilerank.buffers import Array
 from tilerank.cards.markup import BLUE
-from tilerank.pipelines.display.drawing import MOST_LABELS, Picture
+from tilerank.pipelines.display.canvas import Canvas
+from tilerank.pipelines.display.drawing import MOST_LABELS
 from tilerank.pipelines.display.lettering import lettered
 from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.engine.results import computed
@@ -21,13 +21,12 @@ from tilerank.units import ceil_div
 _MOST_POINTS = 50_000
 
 
-def drawn(subject: PCA | SVD | Eigh, kind: str, options: Options) -> Figure:
+def drawn(canvas: Canvas, subject: PCA | SVD | Eigh, kind: str, options: Options) -> Axes:
     """The kind "components" is both of the others, side by side."""
     options = replace(options, progress=None if options.progress else options.progress)
     panels = ["scree", "scores"] if kind == "components" else [kind]
-    figure = Picture((5.2 * len(panels), 4.4), dpi=110, layout="constrained")
-    for number, panel in enumerate(panels, 1):
-        axes = figure.add_subplot(1, len(panels), number)
+    places = canvas.panels("", (5.2 * len(panels), 4.4), len(panels))
+    for axes, panel in zip(places, panels, strict=True):
         if not isinstance(subject, PCA):
             is_svd = isinstance(subject, SVD)
             values = computed(lazy(subject[is_svd])._expression, options)[:, 0]
@@ -36,10 +35,10 @@ def drawn(subject: PCA | SVD | Eigh, kind: str, options: Options) -> Figure:
             _scree(axes, shares := subject.explained_variance_ratio, "variance", "component")
             axes.set(yscale="linear", ylim=(0, 1.06 * shares.max() or 1))
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-            _caption(axes, f"together {100 * shares.sum():.3g}% of the variance")
+            canvas.caption(axes, f"together {100 * shares.sum():.3g}% of the variance")
         else:
-            _scores(axes, subject, options)
-    return figure
+            _scores(canvas, axes, subject, options)
+    return axes
 
 
 def _scree(axes: Axes, values: Array, meaning: str, counted: str) -> None:
@@ -50,7 +49,7 @@ def _scree(axes: Axes, values: Array, meaning: str, counted: str) -> None:
     axes.grid(alpha=0.3)
 
 
-def _scores(axes: Axes, found: PCA, options: Options) -> None:
+def _scores(canvas: Canvas, axes: Axes, found: PCA, options: Options) -> None:
     """The first two components against each other, or a single one against the row's number."""
     step = ceil_div(rows := len(found.scores), _MOST_POINTS)
     points = computed(found.scores._expression[::step, :2], options)
@@ -62,12 +61,8 @@ def _scores(axes: Axes, found: PCA, options: Options) -> None:
     x, y = points.real.T
     axes.scatter(x, y, size, BLUE, alpha=0.6, linewidths=0, rasterized=len(points) > 5000)
     axes.set(xlabel=titles[0], ylabel=titles[1])
-    _caption(axes, f"{len(points):,} of " * (step > 1) + f"{rows:,} rows")
+    canvas.caption(axes, f"{len(points):,} of " * (step > 1) + f"{rows:,} rows")
     names: Sequence[str] = (found.scores.row_labels if rows <= MOST_LABELS else None) or ()
     shown, style = lettered(names, 24)
     for name, point in zip(shown, points.real, strict=False):
         axes.annotate(name, point, (3, 3), textcoords="offset points", size=7, **style)
-
-
-def _caption(axes: Axes, text: str) -> None:
-    axes.set_title(text, size=9, color="#555555")

@@ -2,10 +2,13 @@
 
 import os
 from dataclasses import replace
+from itertools import islice
 from pathlib import PurePath
 from typing import Any, Unpack
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import Colormap, Normalize
 from matplotlib.figure import Figure
 
 from tilerank.errors import ArgumentError, ShapeError
@@ -13,12 +16,15 @@ from tilerank.pipelines.bllr import BLLR
 from tilerank.pipelines.compression.estimate import Estimate, estimated
 from tilerank.pipelines.compression.request import CompressionRequest
 from tilerank.pipelines.display import components, drawing
+from tilerank.pipelines.display.canvas import Canvas, encoded, figure_of
+from tilerank.pipelines.display.colours import Colours
 from tilerank.pipelines.display.reduction import check_room_to_draw, reduced
-from tilerank.pipelines.engine.expression import paths
+from tilerank.pipelines.engine.expression import Expression, paths
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.operation import labels
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.resuming import commit
+from tilerank.pipelines.engine.signatures import runs
 from tilerank.pipelines.linalg.factor import BlockCholesky
 from tilerank.pipelines.linalg.results import PCA, SVD, Eigh
 from tilerank.pipelines.matrix import Matrix
@@ -31,40 +37,91 @@ from tilerank.storage.fs.paths import Location, Place, locate
 from tilerank.storage.fs.remote.url import Url
 from tilerank.storage.stores.bllr.grid import BlockGrid
 from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
-from tilerank.units import format_shape, format_size
+from tilerank.units import ceil_div, format_shape, format_size
 
 _KINDS = ("mean", "max", "ranks", "error", "layers", "components", "scree", "scores")
+_SOME_LABELS = 25
 _TOLERANCES = tuple(10.0**-digits for digits in range(1, 9))
 
 
+@runs
 def plot(
     source: Any,
     dest: Location | None = None,
     kind: str | None = None,
     *,
+    ax: Axes | None = None,
+    cmap: str | Colormap | None = None,
+    vmin: float | None = None,
+    vmax: float | None = None,
+    norm: str | Normalize | None = None,
+    title: str | None = None,
+    figsize: tuple[float, float] | None = None,
+    dpi: float | None = None,
     overwrite: bool = False,
     **options: Unpack[RunOptions],
 ) -> Figure:
-    """A picture of a matrix, factors, components or a model. `dest` is a .png, .svg or .pdf.
+    """Draw a matrix of any size, factors, components or a compressed model.
 
-    "mean" and "max" are heat maps, of each cell's mean or largest magnitude. "ranks" maps the
-    blocks of factors, "error" estimates what compression would reach, and "layers" gives a model's
-    bytes. "scree" draws the values of a decomposition, "scores" the rows by their first two
-    principal components, and "components" both. By default, `kind` suits the source.
+    Parameters
+    ----------
+    source
+        Anything that `open` takes, or the result of `linalg.pca`, `svd`, `eigh`,
+        `estimate_compression` or `compress_model`.
+    dest, overwrite
+        A .png, .svg or .pdf to write, and whether to replace what is there.
+    kind
+        By default it suits the source. "mean" and "max" are heat maps of each cell's mean or
+        largest magnitude. "ranks" maps the blocks of factors, "error" estimates what compression
+        would reach, and "layers" gives a model's bytes. "scree" draws the values of a
+        decomposition, "scores" the rows by their first two components, and "components" both.
+    ax
+        matplotlib's axes to draw on. By default there is a new figure.
+    cmap
+        A colour map of matplotlib's, or its name.
+    vmin, vmax
+        The ends of the colour scale. By default up to 2% of the cells at either end are clipped, if
+        they would take over half of the scale. An arrow on the colour bar shows that.
+    norm
+        "linear", "log", "symlog", "asinh", or a `matplotlib.colors.Normalize`.
+    title
+        By default it is the name of the source.
+    figsize, dpi
+        The width and the height in inches, and the pixels to an inch.
+    **options
+        `memory` and the other options of `Matrix.compute`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook displays it, and `show()` opens it elsewhere.
+
+    Examples
+    --------
+    >>> counts = np.random.default_rng(0).lognormal(0, 2, (600, 400)).round()
+    >>> figure = tr.plot(counts, "counts.png", norm="log", title="Counts")
     """
     parsed = Options.parse(**options)
+    canvas, colours = Canvas(ax, title, figsize, dpi), Colours(cmap, vmin, vmax, norm)
     if kind is not None and kind not in _KINDS:
         raise ArgumentError(f"kind={kind!r} is unknown. Use {', '.join(_KINDS)}.")
     destination = None if dest is None else _destination(dest, overwrite, parsed)
     subject, inputs = _subject(source, parsed)
     if destination:
         destination.check_apart_from(inputs, parsed.scratch)
-    kinds = _kinds(subject)
+    kinds = tuple(each for each in _kinds(subject) if not (ax and each == "components"))
     if (kind := kind or kinds[0]) not in kinds:
-        raise ArgumentError(f"This source has no picture of kind {kind!r}. Use {', '.join(kinds)}.")
-    figure = _drawn(subject, kind, parsed)
+        raise ArgumentError(
+            f"This source has no picture of kind {kind!r}{' for one ax' * bool(ax)}. Use "
+            f"{', '.join(kinds)}."
+        )
+    if colours != Colours() and kind not in ("mean", "max", "ranks"):
+        raise ArgumentError(
+            f"A picture of kind {kind!r} has no colour scale. Omit cmap, vmin, vmax and norm."
+        )
+    figure = figure_of(_drawn(canvas, colours, subject, kind, parsed))
     if destination:
-        content = drawing.encoded(figure, destination.path.suffix.lower()[1:])
+        content = encoded(figure, destination.path.suffix.lower()[1:], dpi)
         _save(content, destination, overwrite, parsed)
     return figure
 
@@ -89,44 +146,53 @@ def _kinds(subject: Any) -> tuple[str, ...]:
     if isinstance(subject, Matrix):
         return ("ranks",) * isinstance(subject, BLLR | BlockCholesky) + ("mean", "max", "error")
     if isinstance(subject, PCA | SVD | Eigh):
-        return ("components", "scree", "scores") if isinstance(subject, PCA) else ("scree",)
+        return ("components", "scores", "scree") if isinstance(subject, PCA) else ("scree",)
     return ("error",) if isinstance(subject, Estimate) else ("layers",)
 
 
-def _drawn(subject: Any, kind: str, options: Options) -> Figure:
+def _drawn(canvas: Canvas, colours: Colours, subject: Any, kind: str, options: Options) -> Axes:
     if kind not in ("mean", "max"):
-        check_room_to_draw(32 * subject._store.grid.blocks if kind == "ranks" else 0, options)
+        check_room_to_draw(
+            32 * subject._store.grid.blocks if kind == "ranks" else 0, options, canvas.growth
+        )
     if isinstance(subject, PCA | SVD | Eigh):
-        return components.drawn(subject, kind, options)
+        return components.drawn(canvas, subject, kind, options)
     if isinstance(subject, Estimate):
-        return drawing.error_curves("Error against size", subject)
+        return drawing.error_curves(canvas, "Error against size", subject)
     if kind == "layers":
         is_stored = isinstance(subject, NetworkStore)
         facts = subject.fields["report"] if is_stored else subject.to_dict()
         title = PurePath(str(subject.place if is_stored else subject.path)).name
         layers = [LayerReport(**layer) for layer in facts["layers"]]
-        return drawing.layer_sizes(title, facts["bytes_before"], facts["bytes_after"], layers)
+        return drawing.layer_sizes(
+            canvas, title, facts["bytes_before"], facts["bytes_after"], layers
+        )
     expression = subject._expression
     base = expression.base
     title = PurePath(base.name).name
     if kind == "error":
         request = CompressionRequest.parse(subject)
-        return drawing.error_curves(title, estimated(request, _TOLERANCES, options))
+        return drawing.error_curves(canvas, title, estimated(request, _TOLERANCES, options))
     if kind == "ranks":
-        return _rank_map(title, subject)
-    cells, meaning = reduced(expression, kind == "max", options), "value"
+        return _rank_map(canvas, colours, title, subject)
+    cells, meaning = reduced(expression, kind == "max", options, canvas.growth), "value"
     if kind == "max" or subject.dtype.kind == "c":
         meaning = "magnitude"
     if cells.grid.block != (1, 1):
         meaning = f"{'largest' if kind == 'max' else 'mean'} {meaning}"
-    names = [
-        list(labels(expression, axis) or ()) if length <= drawing.MOST_LABELS else None
-        for axis, length in enumerate(expression.shape)
-    ]
-    return drawing.heat_map(title, cells, meaning, names)
+    names = [_some_labels(expression, axis) for axis in (0, 1)]
+    return drawing.heat_map(canvas, colours, title, cells, meaning, expression.spans, names)
 
 
-def _rank_map(title: str, factors: BLLR | BlockCholesky) -> Figure:
+def _some_labels(expression: Expression, axis: int) -> dict[int, str]:
+    """All the labels of a short axis, or evenly spaced ones, by their coordinates."""
+    span = expression.spans[axis]
+    step = 1 if len(span) <= drawing.MOST_LABELS else ceil_div(len(span), _SOME_LABELS)
+    found = islice(labels(expression, axis) or (), None, None, step)
+    return dict(zip(span[::step], found, strict=False))
+
+
+def _rank_map(canvas: Canvas, colours: Colours, title: str, factors: BLLR | BlockCholesky) -> Axes:
     store, window = factors._store, factors._window
     caption = (
         f"blocks of {format_shape(window.orient(store.grid.block))}, "
@@ -136,7 +202,9 @@ def _rank_map(title: str, factors: BLLR | BlockCholesky) -> Figure:
     )
     dense = store.all_dense.T if window.transposed else store.all_dense
     edges = (store.grid.row_edges, store.grid.col_edges)[:: -1 if window.transposed else 1]
-    return drawing.rank_map(title, caption, BlockGrid(*edges), factors.ranks, dense)
+    return drawing.rank_map(
+        canvas, colours, title, caption, BlockGrid(*edges), factors.ranks, dense
+    )
 
 
 def _destination(dest: Location, overwrite: bool, options: Options) -> Destination:

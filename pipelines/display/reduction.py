@@ -103,17 +103,20 @@ class _Reduce:
         return np.stack([combine(combine(values, across, 1), down, 0), counts])
 
 
-def reduced(expression: Expression, is_max: bool, options: Options) -> Cells:
-    """To the mean of each cell, or its largest magnitude. Complex numbers count by magnitude."""
+def reduced(expression: Expression, is_max: bool, options: Options, growth: float = 1) -> Cells:
+    """To the mean of each cell, or its largest magnitude. Complex numbers count by magnitude.
+
+    There must then be room to draw a picture of `growth` times the usual number of pixels.
+    """
     if expression.transposed:
-        found = reduced(expression.T, is_max, options)
+        found = reduced(expression.T, is_max, options, growth)
         grid = BlockGrid(found.grid.col_edges, found.grid.row_edges)
         return Cells(found.values.T, grid, found.not_finite)
     kernel, job = _Reduce(cell_grid(expression.shape), is_max), JobContext(options, expression)
 
     def attempt(planner: Planner) -> Stage:
         window, planner.held = planner.readable(expression), 16 * MiB
-        if planner.free(on_driver=True).budget < _DRAWING - planner.held:
+        if planner.free(on_driver=True).budget < _DRAWING * growth - planner.held:
             raise NoRoomError
         target, entry = Target(window.dtype, "memory"), window.dtype.itemsize
         like = plan_elementwise(
@@ -135,11 +138,11 @@ def reduced(expression: Expression, is_max: bool, options: Options) -> Cells:
     return Cells(values * kernel.divisor, kernel.grid, expression.size - int(planes[1].sum()))
 
 
-def check_room_to_draw(held: int, options: Options) -> None:
+def check_room_to_draw(held: int, options: Options, growth: float) -> None:
     """For a picture that reads no matrix, but is made from `held` bytes of figures."""
 
     def attempt(planner: Planner) -> Planner:
-        if planner.free(on_driver=True).budget < _DRAWING + held:
+        if planner.free(on_driver=True).budget < _DRAWING * growth + held:
             raise NoRoomError
         return planner
 

@@ -55,7 +55,7 @@ def _blocks(stage: Stage, part: int, arrays: Mapping[Source, Any]) -> Any:
         return da.empty(tiling.shape, dtype=dtype, chunks=-1)
     spans = [cut(range(n), side) for n, side in zip(tiling.shape, tiling.tile, strict=True)]
     chunks, meta = tuple(tuple(map(len, each)) for each in spans), np.empty((0, 0), dtype)
-    name = f"tilerank-{stage.name.split()[0]}-{uuid.uuid4().hex}"
+    name = f"{stage.name.split()[0]}-tilerank-{uuid.uuid4().hex}"
     given = {source: arrays[source] for source in stage.sources if source in arrays}
     sizes = tuple((source.for_tasks(), array.chunksize) for source, array in given.items())
     task = READERS[name] = _Block(stage, part, sizes, name)

@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from math import prod
@@ -32,6 +32,7 @@ from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.engine.runner import Filling, Receiver, Runner
 from tilerank.pipelines.engine.scratch import Scratch, empty_out
 from tilerank.pipelines.engine.stage import Stage
+from tilerank.pipelines.engine.tracking import Meter
 from tilerank.storage.commit.journal import CHUNKS, recorded_chunks
 from tilerank.storage.commit.parts import Part, Parts
 from tilerank.storage.commit.workspace import Workspace, check_space, prepare_journal
@@ -86,6 +87,7 @@ class JobContext:
         self.runner.waiting("")
         workers = replace(workers, strassen=self.options.strassen)
         here = Limits(workers.limit, networked=networked)
+        self.runner.tracker.limit = workers.limit
         self._here = LocalExecutor().resources(here) if workers.remote else workers
         return workers, self._here
 
@@ -105,13 +107,13 @@ class JobContext:
         return plan_within_limit(tried, self.inputs, *self.resources(destination, seconds), advice)
 
     @contextmanager
-    def temporary(self) -> Iterator[None]:
+    def temporary(self, is_measured: bool = False) -> Iterator[None]:
         """Within this context, stages write to a folder that is removed afterwards."""
         # Hashing an array could take longer than the job, and there is nothing to resume.
         identities = {s: s.identity() for s in sources(*self.inputs) if not s.in_memory}
         self.check_labels()
         with ExitStack() as stack:
-            stack.enter_context(closing(self.runner.executor))
+            stack.enter_context(self.runner.running(is_measured=is_measured))
             root = cache(lambda: stack.enter_context(temporary_folder(self.options.scratch)))
             self.scratch = Scratch(lambda name, _: _fleeting(root() / name))
             yield
@@ -140,11 +142,13 @@ class JobContext:
     def phase(self, name: str, total: float, unit: str) -> Iterator[Callable[[float], None]]:
         """Show one bar for all the stages that run in this context, and yield what advances it."""
         shown, self.runner.progress = self.runner.progress, Progress(False)
+        tracker = self.runner.tracker
+        outer, tracker.phase = tracker.phase, Meter(name, total, 0, unit)
         try:
-            with Progress(self.options.progress).stage(name, total, 0, unit) as advance:
+            with tracker.metering(tracker.phase, Progress(self.options.progress)) as advance:
                 yield advance
         finally:
-            self.runner.progress = shown
+            self.runner.progress, tracker.phase = shown, outer
 
     def is_kept(self, stage: Stage) -> bool:
         """Whether an earlier run left all the parts of this stage, so that it needs no inputs."""
@@ -161,6 +165,7 @@ class JobContext:
         self.run(*(operand.window for operand in stage.operands))
         self.planner.add(stage)
         self._taken += 1
+        self._begin(stage)
         return self.runner.summarise(stage)
 
     def remember(self, question: object, answer: Callable[[], bytes]) -> bytes:
@@ -235,6 +240,7 @@ class JobContext:
             needed.update(inputs)
         self._check_space(steps[::-1])
         for stage, last_used in reversed(steps):
+            self._begin(stage)
             if stage in into:
                 self.runner.assemble(stage, into[stage])
             else:
@@ -243,6 +249,9 @@ class JobContext:
                 self.runner.store(stage, outputs[stage])
             self._delete(last_used)
         return outputs
+
+    def _begin(self, stage: Stage) -> None:
+        self.runner.tracker.stages, self.runner.tracker.stage = self.planner.stages, stage
 
     def _kept_in_memory(self, stages: Sequence[Stage]) -> dict[Stage, Receiver]:
         """Small computed intermediates, such as means, need no scratch if nothing can resume."""
@@ -301,7 +310,8 @@ class JobContext:
         detected = (source.note for source in sources(*self.inputs))
         notes = tuple(filter(None, [plan._resources.note, *detected, *self.notes]))
         where = path if isinstance(path, Path) else str(path)
-        return Report(where, plan, plan.device, seconds, round(runner.flops), *tasks, notes)
+        flops = round(runner.flops)
+        return Report(where, plan, plan.device, seconds, flops, *tasks, notes, _peak=runner.peak)
 
     def check_labels(self) -> None:
         """Warn of operands whose labels disagree, if the memory limit allows to read those."""

@@ -1,10 +1,11 @@
 """What a finished job did."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tilerank.cards.pages import report_card
+from tilerank.cluster.peak import Peak
 from tilerank.pipelines.engine.plan import Plan
 from tilerank.storage.commit.destination import DELIMITERS
 from tilerank.units import count, format_flops, format_size
@@ -12,27 +13,99 @@ from tilerank.units import count, format_flops, format_size
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What a finished job did. Print it, or show it in a notebook.
+
+    Attributes
+    ----------
+    path
+        Where the result is. A URL is a string, and it is empty if the result was returned.
+    plan
+        The `Plan` that was run.
+    device
+        "cpu" or "gpu".
+    seconds
+        The time from the call until the result was complete.
+    flops
+        The arithmetic of this run. Resumed tiles do not count.
+    tasks_run, tasks_resumed
+        The tasks of this run, and those that an earlier run had finished.
+    notes
+        What was detected in the inputs, and any warnings.
+
+    Examples
+    --------
+    >>> report = tr.random((100, 100)).save("A.zarr").report
+    >>> report.tasks_run, report.tasks_resumed
+    (1, 0)
+    """
+
     path: Path | str
-    """A URL is a string. It is empty if the result was returned."""
     plan: Plan
     device: str
     seconds: float
-    """From the call to the commit."""
     flops: int
-    """Done by this run: resumed tiles do not count."""
     tasks_run: int
     tasks_resumed: int
-    """Finished by an earlier run, checked, and kept."""
     notes: tuple[str, ...]
+    _peak: Peak | None = field(default=None, kw_only=True, compare=False)
+
+    @property
+    def peak_memory(self) -> int | None:
+        """The most bytes that the job was measured to add to this process."""
+        return self._peak.here if self._peak else None
+
+    @property
+    def worker_peak_memory(self) -> int | None:
+        """On a cluster, the most bytes that any worker has held since it started."""
+        return self._peak.workers if self._peak else None
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "path": str(self.path), "plan": self.plan.to_dict()}
+        """Give the report in types that JSON can hold.
+
+        Returns
+        -------
+        dict
+            The attributes by name.
+
+        Examples
+        --------
+        >>> tr.random((100, 100)).save("A.zarr").report.to_dict()["device"]
+        'cpu'
+        """
+        found = {name: value for name, value in vars(self).items() if name != "_peak"}
+        peaks = {"peak_memory": self.peak_memory, "worker_peak_memory": self.worker_peak_memory}
+        return found | peaks | {"path": str(self.path), "plan": self.plan.to_dict()}
 
     def __repr__(self) -> str:
-        return "\n".join(filter(None, [self._headline(), self.plan._resources.note]))
+        memory = self._peak and f"Peak memory {self._memory}"
+        return "\n".join(filter(None, [self._headline(), *self._details(), memory]))
 
     def _repr_html_(self) -> str:
-        return report_card(self, {})
+        return report_card(self, self._results)
+
+    @property
+    def _results(self) -> dict[str, str]:
+        """What a kind of job has found, for a table."""
+        return {}
+
+    def _details(self) -> list[str]:
+        """The lines under the headline."""
+        width = max(map(len, self._results), default=0)
+        rows = [f"  {name:<{width}}  {text}" for name, text in self._results.items()]
+        return [*rows, *self.notes] if rows else [self.plan._resources.note]
+
+    @property
+    def _memory(self) -> str:
+        """The measured peak beside the limit."""
+        assert self._peak
+        here, limit = format_size(self._peak.here), format_size(self.plan.memory_limit)
+        if not self.plan._resources.remote:
+            return f"{here} of {limit}" + ", added to this process" * (not self._peak.is_whole)
+        here += " in the driver" if self._peak.is_whole else " added to this process"
+        if self._peak.workers is None:
+            return f"{here}; the workers' was not measured"
+        most = format_size(self._peak.workers)
+        return f"{most} of {limit} on the fullest worker since it started, and {here}"
 
     @property
     def _rate(self) -> str:

@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
-from math import prod
 from typing import BinaryIO
 
 import numpy as np
@@ -34,7 +33,6 @@ from tilerank.storage.formats.images.png import PngWriter
 from tilerank.storage.formats.text.write import TextWriter, check_writable
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.paths import Place
-from tilerank.storage.stores.codecs import check_chunk_size
 from tilerank.storage.stores.labels import write_labels
 from tilerank.units import MiB, format_shape, format_size
 
@@ -68,7 +66,7 @@ def stream(results: Sequence[tuple[Expression, Receiver]], options: Options) -> 
             receivers[planner.stages[-1]] = receiver
         return receivers
 
-    receivers = job.plan(attempt)
+    receivers, job.runner.tracker.is_planned = job.plan(attempt), True
     with job.temporary():
         job.run(into=receivers)
 
@@ -125,9 +123,7 @@ class Saving:
         """Refuse an output that this job could never write."""
         destination.check_apart_from(paths(self.expression), self.options.scratch)
         destination.check_not_for_factors()
-        check_chunk_size(
-            self.target.codec, prod(self.target.chunks or ()) * self.target.dtype.itemsize
-        )
+        self.options.chunking.check(destination)
         if self.target.kind == "text":
             check_writable(self.expression.shape, self.target.dtype)
         if self.target.kind == "parquet":
@@ -160,6 +156,7 @@ class Saving:
 
     def _produce(self, last: Stage, delimiter: str) -> Place:
         """Run every stage. Returns the finished file or folder, still inside the workspace."""
+        self.job.runner.tracker.is_planned = True
         if self.target.is_file:
             return self.job.export(partial(self._export, last, delimiter), bytes_written(last))
         folder, manifests = self.job.publish({"": last})

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def commit(
             if workspace.record and workspace.record.ready:
                 destination.clear_half_published()
             destination.check_replaceable(overwrite)
-        with supervised(workspace, job.runner), closing(job.runner.executor):
+        with supervised(workspace, job.runner), job.runner.running(str(destination.path), True):
             ran = _commit(job, workspace, destination, overwrite, asked, prepare())
         workspace.discard()  # Until now, `status` tells from the record that the job is done.
     return ran
@@ -91,7 +91,7 @@ def _commit(
             if not (may_resume and (workspace.progress() or workspace.checkpoints())):
                 workspace.discard()
         raise
-    runner.doing, runner.watcher = "publishing", None
+    runner.tracker.begin("publishing")
     runner.check()
     destination.check_replaceable(overwrite)
     workspace.commit(result, runner.check)

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from typing import Any, TypeVar
 
-import numpy as np
-
 from tilerank.buffers import Array, copy_into
 from tilerank.caching import cached_property
 from tilerank.cluster.executor import Batch, Executor, Tick
 from tilerank.cluster.local import LocalExecutor
+from tilerank.cluster.peak import Peak, measuring
 from tilerank.cluster.progress import Progress
 from tilerank.cluster.selection import active_executor
 from tilerank.pipelines.engine.outputs import Chunks, PartFiles
 from tilerank.pipelines.engine.stage import Stage, Tile
 from tilerank.pipelines.engine.tasks import TileTask, batch_of, name_of, tile_batch
+from tilerank.pipelines.engine.tracking import Advance, Meter, TileMap, Tracker
 from tilerank.sharing import share
 from tilerank.storage.commit.checkpoints import describe_shares, drop_checkpoints, saved_shares
 from tilerank.storage.commit.journal import recorded_chunks
@@ -65,15 +65,27 @@ class Runner:
     stop: Exception | None = None
     """Any thread may set this. It is raised at the job's next step."""
     dashboard: str | None = None
-    doing: str = "planning"
-    awaited: str = ""
-    watcher: _Watcher | None = None
+    tracker: Tracker = field(default_factory=Tracker)
+    peak: Peak | None = None
 
     @cached_property
     def executor(self) -> Executor:
         executor = active_executor()
         self.dashboard = executor.dashboard
         return executor
+
+    @contextmanager
+    def running(self, output: str = "", is_measured: bool = False) -> Iterator[None]:
+        """A job runs its stages within this context, which shows it on any dashboard."""
+        self.tracker.output = output
+        with (
+            closing(self.executor),
+            self.executor.showing(self.tracker.snapshot, bool(output)),
+            measuring() if is_measured else nullcontext() as self.peak,
+        ):
+            yield
+            if self.peak:
+                self.peak.workers = self.executor.peak_memory()
 
     def check(self) -> None:
         if self.stop:
@@ -82,16 +94,9 @@ class Runner:
     def waiting(self, what: str) -> None:
         """Called often while nothing can run, and with nothing once something can."""
         self.check()
-        if what and what != self.awaited:
+        if what and what != self.tracker.awaited:
             self.progress.say(f"{what[0].upper()}{what[1:]}.")
-        self.awaited = what
-
-    def position(self) -> tuple[str, float | None, float | None]:
-        """What the job is doing, how much of that is done, and the seconds left."""
-        watcher = self.watcher
-        if self.awaited or not watcher:
-            return self.awaited or self.doing, None, None
-        return self.doing, *watcher.position()
+        self.tracker.awaited = what
 
     def recover(self, stage: Stage, output: Chunks | PartFiles) -> None:
         """Take up what an earlier run left, as far as it reads back right."""
@@ -157,11 +162,9 @@ class Runner:
         size = stage.layout.chunk_bytes if stage.target.kind != "parts" else 1
         batch, found = batch_of(name, stage, partial(_inspect, function), groups, places), []
         weights = [float(len(group) * size) for group in groups]
-        with (progress or self.progress).stage(name, sum(weights), 0, "B") as advance:
-            watcher = _Watcher(
-                self, groups, weights, 0, advance, lambda _, some: found.extend(some)
-            )
-            self._watch(name, self._executor(stage), batch, watcher)
+        with self.tracker.step(Meter(name, sum(weights), 0, "B"), progress or self.progress) as bar:
+            watcher = _Watcher(self, groups, weights, bar, lambda _, some: found.extend(some))
+            self._watch(self._executor(stage), batch, watcher)
         return found
 
     def reads_hold(self, reads: Array) -> bool:
@@ -171,13 +174,11 @@ class Runner:
             own = reads[reads["source"] == number]
             groups = [own[start : start + _INSPECTED] for start in range(0, len(own), _INSPECTED)]
             check, memory = partial(is_unchanged, source), checking_memory(source)
-            batch = Batch("tilerank-check", check, groups, 1, memory, paths=source.paths)
-            with self.progress.brief.stage("check inputs", len(groups), 0, " tasks") as advance:
-                weights = [1.0] * len(groups)
-                watcher = _Watcher(
-                    self, groups, weights, 0, advance, lambda _, v: verdicts.append(v)
-                )
-                self._watch("check inputs", self.executor, batch, watcher, source.sequential)
+            batch = Batch("check-tilerank", check, groups, 1, memory, paths=source.paths)
+            meter, weights = Meter("check inputs", len(groups), 0, " tasks"), [1.0] * len(groups)
+            with self.tracker.step(meter, self.progress.brief) as bar:
+                watcher = _Watcher(self, groups, weights, bar, lambda _, v: verdicts.append(v))
+                self._watch(self.executor, batch, watcher, source.sequential)
         return all(verdicts)
 
     def _executor(self, stage: Stage) -> Executor:
@@ -216,23 +217,16 @@ class Runner:
                 self.remark(remark)
             done(tile, outcome[0])
 
-        with progress.stage(stage.name, total, already, unit) as advance:
-            watcher = _Watcher(self, tiles, weights, already, advance, receive)
-            in_order = stage.schedule.in_order
-            self._watch(
-                stage.name, self._executor(stage), tile_batch(task, tiles), watcher, in_order
-            )
+        with self.tracker.step(Meter(stage.name, total, already, unit), progress) as bar:
+            watcher = _Watcher(self, tiles, weights, bar, receive)
+            self.tracker.tiles = TileMap(stage.tiling, tiles, watcher.left)
+            batch = tile_batch(task, tiles)
+            self._watch(self._executor(stage), batch, watcher, stage.schedule.in_order)
 
     def _watch(
-        self,
-        name: str,
-        executor: Executor,
-        batch: Batch,
-        watcher: _Watcher,
-        in_order: bool = False,
+        self, executor: Executor, batch: Batch, watcher: _Watcher, in_order: bool = False
     ) -> None:
         self.check()
-        self.doing, self.watcher = name, watcher
         with advising_open():
             if in_order:
                 for position, tile in enumerate(batch.items):
@@ -259,18 +253,18 @@ def _inspect(
 
 
 class _Watcher:
+    """The `Observer` of one batch."""
+
     def __init__(
         self,
         runner: Runner,
         items: list[Any],
         weights: list[float],
-        already: float,
-        advance: Callable[[float], None],
+        advance: Advance,
         done: Callable[[Any, Any], object],
     ) -> None:
         self.items, self.weights, self.advance, self.done = items, weights, advance, done
-        self.check, self.waiting, self.already = runner.check, runner.waiting, already
-        self.left, self.start = [1.0] * len(items), time.monotonic()
+        self.check, self.waiting, self.left = runner.check, runner.waiting, [1.0] * len(items)
 
     def advanced(self, position: int, fraction: float) -> None:
         self.check()
@@ -281,10 +275,3 @@ class _Watcher:
     def finished(self, position: int, result: Any) -> None:
         self.done(self.items[position], result)
         self.advanced(position, 1.0)
-
-    def position(self) -> tuple[float, float | None]:
-        ours, left = sum(self.weights), float(np.sum(np.multiply(self.left, self.weights)))
-        if left >= ours:
-            return self.already / (self.already + ours or 1), None
-        seconds = (time.monotonic() - self.start) * left / (ours - left)
-        return 1 - left / (self.already + ours), seconds

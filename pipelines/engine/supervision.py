@@ -25,7 +25,7 @@ def supervised(workspace: Workspace, runner: Runner) -> Iterator[None]:
     activity = Activity(uuid.uuid4().hex, this_process())
 
     def current() -> Activity:
-        doing, fraction, left = runner.position()
+        doing, fraction, left = runner.tracker.position()
         return replace(
             activity, doing=doing, fraction=fraction, seconds_left=left, dashboard=runner.dashboard
         )

@@ -88,7 +88,7 @@ def batch_of(
     """Tasks that each hold no more than one of the stage's."""
     tasks, patient = stage.schedule.tasks, partial(_patiently, function)
     return Batch(
-        f"tilerank-{name}", patient, items, tasks, stage.cost.memory // tasks, paths=places
+        f"{name}-tilerank", patient, items, tasks, stage.cost.memory // tasks, paths=places
     )
 
 

@@ -1,7 +1,7 @@
-"""What is stored at a path, from metadata and file sizes alone."""
+"""Describe a matrix from its metadata and the sizes of its files alone."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from itertools import compress
 from math import prod
 from pathlib import Path
@@ -11,14 +11,23 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilerank.cluster.progress import Progress
-from tilerank.errors import IncompleteError
+from tilerank.errors import DTypeError, IncompleteError
+from tilerank.findings import Findings
+from tilerank.pipelines.engine.expression import paths
+from tilerank.pipelines.engine.operation import names
+from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.engine.signatures import takes
+from tilerank.pipelines.linalg.results import PCA, SVD, Eigh
+from tilerank.pipelines.operands import opened
 from tilerank.storage.commit.workspace import Workspace
+from tilerank.storage.core.source import Source
+from tilerank.storage.core.view import View
 from tilerank.storage.formats.opened import Opened
 from tilerank.storage.formats.opening import checksummed
 from tilerank.storage.formats.reading import Reading, ReadOptions
-from tilerank.storage.formats.shards import open_shards
+from tilerank.storage.formats.shards import is_location, open_shards
 from tilerank.storage.formats.spool import shown
-from tilerank.storage.fs.paths import Location, StorageOptions, locate, stored_size
+from tilerank.storage.fs.paths import StorageOptions, locate, stored_size
 from tilerank.storage.sparse.source import Sparse
 from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
 from tilerank.storage.stores.bllr.source import FactorSource
@@ -30,7 +39,7 @@ from tilerank.units import count, format_shape, format_size
 
 
 @dataclass(frozen=True, repr=False)
-class Info:
+class Info(Findings):
     path: str
     format: str
     shape: tuple[int, ...]
@@ -51,9 +60,6 @@ class Info:
     members: tuple[str, ...] = ()
     """The files of a matrix that is in many, in the order of their rows."""
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
     def __repr__(self) -> str:
         rows = {
             "path": self.path,
@@ -65,30 +71,61 @@ class Info:
             "labels": " and ".join(self.labels),
             "detected": self.detected,
             "in memory": format_size(self.nbytes),
-            "on disk": format_size(self.bytes_on_disk),
+            "on disk": self.bytes_on_disk and format_size(self.bytes_on_disk),
             "status": self.status,
             "members": "\n           ".join(self.members),
         }
         return "\n".join(f"{name:<10} {value}" for name, value in rows.items() if value)
 
 
+@takes(ReadOptions)
 def info(
-    path: Location | Sequence[Location],
+    path: Any,
     *,
     key: str | None = None,
     dtype: DTypeLike | None = None,
     storage_options: StorageOptions = None,
     **reading: Unpack[ReadOptions],
 ) -> Info:
-    """Describe a stored matrix, or one that a job has not finished writing."""
-    given = list(path) if isinstance(path, list | tuple) else [cast(Location, path)]
+    """Describe a matrix without reading its values.
+
+    Parameters
+    ----------
+    path
+        Anything that `open` takes, a lazy matrix, or an output that a job has not finished.
+    key, dtype, storage_options
+        As for `open`.
+    **reading
+        `delimiter`, `header` and the other options of `open` for reading.
+
+    Returns
+    -------
+    Info
+        It prints as a table, and has `shape`, `dtype`, `chunks`, `format`, `nbytes`,
+        `bytes_on_disk`, `complete`, `status`, `detected`, `labels`, `members` and `factors`.
+
+    Examples
+    --------
+    >>> A = tr.random((300, 200)).save("A.zarr", chunks=(100, 100))
+    >>> tr.info("A.zarr").chunks, tr.info(A @ A.T).shape
+    ((100, 100), (300, 300))
+    """
+    how = Reading.parse(key, dtype, Progress(None).brief.stage, reading)
+    if isinstance(path, PCA | SVD | Eigh):
+        if not (path.report and path.report.path):
+            raise DTypeError(
+                "A decomposition has several parts. Give one, or the path of its store."
+            )
+        path = path.report.path
+    if not is_location(path):
+        return _object(path, how)
+    given = list(path) if isinstance(path, list | tuple) else [path]
     place, is_whole = locate(next(iter(given), ""), storage_options), key is None and not given[1:]
     if is_whole and holds_network(place):
         return _network(NetworkStore(place))
     if is_whole and is_no_matrix(place):
         return _arrays(Group(place))
     try:
-        how = Reading.parse(key, dtype, Progress(None).brief.stage, reading)
         found = [*map(_stored, open_shards(given, how, storage_options))]
     except IncompleteError:
         if not Workspace(place).record:
@@ -100,8 +137,8 @@ def info(
     return whole
 
 
-def _stored(opened: Opened) -> Info:
-    window, source = opened.window, opened.window.base
+def _stored(found: Opened) -> Info:
+    window, source = found.window, found.window.base
     complete, status = True, "complete"
     if arrays := checksummed(source):
         complete, status = _completeness(arrays, source.name)
@@ -110,10 +147,10 @@ def _stored(opened: Opened) -> Info:
     entries = count(source.entries, "stored value") if isinstance(source, Sparse) else ""
     return Info(
         shown(source.paths[0]),
-        opened.format,
-        window.shape[: opened.ndim],
+        found.format,
+        window.shape[: found.ndim],
         window.dtype.name,
-        opened.chunks,
+        found.chunks,
         window.size * window.dtype.itemsize,
         stored_size(source.paths[0]),
         complete,
@@ -121,6 +158,28 @@ def _stored(opened: Opened) -> Info:
         _factors(source.store) if isinstance(source, FactorSource) else None,
         ", ".join(filter(None, [source.note.removeprefix(f"{shown(source.paths[0])}: "), entries])),
         tuple(name for axis, name in enumerate(AXES) if labels_of(window, axis) is not None),
+    )
+
+
+def _object(given: Any, how: Reading) -> Info:
+    """All of a store that tilerank wrote is described as that store."""
+    matrix = opened(given, how, Options.parse())
+    view, places = matrix._expression, paths(matrix._expression)
+    base, is_source = view.base, isinstance(view.base, Source)
+    is_whole = isinstance(base, Source) and view == View.of(base)
+    if is_whole and len(places) == 1 and checksummed(cast(Source, base)):
+        return info(places[0])
+    kind = "in memory" if isinstance(base, Source) and base.in_memory else "lazy"
+    if is_source and places:
+        kind = "a file or store" if is_whole else "a window of a file or store"
+    return Info(
+        base.name,
+        kind + ", sparse" * base.is_sparse,
+        *(matrix.shape, matrix.dtype.name, None, view.size * view.dtype.itemsize),
+        sum(map(stored_size, set(places))) if is_source else 0,
+        complete=True,
+        status="",
+        labels=tuple(name for axis, name in enumerate(AXES) if names(view, axis)),
     )
 
 

@@ -2,12 +2,12 @@
 
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
 from tilerank.errors import ClusterError, IncompleteError, StorageError, TilerankError
+from tilerank.findings import Findings
 from tilerank.storage.commit import locking
 from tilerank.storage.commit.activity import CANCEL, STATUS, Activity
 from tilerank.storage.commit.checkpoints import describe_shares
@@ -22,7 +22,7 @@ _PATIENCE = 120
 
 
 @dataclass(frozen=True, repr=False)
-class Status:
+class Status(Findings):
     path: str
     state: str
     """One of running, complete, failed, cancelled, and stopped: ended without a word."""
@@ -40,9 +40,6 @@ class Status:
     """Whether what the job was to replace is still there, and whole."""
     checkpoints: tuple[float, ...] = ()
     """For each unfinished tile that has one, the share of its work that a rerun would keep."""
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
     def __repr__(self) -> str:
         progress = self.doing
@@ -62,15 +59,54 @@ class Status:
 
 
 def status(dest: Location, *, storage_options: StorageOptions = None) -> Status:
-    """How the job that writes `dest` is doing, from any machine that sees the store."""
+    """See how the job that writes an output is doing, from any machine that sees the store.
+
+    Parameters
+    ----------
+    dest
+        The job's output.
+    storage_options
+        fsspec's options for a URL.
+
+    Returns
+    -------
+    Status
+        Its `state` is "running", "complete", "failed", "cancelled" or "stopped". A running job also
+        has `doing`, `fraction`, `seconds_left` and, on a cluster, the address of its `dashboard`.
+
+    Examples
+    --------
+    >>> A = tr.random((100, 100)).save("A.zarr")
+    >>> tr.status("A.zarr").state
+    'complete'
+    """
     found = _status(place := locate(dest, storage_options))
     return replace(found, has_earlier_result=found.state != "complete" and _opens(place))
 
 
 def cancel(dest: Location, *, storage_options: StorageOptions = None) -> Status:
-    """Ask the job that writes `dest` to stop, and wait until it has. The same call resumes it.
+    """Ask the job that writes an output to stop, and wait until it has.
 
-    Of a job that has ended with no work to resume, this removes the last trace.
+    The call that started the job resumes it. If the job has already ended and left no work to
+    resume, its last trace is removed. A finished result is never touched.
+
+    Parameters
+    ----------
+    dest
+        The job's output.
+    storage_options
+        fsspec's options for a URL.
+
+    Returns
+    -------
+    Status
+        As from `status`, once the job has stopped.
+
+    Examples
+    --------
+    >>> A = tr.random((100, 100)).save("A.zarr")
+    >>> tr.cancel("A.zarr").state
+    'complete'
     """
     place = locate(dest, storage_options)
     root, deadline = Workspace(place).root, time.monotonic() + _PATIENCE

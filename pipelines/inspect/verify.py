@@ -1,8 +1,7 @@
 """Check a stored matrix: every chunk, and optionally that it is the product it should be."""
 
 from collections import deque
-from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from os import PathLike
@@ -12,11 +11,13 @@ import numpy as np
 
 from tilerank.buffers import allocate
 from tilerank.errors import ArgumentError
+from tilerank.findings import Findings
 from tilerank.pipelines.engine.expression import Expression, paths, sources
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.operation import labels
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.results import stream
+from tilerank.pipelines.engine.signatures import runs
 from tilerank.pipelines.engine.stage import Target
 from tilerank.pipelines.inspect.probe import check_product
 from tilerank.pipelines.matrix import Matrix
@@ -36,7 +37,7 @@ _LISTED = 20
 
 
 @dataclass(frozen=True, repr=False)
-class Verification:
+class Verification(Findings):
     """What was checked. A check that fails raises instead."""
 
     path: str
@@ -45,9 +46,6 @@ class Verification:
     product_error: float | None
     """The largest error that the probe found, as a share of what rounding could explain."""
     ok: bool = True
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
     def __repr__(self) -> str:
         found = "every value can be read, but tilerank did not write it, so it has no checksums"
@@ -58,10 +56,37 @@ class Verification:
         return f"{self.path} is OK: {found}"
 
 
+@runs
 def verify(path: Any, a: Any = None, b: Any = None, **options: Unpack[RunOptions]) -> Verification:
-    """Read all of a stored matrix and check its checksums; given `a` and `b`, probe `a @ b` too.
+    """Read all of a stored matrix and check it against its checksums.
 
-    Raises `DamagedError`, naming the chunks, or `WrongProductError`.
+    Parameters
+    ----------
+    path
+        A path or URL, or a stored matrix.
+    a, b
+        If given, the matrix is also checked to be `a @ b`, by products with random vectors.
+    **options
+        `memory` and the other options of `Matrix.compute`.
+
+    Returns
+    -------
+    Verification
+        What was checked: `path`, `ok`, `checksums` and `product_error`.
+
+    Raises
+    ------
+    DamagedError
+        With the chunks that are damaged.
+    WrongProductError
+        If it is not that product.
+
+    Examples
+    --------
+    >>> A = tr.random((100, 100))
+    >>> C = (A @ A).save("C.zarr")
+    >>> tr.verify("C.zarr", A, A).ok
+    True
     """
     if (a is None) != (b is None):
         raise ArgumentError("Checking a product takes both operands. Give a and b, or neither.")
@@ -109,7 +134,7 @@ def _check_chunks(source: NativeSource, stored: Expression, options: Options) ->
     (stage,) = job.planner.stages
     chunks = [(i, j, 0) for i, j in np.ndindex(layout.grid)]
     places = list(source.paths or paths(stored))
-    with closing(job.runner.executor):
+    with job.runner.running():
         found = sorted(
             job.runner.inspect("verify", stage, partial(_problems, source), chunks, places)
         )

@@ -26,7 +26,7 @@ Compute = Callable[..., list[Array]]
 
 
 def matrix_operand(source: Any, options: Options, square: bool = False) -> Matrix:
-    matrix = Matrix.of(lazy(source, options))
+    matrix = Matrix._of(lazy(source, options))
     if matrix.ndim != 2 or not matrix.size:
         raise ShapeError(
             f"Shape {matrix.shape} is not that of a matrix with entries. Give one. "
@@ -40,7 +40,7 @@ def matrix_operand(source: Any, options: Options, square: bool = False) -> Matri
 
 
 def right_hand_side(source: Any, rows: int, options: Options) -> Matrix:
-    found = Matrix.of(lazy(source, options))
+    found = Matrix._of(lazy(source, options))
     if found.shape[:1] != (rows,):
         raise ShapeError(
             f"The right-hand side has shape {found.shape}, and the matrix has {rows:,} rows. Give "
@@ -82,7 +82,7 @@ def _not_finite(name: str, value: Any, row: int, col: int) -> NotFiniteError:
 
 def refuse_if_not_finite(matrix: Matrix, name: str, compute: Compute) -> None:
     """It takes a pass, so it is called only when a result is not finite."""
-    row, col = _largest_at(~Matrix.of(elementwise(np.isfinite, matrix)), compute)
+    row, col = _largest_at(~Matrix._of(elementwise(np.isfinite, matrix)), compute)
     check_finite(compute(matrix[row : row + 1, col : col + 1])[0], name, row, col)
 
 

@@ -4,8 +4,9 @@ from typing import Any, Unpack
 
 from tilerank.buffers import Array
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.options import Options, SaveOptions
 from tilerank.pipelines.engine.planner import Planner
+from tilerank.pipelines.engine.signatures import saves
 from tilerank.pipelines.linalg.checks import check_hermitian, matrix_operand, probe_vectors, probes
 from tilerank.pipelines.linalg.iteration import Iteration, Parts, largest_entries, phases
 from tilerank.pipelines.linalg.krylov import WHICH
@@ -16,6 +17,7 @@ from tilerank.storage.fs.paths import Location
 _IN_SCIPY = dict(zip(("LA", "SA", "LM"), WHICH, strict=True))
 
 
+@saves
 def eigh(
     K: Any,
     k: int,
@@ -26,7 +28,7 @@ def eigh(
     seed: int = 0,
     dest: Location | None = None,
     overwrite: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[SaveOptions],
 ) -> Eigh:
     """k eigenvalues of a symmetric or Hermitian matrix, with their vectors.
 
@@ -41,8 +43,10 @@ def eigh(
     tol
         Each pair has ‖Kv − λv‖ ≤ tol × |λ|, or as little as rounding allows. By default it is 1e-5
         in single precision and 1e-8 in double.
-    max_passes, seed, dest, overwrite, **options
+    max_passes, seed, dest, overwrite
         As for `svd`.
+    **options
+        `chunks`, `codec`, `memory` and the other options of `Matrix.save`.
 
     Returns
     -------
@@ -58,7 +62,9 @@ def eigh(
     """
     if which not in (*WHICH, *_IN_SCIPY):
         raise ArgumentError(f"which={which!r} is unknown. Use {', '.join(map(repr, WHICH))}.")
-    matrix = matrix_operand(K, parsed := Options.parse(**options), square=True)
+    matrix = matrix_operand(
+        K, parsed := Options.for_saving(dest is not None, **options), square=True
+    )
     about = {"kind": "eigh", "k": k, "tol": tol, "seed": seed, "which": _IN_SCIPY.get(which, which)}
     found: Eigh = _EighJob(matrix, max_passes, dest, parsed, **about).result(overwrite)
     return found

@@ -14,9 +14,10 @@ from tilerank.cards.pages import factors_card
 from tilerank.errors import ArgumentError, ShapeError, TilerankError
 from tilerank.pipelines.engine.expression import Expression, fingerprint, paths
 from tilerank.pipelines.engine.operation import Operation
-from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.options import Options, RunOptions, SaveOptions
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.results import allocated
+from tilerank.pipelines.engine.signatures import runs, saves
 from tilerank.pipelines.kernels.functions import Kernel
 from tilerank.pipelines.kernels.source import KernelSource
 from tilerank.pipelines.linalg.checks import matrix_operand, real_number, right_hand_side
@@ -44,6 +45,7 @@ class Cholesky(Matrix):
     _matrix: Matrix | None = None
     _rtol = np.inf
 
+    @saves
     def solve(
         self,
         y: Any,
@@ -52,9 +54,9 @@ class Cholesky(Matrix):
         matrix: Any = None,
         dest: Location | None = None,
         overwrite: bool = False,
-        **options: Unpack[RunOptions],
+        **options: Unpack[SaveOptions],
     ) -> Any:
-        """The x with K x = y, as an ndarray, or with `dest` as a stored matrix.
+        """Find the x with K x = y.
 
         Parameters
         ----------
@@ -66,23 +68,32 @@ class Cholesky(Matrix):
             for a block low-rank one it is 1e-8.
         matrix
             K as it was given to `cholesky`, if a factor that was opened cannot find it.
-        dest, overwrite, **options
+        dest, overwrite
             As for `Matrix.save`.
+        **options
+            `chunks`, `codec`, `memory` and the other options of `Matrix.save`.
+
+        Returns
+        -------
+        x
+            An ndarray, or with `dest` the stored matrix.
 
         Raises
         ------
         ConvergenceError
             With the residual that rounding allows, if that is more than `rtol`.
+
+        Examples
+        --------
+        >>> L = tr.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]], "K.chol")
+        >>> L.solve([6.0, 12.0])
+        array([1., 1.])
         """
-        right = right_hand_side(y, len(self), parsed := Options.parse(**options))
+        parsed = Options.for_saving(dest is not None, **options)
+        right = right_hand_side(y, len(self), parsed)
         direct = Substitution(self._expression, right._expression)
         if (rtol := self._rtol if rtol is None else rtol) == np.inf:
-            x = Matrix(View.of(direct), right.ndim)
-            return (
-                x.compute(**options)
-                if dest is None
-                else x.save(dest, overwrite=overwrite, **options)
-            )
+            return Matrix(View.of(direct), right.ndim)._delivered(dest, overwrite, options)
         rtol, dtype = real_number(rtol, "rtol", 1e-16, np.inf), np.result_type(direct.dtype, float)
         system = self._system(matrix, parsed)
         job = Refinement(system, right, rtol, np.result_type(dtype, system.matrix.dtype), parsed)
@@ -93,7 +104,24 @@ class Cholesky(Matrix):
         return values.reshape(right.shape)
 
     def matvec(self, y: Array) -> Array:
-        """(L Lᴴ)⁻¹ y, without refinement. SciPy calls this when it is given L as `M`."""
+        """Solve with the factor alone. SciPy calls this when it is given L as a preconditioner.
+
+        Parameters
+        ----------
+        y
+            A vector.
+
+        Returns
+        -------
+        ndarray
+            (L Lᴴ)⁻¹ y.
+
+        Examples
+        --------
+        >>> L = tr.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]], "K.chol")
+        >>> L.matvec(np.array([6.0, 12.0]))
+        array([1., 1.])
+        """
         x: Array = self.solve(y, rtol=np.inf, progress=False)
         return x
 
@@ -104,10 +132,32 @@ class Cholesky(Matrix):
         """The natural logarithm of K's determinant."""
         return 2 * float(np.log(self.diagonal()._values().real, dtype=float).sum())
 
+    @runs
     def sample(
         self, n: int = 1, *, seed: int | None = None, **options: Unpack[RunOptions]
     ) -> Array:
-        """Draws from the normal distribution with mean 0 and covariance K, one in each column."""
+        """Draw from the normal distribution with mean 0 and covariance K.
+
+        Parameters
+        ----------
+        n
+            How many draws.
+        seed
+            A whole number, for draws that can be repeated.
+        **options
+            `memory` and the other options of `Matrix.compute`.
+
+        Returns
+        -------
+        ndarray
+            It has a column for each draw.
+
+        Examples
+        --------
+        >>> L = tr.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]], "K.chol")
+        >>> L.sample(3, seed=0).shape
+        (2, 3)
+        """
         rng = np.random.default_rng(None if seed is None else whole_number(seed, "seed", 0))
         parts = 2 if self.dtype.kind == "c" else 1
         shape = whole_number(n, "n", 0), len(self) * parts
@@ -140,11 +190,12 @@ class Cholesky(Matrix):
         ndim: int,
         dest: Location,
         overwrite: bool,
-        options: RunOptions,
+        options: SaveOptions,
     ) -> Matrix:
         destination = Destination.at(dest, options.get("storage_options"))
         destination.check_apart_from(paths(*job.inputs), job.options.scratch)
         destination.check_replaceable(overwrite)
+        Matrix(View.of(direct), ndim)._job(destination, options)  # It checks the options.
         places = job.options.scratch, *destination.path.parents
         folder = next((p for p in places if isinstance(p, Path) and p.is_dir()), None)
         with (

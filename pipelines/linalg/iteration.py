@@ -64,6 +64,7 @@ class Iteration(LinalgJob, ABC):
         self.max_passes = whole_number(max_passes, "max_passes")
         about |= {"k": self.k, "tol": self.tol, "seed": self.seed}
         super().__init__(matrix, about, dest, options)
+        options.chunking.applied(Target(self.dtype), (max(matrix.shape), self.k))  # Refuse early.
         self.facts: dict[str, Any] = {}
 
     @abstractmethod
@@ -174,7 +175,8 @@ class Iteration(LinalgJob, ABC):
         stages = {}
         for name, (part, *_) in parts.items():
             matrix = lazy(part)
-            self.planner.finish(matrix._expression, Target(matrix.dtype, ndim=matrix.ndim))
+            target, view = Target(matrix.dtype, ndim=matrix.ndim), matrix._expression
+            self.planner.finish(view, self.options.chunking.applied(target, view.shape, True))
             stages[name] = self.planner.stages[-1]
         folder, manifests = self.publish(stages)
         for name, (_, *axes) in parts.items():

@@ -81,7 +81,7 @@ class LinalgJob(JobContext):
             ran = commit(self, self.destination, overwrite, asked, prepare)
         else:
             go = prepare()
-            with self.temporary():
+            with self.temporary(is_measured=True):
                 go()
         subject = f"{self.about['kind']} of a {format_shape(self.matrix.shape)} matrix"
         return self.report(place or "", self.planner.plan(subject), ran)

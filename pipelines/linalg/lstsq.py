@@ -12,8 +12,9 @@ from tilerank.cluster import lapack
 from tilerank.pipelines.engine.casting import cast, does_not_fit
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.operation import Operation, names
-from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.options import Options, SaveOptions
 from tilerank.pipelines.engine.planner import Planner
+from tilerank.pipelines.engine.signatures import saves
 from tilerank.pipelines.linalg.checks import (
     matrix_operand,
     real_number,
@@ -30,6 +31,7 @@ from tilerank.storage.fs.paths import Location
 from tilerank.units import MiB
 
 
+@saves
 def lstsq(
     A: Any,
     b: Any,
@@ -37,7 +39,7 @@ def lstsq(
     ridge: float = 0.0,
     dest: Location | None = None,
     overwrite: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[SaveOptions],
 ) -> Any:
     """The x that minimises ‖A x − b‖² + ridge × ‖x‖², from one pass over A.
 
@@ -54,7 +56,7 @@ def lstsq(
     dest, overwrite
         As for `Matrix.save`. The job then resumes if it is interrupted.
     **options
-        As for `Matrix.compute`.
+        `chunks`, `codec`, `memory` and the other options of `Matrix.save`.
 
     Returns
     -------
@@ -66,10 +68,10 @@ def lstsq(
     >>> tr.linalg.lstsq([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]], [1.0, 3.0, 5.0]).round(6)
     array([1., 2.])
     """
-    matrix = matrix_operand(A, parsed := Options.parse(**options))
+    matrix = matrix_operand(A, parsed := Options.for_saving(dest is not None, **options))
     right, ridge = right_hand_side(b, len(matrix), parsed), real_number(ridge, "ridge", 0, np.inf)
     x = Matrix(View.of(LeastSquares(matrix._expression, right._expression, ridge)), right.ndim)
-    return x.compute(**options) if dest is None else x.save(dest, overwrite=overwrite, **options)
+    return x._delivered(dest, overwrite, options)
 
 
 class LeastSquares(Operation):

@@ -1,6 +1,5 @@
 """Principal components: the SVD of a matrix that is centred as it is read."""
 
-from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,19 +8,19 @@ from tilerank.buffers import Array
 from tilerank.errors import DoesNotFitError, ShapeError
 from tilerank.pipelines.algebra import centring, statistics
 from tilerank.pipelines.engine.casting import does_not_fit
-from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.options import Options, SaveOptions
 from tilerank.pipelines.engine.planner import Planner
+from tilerank.pipelines.engine.signatures import saves
 from tilerank.pipelines.linalg.checks import matrix_operand, refuse_if_not_finite
 from tilerank.pipelines.linalg.iteration import Axis, Parts
 from tilerank.pipelines.linalg.results import PCA, standardised
 from tilerank.pipelines.linalg.svd import SvdJob
 from tilerank.pipelines.matrix import Matrix
-from tilerank.storage.core.arrays import array_window
-from tilerank.storage.core.view import labelled
 from tilerank.storage.fs.paths import Location
 from tilerank.storage.sparse.source import Sparse
 
 
+@saves
 def pca(
     A: Any,
     k: int,
@@ -32,7 +31,7 @@ def pca(
     seed: int = 0,
     dest: Location | None = None,
     overwrite: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[SaveOptions],
 ) -> PCA:
     """The k principal components of A's rows, by scikit-learn's conventions.
 
@@ -44,8 +43,10 @@ def pca(
         How many, up to the shorter side of A.
     scale
         Whether each column is divided by its standard deviation, as by `StandardScaler`.
-    tol, max_passes, seed, dest, overwrite, **options
+    tol, max_passes, seed, dest, overwrite
         As for `svd`. `open(dest)` gives the result again.
+    **options
+        `chunks`, `codec`, `memory` and the other options of `Matrix.save`.
 
     Returns
     -------
@@ -59,7 +60,7 @@ def pca(
     >>> p.components.compute().round(6), p.explained_variance.round(6)
     (array([[0.6, 0.8]]), array([25.]))
     """
-    matrix = matrix_operand(A, parsed := Options.parse(**options))
+    matrix = matrix_operand(A, parsed := Options.for_saving(dest is not None, **options))
     if len(matrix) < 2:
         raise ShapeError("One row has no variance. Give a row for each sample, or transpose it.")
     about = {"kind": "pca", "k": k, "tol": tol, "seed": seed, "scale": bool(scale)}
@@ -103,14 +104,12 @@ class _PcaJob(SvdJob):
     def in_memory(self, part: Array | Matrix, *axes: Axis) -> Any:
         if (values := super().in_memory(part)).ndim == 1:
             return values
-        names = (list(self.labels(axis) or ()) for axis in axes)
-        readers = (partial(iter, each) if each else None for each in names)
-        return Matrix(labelled(array_window(values, "memory"), *readers), 2)
+        return Matrix._in_memory(values, *(list(self.labels(axis) or ()) for axis in axes))
 
     def _moments(self, matrix: Matrix) -> list[Matrix]:
         wide = np.result_type(self.dtype, np.float64)
         variance = statistics.variance(matrix, 0, wide, 0, False, False, False, self.dtype != wide)
-        return [matrix.mean(axis=0, dtype=wide), Matrix.of(variance)]
+        return [matrix.mean(axis=0, dtype=wide), Matrix._of(variance)]
 
     def _centred(self, matrix: Matrix, mean: Array, scale: Array, spread: Array) -> Matrix:
         """A sparse column whose mean exceeds its deviation is mostly entries, so it is filled."""

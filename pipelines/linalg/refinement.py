@@ -53,10 +53,10 @@ class SolveReport(Report):
     estimated: bool
     """Whether that rests on proxy points and a sample of K's rows. If not, it is measured."""
 
-    def __repr__(self) -> str:
+    @property
+    def _results(self) -> dict[str, str]:
         how = f"estimated from {_SAMPLED_ROWS:,} exact rows" if self.estimated else "measured"
-        found = f"  residual {self.residual:.2g} after {count(self.steps, 'step')}, {how}"
-        return "\n".join([self._headline(), found, *self.notes])
+        return {"residual": f"{self.residual:.2g} after {count(self.steps, 'step')}, {how}"}
 
 
 @dataclass(frozen=True)

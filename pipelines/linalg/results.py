@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.cards.pages import report_card
 from tilerank.errors import ShapeError
 from tilerank.pipelines.engine.report import Report
+from tilerank.pipelines.engine.signatures import lazy_call
 from tilerank.pipelines.linalg.checks import working_dtype
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.operands import lazy, multiplied
@@ -40,12 +40,6 @@ class IterationReport(Report):
             "iteration": f"{count(self.passes, 'pass')} to tol={self.tol:.2g}, with residuals "
             f"of at most {max(self.residuals):.2g} of the largest value",
         }
-
-    def _repr_html_(self) -> str:
-        return report_card(self, self._results)
-
-    def __repr__(self) -> str:
-        return "\n".join([super().__repr__(), *(f"  {k}: {v}" for k, v in self._results.items())])
 
 
 class _Triplets(NamedTuple):
@@ -86,15 +80,33 @@ class PCA:
     """What each column was divided by."""
     report: IterationReport | None = None
 
+    @lazy_call
     def transform(self, B: Any) -> Matrix:
-        """The lazy scores of other rows, which may be anything that `open` takes."""
-        if (rows := Matrix.of(lazy(B))).shape[-1:] != self.mean.shape:
+        """Give other rows their scores on these components.
+
+        Parameters
+        ----------
+        B
+            Anything that `open` takes, with the same columns in the same order.
+
+        Returns
+        -------
+        Matrix
+            The lazy scores, with the labels of the rows.
+
+        Examples
+        --------
+        >>> p = tr.linalg.pca([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]], k=1)
+        >>> p.transform([[9.0, 12.0]]).compute().round(6)
+        array([[10.]])
+        """
+        if (rows := Matrix._of(lazy(B))).shape[-1:] != self.mean.shape:
             raise ShapeError(
                 f"The components have {count(len(self.mean), 'column')}, and these rows have shape "
                 f"{rows.shape}. Give the same columns, in the same order."
             )
         standard = standardised(rows, self.mean, self.scale)
-        return Matrix.of(multiplied(standard, self.components.conj().T, labels=True))
+        return Matrix._of(multiplied(standard, self.components.conj().T, labels=True))
 
     def __repr__(self) -> str:
         k, shape = len(self.components), format_shape((len(self.scores), len(self.mean)))

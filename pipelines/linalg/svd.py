@@ -9,8 +9,9 @@ import scipy.linalg
 from tilerank.buffers import Array
 from tilerank.errors import DoesNotFitError
 from tilerank.pipelines.algebra.joining import concatenated
-from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.options import Options, SaveOptions
 from tilerank.pipelines.engine.planner import Planner
+from tilerank.pipelines.engine.signatures import saves
 from tilerank.pipelines.linalg.checks import matrix_operand, refuse_if_not_finite
 from tilerank.pipelines.linalg.gram import Gram
 from tilerank.pipelines.linalg.iteration import Iteration, Parts, largest_entries, phases
@@ -24,6 +25,7 @@ from tilerank.storage.core.node import View
 from tilerank.storage.fs.paths import Location
 
 
+@saves
 def svd(
     A: Any,
     k: int,
@@ -33,7 +35,7 @@ def svd(
     seed: int = 0,
     dest: Location | None = None,
     overwrite: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[SaveOptions],
 ) -> SVD:
     """The k largest singular values, with their vectors.
 
@@ -54,7 +56,7 @@ def svd(
     dest, overwrite
         A Zarr group for the three parts. The job then resumes if it is interrupted.
     **options
-        As for `Matrix.compute`.
+        `chunks`, `codec`, `memory` and the other options of `Matrix.save`.
 
     Returns
     -------
@@ -68,7 +70,7 @@ def svd(
     >>> s.round(6)
     array([3., 2.])
     """
-    matrix = matrix_operand(A, parsed := Options.parse(**options))
+    matrix = matrix_operand(A, parsed := Options.for_saving(dest is not None, **options))
     job = SvdJob(matrix, max_passes, dest, parsed, kind="svd", k=k, tol=tol, seed=seed)
     found: SVD = job.result(overwrite)
     return found
@@ -134,7 +136,7 @@ class SvdJob(Iteration):
             head = np.random.default_rng(self.seed).standard_normal((min(rows, 2 * k), k - rank))
             zeros = np.broadcast_to(np.zeros(1, self.dtype), (rows - len(head), k - rank))
             others = concatenated([lazy(head.astype(self.dtype)), lazy(zeros)], 0)
-            image = Matrix.of(concatenated([image, others], 1))
+            image = Matrix._of(concatenated([image, others], 1))
         image = self.prepared(image, stored=True)
         r = self._triangle(image)
         rotation, values = np.eye(k, dtype=r.dtype), np.zeros(k)

@@ -1,4 +1,4 @@
-"""`tilerank.evaluate_model`: a compressed model beside its original."""
+"""Measure a compressed model beside its original, as `evaluate_model` describes."""
 
 import os
 from dataclasses import asdict, dataclass, field, replace
@@ -6,9 +6,10 @@ from typing import Any
 
 from tilerank.cluster.progress import Progress
 from tilerank.errors import ArgumentError
+from tilerank.findings import Findings
 from tilerank.pipelines.models.adapter import generating, hub, measuring
 from tilerank.pipelines.models.adapter.examples import longest
-from tilerank.pipelines.models.adapter.loading import load_model, torch_device
+from tilerank.pipelines.models.adapter.loading import loaded, torch_device
 from tilerank.pipelines.models.adapter.scoring import Task
 from tilerank.pipelines.models.samples import Samples
 from tilerank.storage.formats.opening import open_network
@@ -32,7 +33,7 @@ class Figures:
 
 
 @dataclass(frozen=True, repr=False)
-class Evaluation:
+class Evaluation(Findings):
     original: Figures
     compressed: Figures
     device: str
@@ -90,26 +91,20 @@ class Evaluation:
         return "\n".join(lines)
 
 
-def evaluate_model(
+def evaluated(
     path: Location,
     data: str | os.PathLike[str],
-    *,
-    original: str | os.PathLike[str] | None = None,
-    samples: int | None = None,
-    device: str = "auto",
-    progress: bool | None = None,
+    original: str | os.PathLike[str] | None,
+    samples: int | None,
+    device: str,
+    progress: bool | None,
 ) -> Evaluation:
-    """Compare a stored model of transformers with the original, on a text file or on images.
-
-    `original` is a name or a folder, by default the one that was compressed. `samples` takes only
-    so many lines, rows or images, from the start.
-    """
     store, place, given = open_network(locate(path)), torch_device(device), Samples.read(data)
     name = store.fields["source"] if original is None else os.fspath(original)
     if not name:
         raise ArgumentError(f"{path} does not name its original. Pass original= (--original).")
     given = given.part(slice(None if samples is None else whole_number(samples, "samples")))
-    compressed, dense = load_model(store.place).to(place), hub.model_of(name).to(place)
+    compressed, dense = loaded(store.place).to(place), hub.model_of(name).to(place)
     shapes = {n: list(p.shape) for n, p in dense.named_parameters(remove_duplicate=False)}
     if shapes != store.fields["parameters"]:
         raise ArgumentError(

@@ -124,8 +124,7 @@ class ModelReport(Report):
 
     def __repr__(self) -> str:
         layers = format_table([_HEADINGS, *map(_row, self.layers)])
-        results = (f"  {name:<12}{text}" for name, text in self._results.items())
-        return "\n".join([*layers, self._headline(), *results, *self.notes])
+        return "\n".join([*layers, super().__repr__()])
 
 
 def quality_notes(facts: Mapping[str, Any], remedy: str) -> list[str]:

@@ -23,10 +23,12 @@ from tilerank.pipelines.engine.expression import Expression, digest, paths
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.operation import labels, labels_memory
 from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.engine.plan import Plan
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.engine.resuming import commit
 from tilerank.pipelines.engine.stage import Stage, Target
+from tilerank.pipelines.engine.tracking import Meter
 from tilerank.pipelines.product.operation import by_rows, lazy_product
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.matches import Field, Matches
@@ -100,40 +102,54 @@ class NeighbourJob(ABC):
 
     def compute(self) -> list[Array]:
         """The arrays of the result, which are outside the memory limit."""
-        find = self._planned(None)
+        scheme = self._scheme(None, None)
         with self.job.temporary():
-            matches = find()
+            matches = self._found(scheme)
             arrays = [np.empty(matches.shape, matches.dtype(name)) for name in matches.arrays]
             for rows, records in self._read(matches):
                 for array, name in zip(arrays, matches.arrays.values(), strict=True):
                     array[rows.start : rows.stop] = records[name]
         return arrays
 
-    def save(self, dest: Location, overwrite: bool) -> Report:
+    def dry_run(self, dest: Location | None) -> Plan:
+        """The stages up to the scan, and the memory of all. Without `dest`, for a Zarr group."""
+        destination = None if dest is None else self._destination(dest)
+        scheme = self._scheme(destination.format if destination else "zarr", destination)
+        self.job.planner.add(scheme.first)
+        return self._plan
+
+    @property
+    def _plan(self) -> Plan:
+        return self.job.planner.plan(f"the {self.about['kind']} by {self.metric}")
+
+    def _destination(self, dest: Location) -> Destination:
         destination = Destination.at(
             dest, self.options.storage_options, ("zarr", "text", "parquet")
         )
         destination.check_not_for_factors()
         destination.check_apart_from(paths(self.scores), self.options.scratch)
+        self.options.chunking.check(destination)
         if writer := _WRITERS.get(destination.format):  # The plan must count Arrow's memory.
             import_module(f"tilerank.storage.formats.{writer}")
+        return destination
+
+    def save(self, dest: Location, overwrite: bool) -> Report:
+        destination = self._destination(dest)
         deliver = (
             self._store if destination.format == "zarr" else partial(self._export, destination)
         )
 
         def prepare() -> Callable[[], Place]:
-            find = self._planned(destination)
-            return lambda: deliver(find())
+            scheme = self._scheme(destination.format, destination)
+            return lambda: deliver(self._found(scheme))
 
         options = digest(self.about, destination.format, destination.delimiter)
         asked = Record(options, list(self.scores.shape), self.scores.dtype.name)
         ran = commit(self.job, destination, overwrite, asked, prepare)
-        plan = self.job.planner.plan(f"the {self.about['kind']} by {self.metric}")
-        return self.job.report(destination.path, plan, ran)
+        return self.job.report(destination.path, self._plan, ran)
 
-    def _planned(self, destination: Destination | None) -> Callable[[], Matches]:
+    def _scheme(self, form: str | None, destination: Destination | None) -> Scheme:
         """Reads nothing. Refuses a memory limit under which any stage would not fit."""
-        form = destination and destination.format
 
         def attempt(fresh: Planner) -> Scheme:
             planner, scheme = self._cheapest(fresh)
@@ -150,13 +166,11 @@ class NeighbourJob(ABC):
             self.job.planner, planner.peak = planner, trial.peak
             return scheme
 
-        scheme = self.job.plan(attempt, destination.path if destination else None)
+        return self.job.plan(attempt, destination.path if destination else None)
 
-        def find() -> Matches:
-            self.job.run(scheme.first.operands[0].window)
-            return scheme.run()
-
-        return find
+    def _found(self, scheme: Scheme) -> Matches:
+        self.job.run(scheme.first.operands[0].window)
+        return scheme.run()
 
     def _cheapest(self, planner: Planner) -> tuple[Planner, Scheme]:
         """Over the operands as they are, or over copies if that pays."""
@@ -179,11 +193,12 @@ class NeighbourJob(ABC):
 
     def _copies(self, matches: Matches, planner: Planner) -> dict[str, Stage]:
         origin = digest([parts.checksums for parts in self.found])
+        chunked = self.options.chunking.applied
         return {
             name: plan_copy(
                 f"write {name}",
                 View.of(Field(matches, name, origin)),
-                Target(matches.dtype(name), ndim=matches.ndim),
+                chunked(Target(matches.dtype(name), ndim=matches.ndim), matches.shape, True),
                 planner.free(),
             )
             for name in matches.arrays
@@ -240,8 +255,7 @@ class NeighbourJob(ABC):
 
     def _read(self, matches: Matches) -> Iterator[tuple[range, Array]]:
         runner, rows = self.job.runner, range(matches.shape[0])
-        runner.doing, runner.watcher = "merge", None
-        with runner.progress.stage("merge", len(rows), 0, " rows") as advance:
+        with runner.tracker.step(Meter("merge", len(rows), 0, " rows"), runner.progress) as advance:
             for band in matches.bands(rows):
                 runner.check()
                 yield band, matches.read(band)

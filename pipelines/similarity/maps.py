@@ -13,13 +13,13 @@ from tilerank.buffers import Array, pieces
 from tilerank.cluster.streams import warn
 from tilerank.errors import ArgumentError, DTypeError, ShapeError
 from tilerank.pipelines.engine.dask_operand import paths_read_by
-from tilerank.pipelines.engine.options import Options, RunOptions
-from tilerank.pipelines.engine.plan import Plan
+from tilerank.pipelines.engine.options import Options, SaveOptions
 from tilerank.pipelines.engine.results import stream
+from tilerank.pipelines.engine.signatures import lazy_call, saves
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.similarity.colours import Colours, MapSource
 from tilerank.pipelines.similarity.metrics import metric_name
-from tilerank.storage.commit.destination import Destination, Format
+from tilerank.storage.commit.destination import Destination
 from tilerank.storage.core.view import View
 from tilerank.storage.formats.images.opening import open_image
 from tilerank.storage.formats.images.pixels import Pixels
@@ -28,9 +28,9 @@ from tilerank.storage.fs.paths import Location, StorageOptions
 from tilerank.units import count, format_shape
 
 Scale = tuple[float, float]
-_FORMATS: tuple[Format, ...] = ("picture", "zarr", "npy", "text", "parquet")
 
 
+@lazy_call
 def similarity_map(
     a: Any,
     b: Any,
@@ -39,10 +39,29 @@ def similarity_map(
     alpha: bool | None = None,
     storage_options: StorageOptions = None,
 ) -> SimilarityMap:
-    """The lazy H × W matrix of the "dot" product or "cosine" of two images' colours at each pixel.
+    """Compare the colours of two images at each pixel.
 
-    An image is a file, or an array of H × W × C values. 8-bit and 16-bit values are scaled to 0..1.
-    Alpha is ignored: in an array, that is the last of four channels, unless `alpha` says otherwise.
+    Parameters
+    ----------
+    a, b
+        Image files, or arrays of H × W × C values. 8-bit and 16-bit values are scaled to 0..1.
+    metric
+        "dot" or "cosine".
+    alpha
+        Whether an array's last channel is alpha, which is ignored. By default the last of four is.
+    storage_options
+        fsspec's options for URLs.
+
+    Returns
+    -------
+    Matrix
+        The lazy H × W map. Its `save` also writes a .png.
+
+    Examples
+    --------
+    >>> red, yellow = np.full((2, 2, 3), [1.0, 0, 0]), np.full((2, 2, 3), [1.0, 1, 0])
+    >>> tr.similarity_map(red, yellow, "cosine")[0].compute().round(3)
+    array([0.707, 0.707])
     """
     name = metric_name(metric, ("dot", "cosine"))
     x, y = (
@@ -74,7 +93,7 @@ def _colours(pixels: Pixels, alpha: bool | None) -> Colours:
         warn(
             f"{pixels.name} is taken to have {pixels.shape[0]} rows and {pixels.channels} "
             "channels. If its channels come first, pass np.moveaxis(image, 0, -1).",
-            stacklevel=4,
+            stacklevel=5,
         )
     if alpha is None:
         alpha = pixels.channels == 4 or (pixels.channels == 2 and pixels.dtype.kind == "u")
@@ -86,6 +105,8 @@ def _colours(pixels: Pixels, alpha: bool | None) -> Colours:
 class SimilarityMap(Matrix):
     """A `Matrix` that can also be saved as a picture."""
 
+    _formats = ("picture", *Matrix._formats)
+
     @property
     def T(self) -> SimilarityMap:
         return SimilarityMap(self._expression.T, 2)
@@ -94,14 +115,7 @@ class SimilarityMap(Matrix):
         window = super().__getitem__(index)
         return SimilarityMap(window._expression, 2) if window.ndim == 2 else window
 
-    def plan(
-        self, dest: Location | None = None, *, sparse: bool = False, **options: Unpack[RunOptions]
-    ) -> Plan:
-        at = (
-            None if dest is None else Destination.at(dest, options.get("storage_options"), _FORMATS)
-        )
-        return self._job(at, options, sparse=sparse).plan
-
+    @saves
     def save(
         self,
         dest: Location,
@@ -109,20 +123,38 @@ class SimilarityMap(Matrix):
         overwrite: bool = False,
         sparse: bool = False,
         scale: Scale | None = None,
-        **options: Unpack[RunOptions],
+        **options: Unpack[SaveOptions],
     ) -> Matrix:
-        """As for any matrix, or to .png in 256 greys: then this map is returned, with its report.
+        """Store the map as any matrix is stored, or as a .png in 256 greys.
 
-        `scale` is the values of black and white. By default they are the least and the greatest
-        that the metric can give, or where those are not known, that the map has.
+        Parameters
+        ----------
+        dest, overwrite, sparse
+            As for `Matrix.save`.
+        scale
+            The values of black and white in a .png. By default they are the least and the greatest
+            that the metric can give or, where those are not known, that the map has.
+        **options
+            `chunks`, `codec`, `memory` and the other options of `Matrix.save`.
+
+        Returns
+        -------
+        Matrix
+            The stored matrix, or for a .png this map, with the job's `report`.
+
+        Examples
+        --------
+        >>> red, yellow = np.full((2, 2, 3), [1.0, 0, 0]), np.full((2, 2, 3), [1.0, 1, 0])
+        >>> tr.similarity_map(red, yellow).save("map.png", scale=(0, 2)).report.path.name
+        'map.png'
         """
-        destination = Destination.at(dest, options.get("storage_options"), _FORMATS)
+        destination = Destination.at(dest, options.get("storage_options"), self._formats)
         if destination.format != "picture" or sparse:
             if scale is not None:
                 raise ArgumentError(
                     f"{destination.path} is not a PNG, so it has no scale. Omit it."
                 )
-            return self._save(destination, overwrite, options, sparse=sparse)
+            return self._save(self._job(destination, options, sparse=sparse), overwrite)
         source = self._expression.base
         assert isinstance(source, MapSource)
         if not self._expression.size:
@@ -133,7 +165,7 @@ class SimilarityMap(Matrix):
         notes = (*report.notes, described_scale(scale))
         return SimilarityMap(self._expression, 2, replace(report, notes=notes))
 
-    def _extremes(self, options: RunOptions) -> Scale:
+    def _extremes(self, options: SaveOptions) -> Scale:
         found, lock = list[float](), threading.Lock()
 
         def note(top: int, left: int, block: Array) -> None:
@@ -143,7 +175,7 @@ class SimilarityMap(Matrix):
                     ends = [*found, finite.min(), finite.max()] if len(finite) else found
                     found[:] = [float(min(ends)), float(max(ends))] if ends else []
 
-        stream([(self._expression, note)], Options.parse(**options))
+        stream([(self._expression, note)], Options.for_saving(True, **options))
         low, high = min(found, default=0.0), max(found, default=0.0)
         return (low, high) if low < high else (min(low, 0.0), max(high, 0.0) + (low == 0))
 

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from tilerank.errors import ArgumentError, DTypeError, ShapeError
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.options import Options
+from tilerank.pipelines.engine.signatures import lazy_call
 from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.opening import operand
 from tilerank.pipelines.product.operation import Product
@@ -19,14 +20,31 @@ from tilerank.storage.core.view import View
 from tilerank.units import count
 
 
+@lazy_call
 def similarity(
     X: Any, Y: Any = None, metric: str = "cosine", *, dtype: DTypeLike | None = None
 ) -> Matrix:
-    """The lazy matrix of `metric` between each row of X and each row of Y, which defaults to X.
+    """Compare each row of X with each row of Y.
 
-    The metrics are "dot", "cosine", "correlation", "covariance" and "euclidean". The operands are
-    anything that `open` takes, and a vector is one row. `dtype` is float32 for operands of half or
-    single precision, and otherwise float64.
+    Parameters
+    ----------
+    X, Y
+        Anything that `open` takes, with a row for each item. By default Y is X.
+    metric
+        "cosine", "dot", "correlation", "covariance" or "euclidean".
+    dtype
+        By default float32 for operands of half or single precision, and otherwise float64.
+
+    Returns
+    -------
+    Matrix
+        The lazy matrix of scores, with the labels of the rows on both axes.
+
+    Examples
+    --------
+    >>> X = [[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]]
+    >>> tr.similarity(X, metric="euclidean")[1].compute().round(6)
+    array([5., 0., 1.])
     """
     comparison, x = METRICS[name := metric_name(metric)], _rows(operand(X), "X")
     y = x if Y is None or Y is X else _rows(operand(_checked(Y)), "Y")

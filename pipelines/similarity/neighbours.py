@@ -8,8 +8,9 @@ import numpy as np
 from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.options import Options, SaveOptions
 from tilerank.pipelines.engine.report import Report
+from tilerank.pipelines.engine.signatures import saves
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.job import NeighbourJob, Scheme
 from tilerank.pipelines.similarity.matches import Neighbours, Returned, record_dtype
@@ -33,7 +34,7 @@ def top_k(
     *,
     include_self: bool = False,
     dest: None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[SaveOptions],
 ) -> tuple[Array, Array]: ...
 @overload
 def top_k(
@@ -45,8 +46,9 @@ def top_k(
     include_self: bool = False,
     dest: Location,
     overwrite: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[SaveOptions],
 ) -> Report: ...
+@saves
 def top_k(
     X: Any,
     Y: Any = None,
@@ -56,25 +58,60 @@ def top_k(
     include_self: bool = False,
     dest: Location | None = None,
     overwrite: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[SaveOptions],
 ) -> tuple[Array, Array] | Report:
-    """For each row of X, the indices and scores of the best k rows of Y, best first.
+    """Find the best k rows of Y for each row of X, exactly, without storing all the scores.
 
-    The best are the highest, or for "euclidean" the nearest. Equal scores go to the lower index,
-    and NaN comes last. If Y is X, as by default, a row is not its own match unless `include_self`.
-    With `dest`, a Zarr group or a table such as .csv is written instead, and its report returned.
+    The best are those with the highest scores, or for "euclidean" the nearest. Equal scores go to
+    the lower index, and NaN comes last.
+
+    Parameters
+    ----------
+    X, Y
+        Anything that `open` takes, with a row for each item. By default Y is X.
+    k
+        How many to keep for each row.
+    metric
+        "cosine", "dot", "correlation", "covariance" or "euclidean".
+    include_self
+        Whether a row may be its own match when Y is X.
+    dest, overwrite
+        A Zarr group or a table such as .csv to write, and whether to replace what is there. The job
+        then resumes if it is interrupted.
+    **options
+        `chunks`, `codec`, `memory` and the other options of `Matrix.save`.
+
+    Returns
+    -------
+    indices, scores
+        Arrays with k columns, best first. With `dest`, the job's `Report` is returned instead.
+
+    Examples
+    --------
+    >>> X = [[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]]
+    >>> indices, distances = tr.top_k(X, k=1, metric="euclidean")
+    >>> indices.ravel(), distances.ravel().round(6)
+    (array([1, 2, 1]), array([5., 1., 1.]))
     """
-    parsed, k = Options.parse(**options), whole_number(k, "k")
-    search = _Nearest(*opened_similarity(X, Y, metric, parsed), parsed, k, bool(include_self))
+    parsed = Options.for_saving(dest is not None, **options)
+    search = top_k_job(X, Y, k, metric, include_self, parsed)
+    if dest is not None:
+        return search.save(dest, overwrite)
+    indices, scores = search.compute()
+    return indices, scores
+
+
+def top_k_job(
+    X: Any, Y: Any, k: int, metric: str, include_self: bool, options: Options
+) -> NeighbourJob:
+    k = whole_number(k, "k")
+    search = _Nearest(*opened_similarity(X, Y, metric, options), options, k, bool(include_self))
     if k > (candidates := max(0, search.scores.shape[1] - search.leaves_out)):
         raise ArgumentError(
             f"k={k:,} is more than the {count(candidates, 'candidate')} that each row has"
             f"{', itself left out' * search.leaves_out}. Give a smaller k (--top-k)."
         )
-    if dest is not None:
-        return search.save(dest, overwrite)
-    indices, scores = search.compute()
-    return indices, scores
+    return search
 
 
 @dataclass

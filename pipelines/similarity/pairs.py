@@ -10,7 +10,8 @@ import numpy as np
 
 from tilerank.cluster.budget import Resources
 from tilerank.errors import ArgumentError
-from tilerank.pipelines.engine.options import Options, RunOptions
+from tilerank.pipelines.engine.options import Options, SaveOptions
+from tilerank.pipelines.engine.signatures import saves
 from tilerank.pipelines.engine.stage import Tile
 from tilerank.pipelines.product.source import ProductSource
 from tilerank.pipelines.similarity.job import NeighbourJob, Scheme
@@ -34,6 +35,7 @@ _MOST_PIECES = 16
 """Of a strip at one try. Its first blocks may be far denser than the rest."""
 
 
+@saves
 def similar_pairs(
     X: Any,
     Y: Any = None,
@@ -42,22 +44,39 @@ def similar_pairs(
     metric: str = "cosine",
     dest: Location | None = None,
     overwrite: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[SaveOptions],
 ) -> Any:
-    """The scores of at least `threshold`, or for "euclidean" at most, as a SciPy `csr_array`.
+    """Find all pairs of a row of X and a row of Y whose score reaches a threshold.
 
-    If Y is X, as by default, each pair appears once, above the diagonal. A score of zero is a
-    stored entry. With `dest`, a Zarr group or a table such as .csv is written instead, and its
-    report returned.
+    Parameters
+    ----------
+    X, Y
+        Anything that `open` takes, with a row for each item. By default Y is X. Each pair then
+        appears once, above the diagonal.
+    threshold
+        The least score, or for "euclidean" the greatest distance.
+    metric
+        "cosine", "dot", "correlation", "covariance" or "euclidean".
+    dest, overwrite
+        A Zarr group or a table such as .csv to write, and whether to replace what is there. The job
+        then resumes if it is interrupted.
+    **options
+        `chunks`, `codec`, `memory` and the other options of `Matrix.save`.
+
+    Returns
+    -------
+    scipy.sparse.csr_array
+        The scores of those pairs, where a score of zero is a stored entry. With `dest`, the job's
+        `Report` is returned instead.
+
+    Examples
+    --------
+    >>> X = [[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]]
+    >>> pairs = tr.similar_pairs(X, threshold=2, metric="euclidean").tocoo()
+    >>> pairs.row.tolist(), pairs.col.tolist()
+    ([1], [2])
     """
-    parsed = Options.parse(**options)
-    if (
-        isinstance(threshold, bool)
-        or not isinstance(threshold, Real)
-        or not abs(threshold) <= _LARGEST
-    ):
-        raise ArgumentError(f"threshold={threshold!r} cannot be used. Give a finite number.")
-    search = _Threshold(*opened_similarity(X, Y, metric, parsed), parsed, float(threshold))
+    search = pairs_job(X, Y, threshold, metric, Options.for_saving(dest is not None, **options))
     if dest is not None:
         return search.save(dest, overwrite)
     rows, columns, scores = (array.ravel() for array in search.compute())
@@ -65,6 +84,13 @@ def similar_pairs(
 
     starts = rows.searchsorted(np.arange(search.scores.shape[0] + 1))
     return csr_array((scores, columns, starts), search.scores.shape)
+
+
+def pairs_job(X: Any, Y: Any, threshold: float, metric: str, options: Options) -> NeighbourJob:
+    is_number = isinstance(threshold, Real) and not isinstance(threshold, bool)
+    if not (is_number and abs(threshold) <= _LARGEST):
+        raise ArgumentError(f"threshold={threshold!r} cannot be used. Give a finite number.")
+    return _Threshold(*opened_similarity(X, Y, metric, options), options, float(threshold))
 
 
 @dataclass

@@ -1,10 +1,14 @@
-"""Matrices too big for memory, multiplied and compressed in tiles under a hard memory limit.
+"""Linear algebra on matrices too big for memory, in tiles and under a hard memory limit.
 
->>> import tilerank as tr
->>> A = tr.random((20_000, 20_000), seed=0).save("A.zarr")   # doctest: +SKIP
->>> C = (A @ A.T).save("C.zarr", memory="512MiB")            # doctest: +SKIP
+`open` gives a lazy `Matrix`, which has NumPy's operators. Its `compute` and `save` do the work, as
+do `linalg.svd`, `top_k`, `compress` and the other calls that take `memory=`. The names exported
+here are the public interface, and the sub-packages are not.
 
-The names exported here are the public interface. The sub-packages are not.
+Examples
+--------
+>>> A = tr.random((2000, 1000)).save("A.zarr")
+>>> (A @ A.T).save("C.zarr", memory="256MiB").shape
+(2000, 2000)
 """
 
 from importlib import import_module
@@ -29,9 +33,7 @@ if TYPE_CHECKING:
     from tilerank.pipelines.inspect.verify import verify
     from tilerank.pipelines.kernel_matrix import kernel_matrix
     from tilerank.pipelines.matrix import Matrix
-    from tilerank.pipelines.models.adapter.loading import load_model as load_model
-    from tilerank.pipelines.models.compress import compress_model as compress_model
-    from tilerank.pipelines.models.evaluate import evaluate_model as evaluate_model
+    from tilerank.pipelines.models.interface import compress_model, evaluate_model, load_model
     from tilerank.pipelines.opening import matmul, open
     from tilerank.pipelines.random import random
     from tilerank.pipelines.similarity.maps import similarity_map
@@ -49,14 +51,17 @@ __all__ = [
     "TilerankError",
     "cancel",
     "compress",
+    "compress_model",
     "compute",
     "concatenate",
     "convert",
     "doctor",
     "estimate_compression",
+    "evaluate_model",
     "info",
     "kernel_matrix",
     "linalg",
+    "load_model",
     "local_cluster",
     "matmul",
     "open",
@@ -93,12 +98,9 @@ _HOMES = {
     "status": "pipelines.inspect.status",
     "verify": "pipelines.inspect.verify",
     "top_k": "pipelines.similarity.neighbours",
-}
-# These need PyTorch, so `import *` leaves them out.
-_OPTIONAL = {
-    "compress_model": "pipelines.models.compress",
-    "evaluate_model": "pipelines.models.evaluate",
-    "load_model": "pipelines.models.adapter.loading",
+    **dict.fromkeys(
+        ["compress_model", "evaluate_model", "load_model"], "pipelines.models.interface"
+    ),
 }
 
 if not TYPE_CHECKING:
@@ -106,14 +108,13 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name == "__version__":
             return import_module("importlib.metadata").version("tilerank")
-        if name not in (*__all__, *_OPTIONAL):
+        if name not in __all__:
             raise AttributeError(f"module 'tilerank' has no attribute {name!r}")
         import_module("tilerank.cluster.ulimits").affordable_cores()  # Before BLAS is loaded.
         if name == "linalg":
             return import_module("tilerank.linalg")
-        home = (_HOMES | _OPTIONAL).get(name, f"pipelines.{name.lower()}")
+        home = _HOMES.get(name, f"pipelines.{name.lower()}")
         return getattr(import_module(f"tilerank.{home}"), name)
 
     def __dir__():
-        usable = import_module("importlib.util").find_spec("torch")  # Or `help` would fail.
-        return [*__all__, *(_OPTIONAL if usable else ()), "errors"]
+        return [*__all__, "errors"]

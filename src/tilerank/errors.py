@@ -13,6 +13,10 @@ class ArgumentError(RefusedError, ValueError):
     """An option or argument has a value that cannot be used."""
 
 
+class OptionError(ArgumentError, TypeError):
+    """An option was given to a call that it does not belong to."""
+
+
 class ShapeError(RefusedError, ValueError):
     """An operand is not a matrix or vector, or two shapes do not match."""
 

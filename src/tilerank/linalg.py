@@ -4,6 +4,7 @@ from typing import Any
 
 from tilerank.pipelines.algebra import statistics
 from tilerank.pipelines.cholesky.cholesky import cholesky
+from tilerank.pipelines.engine.signatures import lazy_call
 from tilerank.pipelines.linalg.eigh import eigh
 from tilerank.pipelines.linalg.lstsq import lstsq
 from tilerank.pipelines.linalg.pca import pca
@@ -14,10 +15,28 @@ from tilerank.pipelines.operands import lazy
 __all__ = ["cholesky", "eigh", "lstsq", "norm", "pca", "svd"]
 
 
+@lazy_call
 def norm(x: Any, ord: Any = None, axis: statistics.Axis = None, keepdims: bool = False) -> Matrix:
-    """The lazy norm of anything that `open` takes, or of its rows or columns, as in NumPy.
+    """Take the norm of a matrix or vector, or of each row or column, as NumPy does.
 
-    By default it is the Euclidean or Frobenius norm. A vector takes any number as `ord`, and a
-    matrix "fro", ±1 or ±inf.
+    Parameters
+    ----------
+    x
+        Anything that `open` takes.
+    ord
+        By default the Euclidean or Frobenius norm. A vector takes any number, and a matrix "fro",
+        ±1 or ±inf.
+    axis, keepdims
+        As for `Matrix.sum`.
+
+    Returns
+    -------
+    Matrix
+        The lazy result.
+
+    Examples
+    --------
+    >>> tr.linalg.norm([[3.0, 4.0], [0.0, 1.0]], axis=1).compute()
+    array([5., 1.])
     """
-    return Matrix.of(statistics.norm(lazy(x), ord, axis, keepdims))
+    return Matrix._of(statistics.norm(lazy(x), ord, axis, keepdims))

@@ -1,7 +1,7 @@
 """Sizes, shapes and counts: round them, check them and format them."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilerank.errors import ArgumentError
@@ -25,9 +25,9 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ss') else 's'}"
 
 
-def format_table(rows: list[list[str]]) -> list[str]:
+def format_table(rows: list[list[str]], pad: Callable[[str, int], str] = str.ljust) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return ["  ".join(map(pad, row, widths)).rstrip() for row in rows]
 
 
 def _scaled(value: float, base: int, units: list[str]) -> str:

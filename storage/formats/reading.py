@@ -20,6 +20,39 @@ _IN_PYTHON = re.compile(r" In Python, that is an option of tr\.open: .* in place
 
 
 class ReadOptions(TypedDict, total=False):
+    """
+    delimiter
+        What separates the fields of a text: a character, "tab" or "space". This and the options
+        below override what is detected.
+    decimal
+        The decimal mark of a text: "." or ",".
+    header
+        Whether a row names the columns.
+    index
+        Whether the first column names the rows, or the name of the column that does.
+    columns
+        The columns of a table to read: a list of names or of positions from 0, or a string such as
+        "lat,5-7", whose numbers count from 1.
+    skip
+        The lines to pass over at the top of a text.
+    skip_footer
+        The rows to leave out at its end.
+    empty_rows
+        "keep" to read rows of empty cells as NaN, or "skip".
+    encoding
+        The encoding of a text that is neither UTF nor Windows-1252.
+    decode
+        False gives the values of netCDF and Zarr as they are stored, without their CF attributes.
+    flatten
+        Whether an array of more than two dimensions is read as its first axis by all the others.
+    shape
+        The shape of raw binary, which also needs `dtype`.
+    order
+        Its order: "C" for rows, which is the default, or "F" for columns.
+    offset
+        The byte at which it starts.
+    """
+
     delimiter: str | None
     decimal: str | None
     header: bool | None

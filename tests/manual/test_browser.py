@@ -1,6 +1,7 @@
 """What headless Chromium shows. The screenshots stay in pytest's temporary folder."""
 
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -44,12 +45,38 @@ def test_the_dashboard_draws_our_tasks_during_a_job(page):
         page.wait_for_function(f"({COLUMN})('worker').length >= 2")
         with ThreadPoolExecutor(1) as pool:
             job = pool.submit(lambda: (a @ a).save("C.zarr"))
-            finished = f"({COLUMN})('name').filter(name => name == 'tilerank-multiply')"
+            finished = f"({COLUMN})('name').filter(name => name == 'multiply-tilerank')"
             page.wait_for_function(f"{finished}.length >= 3", timeout=120_000)
-            page.wait_for_timeout(300)
+            page.wait_for_function(f"({COLUMN})('memory').some(n => n > 0 && n < 1000)")
             assert not job.done()
             assert coloured(page, "dashboard.png") > 0.03
             assert job.result().report.tasks_run > 3
+
+
+def test_the_tilerank_page_follows_a_job_and_keeps_its_path_as_text(page):
+    a, name = tr.random((8000, 8000)).save("A.zarr"), "<img src=x onerror=alert(1)>.zarr"
+    errors = []
+    page.on("pageerror", errors.append)
+    with tr.local_cluster(2, "320MiB", dashboard_address="127.0.0.1:0") as client:
+        page.set_content(client._repr_html_())
+        page.goto(page.locator("a").first.get_attribute("href"))
+        page.get_by_text("No job is running").wait_for()
+        with ThreadPoolExecutor(1) as pool:
+            job = pool.submit(lambda: (a @ a).save(name))
+            for percent in (20, 60):
+                bar = "document.querySelector('.meter .bar')"
+                page.wait_for_function(f"{bar}?.ariaValueNow >= {percent}", timeout=120_000)
+                text, filled = page.inner_text("body"), page.locator("rect.done").count()
+                assert re.search(r"Stage 1 of 1: multiply\s+\d+%, [\d.]+ GFLOP/s, \S+ left", text)
+                assert len(re.findall(r"\d+ MiB of 320 MiB", text)) == 2
+                assert filled >= percent / 100 * page.locator("rect:not(.done)").count() / 2 > 0
+                assert coloured(page, f"page-{percent}.png") > 0.01
+            job.result()
+        page.locator(".state.complete").wait_for()
+        assert name in page.inner_text("h2")
+        assert not page.locator("img").count()
+    page.get_by_text("The scheduler does not answer").wait_for()
+    assert not errors
 
 
 def test_the_displays_render_and_users_text_stays_text(page):

@@ -9,10 +9,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+
+from support import commands, need_model, run
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(page):
@@ -29,6 +33,19 @@ def test_the_examples_run(page, here):
             [*command, "example"], env=os.environ | {"PATH": path}, capture_output=True, text=True
         )
         assert done.returncode == 0, example + done.stderr
+
+
+def test_the_examples_in_the_help_of_the_commands_run(here):
+    rng, known = np.random.default_rng(0), commands()
+    np.savetxt("points.csv", rng.random((2000, 2)), delimiter=",")
+    np.savetxt("y.csv", rng.random(2000))
+    for name in ("before.png", "after.png"):
+        Image.fromarray(rng.integers(256, size=(9, 9, 3), dtype="u1")).save(name)
+    Path("text.txt").write_text("\n".join((ROOT / "README.md").read_text().splitlines()[:40]))
+    for name in dict.fromkeys(["random", "matmul", *known]):
+        if name.startswith("model"):
+            need_model("distilbert/distilgpt2")
+        assert run(*known[name].example.split()[1:]).stdout
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "notebooks/README.md"], ids=lambda page: page.name)

@@ -9,12 +9,12 @@ from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
 
 import tilerank as tr
-from support import names
+from support import names, need_model
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 SHOWN = {
     "1-product": ["Plan for", "is OK", "image/png"],
-    "2-cluster": ["individual-task-stream", "on 2 workers", "is OK"],
+    "2-cluster": ["/tilerank", "on 2 workers", "is OK"],
     "3-covariance": ["Block low-rank factors", r"estimate is 0\.[012]", "image/png"],
     "4-bert": [r"3\d\.\d% less", "output error", "compressed: When", "image/png"],
     "5-similarity": [r"\d pairs", "black is 0.7", "image/png"],
@@ -28,21 +28,22 @@ def kernel_settings(here, monkeypatch):
         monkeypatch.setenv(name, str(here.with_name(f"{here.name}-settings")))
 
 
+def assert_shows_its_results(notebook, path):
+    shown = str([cell.get("outputs") for cell in notebook.cells])
+    assert [pattern for pattern in SHOWN[path.stem] if not re.search(pattern, shown)] == []
+
+
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_from_top_to_bottom(path, monkeypatch):
     notebook = nbformat.read(path, 4)
-    assert not any(cell.get("outputs") for cell in notebook.cells)
+    assert_shows_its_results(notebook, path)
+    assert path.stat().st_size < 300_000
+    assert not re.search(r"scratch-\w|/(home|tmp|Users|work)/", path.read_text())
     if "transformers" in path.read_text():
-        from transformers import AutoConfig
-
-        try:
-            AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-        except OSError:
-            pytest.skip("the Hugging Face hub cannot be reached")
+        need_model("sentence-transformers/all-MiniLM-L6-v2")
     monkeypatch.setenv("TILERANK_SMALL", "1")
     NotebookClient(notebook, timeout=600).execute()
-    shown = str([cell.get("outputs") for cell in notebook.cells])
-    assert [pattern for pattern in SHOWN[path.stem] if not re.search(pattern, shown)] == []
+    assert_shows_its_results(notebook, path)
     assert not names()
 
 
@@ -59,6 +60,7 @@ def test_progress_is_live_and_an_interrupt_leaves_a_job_that_resumes():
 
     def watch(message):
         printed.append(message["content"].get("text", ""))
+        assert message["content"].get("name") != "stderr"
         for found in re.findall(
             r"multiply:\W+(\d+)%", str(message["content"]).replace("u2007", "")
         ):
@@ -76,4 +78,5 @@ def test_progress_is_live_and_an_interrupt_leaves_a_job_that_resumes():
         kernel.stop_channels()
         manager.shutdown_kernel(now=True)
     assert int(re.search(r"(\d+) kept", "".join(printed))[1]) > 0
+    assert "Resuming multiply" in "".join(printed)
     assert tr.verify("C.zarr", *[tr.random((7000, 7000), seed=1)] * 2).ok

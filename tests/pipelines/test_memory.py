@@ -281,7 +281,7 @@ def test_the_smallest_limit_that_a_refusal_names_is_enough(line):
 
 CALL = """
 import sys, numpy as np, psutil, tilerank as tr
-from tilerank.cluster.budget import peak_resident_memory
+from tilerank.cluster.peak import peak_resident_memory
 a = tr.open({operand})
 before = psutil.Process().memory_info().rss
 plan = (a @ a[:, :2000]).save("out", overwrite=True, memory="64MiB").report.plan
@@ -300,7 +300,7 @@ def test_in_a_users_process_the_limit_bounds_what_the_call_adds(operand):
 
 FACTORS = """
 import numpy as np, psutil, tilerank as tr
-from tilerank.cluster.budget import peak_resident_memory
+from tilerank.cluster.peak import peak_resident_memory
 F, x, points = tr.open("kernel.bllr"), np.ones((5000, 100)), np.load("points.npy")
 compress = tr.compress
 before = psutil.Process().memory_info().rss
@@ -330,7 +330,7 @@ def test_compressing_and_applying_in_a_users_process(call, mebibytes):
 
 ALGEBRA = """
 import numpy as np, psutil, scipy.special, tilerank as tr
-from tilerank.cluster.budget import peak_resident_memory
+from tilerank.cluster.peak import peak_resident_memory
 a, b, g = tr.open("f4"), tr.open("default"), tr.open("i1")
 order = np.random.default_rng(0).permutation(5000)
 x = tr.where(g == 3, np.nan, g.astype("f4"))

@@ -58,7 +58,7 @@ def test_reversed_labels(here):
     tr.convert("m", "m.zarr")
     added, planned = in_fresh_process("""
         import tilerank as tr
-        from tilerank.cluster.budget import peak_resident_memory
+        from tilerank.cluster.peak import peak_resident_memory
         backwards = tr.open("m.zarr")[::-1]
         planned, before = backwards.plan(memory="64MiB").peak_memory, peak_resident_memory()
         backwards.save("out", memory="64MiB")

@@ -1,4 +1,4 @@
-"""`tilerank.load_model`."""
+"""Load a stored network onto a device, as `load_model` describes."""
 
 from typing import Any
 
@@ -15,20 +15,13 @@ from tilerank.storage.fs.paths import Location, StorageOptions, locate
 from tilerank.units import MiB, ceil_div, format_size
 
 
-def load_model(
+def loaded(
     path: Location,
     model: nn.Module | None = None,
-    *,
     device: str | None = None,
     gpu_memory: int | str | None = None,
     storage_options: StorageOptions = None,
 ) -> nn.Module:
-    """The compressed model, ready for inference. The weights that were replaced are never formed.
-
-    A model of transformers builds itself. For any other, pass an instance as `model`, which is
-    changed in place. `device` is "cpu", "gpu" or "auto": by default the CPU, or "auto" if
-    `gpu_memory` is given. A model whose tensors exceed `gpu_memory` is refused.
-    """
     if model is not None and not isinstance(model, nn.Module):
         raise ArgumentError("model is not a torch.nn.Module. Pass an instance, not its class.")
     store = open_network(locate(path, storage_options))

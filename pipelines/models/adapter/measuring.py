@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from tilerank.cluster.budget import peak_resident_memory
+from tilerank.cluster.peak import peak_resident_memory
 from tilerank.errors import TilerankError
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.batches import Batch, called
 from tilerank.pipelines.models.adapter.folding import folded
-from tilerank.pipelines.models.adapter.loading import channels_last, load_model
+from tilerank.pipelines.models.adapter.loading import channels_last, loaded
 from tilerank.pipelines.models.adapter.surgery import parameter_bytes
 from tilerank.pipelines.models.adapter.weight import Weight
 
@@ -84,7 +84,7 @@ def _main() -> None:
         key: torch.tensor(value) if isinstance(value[0], list) else torch.zeros(value)
         for key, value in described.items()
     }
-    model = load_model(name) if is_compressed else channels_last(hub.model_of(name))
+    model = loaded(name) if is_compressed else channels_last(hub.model_of(name))
     called(model.to(device), batch)
     print(torch.cuda.max_memory_allocated() if device == "cuda" else peak_resident_memory())
 

@@ -23,8 +23,12 @@ def matrix_card(
     chunks: Shape,
     plan: Plan | None,
     report: Report | None,
+    values: Sequence[Sequence[str]],
 ) -> str:
-    """Show a matrix with its chunks or, if it has a plan, with the tiles of the last stage."""
+    """Show a matrix by its values, by its chunks, or by the tiles of its plan's last stage."""
+    if values:
+        title = f"Matrix, {origin}: {facts['shape']}"
+        return str(macros().card(title, macros().values(values[0], values[1:])))
     rows, tile, triangle = dict(facts), chunks, False
     if plan:
         stage = plan._stages[-1]
@@ -68,7 +72,7 @@ def report_card(report: Report, results: Mapping[str, object], layers: Table | N
         **results,
         "time": f"{report.seconds:.2f} s{report._rate}",
         "tasks": tasks + f", {report.tasks_resumed:,} more resumed" * bool(report.tasks_resumed),
-        "memory": _memory(report.plan),
+        **_measured(report),
     }
     parts = html.facts(rows), html.notes(report.notes), more
     return str(html.card(report._title, *parts, html.folded("plan", _plan(report.plan))))
@@ -83,18 +87,22 @@ def _plan(plan: Plan) -> Any:
         "written": format_size(plan.bytes_written),
         "work": plan.flops and format_flops(plan.flops),
     }
-    stages = [_stage(number, stage) for number, stage in enumerate(plan._stages, 1)]
+    stages = [_stage(number, stage, plan) for number, stage in enumerate(plan._stages, 1)]
     if len(stages) > _STAGES:
         stages = [html.folded(count(len(stages), "stage"), *stages)]
     notes = html.notes(filter(None, [plan._resources.note]))
     return html.card(plan._title, html.facts(totals), *stages, notes)
 
 
-def _stage(number: int, stage: Any) -> Any:
-    tasks = f"{count(len(stage.tiling), 'task')}, {stage.schedule.tasks} at once"
+def _stage(number: int, stage: Any, plan: Plan) -> Any:
+    tasks = f"{count(len(stage.tiling), 'task')}, {plan._at_once(stage)}"
     rows = {f"{number}. {stage.name}": tasks, "tiles": format_shape(stage.tile)}
     drawing = markup.tiles(stage.shape, stage.tile, stage.triangle)
     return macros().beside(drawing, macros().facts(rows), macros().notes(stage.notes))
+
+
+def _measured(report: Report) -> dict[str, Any]:
+    return {"peak memory": report._peak and report._memory}
 
 
 def _memory(plan: Plan) -> Any:
@@ -103,5 +111,5 @@ def _memory(plan: Plan) -> Any:
 
 def _illustrated(title: str, drawing: Any, rows: dict[str, Any], report: Report | None) -> str:
     """Put a drawing beside its facts, and add the memory and time of the run in `report`."""
-    made = {"memory": _memory(report.plan), "made in": f"{report.seconds:.2f} s"} if report else {}
+    made = {"made in": f"{report.seconds:.2f} s", **_measured(report)} if report else {}
     return str(macros().card(title, macros().beside(drawing, macros().facts(rows | made))))

@@ -6,8 +6,7 @@ from typing import Any
 import click
 
 import tilerank as tr
-from tilerank.cli.output import peak_beside_limit
-from tilerank.cluster.budget import peak_resident_memory
+from tilerank.cluster.peak import peak_resident_memory
 from tilerank.pipelines.engine.options import Options
 from tilerank.storage.fs.temporary import temporary_folder
 from tilerank.units import MiB, format_flops, format_shape, format_size
@@ -39,8 +38,8 @@ def run_demo(options: Any, as_json: bool) -> None:
         f"\nChecked      {checked.checksums} checksums, and a random probe of A @ B: correct\n"
         f"Speed        {format_flops(report.flops / report.seconds)}/s, {report.seconds:.1f} s "
         "with reading and durable writing\n"
-        f"Peak memory  {peak_beside_limit(peak, report.plan)}\n"
+        f"Peak memory  {report._memory}\n"
         "The temporary files have been removed."
     )
     if as_json:
-        click.echo(json.dumps({"ok": True, "peak_memory": peak, **report.to_dict()}, indent=2))
+        click.echo(json.dumps({"ok": True, **report.to_dict(), "peak_memory": peak}, indent=2))

@@ -7,25 +7,36 @@ from typing import Any
 import click
 
 import tilerank as tr
+from tilerank.cli.help import option, stacked
 from tilerank.cli.shared import Command
 
-_FLAGS: list[Callable[[Command], Command]] = [
-    click.option(
+_HEADING = "A kernel of points"
+_flags = stacked(
+    option(
+        _HEADING,
         "--kernel",
         metavar="NAME",
         help="Take A as points, a row for each, and use the matrix of this kernel: exponential, "
         "gaussian or matern.",
     ),
-    click.option(
+    option(
+        _HEADING,
         "--length-scale",
         metavar="S",
         type=lambda text: [float(each) for each in text.split(",")],
-        help="Of the kernel: a number, or one for each coordinate, as in 2,0.5.  [default: 1]",
+        help="The distance over which it decays: a number, or one for each coordinate, as "
+        "in 2,0.5.  [default: 1]",
     ),
-    click.option("--nu", type=float, help="The smoothness of matern.  [default: 1.5]"),
-    click.option("--variance", type=float, help="What multiplies the kernel.  [default: 1]"),
-    click.option("--nugget", type=float, metavar="E", help="What is added to the diagonal."),
-]
+    option(_HEADING, "--nu", type=float, help="The smoothness of matern.  [default: 1.5]"),
+    option(_HEADING, "--variance", type=float, help="What multiplies the kernel.  [default: 1]"),
+    option(
+        _HEADING,
+        "--nugget",
+        type=float,
+        metavar="E",
+        help="The variance of the noise, which is added to the diagonal.",
+    ),
+)
 
 
 def takes_kernel(*own: str) -> Callable[[Command], Command]:
@@ -46,9 +57,6 @@ def takes_kernel(*own: str) -> Callable[[Command], Command]:
                 matrix, given = tr.kernel_matrix(matrix, kernel, **given), {}
             command(matrix=matrix, **given, **arguments)
 
-        decorated: Command = wrapper
-        for flag in reversed(_FLAGS):
-            decorated = flag(decorated)
-        return decorated
+        return _flags(wrapper)
 
     return decorate

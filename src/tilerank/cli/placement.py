@@ -9,19 +9,19 @@ from typing import Any
 
 import click
 
-_OPTIONS = [
-    click.option(
-        "--workers", type=click.IntRange(1), metavar="N", help="Start N worker processes."
+from tilerank.cli.help import PLACES, option, stacked
+
+flags = stacked(
+    option(
+        PLACES,
+        "--workers",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Start N worker processes, with a dashboard.",
     ),
-    click.option("--scheduler", metavar="ADDRESS", help="Use this Dask scheduler, or its file."),
-    click.option("--cluster", metavar="FILE", help="Start the Dask cluster that a file describes."),
-]
-
-
-def flags(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    option(PLACES, "--scheduler", metavar="ADDRESS", help="Use this Dask scheduler, or its file."),
+    option(PLACES, "--cluster", metavar="FILE", help="Start the cluster that a file describes."),
+)
 
 
 @contextmanager

@@ -11,32 +11,39 @@ from typing import Any
 import click
 
 import tilerank as tr
+from tilerank.cli.help import READING, option
 from tilerank.cli.shared import Command, Sides
 from tilerank.errors import TilerankError
 from tilerank.storage.formats.reading import without_advice_to_open
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "--key": {"metavar": "NAME", "help": "The array to take from a container."},
-    "--delimiter": {"metavar": "CHAR", "help": "Of text: a character, tab or space."},
-    "--decimal": {"metavar": "CHAR", "help": "Of text: . or ,"},
+    "--delimiter": {"metavar": "CHAR", "help": "What separates fields: a character, tab or space."},
+    "--decimal": {"metavar": "CHAR", "help": "The decimal mark: a point or a comma."},
     "--header/--no-header": {"help": "Whether a row names the columns."},
     "--index/--no-index": {"help": "Whether column 1 names the rows."},
     "--index-column": {"metavar": "NAME", "help": "Another column that names the rows."},
-    "--columns": {"metavar": "LIST", "help": "Those to read, such as lat,lng or 2,5-7."},
+    "--columns": {"metavar": "LIST", "help": "The columns to read, such as lat,lng or 2,5-7."},
     "--skip": {"type": int, "metavar": "N", "help": "Lines to pass over at the top."},
     "--skip-footer": {"type": int, "metavar": "N", "help": "Rows to leave out at the end."},
     "--empty-rows": {
         "type": click.Choice(["keep", "skip"]),
         "help": "Whether rows of empty cells are missing values.",
     },
-    "--encoding": {"metavar": "NAME", "help": "Of text that is not UTF or Windows-1252."},
+    "--encoding": {"metavar": "NAME", "help": "The encoding, if not UTF or Windows-1252."},
     "--decode/--no-decode": {"help": "Whether to apply the CF attributes of netCDF and Zarr."},
-    "--flatten": {"is_flag": True, "help": "Read more dimensions as the first by the rest."},
+    "--flatten": {
+        "is_flag": True,
+        "help": "Read an array of more dimensions as its first axis by the rest.",
+    },
 }
 _RAW: dict[str, dict[str, Any]] = {
-    "--shape": {"type": Sides(), "help": "Of raw binary, with --dtype."},
-    "--order": {"type": click.Choice(["C", "F"]), "help": "Of raw binary.  [default: C]"},
-    "--offset": {"type": int, "metavar": "BYTES", "help": "Where raw binary starts."},
+    "--shape": {"type": Sides(), "help": "The shape of raw binary, which also needs --dtype."},
+    "--order": {
+        "type": click.Choice(["C", "F"]),
+        "help": "Its order: C by rows, F by columns.  [default: C]",
+    },
+    "--offset": {"type": int, "metavar": "BYTES", "help": "The byte at which it starts."},
 }
 _ANY_FLAG = re.compile(rf"(?<![\w-])({'|'.join(_FLAGS).replace('/', '|')})(?![\w-])")
 _BY_CONVERT = " Those are flags of `tilerank convert`, so convert the file to Zarr first."
@@ -95,10 +102,15 @@ class Inputs:
             logger.removeFilter(reword)
 
 
-def matrix_argument(name: str) -> Callable[[Command], Command]:
-    """An input that may be several files, as when the shell expands a glob."""
+def matrix_argument(name: str, then_output: bool = False) -> Callable[[Command], Command]:
+    """An input that may be several files, as when the shell expands a glob.
 
-    def one_or_many(context: Any, parameter: Any, paths: tuple[str, ...]) -> Any:
+    With `then_output`, the last path is the output, unless `-o` gives that.
+    """
+
+    def one_or_many(context: click.Context, parameter: Any, paths: tuple[str, ...]) -> Any:
+        if then_output and context.params["output"] is None and paths[1:]:
+            paths, context.params["output"] = paths[:-1], paths[-1]
         return list(paths) if paths[1:] else _listed(paths[0])
 
     return click.argument(name, nargs=-1, required=True, callback=one_or_many)
@@ -132,7 +144,7 @@ def reads_files(*operands: str, raw: bool = False) -> Callable[[Command], Comman
         for operand, flag in reversed(declared):
             spelled = re.sub(r"(?=/|$)", f"-{operand}", flag) if operand else flag
             settings = {"default": None, "hidden": bool(operand), **(_FLAGS | _RAW)[flag]}
-            decorated = click.option(spelled, _parameter(flag, operand), **settings)(decorated)
+            decorated = option(READING, spelled, _parameter(flag, operand), **settings)(decorated)
         if operands:
             suffixes = " or ".join(f"-{operand}" for operand in operands)
             decorated.__doc__ = (

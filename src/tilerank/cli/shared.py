@@ -14,6 +14,7 @@ import click
 
 from tilerank.cli import detach as detaching
 from tilerank.cli import placement
+from tilerank.cli.help import LIMITS, MESSAGES, PLACES, Decorator, option, stacked
 from tilerank.cli.output import is_mere_summary, without_secrets
 
 Command = Callable[..., None]
@@ -28,27 +29,53 @@ class Sides(click.ParamType):  # type: ignore[type-arg]
         return tuple(int(side.replace("_", "")) for side in re.split("[xX×,]", value))
 
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
-device_option = click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), default="auto")
-quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
+def output_option(metavar: str, text: str, required: bool = True) -> Decorator:
+    """Where it is not `required`, `runs_work` asks for it unless there is `--dry-run`."""
+    return click.option(
+        "-o", "--output", required=required, metavar=metavar, help=text, is_eager=True
+    )
 
-_RUN_OPTIONS: list[Callable[[Command], Command]] = [
+
+def dry_run_option(text: str = "Print the plan, and compute nothing.") -> Decorator:
+    return click.option("--dry-run", is_flag=True, help=f"{text} It needs no output.")
+
+
+MATRIX_OUTPUT = "The result: a .zarr, .npy, .parquet or text path."
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+json_option = option(MESSAGES, "--json", "as_json", is_flag=True, help="Print the result as JSON.")
+quiet_option = option(MESSAGES, "-q", "--quiet", is_flag=True, help="Show no progress.")
+device_option = option(
+    LIMITS,
+    "--device",
+    type=click.Choice(["auto", "cpu", "gpu"]),
+    default="auto",
+    help="Where to compute. auto takes a GPU if the job is large enough.",
+)
+stores_result = stacked(
     click.option(
+        "--chunks", type=Sides(), help="The chunks of a Zarr result.  [default: near 1024x1024]"
+    ),
+    click.option("--codec", metavar="NAME", help="Compress those chunks: zstd, blosc or gzip."),
+    overwrite_option,
+)
+
+_run_options = stacked(
+    option(
+        LIMITS,
         "--memory",
         metavar="SIZE",
-        help="Limit on each process's resident memory, such as 512MiB.  [default: at most a "
+        help="The limit on each process's resident memory, such as 512MiB.  [default: at most a "
         "quarter of what is available]",
     ),
     device_option,
-    click.option("--gpu-memory", metavar="SIZE", help="Limit on a GPU; no effect on the CPU."),
-    click.option("--tf32", is_flag=True, help="Let a GPU round float32 operands to 11 bits."),
-    click.option("--scratch", metavar="FOLDER", help="Where intermediates go."),
+    option(LIMITS, "--gpu-memory", metavar="SIZE", help="The limit on a GPU's memory."),
+    option(LIMITS, "--tf32", is_flag=True, help="Let a GPU round float32 operands to 11 bits."),
+    option(LIMITS, "--scratch", metavar="FOLDER", help="Where intermediates go."),
     placement.flags,
-    click.option("--detach", is_flag=True, help="Run in the background; see status and cancel."),
+    option(PLACES, "--detach", is_flag=True, help="Run in the background; see status and cancel."),
     quiet_option,
     json_option,
-]
+)
 
 
 def runs_work(command: Command) -> Command:
@@ -56,7 +83,9 @@ def runs_work(command: Command) -> Command:
 
     @wraps(command)
     def wrapper(*, quiet: bool, detach: bool, **arguments: Any) -> None:
-        output = not arguments.get("dry_run") and (arguments.get("output") or arguments.get("dest"))
+        output = not arguments.get("dry_run") and arguments.get("output", "")
+        if output is None:
+            raise click.UsageError("Missing option '-o' / '--output'.")
         is_mere_summary.set(bool(output))
         if detach and not detaching.is_driver():
             _submit(output or "", arguments["as_json"])
@@ -70,10 +99,7 @@ def runs_work(command: Command) -> Command:
         with driving, whole_process(), placement.placed(arguments, options, quiet):
             command(options=options, **arguments)
 
-    decorated: Command = wrapper
-    for option in reversed(_RUN_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+    return _run_options(wrapper)
 
 
 def _submit(output: str, as_json: bool) -> None:

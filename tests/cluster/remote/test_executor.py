@@ -26,8 +26,8 @@ from support import (
     small_tiles,
     stages,
 )
-from tilerank.cluster.budget import peak_resident_memory
 from tilerank.cluster.executor import Batch
+from tilerank.cluster.peak import peak_resident_memory
 from tilerank.cluster.remote import worker
 from tilerank.cluster.remote.executor import ClientExecutor
 from tilerank.cluster.remote.worker import MEMORY
@@ -62,7 +62,7 @@ def test_tiles_run_on_the_workers_within_their_limit(client, here):
     workers = client.run(os.getpid)
     with get_task_stream() as stream:
         report = (a @ b).save("c.zarr").report
-    ours = [task for task in stream.data if "tilerank-multiply" in str(task["key"])]
+    ours = [task for task in stream.data if "multiply-tilerank" in str(task["key"])]
     assert len(ours) == report.plan.tasks
     assert {task["worker"] for task in ours} == set(workers)
     assert client.run(os.getpid) == workers
@@ -101,7 +101,7 @@ def test_compression_and_products_with_factors(client, here):
     for source, options in ((lazy, {}), (w, {"points": points})):
         with get_task_stream() as stream:
             factors = tr.compress(source, "f.bllr", tol=1e-5, block=128, overwrite=True, **options)
-        assert any("tilerank-factor" in str(task["key"]) for task in stream.data)
+        assert any("factor-tilerank" in str(task["key"]) for task in stream.data)
         assert relative_error(rebuild("f.bllr"), w) <= 1e-5
     assert relative_error((factors @ w).compute(), rebuild("f.bllr") @ w) < 1e-14
     w[5, 7] = np.nan

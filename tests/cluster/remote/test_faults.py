@@ -18,7 +18,7 @@ from distributed import Client, get_task_stream
 import tilerank as tr
 from servers import free_port, wait_until
 from support import assert_product, sample, small_tiles
-from tilerank.cluster.budget import peak_resident_memory
+from tilerank.cluster.peak import peak_resident_memory
 from tilerank.cluster.remote import executor
 from tilerank.errors import ClusterError, JobCancelledError
 from tilerank.storage.commit.journal import Journal
@@ -89,7 +89,7 @@ def test_workers_may_come_late_and_die(scheduler):
             with worker(address):
                 report = job.result(60).report
     assert_product(zarr.open_array("c.zarr")[:], A, A.T)
-    ours = [task for task in stream.data if "tilerank-multiply" in str(task["key"])]
+    ours = [task for task in stream.data if "multiply-tilerank" in str(task["key"])]
     assert len({task["worker"] for task in ours[before:]}) == 2
     assert len(ours) <= report.plan.tasks + 2
 

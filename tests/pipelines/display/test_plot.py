@@ -4,6 +4,7 @@ from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
+import matplotlib.figure
 import numpy as np
 import pytest
 import scipy.ndimage
@@ -139,3 +140,76 @@ def test_the_command_and_a_models_layers():
         with pytest.raises(error, match=message):
             tr.plot(*arguments)
     assert names() == ["layers.png"]
+
+
+def scale_of(figure):
+    image = figure.axes[0].images[0]
+    return *image.get_clim(), image.colorbar.extend
+
+
+def test_a_few_outliers_do_not_take_the_scale():
+    values = np.random.default_rng(0).random((100, 100))
+    assert scale_of(tr.plot(values)) == (values.min(), values.max(), "neither")
+    values[3, :5] = 1e6
+    low, high, clipped = scale_of(figure := tr.plot(values))
+    assert (low, clipped) == (values.min(), "max")
+    assert 0.95 < high < 1
+    assert "clipped" in figure.axes[1].get_ylabel()
+    assert scale_of(tr.plot(values, vmin=0.5, vmax=2e6)) == (0.5, 2e6, "min")
+    assert scale_of(tr.plot(np.eye(99))) == (0, 1, "neither")
+
+
+def test_a_logarithmic_scale_keeps_zeros_apart_from_nan():
+    counts = np.array([[0, 1], [1000, np.nan]])
+    image = (figure := tr.plot(counts, norm="log", cmap="magma")).axes[0].images[0]
+    assert scale_of(figure) == (1, 1000, "min")
+    colours = image.to_rgba(image.get_array())
+    assert np.allclose(colours[0, 0], matplotlib.colormaps["magma"](0.0))
+    assert np.allclose(colours[1, 1, :3], 176 / 255)
+    assert scale_of(tr.plot(counts, norm=matplotlib.colors.PowerNorm(0.5, 0, 9))) == (0, 9, "max")
+    for message, options in {
+        "symlog": {"norm": "log"},
+        "vmin below": {"vmin": 2, "vmax": 1},
+        "above zero": {"vmin": 0, "norm": "log"},
+        "unknown": {"cmap": "no such"},
+        "is unknown": {"norm": "cubic"},
+        "pixels": {"dpi": 1e5},
+        "no colour scale": {"kind": "error", "cmap": "magma"},
+    }.items():
+        with pytest.raises(ArgumentError, match=message):
+            tr.plot(-np.eye(3), **options)
+
+
+def test_a_window_keeps_its_coordinates_and_a_long_axis_some_labels():
+    axes = tr.plot(tr.random((5000, 5000))[1000:1100, 4000:2000:-2]).axes[0]
+    assert (axes.get_ylim(), axes.get_xlim()) == ((1099.5, 999.5), (4001, 2001))
+    Path("t.csv").write_text("name,x\n" + "".join(f"row{n},{n}\n" for n in range(500)))
+    axes = tr.plot(tr.open("t.csv")[100:]).axes[0]
+    shown = [label.get_text() for label in axes.get_yticklabels()]
+    assert 15 < len(shown) <= 40
+    assert shown == [f"row{place}" for place in axes.get_yticks()]
+
+
+def test_every_kind_draws_on_the_users_axes():
+    figure, values = matplotlib.figure.Figure(), smooth(60, 50)
+    factors = tr.compress(values, "f", tol=1e-3, block=10)
+    sources = [values, factors, tr.linalg.pca(values, 2), tr.linalg.svd(values, 2), NETWORK]
+    for axes, source in zip(figure.subplots(1, 5), sources, strict=True):
+        assert tr.plot(source, ax=axes, title="$mine") is figure
+        assert axes.has_data()
+        assert axes.get_title() == "$mine"
+    figure.savefig("all.png")
+    assert tuple(tr.plot(factors, figsize=(3, 2), vmax=3).get_size_inches()) == (3, 2)
+
+
+def test_show_hands_the_figure_to_pyplot():
+    from matplotlib import pyplot
+
+    before, figure = pyplot.get_fignums(), tr.plot(np.eye(2))
+    assert pyplot.get_fignums() == before
+    with mock.patch.object(pyplot, "show") as show:
+        figure.show()
+        figure.show()
+    assert (show.call_count, pyplot.gcf()) == (2, figure)
+    pyplot.close(figure)
+    assert pyplot.get_fignums() == before
