@@ -12,7 +12,7 @@ provide = PATH="$$PATH:/usr/sbin:/sbin"; for program in $(1); do command -v $$pr
 	|| $(SUDO) sh -c 'apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 	apt-get install -qq -y --no-install-recommends $(2)' || exit; done
 
-.PHONY: demo notebook test test-stress test-manual test-versions test-lowest test-azure test-cluster gpu-check compiled lint bench clean
+.PHONY: demo docs notebook notebook-outputs test test-stress test-manual test-versions test-lowest test-azure test-cluster gpu-check compiled lint bench clean
 
 demo: $(VENV)/.has-package
 	$(BIN)/tilerank demo
@@ -29,6 +29,14 @@ compiled: $(VENV)/.has-dev
 
 notebook: $(VENV)/.has-notebooks $(VENV)/.has-models
 	$(BIN)/jupyter lab --ip 127.0.0.1 $(if $(SUDO),,--allow-root) notebooks
+
+# Runs the notebooks at full size, and stores their outputs for readers.
+notebook-outputs: $(VENV)/.has-notebooks $(VENV)/.has-models
+	$(BIN)/python notebooks/store_outputs.py
+
+# The manual as a site, in site/. Any warning is an error.
+docs: $(VENV)/.has-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs site
 
 # The examples and notebooks, and what a browser shows.
 test-manual: $(VENV)/.has-dev $(VENV)/.has-notebooks $(VENV)/.has-browser
@@ -72,7 +80,7 @@ bench: $(VENV)/.has-bench $(if $(MODEL_DATA),$(VENV)/.has-models)
 		$(if $(MODEL_DATA),--model-data $(MODEL_DATA))
 
 clean:
-	rm -rf $(VENV) .venv-lowest .azurite dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) .venv-lowest .azurite dist site .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tilerank needs Python 3.11 or later: make PYTHON=python3.11")'
