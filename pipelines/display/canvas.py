@@ -76,7 +76,7 @@ class Canvas:
             if shown:
                 self.ax.set_title(shown, pad=18, **style)
             return [self.ax]
-        layout = "compressed" if count == 1 else "constrained"
+        layout: Any = "compressed" if count == 1 else "constrained"
         figure = Picture(self.figsize or inches, dpi=self.dpi or _DPI, layout=layout)
         if shown:
             figure.suptitle(shown, **style)

@@ -15,7 +15,7 @@ from tilerank.buffers import Array
 from tilerank.cards.markup import BLUE, RED
 from tilerank.pipelines.compression.estimate import Estimate
 from tilerank.pipelines.display.canvas import Canvas
-from tilerank.pipelines.display.colours import GREY, Colours
+from tilerank.pipelines.display.colour_scale import GREY, ColourScale
 from tilerank.pipelines.display.lettering import lettered
 from tilerank.pipelines.display.reduction import Cells, box_aspect, cell_grid
 from tilerank.pipelines.models.report import LayerReport
@@ -28,7 +28,7 @@ _MOST_LAYERS = 160
 
 def heat_map(
     canvas: Canvas,
-    colours: Colours,
+    colours: ColourScale,
     title: str,
     cells: Cells,
     meaning: str,
@@ -45,7 +45,7 @@ def heat_map(
     if largest > 1e200 or 0 < largest < 1e-200:  # matplotlib's own arithmetic would fail.
         unit = 1e200 if largest > 1 else 1e-200
         meaning += f", in units of {unit:g}"
-    values, options, clipped = colours.scale(cells.values / unit, unit)
+    values, options, clipped = colours.fitted(cells.values / unit, unit)
     axes = _axes(canvas, title, caption, (7, 5.8))
     _colour_bar(_grid(axes, values, cells.grid, spans, **options), meaning, clipped)
     for axis, names, turn in zip((axes.yaxis, axes.xaxis), labels, (0, 90), strict=True):
@@ -58,7 +58,7 @@ def heat_map(
 
 def rank_map(
     canvas: Canvas,
-    colours: Colours,
+    colours: ColourScale,
     title: str,
     caption: str,
     grid: BlockGrid,
@@ -82,7 +82,7 @@ def rank_map(
         low = 1 if colours.vmin is None and (colours.vmax or 2) > 1 else colours.vmin
         most = max((low or 0) + 1, int(ranks[~dense].max(initial=0)))
         colours = replace(colours, vmin=low, vmax=most if colours.vmax is None else colours.vmax)
-    _, options, clipped = colours.scale(others.compressed())
+    _, options, clipped = colours.fitted(others.compressed())
     options["cmap"] = options["cmap"].with_extremes(bad="none")
     image = _grid(axes, others, grid, spans, **options)
     _grid(axes, np.ma.masked_where(~dense, dense), grid, spans, cmap=ListedColormap([RED]))

@@ -17,7 +17,7 @@ from tilerank.pipelines.compression.estimate import Estimate, estimated
 from tilerank.pipelines.compression.request import CompressionRequest
 from tilerank.pipelines.display import components, drawing
 from tilerank.pipelines.display.canvas import Canvas, encoded, figure_of
-from tilerank.pipelines.display.colours import Colours
+from tilerank.pipelines.display.colour_scale import ColourScale
 from tilerank.pipelines.display.reduction import check_room_to_draw, reduced
 from tilerank.pipelines.engine.expression import Expression, paths
 from tilerank.pipelines.engine.job import JobContext
@@ -102,7 +102,7 @@ def plot(
     >>> figure = tr.plot(counts, "counts.png", norm="log", title="Counts")
     """
     parsed = Options.parse(**options)
-    canvas, colours = Canvas(ax, title, figsize, dpi), Colours(cmap, vmin, vmax, norm)
+    canvas, colours = Canvas(ax, title, figsize, dpi), ColourScale(cmap, vmin, vmax, norm)
     if kind is not None and kind not in _KINDS:
         raise ArgumentError(f"kind={kind!r} is unknown. Use {', '.join(_KINDS)}.")
     destination = None if dest is None else _destination(dest, overwrite, parsed)
@@ -115,7 +115,7 @@ def plot(
             f"This source has no picture of kind {kind!r}{' for one ax' * bool(ax)}. Use "
             f"{', '.join(kinds)}."
         )
-    if colours != Colours() and kind not in ("mean", "max", "ranks"):
+    if colours != ColourScale() and kind not in ("mean", "max", "ranks"):
         raise ArgumentError(
             f"A picture of kind {kind!r} has no colour scale. Omit cmap, vmin, vmax and norm."
         )
@@ -150,7 +150,7 @@ def _kinds(subject: Any) -> tuple[str, ...]:
     return ("error",) if isinstance(subject, Estimate) else ("layers",)
 
 
-def _drawn(canvas: Canvas, colours: Colours, subject: Any, kind: str, options: Options) -> Axes:
+def _drawn(canvas: Canvas, colours: ColourScale, subject: Any, kind: str, options: Options) -> Axes:
     if kind not in ("mean", "max"):
         check_room_to_draw(
             32 * subject._store.grid.blocks if kind == "ranks" else 0, options, canvas.growth
@@ -192,7 +192,9 @@ def _some_labels(expression: Expression, axis: int) -> dict[int, str]:
     return dict(zip(span[::step], found, strict=False))
 
 
-def _rank_map(canvas: Canvas, colours: Colours, title: str, factors: BLLR | BlockCholesky) -> Axes:
+def _rank_map(
+    canvas: Canvas, colours: ColourScale, title: str, factors: BLLR | BlockCholesky
+) -> Axes:
     store, window = factors._store, factors._window
     caption = (
         f"blocks of {format_shape(window.orient(store.grid.block))}, "

@@ -58,7 +58,7 @@ def _blocks(stage: Stage, part: int, arrays: Mapping[Source, Any]) -> Any:
     name = f"{stage.name.split()[0]}-tilerank-{uuid.uuid4().hex}"
     given = {source: arrays[source] for source in stage.sources if source in arrays}
     sizes = tuple((source.for_tasks(), array.chunksize) for source, array in given.items())
-    task = READERS[name] = _Block(stage, part, sizes, name)
+    task = READERS[name] = _BlockTask(stage, part, sizes, name)
     style = {"chunks": chunks, "dtype": dtype, "meta": meta}
     if given:
         names, layer = [array.name for array in given.values()], dict[Any, Task]()
@@ -76,7 +76,7 @@ def _blocks(stage: Stage, part: int, arrays: Mapping[Source, Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _BlockTask:
     stage: Stage
     part: int
     given: tuple[tuple[Source, Shape], ...]
@@ -118,7 +118,7 @@ class _Block:
             return np.broadcast_to(
                 np.zeros((), stage.target.dtype), (len(tile.rows), len(tile.cols))
             )
-        sources = [_Blocks(*each) for each in self.given]
+        sources = [_GivenBlocks(*each) for each in self.given]
         for (number, i, j), block in zip(needs, blocks, strict=True):
             sources[number].blocks[i, j] = block
         others = {source: ours for (source, _), ours in zip(self.given, sources, strict=True)}
@@ -137,7 +137,7 @@ class _Block:
         )
 
 
-class _Blocks(ChunkedSource):
+class _GivenBlocks(ChunkedSource):
     """The blocks of a dask array that one task has been given."""
 
     def __init__(self, like: Source, chunks: Shape) -> None:

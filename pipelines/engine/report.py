@@ -77,7 +77,7 @@ class Report:
         return found | peaks | {"path": str(self.path), "plan": self.plan.to_dict()}
 
     def __repr__(self) -> str:
-        memory = self._peak and f"Peak memory {self._memory}"
+        memory = f"Peak memory {self._memory}" if self._peak else ""
         return "\n".join(filter(None, [self._headline(), *self._details(), memory]))
 
     def _repr_html_(self) -> str:

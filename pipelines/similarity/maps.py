@@ -109,6 +109,7 @@ class SimilarityMap(Matrix):
 
     @property
     def T(self) -> SimilarityMap:
+        """The transpose, which can be saved as a picture too."""
         return SimilarityMap(self._expression.T, 2)
 
     def __getitem__(self, index: Any) -> Matrix:

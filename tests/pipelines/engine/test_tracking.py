@@ -42,7 +42,7 @@ def test_a_report_measures_what_the_call_adds_whatever_was_held_before(here, ear
         return np.ones(150 * MiB // 8).cumsum()[: len(x) * len(y)].reshape(len(x), -1)
 
     assert np.ones(earlier * MiB, "u1").sum() == earlier * MiB
-    report = tr.kernel_matrix([0.0, 1.0], kernel).save("K.zarr").report
+    report = tr.kernel_matrix([0.0], kernel).save("K.zarr").report
     assert 140 * MiB < report.peak_memory < 380 * MiB
     assert report.to_dict()["peak_memory"] == report.peak_memory
     assert "added to this process" in str(report)

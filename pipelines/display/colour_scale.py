@@ -20,7 +20,7 @@ _TAIL = 0.02
 
 
 @dataclass(frozen=True)
-class Colours:
+class ColourScale:
     cmap: str | Colormap | None = None
     vmin: float | None = None
     vmax: float | None = None
@@ -45,7 +45,7 @@ class Colours:
                 f"with vmin below vmax{' and both above zero' * (norm == 'log')}."
             )
 
-    def scale(self, values: Array, unit: float = 1) -> tuple[Array, dict[str, Any], str]:
+    def fitted(self, values: Array, unit: float = 1) -> tuple[Array, dict[str, Any], str]:
         """The values to draw, matplotlib's options for them, and the ends that are clipped.
 
         The user's limits are divided by `unit`, as the values have been.
