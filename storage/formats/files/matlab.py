@@ -72,9 +72,9 @@ def open_matlab(stream: Stream, reading: Reading) -> Opened:
 
 
 def _read(stream: Stream, start: int, size: int) -> bytes:
-    if size > MiB or stream.read_into(data := np.empty(size, np.uint8), start) < size:
+    if size > MiB or len(data := stream.read(start, size)) < size:
         raise EOFError
-    return data.tobytes()
+    return data
 
 
 def _header_4(head: bytes) -> tuple[DType, int, int, int, int, bytes] | None:

@@ -75,7 +75,7 @@ def _open_stream(stream: Stream, reading: Reading) -> Opened:
         return Opened(View.of(word2vec.Word2Vec(stream, reading)), 2, "word2vec, binary")
     refuse_known_format(stream, head)
     if encoding := reading.encoding or wide_encoding(head):
-        stream = Stream(stream.path, stream.member, stream.compression, encoding, stream.memory)
+        stream = replace(stream, encoding=encoding)
         head = stream.head()
     if is_binary(head):
         if vecs.seems_vecs(stream):

@@ -120,10 +120,10 @@ def _json(stream: Stream, start: int, length: int) -> dict[str, Any]:
             f"{stream} has a header of {format_size(length)}, past the limit of "
             f"{format_size(LARGEST_HEADER)}. Save fewer tensors in a file."
         )
-    if stream.read_into(data := np.empty(length, np.uint8), start) < length:
+    if len(data := stream.read(start, length)) < length:
         raise _invalid(stream, "it is cut short inside its header")
     try:
-        return dict(json.loads(data.tobytes()))
+        return dict(json.loads(data))
     except (ValueError, TypeError, RecursionError):
         raise _invalid(stream, "its header is not a JSON object") from None
 

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Iterator
 
-import numpy as np
 import xxhash
 
 from tilerank.buffers import Array
@@ -12,7 +11,7 @@ from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.source import ReadProfile
 from tilerank.storage.core.stacked import spread
 from tilerank.storage.formats.files.source import FileSource
-from tilerank.storage.formats.files.stream import PIECE, Stream
+from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.reading import Reading
 
 Advance = Callable[[float], None]
@@ -41,15 +40,14 @@ class Scanned(FileSource):
 
     def reading_memory(self, copies: int) -> int:
         """For a parser that holds so many times a segment's size."""
-        unpacking = (self.stream.memory + 6 * PIECE) * self.sequential
-        return copies * max(self.sizes, default=0) + unpacking
+        return copies * max(self.sizes, default=0) + self.stream.overhead
 
     def segment(self, number: int) -> bytes:
         self.identity()
-        data = np.empty(self.sizes[number], np.uint8)
-        if self.stream.read_into(data, self.offsets[number]) < len(data):
+        data = self.stream.read(self.offsets[number], self.sizes[number])
+        if len(data) < self.sizes[number]:
             raise self.changed()
-        return data.tobytes()
+        return data
 
 
 class ScannedRows(Scanned):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tilerank.buffers import Array
 from tilerank.storage.core.raw import RawLayout
 from tilerank.storage.core.source import Source, numeric_dtype
-from tilerank.storage.formats.files.stream import PIECE, Stream
+from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.spool import shown
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.fs.stamp import stamp
@@ -41,7 +41,7 @@ class RawSource(FileSource):
         self.dtype = numeric_dtype(raw.dtype, f"The dtype of {self.name}")
         self.sequential = self.read_once = not stream.is_plain
         if self.sequential:
-            overhead, unit = stream.memory + 6 * PIECE, f"the compressed {self.name}"
+            overhead, unit = stream.overhead, f"the compressed {self.name}"
             self.profile = replace(raw.profile, overhead=overhead, byte_seconds=5e-9, unit=unit)
         elif (size := stream.stored_size()) < raw.end:
             raise raw.truncated(stream.path, size)

@@ -57,6 +57,11 @@ class Stream:
     def is_plain(self) -> bool:
         return not (self.member or self.compression or self.encoding)
 
+    @property
+    def overhead(self) -> int:
+        """The bytes of memory that a read holds for the decompressor and its pieces."""
+        return 0 if self.is_plain else self.memory + 6 * PIECE
+
     def decompressed(self) -> Stream:
         """Return a stream that undoes the compression, if the first bytes show one."""
         head = self.head()
@@ -101,6 +106,11 @@ class Stream:
             buffer[position - offset :][: len(piece)] = np.frombuffer(piece, np.uint8)
 
         return max(0, self._cursor.visit(offset, offset + len(buffer), take) - offset)
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Return `size` bytes from an offset, or fewer at the end of the stream."""
+        data = np.empty(size, np.uint8)
+        return data[: self.read_into(data, offset)].tobytes()
 
     @cached_property
     def _cursor(self) -> Cursor:

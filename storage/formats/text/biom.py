@@ -48,8 +48,7 @@ class Biom(Scanned, Listed):
                 offset, data = offset + end, data[end:]
 
     def _read(self, span: range) -> bytes:
-        size = self.stream.read_into(data := np.empty(len(span), np.uint8), span.start)
-        return data[:size].tobytes()
+        return self.stream.read(span.start, len(span))
 
     def batch(self, number: int) -> Triplets:
         lists, words = self.tops[number + 1] - self.tops[number], self.segment(number)

@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from tilerank.decoding import decoded
 from tilerank.errors import ArgumentError, FormatError
 from tilerank.storage.formats.files.stream import Stream
@@ -46,8 +44,7 @@ class Dialect:
         """Yield the headings of the given columns."""
         if self.header:
             start, end, shift = self.header
-            stream.read_into(data := np.empty(end - start, np.uint8), start)
-            fields = Fields(Lines(data.tobytes(), replace(self.syntax, named=0)))
+            fields = Fields(Lines(stream.read(start, end - start), replace(self.syntax, named=0)))
             for column in columns:
                 yield words.label(fields.text(column - shift)) if column >= shift else ""
 

@@ -1,15 +1,13 @@
 """A text file as a source: after one scan, any rows can be parsed alone."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from tilerank.buffers import Array, DType
 from tilerank.errors import FormatError
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.source import ReadProfile
+from tilerank.storage.core.stacked import spread
 from tilerank.storage.formats.files.source import ARROW_BYTES, FileSource
 from tilerank.storage.formats.files.stream import PIECE, Stream
 from tilerank.storage.formats.reading import Reading, listed
@@ -45,7 +43,7 @@ class TextSource(FileSource):
         self.shape = scan.tops[-1], len(dialect.columns)
         self.last: tuple[int, Array] | None = None
         grain = max(1, self.shape[0] // max(1, len(scan.sizes))), self.shape[1]
-        held = scan.memory + MiB + (stream.memory + 6 * PIECE) * self.sequential
+        held = scan.memory + MiB + stream.overhead
         self.profile = ReadProfile(
             *(grain, grain, 0, held, held // 2),
             byte_seconds=10e-9,
@@ -79,14 +77,9 @@ class TextSource(FileSource):
         return vars(self) | {"last": None}
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        tops, done = self.scan.tops, 0
         self.identity()
-        while done < len(rows):
-            number = bisect_right(tops, rows[done]) - 1
-            end = bisect_left(rows, tops[number + 1])
-            values = self._values(number)[rows[done] - tops[number] :: rows.step]
-            out[done:end] = values[: end - done, as_slice(cols)]
-            done = end
+        for number, inside, place in spread(rows, self.scan.tops):
+            out[place] = self._values(number)[inside, as_slice(cols)]
 
     def labels(self, axis: int) -> Iterator[str] | None:
         if axis:
@@ -118,10 +111,9 @@ class TextSource(FileSource):
 
     def _table(self, number: int) -> Table:
         scan, offset = self.scan, self.scan.offsets[number]
-        data = np.empty(scan.sizes[number], np.uint8)
-        size = self.stream.read_into(data, offset)
-        lines = Lines(data[:size].tobytes(), self.dialect.syntax)
-        if size < len(data) or len(lines) != scan.tops[number + 1] - scan.tops[number]:
+        data = self.stream.read(offset, scan.sizes[number])
+        lines, rows = Lines(data, self.dialect.syntax), scan.tops[number + 1] - scan.tops[number]
+        if len(data) < scan.sizes[number] or len(lines) != rows:
             raise self.changed()
-        del data
+        del data  # `Lines` may hold a copy with a final line end.
         return Table(lines, offset, self.dialect, self.stream)
