@@ -215,6 +215,6 @@ def _stays(file: Any) -> bool:
 
 
 def _arrow(table: Any, reading: Reading) -> Opened:
-    from tilerank.storage.formats.files import arrow, columnar
+    from tilerank.storage.formats.files import arrow, column_sources
 
-    return columnar.open_columns(arrow.InMemory(table), reading)
+    return column_sources.open_columns(arrow.InMemory(table), reading)

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 
-from tilerank.storage.formats.files.columnar import Columnar
+from tilerank.storage.formats.files.columnar import Columnar, longest_in_dictionary
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.stores.metadata import read_member
@@ -77,8 +76,7 @@ class _Reader:
         return (values[start : start + size] for start in range(0, len(values), size))
 
     def longest_repeated(self, name: str, group: int) -> int:
-        texts = getattr(self.load(name, group), "dictionary", None)
-        return 0 if texts is None else pc.max(pc.binary_length(texts)).as_py() or 0
+        return longest_in_dictionary(self.load(name, group))
 
 
 class _File(_Batches):

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tilerank.storage.formats.files.columnar import LABELS, Columnar
+from tilerank.storage.formats.files.columnar import LABELS, Columnar, longest_in_dictionary
 from tilerank.storage.formats.files.parquet_footer import pages, read_footer
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.fs.paths import Place
@@ -83,7 +82,4 @@ class _Reader:
             raise ValueError(f"the column {name} has another number of rows than its row group")
 
     def longest_repeated(self, name: str, group: int) -> int:
-        """The length of the longest text in a column's dictionary."""
-        first = next(self.batches(name, group, 1, as_codes=True), None)
-        texts = getattr(first, "dictionary", None)
-        return 0 if texts is None else pc.max(pc.binary_length(texts)).as_py() or 0
+        return longest_in_dictionary(next(self.batches(name, group, 1, as_codes=True), None))

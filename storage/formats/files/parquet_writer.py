@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from tilerank.buffers import Array, DType, copy_into
 from tilerank.errors import ArgumentError
+from tilerank.storage.formats.arrow_arrays import arrow_array
 from tilerank.units import MiB
 
 _INDEX = "__index_level_0__"
@@ -85,19 +86,4 @@ class MatrixWriter(TableWriter):
 
 
 def _batch(columns: Mapping[str, Any]) -> Any:
-    return pa.RecordBatch.from_arrays([*map(_array, columns.values())], [*columns])
-
-
-def _array(values: Array | list[bytes]) -> Any:
-    """Not by `pa.array`, which imports pandas."""
-    buffers: list[Any]
-    if isinstance(values, list):
-        kind, buffers = (
-            pa.string(),
-            [np.cumsum([0, *map(len, values)], dtype="i4"), b"".join(values)],
-        )
-    elif values.dtype.kind == "b":
-        kind, buffers = pa.bool_(), [np.packbits(values, bitorder="little")]
-    else:
-        kind, buffers = pa.from_numpy_dtype(values.dtype), [np.ascontiguousarray(values)]
-    return pa.Array.from_buffers(kind, len(values), [None, *map(pa.py_buffer, buffers)])
+    return pa.RecordBatch.from_arrays([*map(arrow_array, columns.values())], [*columns])

@@ -37,13 +37,13 @@ def open_file(path: Place, reading: Reading) -> Opened:
 
         return open_hdf5(path, reading)
     if _is_parquet(head):
-        from tilerank.storage.formats.files import columnar, parquet
+        from tilerank.storage.formats.files import column_sources, parquet
 
-        return columnar.open_columns(parquet.Parquet(path), reading)
+        return column_sources.open_columns(parquet.Parquet(path), reading)
     if _is_arrow(head):
-        from tilerank.storage.formats.files import arrow, columnar
+        from tilerank.storage.formats.files import arrow, column_sources
 
-        return columnar.open_columns(arrow.arrow_file(path), reading)
+        return column_sources.open_columns(arrow.arrow_file(path), reading)
     if safetensors.is_safetensors(head):
         return safetensors.open_safetensors(path, reading)
     if safetensors.is_index(head):
