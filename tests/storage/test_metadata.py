@@ -23,7 +23,7 @@ from support import sample
 from tilerank.errors import DamagedError
 from tilerank.storage.formats.files import parquet_footer
 from tilerank.storage.fs.folder import LocalFolder
-from tilerank.storage.stores import metadata
+from tilerank.storage.stores import json_scan, metadata
 
 TEXT = st.text('"\\{}[],: é', max_size=6)
 JSON = st.recursive(
@@ -36,7 +36,11 @@ JSON = st.recursive(
 def test_an_abridged_document_keeps_what_matters(kept, dropped, block, indent):
     attributes = {"a": dropped, "tilerank": kept, "z": {"scale_factor": dropped}}
     document = {"shape": kept, "attributes": attributes, "consolidated_metadata": dropped}
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(metadata, "_BLOCK", block):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(metadata, "_LARGEST_WHOLE", block),
+        mock.patch.object(json_scan, "_BLOCK", block),
+    ):
         Path(folder, "zarr.json").write_text(json.dumps(document, indent=indent))
         found = metadata.read_document(LocalFolder(Path(folder)), "zarr.json")
     assert found == {"shape": kept, "attributes": {"tilerank": kept}}

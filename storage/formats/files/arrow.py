@@ -16,7 +16,7 @@ import xxhash
 from tilerank.storage.formats.files.columnar import Columnar, longest_in_dictionary
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.fs.paths import Place
-from tilerank.storage.stores.metadata import read_member
+from tilerank.storage.stores.json_scan import read_member
 
 Load = Callable[[str, int], Any]
 """One column of one batch."""

@@ -16,7 +16,7 @@ from tilerank.errors import FormatError
 from tilerank.storage.formats.files import thrift
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.files.thrift import BINARY, INT32, INT64, LIST, Reader
-from tilerank.storage.stores.metadata import read_member
+from tilerank.storage.stores.json_scan import read_member
 from tilerank.units import MiB, format_size
 
 LARGEST_FOOTER = 64 * MiB

@@ -11,7 +11,7 @@ from tilerank.storage.formats.files.stream import PIECE, Stream
 from tilerank.storage.formats.reading import Reading
 from tilerank.storage.sparse.compressed import invalid, stated_shape
 from tilerank.storage.sparse.listed import Listed, Triplets
-from tilerank.storage.stores.metadata import json_members
+from tilerank.storage.stores.json_scan import json_members
 
 _AXES = "rows", "columns"
 
