@@ -77,7 +77,7 @@ class Destination:
         path = locate(location, options)
         named_as = path if isinstance(path, Url) or isinstance(location, Url) else Path(location)
         suffix = named_as.suffix.lower()
-        if isinstance(path, Url) and (not path.parents or path.protocol.startswith("http")):
+        if isinstance(path, Url) and (not path.parents or path.is_web):
             raise ArgumentError(
                 f"Cannot write {path}. Give a name inside a bucket, such as s3://bucket/C.zarr."
             )

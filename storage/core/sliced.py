@@ -15,7 +15,7 @@ from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.source import ReadProfile, flattened, matrix_shape, numeric_dtype
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.fs.stamp import stamp
-from tilerank.units import MiB, format_shape
+from tilerank.units import MiB, ceil_div, format_shape
 
 _BATCH = 2 * MiB
 _MOST_CHUNKS = 128
@@ -44,7 +44,7 @@ class Sliced(ChunkedSource):
         grain = max(1, down), max(1, across) * self.inner
         size = prod(grain) * self.dtype.itemsize
         cells = max(1, min(_BATCH // size, _MOST_CHUNKS if chunks else _BATCH))
-        wide = max(1, min(cells, -(-self.shape[1] // grain[1])))
+        wide = max(1, min(cells, ceil_div(self.shape[1], grain[1])))
         self.chunks = grain[0] * (cells // wide), grain[1] * wide
         retained = 2 * kept_by_malloc(max(size, _BATCH))
         self.profile = ReadProfile(

@@ -22,11 +22,8 @@ def spread(span: range, edges: Sequence[int]) -> Iterator[tuple[int, slice, slic
     for number in range(bisect(edges, span[0]) - 1, bisect(edges, span[-1])) if span else ():
         place = slice(bisect_left(span, edges[number]), bisect_left(span, edges[number + 1]))
         if inside := span[place]:
-            yield (
-                number,
-                slice(inside[0] - edges[number], inside[-1] - edges[number] + 1, span.step),
-                place,
-            )
+            first, last = inside[0] - edges[number], inside[-1] - edges[number]
+            yield number, slice(first, last + 1, span.step), place
 
 
 class _Stacked(Source):

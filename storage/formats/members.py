@@ -20,6 +20,8 @@ class Unreadable(NamedTuple):
     """Its numbers. It may be passed over for an array that has as many."""
 
 
+UNKNOWN_SHAPE = 2, 2
+"""Stands for the shape of a member that has not been read, and makes it count as a matrix."""
 RECORDS = "a table of records. Load it into a pandas.DataFrame, and save that with to_parquet"
 SPARSE = Unreadable(
     "a sparse matrix that does not state its layout and shape. Load it with the library that "

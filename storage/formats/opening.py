@@ -17,7 +17,6 @@ from tilerank.storage.formats.files.recognition import open_file
 from tilerank.storage.formats.files.safetensors import checkpoint_in
 from tilerank.storage.formats.opened import Opened
 from tilerank.storage.formats.reading import Reading
-from tilerank.storage.formats.spool import spooled
 from tilerank.storage.formats.zarr import (
     anndata_above,
     is_array,
@@ -28,12 +27,9 @@ from tilerank.storage.formats.zarr import (
 )
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.paths import (
-    Location,
     Place,
-    StorageOptions,
     folder_at,
     is_described,
-    is_pipe,
     locate,
 )
 from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
@@ -51,15 +47,6 @@ _OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "az")
 
 class PlainFolderError(FormatError):
     """The folder is no format of its own, so its files may be the shards of a matrix."""
-
-
-def open_location(
-    location: Location, reading: Reading, options: StorageOptions, scratch: Place | None = None
-) -> Opened:
-    """Open what a user has named: a path, a URL or a pipe."""
-    if is_pipe(location):
-        return spooled(str(location), scratch, lambda copy: open_path(copy, reading))
-    return open_path(locate(location, options), reading)
 
 
 def open_path(path: Place, reading: Reading | None = None) -> Opened:

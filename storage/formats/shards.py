@@ -12,8 +12,9 @@ from tilerank.storage.commit.destination import DELIMITERS
 from tilerank.storage.formats.files.recognition import open_file
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.opened import Opened
-from tilerank.storage.formats.opening import PlainFolderError, open_location, open_path
+from tilerank.storage.formats.opening import PlainFolderError, open_path
 from tilerank.storage.formats.reading import Reading, listed
+from tilerank.storage.formats.spool import spooled
 from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.paths import (
     Location,
@@ -79,7 +80,7 @@ def _open(
     location: Location, reading: Reading, options: StorageOptions, scratch: Place | None
 ) -> list[Opened]:
     if is_pipe(location):
-        return [open_location(location, reading, options, scratch)]
+        return [spooled(str(location), scratch, lambda copy: open_path(copy, reading))]
     place = locate(location, options)
     with storage_errors(f"read {place}"):
         if not (_PATTERN.search(str(place)) and not place.exists()):

@@ -11,7 +11,7 @@ from tilerank.errors import FormatError
 from tilerank.storage.core import cf
 from tilerank.storage.core.view import View, Window
 from tilerank.storage.formats import annotated
-from tilerank.storage.formats.members import chosen
+from tilerank.storage.formats.members import UNKNOWN_SHAPE, chosen
 from tilerank.storage.formats.opened import Opened, oriented
 from tilerank.storage.formats.reading import Reading
 from tilerank.storage.fs.paths import Place, folder_at, is_described, locate
@@ -26,18 +26,15 @@ def open_array(path: Place, reading: Reading) -> Opened:
         layout, window = manifest.layout, View.of(NativeSource(folder, manifest, (path,)))
         name = "Zarr v3, by tilerank" + f", compressed by {layout.codec}" * bool(layout.codec)
         return Opened(window, layout.ndim, name, layout.chunks[: layout.ndim])
-    from tilerank.storage.stores.foreign.opening import (
-        open_flattened,
-        open_foreign,
-    )  # Codecs import slowly.
+    # Imported late, because the codecs load slowly.
+    from tilerank.storage.stores.foreign.opening import open_flattened, open_foreign
     from tilerank.storage.stores.foreign.source import cf_attributes, read_metadata
 
     metadata = read_metadata(path)
     attributes = partial(cf_attributes, metadata, path) if reading.decode else dict
     if reading.flatten and (flat := open_flattened(path, metadata)):
-        return Opened(
-            View.of(cf.decoded(flat, attributes())), 2, f"Zarr v{metadata['zarr_format']}"
-        )
+        source = cf.decoded(flat, attributes())
+        return Opened(View.of(source), 2, f"Zarr v{metadata['zarr_format']}")
     stored = open_foreign(path, metadata)
     source, version = cf.decoded(stored, attributes()), f"Zarr v{metadata['zarr_format']}"
     return Opened(oriented(source, stored.column_major), stored.ndim, version, stored.zarr_chunks)
@@ -87,7 +84,7 @@ def members(root: Place, prefix: str = "") -> Iterator[tuple[str, tuple[int, ...
     for name in (prefix + each for each in folder_at(root / prefix.rstrip("/")).names()):
         check_no_dangling_link(root, name)
         if (kind := tree.kind(name)) == "array":
-            shape: tuple[int, ...] = 2, 2
+            shape: tuple[int, ...] = UNKNOWN_SHAPE
             with suppress(FormatError, KeyError, TypeError, ValueError):
                 shape = tuple(map(int, read_metadata(root / name)["shape"]))
             yield name, shape
@@ -105,13 +102,9 @@ class _Tree:
         return locate(place) if isinstance(place := self.path / name, Path) else place
 
     def kind(self, name: str) -> str | None:
-        return (
-            "group"
-            if is_group(self.path / name)
-            else "array"
-            if is_array(self.path / name)
-            else None
-        )
+        if is_group(self.path / name):
+            return "group"
+        return "array" if is_array(self.path / name) else None
 
     def attribute(self, name: str, attribute: str) -> Any:
         with suppress(ValueError):

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.storage.fs import posix
-from tilerank.storage.fs.remote.url import RemoteFile
+from tilerank.storage.fs.remote.file import RemoteFile
 from tilerank.units import MiB
 
 _LARGEST_REQUEST = 4 * MiB

@@ -47,9 +47,7 @@ class _Attempts:
 def _retrying() -> Any:
     """One object serves all calls, since each holds a `threading.local`. Python 3.11.7 deadlocks if
     it collects one of those inside `sys._current_frames`, which a Dask worker's profiler calls."""
-    from tenacity import (
-        Retrying,
-    )  # It brings asyncio, which local jobs can spare.
+    from tenacity import Retrying  # Imported late, because it loads asyncio.
 
     return Retrying(
         retry=lambda state: state.args[0].is_worth_repeating(state),

@@ -63,11 +63,8 @@ class Blocks(Coordinates):
         self.spread(self.children[-1].size)
 
     def batch(self, number: int) -> Triplets:
-        (indptr, indices, data), span, (height, width) = (
-            self.children,
-            self.stretch(number),
-            self.block,
-        )
+        indptr, indices, data = self.children
+        span, (height, width) = self.stretch(number), self.block
         offsets = load(indptr, np.dtype(np.int64))[:, 0]
         is_whole = indices.size * height * width == data.size and len(offsets)
         if (
@@ -78,9 +75,7 @@ class Blocks(Coordinates):
         ):
             raise invalid(self.name, "its offsets fall, or do not match its blocks")
         block, inside = np.divmod(np.arange(span.start, span.stop), height * width)
-        columns = load(indices[block[0] : block[-1] + 1, :], np.dtype(np.int64))[
-            block - block[0], 0
-        ]
+        columns = load(indices[block[0] : block[-1] + 1, :], np.dtype(np.int64))
         i = (offsets.searchsorted(block, "right") - 1) * height + inside // width
-        j = columns * width + inside % width
+        j = columns[block - block[0], 0] * width + inside % width
         return self.checked(i, 0), self.checked(j, 1), load(data[as_slice(span), :])[:, 0]

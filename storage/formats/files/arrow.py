@@ -54,10 +54,8 @@ class _Batches(Columnar):
         names = [name for name in names if nulls_matter or pa.types.is_nested(self.types[name])]
         with self.loading() as load:
             for values in (load(name, k) for k in range(len(self.groups)) for name in names):
-                largest, has_nulls = (
-                    max(largest, values.nbytes),
-                    has_nulls or bool(values.null_count),
-                )
+                largest = max(largest, values.nbytes)
+                has_nulls = has_nulls or bool(values.null_count)
         return 3 * largest * bool(self.paths), has_nulls and nulls_matter
 
     def label_sizes(self, name: str) -> tuple[int, int]:

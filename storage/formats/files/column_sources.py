@@ -20,7 +20,7 @@ from tilerank.storage.core.source import ReadProfile, Source
 from tilerank.storage.formats.files.columnar import LABELS, Columnar
 from tilerank.storage.formats.files.cursor import Cursor
 from tilerank.storage.formats.files.source import ARROW_BYTES
-from tilerank.storage.formats.members import chosen
+from tilerank.storage.formats.members import UNKNOWN_SHAPE, chosen
 from tilerank.storage.formats.opened import Opened, oriented
 from tilerank.storage.formats.reading import Reading, listed
 from tilerank.storage.formats.text.cautions import IDENTIFIER, about_identifiers
@@ -44,7 +44,7 @@ def open_columns(file: Columnar, reading: Reading) -> Opened:
     lists = [n for n in asked if _is_list(fields[n]) and _dtype(fields[n].value_type) is not None]
     if reading.key or (lists and (positions is None or len(asked) == 1)):
         kind = "a table with columns of lists"
-        used = [chosen(path, kind, dict.fromkeys(lists, (2, 2)), reading.key)]
+        used = [chosen(path, kind, dict.fromkeys(lists, UNKNOWN_SHAPE), reading.key)]
         source: _Table = _Lists(file, used, index)
     else:
         used = [name for name in asked if _dtype(fields[name]) is not None]
@@ -58,9 +58,8 @@ def open_columns(file: Columnar, reading: Reading) -> Opened:
     taken = {*used, index}
     others = [name for name in names if name not in taken] if positions is None else []
     found = [f"lists in {used[0]}" if source.sequential else count(len(used), "numeric column")]
-    found += [f"row names in {index}"] * bool(index) + [f"left out {listed(others, 5)}"] * bool(
-        others
-    )
+    found += [f"row names in {index}"] * bool(index)
+    found += [f"left out {listed(others, 5)}"] * bool(others)
     source.note, source.omits = f"{path}: {', '.join(found)}", bool(others)
     if positions is None and not source.sequential:
         suspects = [n for n in used if IDENTIFIER.fullmatch(n) and pa.types.is_integer(fields[n])]

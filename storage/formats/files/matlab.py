@@ -95,16 +95,14 @@ def _level_4(stream: Stream) -> Iterator[_Variable]:
         if not (header := _header_4(_read(stream, start, min(4096, size - start)))):
             raise EOFError
         dtype, kind, rows, cols, is_complex, word = header
-        raw, name = (
-            RawLayout.of(stream.path, (cols, rows), dtype, start + 20 + len(word)),
-            word[:-1],
-        )
+        raw = RawLayout.of(stream.path, (cols, rows), dtype, start + 20 + len(word))
+        name = word[:-1].decode()
         parts = [raw, replace(raw, offset=raw.end)][: 1 + is_complex]
         if (start := parts[-1].end) > size or (kind == 2 and not (rows and cols in (3, 4))):
             raise EOFError
-        opening = partial(_sparse_4 if kind else _dense, stream, name.decode(), parts, None)
-        if kind != 1:  # Which is text.
-            yield _Variable(name.decode(), (rows + 1 if kind else rows, cols), opening)
+        opening = partial(_sparse_4 if kind else _dense, stream, name, parts, None)
+        if kind != 1:  # Kind 1 is text.
+            yield _Variable(name, (rows + 1 if kind else rows, cols), opening)
 
 
 def _sparse_4(stream: Stream, name: str, parts: list[RawLayout], *_: object) -> Window:

@@ -16,7 +16,7 @@ from tilerank.storage.core.view import View, Window
 from tilerank.storage.formats.files import npy
 from tilerank.storage.formats.files.source import RawSource
 from tilerank.storage.formats.files.stream import Stream, buffered
-from tilerank.storage.formats.members import RECORDS, Unreadable, chosen
+from tilerank.storage.formats.members import RECORDS, UNKNOWN_SHAPE, Unreadable, chosen
 from tilerank.storage.formats.opened import Opened, oriented
 from tilerank.storage.formats.reading import Reading
 from tilerank.storage.formats.spool import shown
@@ -67,7 +67,7 @@ def open_npz(path: Place, entries: dict[str, zipfile.ZipInfo], reading: Reading)
     if {"format.npy", "data.npy", "shape.npy"} <= entries.keys() and reading.key is None:
         return _open_sparse(path, entries)
     names = [name.removesuffix(".npy") for name in entries if name.endswith(".npy")]
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names, (2, 2))
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names, UNKNOWN_SHAPE)
     files = (name for name in entries if not name.endswith(".npy"))
     unreadable = {name: Unreadable(_FILE, entries[name].file_size // 8) for name in files}
     key = reading.key and reading.key.removesuffix(".npy")

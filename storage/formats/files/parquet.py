@@ -50,13 +50,10 @@ class Parquet(Columnar):
             for chunk in self.footer.chunks([name]):
                 whole = chunk.total_uncompressed_size, chunk.num_values
                 is_delta = "DELTA_BYTE_ARRAY" in chunk.encodings  # A name may repeat the last.
-                for size, n in (
-                    pages(Stream(self.paths[0]), chunk) if whole[0] > LABELS else [whole]
-                ):
-                    longest, page = (
-                        max(longest, size // (1 if is_delta else n or 1)),
-                        max(page, size),
-                    )
+                sizes = pages(Stream(self.paths[0]), chunk) if whole[0] > LABELS else [whole]
+                for size, n in sizes:
+                    longest = max(longest, size // (1 if is_delta else n or 1))
+                    page = max(page, size)
         return longest, page
 
 

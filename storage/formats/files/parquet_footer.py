@@ -119,11 +119,9 @@ class _SplitFooter(Footer):
             pending, elements = width, 0
             while pending:
                 children = reader.integers(5).get(5, 0)
-                pending, elements, leaves = (
-                    pending + children - 1,
-                    elements + 1,
-                    leaves + (not children),
-                )
+                pending += children - 1
+                elements += 1
+                leaves += not children
             root = thrift.struct(
                 (4, BINARY, thrift.binary(b"schema")), (5, INT32, thrift.integer(width))
             )

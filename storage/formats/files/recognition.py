@@ -10,7 +10,7 @@ from tilerank.storage.formats.files import matlab, npy, npz, plink, safetensors,
 from tilerank.storage.formats.files.binary import open_binary
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.files.unsupported import refuse_known_format, unknown_binary
-from tilerank.storage.formats.members import chosen
+from tilerank.storage.formats.members import UNKNOWN_SHAPE, chosen
 from tilerank.storage.formats.opened import Opened
 from tilerank.storage.formats.reading import Reading
 from tilerank.storage.formats.text.lines import is_binary
@@ -30,7 +30,7 @@ def open_file(path: Place, reading: Reading) -> Opened:
         members = npz.members(path)
         if any(name.endswith(".npy") for name in members):
             return npz.open_npz(path, members, reading)
-        name = chosen(path, "a zip archive", dict.fromkeys(members, (2, 2)), reading.key)
+        name = chosen(path, "a zip archive", dict.fromkeys(members, UNKNOWN_SHAPE), reading.key)
         return _open_stream(npz.member_stream(path, name), replace(reading, key=None))
     if _is_hdf5(head):
         from tilerank.storage.formats.files.hdf5 import open_hdf5

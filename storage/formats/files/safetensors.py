@@ -15,7 +15,7 @@ from tilerank.storage.core.source import flattened
 from tilerank.storage.core.view import View
 from tilerank.storage.formats.files.source import RawSource
 from tilerank.storage.formats.files.stream import Stream
-from tilerank.storage.formats.members import chosen
+from tilerank.storage.formats.members import UNKNOWN_SHAPE, chosen
 from tilerank.storage.formats.opened import Opened
 from tilerank.storage.formats.reading import Reading
 from tilerank.storage.fs.paths import Place, folder_at
@@ -54,7 +54,7 @@ def shards_of(index: Place) -> dict[str, str]:
 
 def open_index(path: Place, reading: Reading) -> Opened:
     shards = shards_of(path)
-    key = chosen(path, "a sharded checkpoint", dict.fromkeys(shards, (2, 2)), reading.key)
+    key = chosen(path, "a sharded checkpoint", dict.fromkeys(shards, UNKNOWN_SHAPE), reading.key)
     if not re.fullmatch(r"[^/\0]{1,240}\.safetensors", shards[key]):
         raise _invalid(path, f"{shards[key][:80]!r} is not a safetensors file beside it")
     if not (shard := path.parents[0] / shards[key]).is_file():

@@ -30,10 +30,8 @@ class Word2Vec(ScannedRows):
         header = _HEADER.match(stream.head())
         assert header is not None
         self.shape, self.dtype = (int(header[1]), int(header[2])), np.dtype("f4")
-        self.start, self.record = (
-            header.end(),
-            re.compile(rb"(?s)\n?([^ ]*+) (.{%d})" % (4 * self.shape[1])),
-        )
+        self.start = header.end()
+        self.record = re.compile(rb"(?s)\n?([^ ]*+) (.{%d})" % (4 * self.shape[1]))
         super().__init__(stream, reading)
         self.describe(4 + 200 // (4 * self.shape[1] + 2), 1e-9)
 

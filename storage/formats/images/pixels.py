@@ -40,11 +40,8 @@ class Pixels(ABC):
         """Rows × columns × channels. Both slices have bounds, and no step."""
 
     def __init__(self, name: str, path: Place | None) -> None:
-        self.name, self.paths, self._stamp = (
-            name,
-            (path,) if path else (),
-            stamp(path) if path else None,
-        )
+        self.name, self.paths = name, (path,) if path else ()
+        self._stamp = stamp(path) if path else None
 
     def identity(self) -> str | None:
         if self.paths and stamp(self.paths[0]) != self._stamp:

@@ -115,14 +115,9 @@ class _Half(ScannedRows):
         is_marked = edges in ({0}, {1})  # As the diagonal of distances or of correlations is.
         top, below = lines[skipped], [word for line in lines[skipped + 1 :] for word in line.name]
         if not top.numbers and not stated and (top.name == below or is_marked):
-            skipped, is_marked = (
-                skipped + 1,
-                True,
-            )  # It is a heading, and not a row without numbers.
-        elif (
-            not top.numbers and top.name[1:] == below[:-1]
-        ):  # R's heading begins with that row's name.
-            del top.name[1:]
+            skipped, is_marked = skipped + 1, True  # The line is a heading, not an empty row.
+        elif not top.numbers and top.name[1:] == below[:-1]:
+            del top.name[1:]  # R's heading begins with the name of the empty row.
         rows, least = lines[skipped:], int(counts[skipped:].min())
         if skipped > 3 or least > 1:
             raise self._refusal("its rows do not run from the shortest to the longest")

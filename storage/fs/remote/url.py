@@ -19,7 +19,7 @@ from tilerank.storage.fs.failures import storage_errors
 from tilerank.storage.fs.folder import Content
 from tilerank.storage.fs.remote import clients
 from tilerank.storage.fs.remote.access import Access
-from tilerank.storage.fs.remote.file import RemoteFile as RemoteFile
+from tilerank.storage.fs.remote.file import RemoteFile
 from tilerank.storage.fs.remote.parsing import parse_url
 from tilerank.units import MiB
 
@@ -78,6 +78,10 @@ class Url:
         return [replace(self, location=str(parent)) for parent in above if parent.name]
 
     @property
+    def is_web(self) -> bool:
+        return self.protocol.startswith("http")
+
+    @property
     def canonical(self) -> str:
         """One name for all spellings of the URL. It leaves out the account."""
         if self.access.family in ("azure", "gs"):
@@ -124,9 +128,8 @@ class Url:
                 name: _entry(about) for name, about in inside.items() if name.rpartition("/")[2]
             }
 
-        if self.protocol.startswith("http"):  # A web server lists nothing, and may show an index.
-            is_folder = any((self / name).is_file() for name in ARRAY_METADATA)
-            return {} if is_folder or not (entry := self.entry()) else {"": entry}
+        if self.is_web:  # A web server lists nothing, and may show an index.
+            return {} if self._has_zarr_metadata() or not (entry := self.entry()) else {"": entry}
         if entry := self.entry():
             return {"": entry}
         with suppress(FileNotFoundError):
@@ -139,8 +142,10 @@ class Url:
     def exists(self) -> bool:
         with suppress(FileNotFoundError):
             return bool(self.request("read", lambda system, path: system.info(path)))
-        is_web = self.protocol.startswith("http")
-        return is_web and any((self / name).is_file() for name in ARRAY_METADATA)
+        return self.is_web and self._has_zarr_metadata()
+
+    def _has_zarr_metadata(self) -> bool:
+        return any((self / name).is_file() for name in ARRAY_METADATA)
 
     def open(self, mode: str = "rb", buffering: int = -1) -> BinaryIO:
         """For reading. Each read is one request, of just that size."""

@@ -59,10 +59,8 @@ class BlockGrid:
 
     def span(self, rows: range, cols: range) -> tuple[slice, slice]:
         """The entries of a rectangle of blocks."""
-        down, across = self.row_edges, self.col_edges
-        return slice(down[rows.start], down[rows.stop]), slice(
-            across[cols.start], across[cols.stop]
-        )
+        down = slice(self.row_edges[rows.start], self.row_edges[rows.stop])
+        return down, slice(self.col_edges[cols.start], self.col_edges[cols.stop])
 
     def block_shape(self, i: int, j: int) -> Shape:
         return self.row_edges[i + 1] - self.row_edges[i], self.col_edges[j + 1] - self.col_edges[j]

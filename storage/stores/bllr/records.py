@@ -120,10 +120,8 @@ def decode_many(data: Array, entries: Array, starts: Array, out: Terms) -> None:
         v[to] = block / np.where(s[to], s[to], 1)[:, None]
     for counts, width in zip(entries.T.astype(int), WIDTHS, strict=False):
         if len(owners := np.arange(len(counts)).repeat(counts)):
-            term, within = (
-                _term(shape, dtype, width),
-                np.arange(len(owners)) - owners.searchsorted(owners),
-            )
+            term = _term(shape, dtype, width)
+            within = np.arange(len(owners)) - owners.searchsorted(owners)
             anywhere = np.lib.stride_tricks.sliding_window_view(data, term.itemsize)
             offsets, places = starts[owners] + within * term.itemsize, firsts[owners] + within
             for some, _ in pieces((len(owners), term.itemsize), max(2**18, term.itemsize)):

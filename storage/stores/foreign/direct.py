@@ -39,9 +39,8 @@ class DirectSource(ForeignSource):
         # A filter that does arithmetic may work, and store, in double precision.
         arithmetic = not {*BYTE_CODECS, "shuffle"}.issuperset(names)
         widest = max(self.size, 8 * prod(self.grain) * arithmetic)
-        self.encoded = round_up(
-            widest + widest // 64 + 4 * KiB, 64
-        )  # Compression can add a little.
+        # Compression can make a chunk slightly larger.
+        self.encoded = round_up(widest + widest // 64 + 4 * KiB, 64)
         self.raw = None
         if not encoding.codecs and self.size > CHUNK_BYTES:
             self.raw = RawLayout(self.grain, encoding.dtype, remote=isinstance(path, Url))
