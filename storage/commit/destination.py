@@ -161,10 +161,12 @@ class Destination:
             return "is a mount point or the current folder"
         if folder_at(path).names() and not _holds_array(path):
             return "is a folder that is not a Zarr array"
-        stranger = self._stranger(bool(kind_of(folder_at(path))), loose_files(folder_at(path)))
-        return stranger and f"holds {stranger}, which is no part of a Zarr array"
+        unexpected = self._unexpected_entry(
+            bool(kind_of(folder_at(path))), loose_files(folder_at(path))
+        )
+        return unexpected and f"holds {unexpected}, which is no part of a Zarr array"
 
-    def _stranger(self, is_group: bool, files: Collection[str]) -> str | None:
+    def _unexpected_entry(self, is_group: bool, files: Collection[str]) -> str | None:
         if isinstance(self.path, Url):
             keys = list(self.path.entries())
         else:
@@ -180,7 +182,7 @@ class Destination:
         path = self.path
         if isinstance(path, Url) and self.format == "zarr" and not path.is_file():
             files = [name for name in path.names() if LOOSE_FILE.fullmatch(name)]
-            if not is_described(path) and not self._stranger(
+            if not is_described(path) and not self._unexpected_entry(
                 True, files if (path / "factors").exists() else ()
             ):
                 path.remove()

@@ -30,7 +30,7 @@ class FileLock:
         self.path = path
         self.made = [parent for parent in path.parents[1:] if not parent.exists()]
         self.descriptor: int | None = None
-        self.lease = _Claim(_LeaseFile(path))
+        self.lease = _BaseLease(_LeaseFile(path))
 
     def acquire(self) -> bool:
         with storage_errors(f"create {self.path.parent}"):
@@ -87,7 +87,7 @@ class _LeaseFile:
         return self.get("") == data
 
 
-class _Claim:
+class _BaseLease:
     """Every change of the object is a conditional put, so of two contenders one wins."""
 
     def __init__(self, url: Url | _LeaseFile) -> None:
@@ -99,7 +99,7 @@ class _Claim:
         """Waits for a dead holder's lease to run out, or for a live one's next sign."""
         found = self.url.get("")
         if found is not None:
-            deadline = time.monotonic() + _patience(found)
+            deadline = time.monotonic() + _seconds_to_wait(found)
             while time.monotonic() < deadline:
                 time.sleep(BEAT / 4)
                 if (now := self.url.get("")) != found:
@@ -121,7 +121,7 @@ class _Claim:
         return self.held is not None
 
 
-class Lease(_Claim):
+class Lease(_BaseLease):
     """The claim on an output in an object store."""
 
     url: Url
@@ -133,7 +133,7 @@ class Lease(_Claim):
                 self.url.parents[0].remove_folders()
 
 
-def _patience(lease: bytes) -> float:
+def _seconds_to_wait(lease: bytes) -> float:
     """The holder's clock may shorten the wait, but never to less than a few of its beats."""
     try:
         terms = dict(json.loads(lease))

@@ -18,11 +18,11 @@ from tilerank.storage.stores.manifest import CHECKSUMS, METADATA, Manifest, tagg
 Signature = list[int]
 """Recorded before publishing, it tells afterwards whether that was finished."""
 
-_MARKS = (*ARRAY_METADATA, ".zmetadata")
+_METADATA_NAMES = (*ARRAY_METADATA, ".zmetadata")
 """While a folder has none of these, no reader takes it for an array."""
 
 
-class Renaming:
+class RenamePublisher:
     def __init__(self, destination: Path) -> None:
         self.destination = destination
 
@@ -63,17 +63,17 @@ class Renaming:
         sync_directory(path.parent)
 
 
-class Copying:
+class CopyPublisher:
     def __init__(self, destination: Url) -> None:
         self.destination = destination
 
     def signature(self, result: Place) -> Signature:
         """What the last object to be written will hold, and the version of its predecessor."""
         assert isinstance(result, Url)
-        return [_mark(result)[0], _mark(self.destination)[1]]
+        return [_content_and_version(result)[0], _content_and_version(self.destination)[1]]
 
     def is_done(self, signature: Signature) -> bool:
-        content, version = _mark(self.destination)
+        content, version = _content_and_version(self.destination)
         return content == signature[0] and version != signature[1]
 
     def publish(self, result: Place, trash: Place, check: Callable[[], None]) -> None:
@@ -99,9 +99,9 @@ class Copying:
         arrays = _arrays(result)
         chunks = _chunks(arrays)
         old = target.entries().keys()
-        marks = {key for key in old if key.rpartition("/")[2] in _MARKS}
-        share(delete, list(marks), REQUESTS)
-        share(delete, list(old - marks - set(chunks.values())), REQUESTS)
+        metadata = {key for key in old if key.rpartition("/")[2] in _METADATA_NAMES}
+        share(delete, list(metadata), REQUESTS)
+        share(delete, list(old - metadata - set(chunks.values())), REQUESTS)
         share(copy, list(chunks.items()), REQUESTS)
         last = [f"{prefix}{name}" for prefix in arrays for name in (CHECKSUMS, METADATA)]
         labels = [prefix + name for prefix in arrays for name in page_names(arrays[prefix].labels)]
@@ -109,8 +109,10 @@ class Copying:
             copy((key, key))
 
 
-def publisher(destination: Place) -> Renaming | Copying:
-    return Copying(destination) if isinstance(destination, Url) else Renaming(destination)
+def publisher(destination: Place) -> RenamePublisher | CopyPublisher:
+    return (
+        CopyPublisher(destination) if isinstance(destination, Url) else RenamePublisher(destination)
+    )
 
 
 def _arrays(result: Place) -> dict[str, Manifest]:
@@ -141,12 +143,12 @@ def _untag(result: Path) -> None:
         except FileNotFoundError:
             (result / key).stat()  # Then an earlier run has come this far.
     for folder in {(result / key).parent for key in chunks.values()}:
-        for rival in folder.glob("*-*"):
-            rival.unlink(missing_ok=True)
+        for duplicate in folder.glob("*-*"):
+            duplicate.unlink(missing_ok=True)
         sync_directory(folder)
 
 
-def _mark(place: Url) -> tuple[int, int]:
+def _content_and_version(place: Url) -> tuple[int, int]:
     """Hashes of the content and the version of a file, or of an array's metadata."""
     entry = place.entry()
     content = entry.size if entry else place.get(METADATA)

@@ -56,11 +56,13 @@ class Decoding:
         scale = float(packing.get("scale_factor", [1])[0])
         offset = float(packing.get("add_offset", [0])[0])
         is_packed, meant = (scale, offset) != (1, 0), _signed(stored, attributes.get("_Unsigned"))
-        missing = _held([v for values in numbers.values() for v in values.tolist()], stored, meant)
+        missing = _as_stored(
+            [v for values in numbers.values() for v in values.tolist()], stored, meant
+        )
         is_float = stored.kind == "f" or is_packed or missing
         doubtful = None
         if is_netcdf and is_float and not len(numbers.get("_FillValue", ())) and meant == stored:
-            default = _held(filter(None, [_DEFAULT_FILLS.get(stored.str[1:])]), stored, meant)
+            default = _as_stored(filter(None, [_DEFAULT_FILLS.get(stored.str[1:])]), stored, meant)
             doubtful = min(default - missing, default=None) if stored.kind in "iu" else None
             missing |= default
         dtype = np.result_type(meant, "f4") if missing and meant.kind in "iu" else meant
@@ -159,7 +161,7 @@ def _signed(stored: DType, unsigned: Any) -> DType:
     return np.dtype(f"{kind}{stored.itemsize}") if kind and stored.kind in "iu" else stored
 
 
-def _held(values: Iterable[Any], stored: DType, meant: DType) -> set[Any]:
+def _as_stored(values: Iterable[Any], stored: DType, meant: DType) -> set[Any]:
     """Those values as the variable would hold them, less NaN and any that it cannot hold."""
     found = set()
     for value in (value for value in values if value == value):

@@ -51,7 +51,7 @@ def is_anndata(tree: Tree) -> bool:
     return is_marked or all(map(tree.kind, ("X", "obs", "var")))
 
 
-def meant(tree: Tree, key: str | None) -> str | None:
+def member_for(tree: Tree, key: str | None) -> str | None:
     """The member that a key stands for, or the format's usual one."""
     if key is not None:
         is_layer = not tree.kind(name := key.strip("/")) and tree.kind(f"layers/{name}")
@@ -93,7 +93,7 @@ def with_labels(tree: Tree, name: str, window: Window) -> Window:
         places = [_inside(name, genes), _inside(name, "barcodes")]
     elif (frames := _FRAMES.get(name) or _FRAMES.get(name.split("/")[0])) and is_anndata(tree):
         places = [_index(tree, frame) if frame else "" for frame in frames]
-    return labelled(window, *map(partial(_reader, tree), places, window.shape))
+    return labelled(window, *map(partial(_label_reader, tree), places, window.shape))
 
 
 def _index(tree: Tree, frame: str) -> str:
@@ -102,7 +102,7 @@ def _index(tree: Tree, frame: str) -> str:
     return f"{frame}/{tree.attribute(frame, '_index') or '_index'}"
 
 
-def _reader(tree: Tree, place: str, length: int) -> LabelReader | None:
+def _label_reader(tree: Tree, place: str, length: int) -> LabelReader | None:
     """Names that may be missing, or that repeat, lie in a group."""
     kinds = {part: tree.kind(f"{place}/{part}") for part in ("values", "codes")} if place else {}
     place, words = (

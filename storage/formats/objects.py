@@ -66,7 +66,7 @@ def with_coordinates(array: Any, window: Window) -> Window:
     return labelled(window, *map(_labels, [*indexes, None][:2]))
 
 
-class _Held(Sliced):
+class _HashedSliced(Sliced):
     """An object whose values are in memory, so that they can be hashed."""
 
     def identity(self) -> str:
@@ -77,7 +77,7 @@ class _Held(Sliced):
 
 
 def _sliced(array: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Opened:
-    source = _Held(partial(nullcontext, array), shape, dtype, None, name)
+    source = _HashedSliced(partial(nullcontext, array), shape, dtype, None, name)
     return Opened(View.of(source), min(2, len(shape)), "")
 
 
@@ -118,7 +118,9 @@ def _pandas(given: Any, reading: Reading) -> Opened:
     elif len(used) == len(kinds) and np.may_share_memory(*(frame[:1].to_numpy() for _ in "12")):
         window = array_window(frame.to_numpy(), name)
     else:
-        window = _sliced(_Columns(frame, used, dtype), (len(frame), len(used)), dtype, name).window
+        window = _sliced(
+            _FrameColumns(frame, used, dtype), (len(frame), len(used)), dtype, name
+        ).window
     if len(used) < len(kinds):
         others = [*map(str, frame.columns.delete(used))]
         window.base.note, window.base.omits = f"{name}: left out {listed(others, 5)}", True
@@ -128,7 +130,7 @@ def _pandas(given: Any, reading: Reading) -> Opened:
 
 
 @dataclass
-class _Columns:
+class _FrameColumns:
     frame: Any
     used: list[int]
     dtype: Any
@@ -179,12 +181,12 @@ def _tensor(tensor: Any, reading: Reading) -> Opened:
         )
     if "bfloat16" in str(tensor.dtype) or "float8" in str(tensor.dtype):
         matrix_shape(flattened(tuple(tensor.shape), reading.flatten), name)
-        return _sliced(_Widened(tensor), tuple(tensor.shape), "f4", name)
+        return _sliced(_Float32Tensor(tensor), tuple(tensor.shape), "f4", name)
     return open_array(tensor.resolve_conj().resolve_neg().numpy(), reading, name)
 
 
 @dataclass
-class _Widened:
+class _Float32Tensor:
     tensor: Any
 
     def __getitem__(self, spans: tuple[slice, ...]) -> Any:
@@ -197,7 +199,13 @@ def _dataset(dataset: Any, reading: Reading) -> Opened:
 
     file, name = dataset.file, "the dataset"
     is_own = "MATLAB_class" in dataset.attrs or dataset.is_virtual or dataset.external
-    if file.mode == "r" and file.driver == "sec2" and dataset.name and not is_own and _stays(file):
+    if (
+        file.mode == "r"
+        and file.driver == "sec2"
+        and dataset.name
+        and not is_own
+        and _is_still_at_its_path(file)
+    ):
         return open_path(locate(file.filename), replace(reading, key=dataset.name))
     matrix_shape(flattened(dataset.shape, reading.flatten), name)
     source = Sliced(
@@ -207,7 +215,7 @@ def _dataset(dataset: Any, reading: Reading) -> Opened:
     return Opened(window, min(2, dataset.ndim), "")
 
 
-def _stays(file: Any) -> bool:
+def _is_still_at_its_path(file: Any) -> bool:
     """Whether its name still leads to the file that is open."""
     with suppress(OSError):
         return os.path.samestat(os.stat(file.filename), os.fstat(file.id.get_vfd_handle()))

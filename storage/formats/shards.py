@@ -30,7 +30,7 @@ from tilerank.storage.stores.labels import labels_of
 from tilerank.storage.stores.metadata import check_no_dangling_link
 from tilerank.units import count
 
-_PASSED_OVER = re.compile(
+_IGNORED = re.compile(
     r"[._].*|.*\.(crc\d*c?|md5(sum)?|sha\d*(sum)?|bim|fam)|.*(_\$folder\$|~)|thumbs\.db|desktop\.ini"
     r"|((md5|sha\d*)(sums?)?|checksums?|readme|licen[cs]e)(\.(txt|md|rst))?|(dataset_info|state)\.json",
     re.I,
@@ -142,8 +142,8 @@ def _members(folder: Place, pattern: str = "*") -> list[Place]:
             "Wait for it, or give a pattern such as '*.parquet' that leaves that out."
         )
     places, is_from_spark = [], "_SUCCESS" in every
-    wanted = (n for n in names if pattern[0] == "_" or not _PASSED_OVER.fullmatch(n))
-    for name in sorted(wanted, key=_naturally):
+    wanted = (n for n in names if pattern[0] == "_" or not _IGNORED.fullmatch(n))
+    for name in sorted(wanted, key=_natural_key):
         check_no_dangling_link(folder, name)
         # Spark leaves an empty file of text for a partition without rows.
         is_text = (place := folder / name).suffix in ("", *DELIMITERS) and is_from_spark
@@ -171,7 +171,7 @@ def _folders(root: Place) -> Iterator[Place]:
         yield from () if member.is_file() else _folders(member)
 
 
-def _naturally(name: str) -> tuple[list[Any], str]:
+def _natural_key(name: str) -> tuple[list[Any], str]:
     """The key that sorts the numbers in names as numbers."""
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if number % 2 else part for number, part in enumerate(parts)], name

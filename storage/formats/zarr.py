@@ -54,7 +54,7 @@ def is_array(path: Place) -> bool:
 
 
 def open_member(group: Place, reading: Reading) -> Opened:
-    key, shapes = annotated.meant(tree := _Tree(group), reading.key), None
+    key, shapes = annotated.member_for(tree := _Tree(group), reading.key), None
     name = (key or "").strip("/")
     if key is None or not (tree.kind(name) == "array" or annotated.sparse_layout(tree, name)):
         name = chosen(group, "a Zarr group", shapes := dict(sorted(members(group))), key)
@@ -115,6 +115,6 @@ class _Tree:
         return open_array(self.place(name), Reading(decode=False)).window
 
     def opener(self, name: str) -> annotated.Opener:
-        from tilerank.storage.stores.foreign.opening import by_library
+        from tilerank.storage.stores.foreign.opening import opened_with_zarr
 
-        return partial(by_library, self.place(name))
+        return partial(opened_with_zarr, self.place(name))

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 DEADLINE = 25.0
 """Seconds from a call's first failure, after which a further failure is final."""
-_PASSING = {
+_TRANSIENT = {
     *(errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ECONNRESET),
     *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH),
 }
@@ -26,13 +26,13 @@ class _Attempts:
     """One call, and the decisions about repeating it."""
 
     call: Callable[[], Any]
-    may_pass: Callable[[Exception], bool]
+    is_transient: Callable[[Exception], bool]
     sleep: Callable[[float], None]
     first_failure: float
 
     def is_worth_repeating(self, state: Any) -> bool:
         error = state.outcome and state.outcome.exception()
-        return isinstance(error, Exception) and self.may_pass(error)
+        return isinstance(error, Exception) and self.is_transient(error)
 
     def is_late(self) -> bool:
         return time.monotonic() - self.first_failure >= DEADLINE
@@ -59,20 +59,20 @@ def _retrying() -> Any:
 
 def retried(
     call: Callable[[], Result],
-    may_pass: Callable[[Exception], bool],
+    is_transient: Callable[[Exception], bool],
     sleep: Callable[[float], None] = time.sleep,
 ) -> Result:
     """Repeat `call` until it succeeds, fails for good, or has been failing for `DEADLINE`."""
     try:
         return call()
     except Exception as error:
-        if not may_pass(error):
+        if not is_transient(error):
             raise
-    (attempts := _Attempts(call, may_pass, sleep, time.monotonic())).pause(1)
+    (attempts := _Attempts(call, is_transient, sleep, time.monotonic())).pause(1)
     result: Result = _retrying()(lambda attempts: attempts.call(), attempts)
     return result
 
 
 def file_system_stumbled(error: Exception) -> bool:
     """As network file systems do. An object store's errors have been retried already."""
-    return isinstance(error, StorageError) and error.errno in _PASSING
+    return isinstance(error, StorageError) and error.errno in _TRANSIENT

@@ -78,7 +78,7 @@ class Compressed(Sparse):
     def _describe(self) -> None:
         (_, indices, data), shape = self.children, self.shape
         profiles, chunks = [v.base.profile for v in self.children], [*map(_chunk, (indices, data))]
-        held = sum(2 * (_chunk(v) + _ahead(v)) * v.dtype.itemsize for v in (indices, data))
+        held = sum(2 * (_chunk(v) + _read_ahead(v)) * v.dtype.itemsize for v in (indices, data))
         held += band_memory(data.size, 48 + 4 * data.dtype.itemsize) + band_memory(shape[0], 32)
         costliest = max(profiles, key=lambda profile: profile.memory)
         profile = ReadProfile(
@@ -100,7 +100,7 @@ class Compressed(Sparse):
         return ". ".join(filter(None, (child.base.absent() for child in self.children)))
 
     def bands(self, rows: range, cols: range) -> Iterator[Band]:
-        indices, data = map(_Reader, self.children[1:])
+        indices, data = map(_VectorReader, self.children[1:])
         for span in cut(range(rows[0], rows[-1] + 1), band.SIZE):
             offsets = self._offsets(span)
             for first, last in band.row_groups(offsets, band.SIZE):
@@ -140,7 +140,7 @@ class Compressed(Sparse):
         return band.from_sorted(rows + raw.top, cols, data)
 
     def _long_row(
-        self, row: int, stored: range, indices: "_Reader", data: "_Reader"
+        self, row: int, stored: range, indices: "_VectorReader", data: "_VectorReader"
     ) -> Iterator[Band]:
         """If it is out of order, each pass over it gathers the lowest columns that are left."""
         parts, low = cut(stored, band.SIZE), 0
@@ -165,12 +165,12 @@ def _chunk(vector: Window) -> int:
     return min(vector.size, vector.orient(vector.base.profile.grain)[0]) or 1
 
 
-def _ahead(vector: Window) -> int:
+def _read_ahead(vector: Window) -> int:
     """The most entries that are read before they are needed, where each read calls a library."""
     return min(vector.size, 3 * band.SIZE) * bool(vector.base.profile.overhead)
 
 
-class _Reader:
+class _VectorReader:
     """Stretches of a vector. It reads on to the end of a chunk, and keeps that for the next."""
 
     def __init__(self, vector: Window) -> None:
@@ -184,7 +184,7 @@ class _Reader:
             if (values := vector.base.borrow(part.rows, part.cols)) is not None:
                 return np.ascontiguousarray(values).ravel()
             kept = self.held[skipped:] if skipped >= 0 else self.held[:0]
-            ahead = min(_ahead(vector), 2 * len(self.held) * (skipped >= 0))
+            ahead = min(_read_ahead(vector), 2 * len(self.held) * (skipped >= 0))
             stop = min(vector.size, round_up(span.stop + ahead, _chunk(vector)))
             self.held, self.start = np.empty(stop - span.start, vector.dtype), span.start
             self.held[: len(kept)], skipped = kept, 0

@@ -91,7 +91,7 @@ def _encoded(fields: Mapping[str, Any], others: Mapping[str, Any]) -> bytes:
 
 def read_fields(folder: Folder) -> dict[str, Any]:
     """Of a store of any kind, once they match their digest."""
-    mark = _mark(folder)
+    mark = _tilerank_attribute(folder)
     if mark is None:
         raise damaged(folder, f"{METADATA} is missing or has lost its tilerank entry")
     newest = QUANTIZED_VERSION if mark.get("kind") == "model" else FORMAT_VERSION
@@ -110,13 +110,13 @@ def read_fields(folder: Folder) -> dict[str, Any]:
 
 def loose_files(folder: Folder) -> list[str]:
     """Those that a network's store has beside its arrays, even if it is damaged."""
-    files = (_mark(folder) or {}).get("files")
+    files = (_tilerank_attribute(folder) or {}).get("files")
     return [n for n in files if LOOSE_FILE.fullmatch(n)] if isinstance(files, dict) else []
 
 
 def kind_of(folder: Folder) -> str | None:
     """Of a group that tilerank wrote, even if its metadata has been lost."""
-    if (mark := _mark(folder)) is not None:
+    if (mark := _tilerank_attribute(folder)) is not None:
         return str(mark.get("kind"))
     for kind, names in MEMBERS.items():
         if all(folder.get(f"{name}/{CHECKSUMS}") is not None for name in names[:2]):
@@ -124,7 +124,7 @@ def kind_of(folder: Folder) -> str | None:
     return None
 
 
-def _mark(folder: Folder) -> dict[str, Any] | None:
+def _tilerank_attribute(folder: Folder) -> dict[str, Any] | None:
     try:
         metadata = read_document(folder, METADATA)
         return (

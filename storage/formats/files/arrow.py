@@ -25,10 +25,10 @@ _END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def arrow_file(path: Place) -> Columnar:
-    return {b"ARRO": _File, b"FEA1": _Feather1}.get(Stream(path).head(4), _Stream)(path)
+    return {b"ARRO": _IpcFile, b"FEA1": _Feather1}.get(Stream(path).head(4), _IpcStream)(path)
 
 
-class _Batches(Columnar):
+class _ArrowTable(Columnar):
     format, unit = "Arrow", "a batch"
 
     def describe(self, schema: Any) -> None:
@@ -44,11 +44,11 @@ class _Batches(Columnar):
     def loading(self) -> AbstractContextManager[Load]: ...
 
     @contextmanager
-    def opened(self) -> Iterator[_Reader]:
+    def opened(self) -> Iterator[_ArrowReader]:
         with self.loading() as load:
-            yield _Reader(load)
+            yield _ArrowReader(load)
 
-    def survey(self, names: list[str], nulls_matter: bool) -> tuple[int, bool]:
+    def memory_and_nulls(self, names: list[str], nulls_matter: bool) -> tuple[int, bool]:
         """Floats have a known size, and are not read."""
         largest, has_nulls = 8 * max(self.groups, default=0), False
         names = [name for name in names if nulls_matter or pa.types.is_nested(self.types[name])]
@@ -65,7 +65,7 @@ class _Batches(Columnar):
         return max([1, *means]), max(sizes, default=0) * bool(self.paths)
 
 
-class _Reader:
+class _ArrowReader:
     def __init__(self, load: Load) -> None:
         self.load = load
 
@@ -77,7 +77,7 @@ class _Reader:
         return longest_in_dictionary(self.load(name, group))
 
 
-class _File(_Batches):
+class _IpcFile(_ArrowTable):
     """With a footer, as Feather 2 is too. A batch's columns can be read one at a time."""
 
     def __init__(self, path: Place) -> None:
@@ -101,7 +101,7 @@ class _File(_Batches):
             yield load
 
 
-class _Stream(_Batches):
+class _IpcStream(_ArrowTable):
     """Without a footer, as Hugging Face's datasets are. One pass finds where its batches lie."""
 
     def __init__(self, path: Place) -> None:
@@ -121,8 +121,8 @@ class _Stream(_Batches):
                 start = stored.tell()  # The schema and the dictionaries come first.
             self.ends.insert(0, start)
 
-    def survey(self, names: list[str], nulls_matter: bool) -> tuple[int, bool]:
-        return 4 * self.largest + 2 * self.ends[0], super().survey(names, nulls_matter)[1]
+    def memory_and_nulls(self, names: list[str], nulls_matter: bool) -> tuple[int, bool]:
+        return 4 * self.largest + 2 * self.ends[0], super().memory_and_nulls(names, nulls_matter)[1]
 
     @contextmanager
     def loading(self) -> Iterator[Load]:
@@ -138,7 +138,7 @@ class _Stream(_Batches):
             yield lambda name, group: _checked(batch(group).column(name))
 
 
-class _Feather1(_Batches):
+class _Feather1(_ArrowTable):
     """It has one batch."""
 
     def __init__(self, path: Place) -> None:
@@ -160,7 +160,7 @@ class _Feather1(_Batches):
             yield lambda name, _: _checked(feather.read_table(stored, [name])[0].combine_chunks())
 
 
-class InMemory(_Batches):
+class InMemory(_ArrowTable):
     def __init__(self, table: Any) -> None:
         super().__init__(None)
         self.held = table.to_batches() if isinstance(table, pa.Table) else [table]

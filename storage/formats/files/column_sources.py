@@ -17,7 +17,7 @@ from tilerank.caching import cached_property
 from tilerank.errors import ArgumentError, FormatError
 from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.source import ReadProfile, Source
-from tilerank.storage.formats.files.columnar import LABELS, Columnar
+from tilerank.storage.formats.files.columnar import LABEL_BYTES, Columnar
 from tilerank.storage.formats.files.cursor import Cursor
 from tilerank.storage.formats.files.source import ARROW_BYTES
 from tilerank.storage.formats.members import UNKNOWN_SHAPE, chosen
@@ -45,7 +45,7 @@ def open_columns(file: Columnar, reading: Reading) -> Opened:
     if reading.key or (lists and (positions is None or len(asked) == 1)):
         kind = "a table with columns of lists"
         used = [chosen(path, kind, dict.fromkeys(lists, UNKNOWN_SHAPE), reading.key)]
-        source: _Table = _Lists(file, used, index)
+        source: _TableSource = _ListColumn(file, used, index)
     else:
         used = [name for name in asked if _dtype(fields[name]) is not None]
         if not used or (positions is not None and used != asked):
@@ -54,7 +54,7 @@ def open_columns(file: Columnar, reading: Reading) -> Opened:
                 f"{path} has no plain numbers in {listed(others)}. "
                 "Choose numeric columns, or one of lists, with columns= (--columns)."
             )
-        source = _Columns(file, used, index)
+        source = _NumericColumns(file, used, index)
     taken = {*used, index}
     others = [name for name in names if name not in taken] if positions is None else []
     found = [f"lists in {used[0]}" if source.sequential else count(len(used), "numeric column")]
@@ -69,14 +69,14 @@ def open_columns(file: Columnar, reading: Reading) -> Opened:
     return Opened(oriented(source, not source.sequential), 2, file.format)
 
 
-class _Table(Source):
+class _TableSource(Source):
     def __init__(
         self, file: Columnar, names: list[str], index: str | None, types: list[Any]
     ) -> None:
         self.file, self.names, self.index, self.name = file, names, index, file.name
         self.key, self.paths, self.in_memory = (file.key, *names, index), file.paths, not file.paths
         self.dtype = np.result_type(*set(map(_dtype, types)))
-        held, has_nulls = file.survey(names, self.dtype.kind in "biu")
+        held, has_nulls = file.memory_and_nulls(names, self.dtype.kind in "biu")
         self.dtype = np.dtype("f8") if has_nulls else self.dtype
         self.overhead, self.unit = held + 40 * MiB, f"{file.unit} of {self.name}"
 
@@ -101,7 +101,9 @@ class _Table(Source):
         with self.file.opened() as reader:
             for group in range(len(self.file.groups)):
                 longest = max(usual, reader.longest_repeated(name, group) if is_text else 0)
-                for batch in reader.batches(name, group, max(1, min(4 * KiB, LABELS // longest))):
+                for batch in reader.batches(
+                    name, group, max(1, min(4 * KiB, LABEL_BYTES // longest))
+                ):
                     is_plain = not (pa.types.is_nested(batch.type) or "binary" in str(batch.type))
                     for word in (_cast(batch, pa.string()) if is_plain else batch).to_pylist():
                         yield word.hex() if isinstance(word, bytes) else str(word or "")
@@ -110,7 +112,7 @@ class _Table(Source):
     def label_memory(self, axis: int) -> int:
         """Pages, and a batch in Arrow and in Python. JSON may take six times a label's length."""
         longest, page = self._label_sizes if axis == (not self.sequential) else (0, 0)
-        return 5 * page + 8 * LABELS + 16 * longest
+        return 5 * page + 8 * LABEL_BYTES + 16 * longest
 
     @cached_property
     def _label_sizes(self) -> tuple[int, int]:
@@ -143,12 +145,12 @@ class _Table(Source):
         return np.where(present[values.offset :][: len(found)], found, np.nan)
 
 
-class _Columns(_Table):
+class _NumericColumns(_TableSource):
     """The transpose: each of its rows is a column of the file, and is read alone."""
 
     def __init__(self, file: Columnar, names: list[str], index: str | None) -> None:
         super().__init__(file, names, index, [file.types[name] for name in names])
-        self.shape, grain = (len(names), file.marks[-1]), (1, max([1, *file.groups]))
+        self.shape, grain = (len(names), file.edges[-1]), (1, max([1, *file.groups]))
         self.profile = ReadProfile(
             *(grain, grain, 0, self.overhead, self.overhead),
             request_seconds=200e-6,
@@ -161,19 +163,19 @@ class _Columns(_Table):
         return iter(self.names) if axis == 0 else self.row_labels() if self.index else None
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        marks = self.file.marks
+        edges = self.file.edges
         with self.file.opened() as reader:
             self.file.check()
-            for group in range(bisect_right(marks, cols[0]) - 1, bisect_right(marks, cols[-1])):
+            for group in range(bisect_right(edges, cols[0]) - 1, bisect_right(edges, cols[-1])):
                 for row, line in zip(rows, out, strict=True):
-                    position = marks[group]
+                    position = edges[group]
                     for batch in reader.batches(self.names[row], group, _BATCH):
                         _place(line, cols, position, self.numbers(batch, self.names[row]))
                         if (position := position + len(batch)) > cols[-1]:
                             break
 
 
-class _Lists(_Table):
+class _ListColumn(_TableSource):
     """A row group may be far larger than memory, and can be decoded only from its start."""
 
     sequential = read_once = True
@@ -184,9 +186,9 @@ class _Lists(_Table):
             groups = (k for k, rows in enumerate(file.groups) if rows)
             first = next((b for k in groups for b in reader.batches(names[0], k, 1)), None)
         width = 0 if first is None else len(first.flatten())
-        if file.marks[-1] and not width:
+        if file.edges[-1] and not width:
             raise FormatError(f"Row 1 of {self.name} has no values in {names[0]}. Remove that row.")
-        self.shape, grain = (file.marks[-1], width), (1, max(1, width))
+        self.shape, grain = (file.edges[-1], width), (1, max(1, width))
         overhead = self.overhead + 64 * width
         self.profile = ReadProfile(grain, (1024, grain[1]), 0, overhead, overhead, unit=self.unit)
         self.cursor: Cursor | None = None
@@ -202,11 +204,11 @@ class _Lists(_Table):
             _place(out, rows, position, values[:, as_slice(cols)])
 
         self.file.check()
-        self.cursor = self.cursor or Cursor(self._rows, self.file.marks)
+        self.cursor = self.cursor or Cursor(self._rows, self.file.edges)
         self.cursor.visit(rows[0], rows[-1] + 1, take)
 
     def _rows(self, first: int) -> Iterator[Array]:
-        (name,), width, row = self.names, self.shape[1], self.file.marks[first]
+        (name,), width, row = self.names, self.shape[1], self.file.edges[first]
         with self.file.opened() as reader:
             for group in range(first, len(self.file.groups)):
                 for batch in reader.batches(name, group, max(1, _BATCH // width)):

@@ -23,11 +23,11 @@ from tilerank.storage.fs.remote.url import Url
 from tilerank.storage.fs.stamp import stamp
 from tilerank.units import MiB
 
-LABELS = 2 * MiB
+LABEL_BYTES = 2 * MiB
 """Bytes of row names that are decoded at once."""
 
 
-class Reader(Protocol):
+class ColumnReader(Protocol):
     def batches(self, name: str, group: int, size: int) -> Iterator[Any]:
         """A column's values in a group of rows, at most `size` at a time."""
 
@@ -53,7 +53,7 @@ class Columnar(ABC):
         self.key: Hashable = (path, self.stamp) if path else object()
 
     @cached_property
-    def marks(self) -> list[int]:
+    def edges(self) -> list[int]:
         return list(accumulate(self.groups, initial=0))
 
     def check(self) -> None:
@@ -81,10 +81,10 @@ class Columnar(ABC):
             ) from None
 
     @abstractmethod
-    def opened(self) -> AbstractContextManager[Reader]: ...
+    def opened(self) -> AbstractContextManager[ColumnReader]: ...
 
     @abstractmethod
-    def survey(self, names: list[str], nulls_matter: bool) -> tuple[int, bool]:
+    def memory_and_nulls(self, names: list[str], nulls_matter: bool) -> tuple[int, bool]:
         """The memory that reading one of these columns holds, and whether any has nulls."""
 
     @abstractmethod

@@ -54,7 +54,7 @@ _WAYS_TO_OPEN: list[dict[str, Any]] = [
 def open_hdf5(path: Place, reading: Reading) -> Opened:
     with _opened(path) as file:
         tree, members = _Tree(path, file), None
-        key = annotated.meant(tree, reading.key)
+        key = annotated.member_for(tree, reading.key)
         name = (key or "").strip("/")
         if key is None or not (tree.kind(name) == "array" or tree.sparse_shape(name)):
             members = Members(file, tree.sparse_shape)

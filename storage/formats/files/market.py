@@ -56,7 +56,7 @@ def open_market(stream: Stream, reading: Reading) -> Opened:
             f"{stream} has {count(entries.shape[0], 'line')} of entries, and its header calls for "
             f"{header.entries:,}. Copy or write it again."
         )
-    source = (_Coordinate if header.is_coordinate else _Array)(entries, header)
+    source = (_CoordinateSource if header.is_coordinate else _DenseSource)(entries, header)
     layout = "coordinate" if header.is_coordinate else "array"
     name = f"Matrix Market, {layout} {header.field} {header.symmetry}"
     return Opened(oriented(source, not header.is_coordinate), 2, name)
@@ -88,7 +88,7 @@ def _read_header(stream: Stream) -> _Header:
     return _Header(is_coordinate, field, symmetry, (rows, cols), entries[0], end)
 
 
-class _Market(FileSource):
+class _MarketSource(FileSource):
     read_once = is_hashed = True
 
     def __init__(self, entries: TextSource, header: _Header) -> None:
@@ -117,7 +117,7 @@ class _Market(FileSource):
         return -values
 
 
-class _Coordinate(_Market, Listed):
+class _CoordinateSource(_MarketSource, Listed):
     def __init__(self, entries: TextSource, header: _Header) -> None:
         super().__init__(entries, header)
         size = min(_PIECE, header.entries) * (1 if header.symmetry == "general" else 2)
@@ -143,7 +143,7 @@ class _Coordinate(_Market, Listed):
         return given.astype(np.int64) - 1
 
 
-class _Array(_Market):
+class _DenseSource(_MarketSource):
     """The transpose, since the file goes column by column, from the diagonal if it is symmetric."""
 
     @property

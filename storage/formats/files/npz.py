@@ -95,7 +95,7 @@ def _member(
         raise raw.truncated(stream, info.file_size)
     raw = replace(raw, shape=(prod(shape), 1)) if as_vector else raw
     if info.compress_type == zipfile.ZIP_STORED:
-        return _Stored(stream, raw, info.header_offset), shape, column_major
+        return _UncompressedMember(stream, raw, info.header_offset), shape, column_major
     if info.compress_type == zipfile.ZIP_DEFLATED:
         return RawSource(stream, raw), shape, column_major
     raise FormatError(  # `zipfile` expands these without a bound.
@@ -149,7 +149,7 @@ def _pickled_numbers(stream: Stream, shape: tuple[int, ...], size: int) -> float
     return size // 8 if size > _SMALL_PICKLE else 0
 
 
-class _Stored(RawSource):
+class _UncompressedMember(RawSource):
     def __init__(self, member: Stream, raw: RawLayout, header: int) -> None:
         with member.damage(), buffered(member.path) as file:
             file.seek(header + 26)

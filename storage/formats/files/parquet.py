@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from tilerank.storage.formats.files.columnar import LABELS, Columnar, longest_in_dictionary
+from tilerank.storage.formats.files.columnar import LABEL_BYTES, Columnar, longest_in_dictionary
 from tilerank.storage.formats.files.parquet_footer import pages, read_footer
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.fs.paths import Place
@@ -30,11 +30,11 @@ class Parquet(Columnar):
         self.pandas_index, self.groups = footer.pandas_index, footer.groups
 
     @contextmanager
-    def opened(self) -> Iterator[_Reader]:
+    def opened(self) -> Iterator[_ParquetReader]:
         with self.stored() as stored:
-            yield _Reader(self, stored)
+            yield _ParquetReader(self, stored)
 
-    def survey(self, names: list[str], nulls_matter: bool) -> tuple[int, bool]:
+    def memory_and_nulls(self, names: list[str], nulls_matter: bool) -> tuple[int, bool]:
         page, has_nulls = 0, False
         with self.stored():
             for chunk in self.footer.chunks(names):
@@ -50,14 +50,14 @@ class Parquet(Columnar):
             for chunk in self.footer.chunks([name]):
                 whole = chunk.total_uncompressed_size, chunk.num_values
                 is_delta = "DELTA_BYTE_ARRAY" in chunk.encodings  # A name may repeat the last.
-                sizes = pages(Stream(self.paths[0]), chunk) if whole[0] > LABELS else [whole]
+                sizes = pages(Stream(self.paths[0]), chunk) if whole[0] > LABEL_BYTES else [whole]
                 for size, n in sizes:
                     longest = max(longest, size // (1 if is_delta else n or 1))
                     page = max(page, size)
         return longest, page
 
 
-class _Reader:
+class _ParquetReader:
     """An open file. It keeps the part of the footer that it has used last."""
 
     def __init__(self, file: Parquet, stored: Any) -> None:

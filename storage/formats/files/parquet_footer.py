@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from tilerank.errors import FormatError
 from tilerank.storage.formats.files import thrift
 from tilerank.storage.formats.files.stream import Stream
-from tilerank.storage.formats.files.thrift import BINARY, INT32, INT64, LIST, Reader
+from tilerank.storage.formats.files.thrift import BINARY, INT32, INT64, LIST, ThriftReader
 from tilerank.storage.stores.json_scan import read_member
 from tilerank.units import MiB, format_size
 
@@ -75,7 +75,7 @@ class _SplitFooter(Footer):
     def __init__(self, stream: Stream, start: int, size: int) -> None:
         self.stream, self.start, self.created_by = stream, start, ""
         self.groups, self.offsets, entries = [], array("q"), {}
-        reader = Reader(_read(stream, start, size))
+        reader = ThriftReader(_read(stream, start, size))
         for number in reader.fields():
             if number == 2:
                 self._read_schema(reader)
@@ -108,7 +108,7 @@ class _SplitFooter(Footer):
             found += b64decode(self._text(span[start : start + MiB]))
         return found
 
-    def _read_schema(self, reader: Reader) -> None:
+    def _read_schema(self, reader: ThriftReader) -> None:
         """It is a tree in preorder, and a row group has a chunk for each of its leaves."""
         self.schemas: list[bytes] = []
         self.leaves = [0]
@@ -130,7 +130,7 @@ class _SplitFooter(Footer):
             )
             self.leaves.append(leaves)
 
-    def _read_group(self, reader: Reader) -> int:
+    def _read_group(self, reader: ThriftReader) -> int:
         """Note where each band's chunks lie, and return the number of rows."""
         rows = -1
         for number in reader.fields():
@@ -197,7 +197,7 @@ def pages(stream: Stream, chunk: Any) -> Iterator[tuple[int, int]]:
     end = position + chunk.total_compressed_size
     while position < end:
         for most in (1024, 16 * MiB):  # A header may hold the longest and the shortest value.
-            reader, sizes, values = Reader(_read(stream, position, most)), {}, 0
+            reader, sizes, values = ThriftReader(_read(stream, position, most)), {}, 0
             try:
                 for number in reader.fields():
                     if number in (2, 3):
@@ -213,7 +213,7 @@ def pages(stream: Stream, chunk: Any) -> Iterator[tuple[int, int]]:
             raise ValueError("the header of a page is damaged")
 
 
-def _used_entries(reader: Reader) -> Iterator[tuple[bytes, range]]:
+def _used_entries(reader: ThriftReader) -> Iterator[tuple[bytes, range]]:
     """Yield the key and the value's span for those entries that describe the columns."""
     for _ in range(reader.length()):
         spans = [reader.span() for _ in reader.fields()]

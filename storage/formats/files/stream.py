@@ -67,7 +67,7 @@ class Stream:
         head = self.head()
         for name, signatures in _SIGNATURES.items():
             if head.startswith(signatures):
-                memory = self.memory + _history(name, head) + 2 * _REQUEST
+                memory = self.memory + _window_size(name, head) + 2 * _REQUEST
                 return Stream(self.path, self.member, name, None, memory)
         return self
 
@@ -169,11 +169,11 @@ def _decompressed(file: Any, compression: str | None, size: int) -> Iterator[byt
     elif compression:
         import pyarrow
 
-        file = pyarrow.CompressedInputStream(_Borrowed(file), compression)
+        file = pyarrow.CompressedInputStream(_KeptOpen(file), compression)
     return iter(partial(file.read, size), b"")
 
 
-class _Borrowed(io.RawIOBase):
+class _KeptOpen(io.RawIOBase):
     """A wrapper that keeps a file open, since Arrow closes what it is given."""
 
     def __init__(self, file: Any) -> None:
@@ -206,7 +206,7 @@ def _xz(file: Any, size: int) -> Iterator[bytes]:
         data = decompressor.unused_data
 
 
-def _history(compression: str, head: bytes) -> int:
+def _window_size(compression: str, head: bytes) -> int:
     """How much of its output a decompressor keeps, by the first header."""
     if compression == "xz" and 0 <= (at := head.find(b"\x21\x01", 14, 48)) < len(head) - 2:
         return (2 + head[at + 2] % 2) << min(head[at + 2] // 2 + 11, 30)

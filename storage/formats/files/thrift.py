@@ -7,7 +7,7 @@ _FIXED = {1: 1, 2: 1, 3: 1, 7: 8, 13: 16}
 """Bytes in a value of these types. In a struct, a boolean is part of its field's header."""
 
 
-class Reader:
+class ThriftReader:
     """It raises `IndexError` or `KeyError` where the data is cut short or damaged."""
 
     def __init__(self, data: bytes | bytearray, position: int = 0) -> None:
@@ -78,7 +78,7 @@ def _after(data: bytes | bytearray, at: int, kind: int) -> int:
     if kind == LIST:
         kind, length, at = data[at] & 15, data[at] >> 4, at + 1
         if length == 15:
-            length, at = (reader := Reader(data, at - 1)).length(), reader.position
+            length, at = (reader := ThriftReader(data, at - 1)).length(), reader.position
         for _ in range(min(length, len(data))):
             at = _after(data, at, kind)
         return at
@@ -87,7 +87,7 @@ def _after(data: bytes | bytearray, at: int, kind: int) -> int:
             at += 1
         return at + 1
     if kind == BINARY:
-        size = (reader := Reader(data, at))._varint()
+        size = (reader := ThriftReader(data, at))._varint()
         return reader.position + size
     return at + _FIXED[kind]
 

@@ -10,7 +10,7 @@ from tilerank.decoding import decoded
 from tilerank.errors import ArgumentError, FormatError
 from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.reading import Reading, listed
-from tilerank.storage.formats.text import cautions, foreign, markdown, sample, words
+from tilerank.storage.formats.text import cautions, markdown, non_tables, sample, words
 from tilerank.storage.formats.text.fields import Fields
 from tilerank.storage.formats.text.heading import Heading
 from tilerank.storage.formats.text.lines import Lines, segments, zero_byte
@@ -59,7 +59,7 @@ def detected(stream: Stream, reading: Reading) -> tuple[Dialect, list[str], list
     start, delimiter = _delimiter(stream, reading)
     syntax = Syntax(delimiter, reading.decimal.encode() if reading.decimal else None)
     rows, stated = sample.first_rows(stream, syntax, start, reading.skip_footer or 0), None
-    foreign.check_not_triangular(rows, str(stream))
+    non_tables.check_not_triangular(rows, str(stream))
     found = [f"separated by {_NAMES.get(delimiter) or ascii((delimiter or b'').decode())}"]
     if not delimiter and reading.header is not False and (counts := _stated_shape(rows)):
         start, stated, rows = rows[0].end, counts[0], rows[1:]
@@ -91,7 +91,7 @@ def detected(stream: Stream, reading: Reading) -> tuple[Dialect, list[str], list
     _check_preamble(stream, start, dialect)
     if not delimiter and asked is None:
         guessed = [0] * (index == 0 and reading.index is None)
-        foreign.check_text(heading.rows, guessed + text, str(stream))
+        non_tables.check_text(heading.rows, guessed + text, str(stream))
     named = max(1, width - margin - len(heading.text | {margin})) * (margin in heading.text)
     hollow = (width - 1) * (reading.empty_rows == "keep")
     tokens = not (delimiter or header) and index == 0
@@ -126,7 +126,7 @@ def _delimiter(stream: Stream, reading: Reading) -> tuple[int, bytes | None]:
     else:
         delimiter = sniffed(lines, reading.decimal, str(stream))
     if reading.columns is None:
-        foreign.check_lines(lines, delimiter, str(stream))
+        non_tables.check_lines(lines, delimiter, str(stream))
     return start, delimiter
 
 

@@ -11,9 +11,9 @@ from tilerank.errors import FormatError
 from tilerank.storage.formats.reading import Reading
 from tilerank.storage.formats.text.numeric_header import (
     are_fractions,
-    heads,
-    heads_with_corner,
     integers,
+    is_header,
+    is_header_with_corner,
     step,
 )
 from tilerank.storage.formats.text.sample import LEADING, MOST_LINES, Row
@@ -154,7 +154,7 @@ class Heading:
         plain = [row for row in full if self.rows[0].is_spaced or not row.is_spaced]
         if above and above[-1].count == self.width - 1 and self._lacks_corner(above[-1]):
             self.header, self.shift = above[-1], 1
-        elif not plain and self._numbers_head(self.rows[0], self.rows[1:]):
+        elif not plain and self._is_numeric_header(self.rows[0], self.rows[1:]):
             self._take_first_row()
         elif candidates := plain or full:
             if is_narrow or not (self.is_delimited or self.text):  # A title may fit by chance.
@@ -216,7 +216,7 @@ class Heading:
             )
         return False
 
-    def _numbers_head(self, first: Row, rest: list[Row]) -> bool:
+    def _is_numeric_header(self, first: Row, rest: list[Row]) -> bool:
         corner, margin = first.cells.get(self.margin, b""), self.margin
         if not rest or margin not in first.cells or self.reading.header:
             return False
@@ -230,12 +230,12 @@ class Heading:
         if not (cells and self._fits(first)):
             return False
         if not has_corner:
-            verdict = heads(cells, below, self.is_delimited)
+            verdict = is_header(cells, below, self.is_delimited)
         elif corner[1:-1] and all(is_quoted(r.cells.get(margin, b"")) for r in (first, *rest)):
             is_odd = integers(cells) and are_fractions(below) and len(cells) > 1
             verdict = None if is_odd else False
         else:
-            verdict = heads_with_corner(
+            verdict = is_header_with_corner(
                 corner, cells, below, margin in self.text, self.is_delimited
             )
         if verdict is None:

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.storage.formats.text.spelling import spelled
+from tilerank.storage.formats.text.formatting import formatted
 
 
 class Names:
@@ -38,7 +38,7 @@ class MatchWriter:
 
     def write(self, columns: Mapping[str, Array | list[bytes]]) -> None:
         fields = [
-            values if isinstance(values, list) else spelled(values[:, None], b"", True).split()
+            values if isinstance(values, list) else formatted(values[:, None], b"", True).split()
             for values in columns.values()
         ]
         self.file.writelines(self.delimiter.join(row) + b"\n" for row in zip(*fields, strict=True))

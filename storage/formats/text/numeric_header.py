@@ -9,7 +9,7 @@ from tilerank.storage.formats.text.words import ROW_NAMES, label, unquoted
 _USUAL_CORNERS = {"name", "sample", "gene", "label", "date", "time", "country", "wavelength"}
 
 
-def heads(
+def is_header(
     cells: Sequence[bytes], below: Sequence[Sequence[bytes]], is_delimited: bool
 ) -> bool | None:
     """Whether the cells are the header of a table without row names, or None if unclear."""
@@ -18,11 +18,11 @@ def heads(
     if len(cells) > 2 and are_fractions(below):
         return True
     is_mixed = len(cells) > 1 and any(b"." in cell for row in below for cell in row)
-    is_open = are_fractions(below) or is_mixed or could_head(numbers, below[0])
+    is_open = are_fractions(below) or is_mixed or may_be_column_numbers(numbers, below[0])
     return None if is_delimited and is_open else False
 
 
-def heads_with_corner(
+def is_header_with_corner(
     corner: bytes,
     cells: Sequence[bytes],
     below: Sequence[Sequence[bytes]],
@@ -54,7 +54,7 @@ def heads_with_corner(
     return None if any(hints) else False
 
 
-def could_head(first: Sequence[int], second: Sequence[bytes]) -> bool:
+def may_be_column_numbers(first: Sequence[int], second: Sequence[bytes]) -> bool:
     """Whether integers might be the column numbers that pandas writes."""
     is_range = len(first) > 2 and list(first) == list(range(len(first)))
     return is_range and not step(integers(second))

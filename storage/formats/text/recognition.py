@@ -8,7 +8,7 @@ from tilerank.storage.formats.files.stream import Stream
 from tilerank.storage.formats.opened import Opened
 from tilerank.storage.formats.reading import Reading
 from tilerank.storage.formats.text import biom, gct
-from tilerank.storage.formats.text.foreign import SvmlightError, TriangleError
+from tilerank.storage.formats.text.non_tables import SvmlightError, TriangleError
 from tilerank.storage.formats.text.source import TextSource
 from tilerank.storage.formats.text.svmlight import Svmlight
 from tilerank.storage.formats.text.triangle import Triangle

@@ -17,7 +17,7 @@ from tilerank.storage.formats.text.dialect import Dialect
 from tilerank.storage.formats.text.lines import Lines, count_rows, line_number, segments, zero_byte
 from tilerank.storage.formats.text.syntax import doubtful_comments
 from tilerank.storage.formats.text.table import Table
-from tilerank.storage.formats.text.thousands import Spellings
+from tilerank.storage.formats.text.thousands import ThousandsDetector
 from tilerank.storage.formats.text.words import SWAPPED
 from tilerank.units import KiB, MiB
 
@@ -50,7 +50,7 @@ class TextScan:
         # Once a block of this size is freed, glibc keeps the temporaries of one segment for the
         # next. Otherwise it gives their pages back each time, which adds a quarter to the parsing.
         np.empty(JOINED_MEMORY // 4, np.uint8)
-        evidence, syntax = _Evidence(dialect.syntax.decimal), dialect.syntax
+        inference, syntax = _TypeInference(dialect.syntax.decimal), dialect.syntax
         self.last_row, hasher = b"", xxhash.xxh3_128()
         doubts, first_doubt = 0, 0
         for offset, data, lines in _above_footer(stream, dialect, footer, advance):
@@ -70,16 +70,16 @@ class TextScan:
                 continue
             self.last_row = data[lines.starts[-1] : min(lines.ends[-1], lines.starts[-1] + KiB)]
             self._add(offset, len(data), len(lines), _parsing_memory(lines, dialect.width))
-            if dtype is None and evidence.wants(lines.data):
-                evidence.add(Table(lines, offset, dialect, stream))
-        decimal = evidence.decimal_mark(stream, syntax.delimiter)
+            if dtype is None and inference.wants(lines.data):
+                inference.add(Table(lines, offset, dialect, stream))
+        decimal = inference.decimal_mark(stream, syntax.delimiter)
         self.dialect = replace(dialect, syntax=replace(syntax, decimal=decimal))
-        self.dtype = evidence.dtype(decimal) if dtype is None else dtype
+        self.dtype = inference.dtype(decimal) if dtype is None else dtype
         self.cautions, self.digest = [], hasher.hexdigest()
         if doubts:
             self.cautions.append(cautions.about_comments(line_number(stream, first_doubt), doubts))
-        has_fractions = evidence.decimal == b"."
-        column = evidence.spellings.suspect(has_fractions)
+        has_fractions = inference.decimal == b"."
+        column = inference.thousands.suspect(has_fractions)
         if column is not None and decimal == b"." and not syntax.decimal:
             self.cautions.append(cautions.about_thousands(column, syntax.delimiter, has_fractions))
 
@@ -121,10 +121,10 @@ def _parsing_memory(lines: Lines, width: int) -> int:
     return copies * len(lines.data) + 96 * len(lines) * width + 80 * len(lines.breaks)
 
 
-class _Evidence:
+class _TypeInference:
     def __init__(self, decimal: bytes | None) -> None:
         self.decimal, self.marks = decimal, set[bytes]()
-        self.spellings = Spellings()
+        self.thousands = ThousandsDetector()
         self.is_float = self.is_complex = self.is_unsigned = self.has_bare = False
 
     def wants(self, data: bytes) -> bool:
@@ -139,7 +139,7 @@ class _Evidence:
         self.is_complex = self.is_complex or _has_imaginary(text)
         marks = {mark for mark in (b".", b",") if mark in text}
         if b"." in marks and not self.decimal:
-            self.spellings.add(table)
+            self.thousands.add(table)
         if marks and not self.decimal:
             spellings = {b".": text}
             if b"," in text or re.search(rb"\.\d{3}\.", text):

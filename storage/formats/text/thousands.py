@@ -6,7 +6,7 @@ from tilerank.buffers import Array
 from tilerank.storage.formats.text.table import Table
 
 
-class Spellings:
+class ThousandsDetector:
     """For each column, the ways in which its numbers have been written so far."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from tilerank.buffers import Array, DType, Shape, pieces
 from tilerank.errors import ShapeError
 from tilerank.storage.formats.text import words
 from tilerank.storage.formats.text.lines import LONGEST_LINE
-from tilerank.storage.formats.text.numeric_header import could_head
+from tilerank.storage.formats.text.numeric_header import may_be_column_numbers
 from tilerank.units import KiB, format_size
 
 _LOOKED_AT = 1000
@@ -30,7 +30,7 @@ def check_writable(shape: Shape, dtype: DType) -> None:
             f"Rows of {shape[1]:,} values could pass the limit of {format_size(LONGEST_LINE)} for "
             "a line of text. Use .npy or Zarr."
         )
-    import_module("tilerank.storage.formats.text.spelling")  # The plan must count Arrow's memory.
+    import_module("tilerank.storage.formats.text.formatting")  # The plan must count Arrow's memory.
 
 
 def quoted(label: str, delimiter: bytes, heads_data: bool = False) -> bytes:
@@ -57,12 +57,12 @@ class TextWriter:
             file.writelines(chain([first], others, [b"\n"]))
 
     def write(self, top: int, left: int, block: Array) -> None:
-        from tilerank.storage.formats.text.spelling import spelled
+        from tilerank.storage.formats.text.formatting import formatted
 
         if not top and self.is_bare and self._seems_a_header(block):
             self.file.write(b"+")
         for down, across in pieces(block.shape, 16 * KiB):
-            text = spelled(block[down, across], self.delimiter, across.stop >= block.shape[1])
+            text = formatted(block[down, across], self.delimiter, across.stop >= block.shape[1])
             if self.rows is None or across.start:
                 self.file.write(text)
                 continue
@@ -76,4 +76,4 @@ class TextWriter:
         if block.dtype.kind not in "iu" or self.delimiter == b" ":
             return False
         first, *second = np.asarray(block[:2, :_LOOKED_AT]).tolist()
-        return could_head(first, [b"%d" % number for row in second for number in row])
+        return may_be_column_numbers(first, [b"%d" % number for row in second for number in row])

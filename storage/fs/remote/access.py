@@ -68,7 +68,7 @@ class Access:
             url, timeout = self.url(location), 2 * self.copy_silence
             return clients.connect(self.protocol, url, self.options, timeout)
         except (ImportError, ValueError, TypeError) as error:
-            problem = self.scrubbed(str(error)).rstrip(".")
+            problem = self.redacted(str(error)).rstrip(".")
         raise ArgumentError(
             f"Cannot use {self.protocol}:// URLs: {problem}. Check the URL and storage_options, "
             "and that fsspec's package for it is installed, such as s3fs or adlfs."
@@ -83,15 +83,16 @@ class Access:
         except TilerankError:
             raise
         except Exception as error:  # Each store's client has errors of its own.
-            is_answer, may_pass = isinstance(error, clients.ANSWERS), clients.may_pass(error)
-            if is_answer and not may_pass:
+            is_answer = isinstance(error, clients.EXISTENCE_ERRORS)
+            is_transient = clients.is_transient(error)
+            if is_answer and not is_transient:
                 kind = FileExistsError if isinstance(error, FileExistsError) else FileNotFoundError
-                failure = kind(errno.ENOENT, self.scrubbed(str(error)) or "No such object")
+                failure = kind(errno.ENOENT, self.redacted(str(error)) or "No such object")
             else:
                 cause = error.__cause__ if is_answer else error
-                problem = self.scrubbed(str(cause)).rstrip(".") or type(cause).__name__
+                problem = self.redacted(str(cause)).rstrip(".") or type(cause).__name__
                 remedy = "the URL, and the credentials of this process and of every worker"
-                if may_pass:
+                if is_transient:
                     remedy = "the endpoint and the network"
                 failure = StorageError(
                     f"Cannot {action} {self.protocol}://{location}: {problem}. Check {remedy}, "
@@ -107,7 +108,7 @@ class Access:
         system, path = self.connect(location)
         return FsspecStore(AsyncFileSystemWrapper(system, asynchronous=True), True, path)
 
-    def scrubbed(self, text: str) -> str:
+    def redacted(self, text: str) -> str:
         import fsspec
 
         settings = {name: value for name, value in os.environ.items() if _CLOUD.match(name)}

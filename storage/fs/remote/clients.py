@@ -18,10 +18,10 @@ FAMILIES = {
     **dict.fromkeys(("http", "https"), "web"),
 }
 """By protocol. Other protocols may have folders, which must be made and removed."""
-ANSWERS = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
+EXISTENCE_ERRORS = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
 MOST_PARTS = 9000
 """S3 takes 10,000 parts for one object."""
-_LASTING = (errno.EINVAL, errno.EPERM, errno.EMSGSIZE, errno.ENOSPC, errno.ENOTEMPTY)
+_PERMANENT = (errno.EINVAL, errno.EPERM, errno.EMSGSIZE, errno.ENOSPC, errno.ENOTEMPTY)
 _NETWORK = re.compile("[Cc]onnect|Timeout|Payload|Incomplete|Stream|HTTP|Service(Request|Response)")
 
 
@@ -74,17 +74,17 @@ def status_of(error: BaseException) -> int | None:
     return next((status for status in found if isinstance(status, int) and status >= 400), None)
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Tell whether the same request might succeed later."""
     status, cause = status_of(error), error.__cause__
     if isinstance(error, (PermissionError, TilerankError)) or status in (401, 403, 416):
         return False
-    if isinstance(error, OSError) and not isinstance(error, ANSWERS):
-        return error.errno not in _LASTING
+    if isinstance(error, OSError) and not isinstance(error, EXISTENCE_ERRORS):
+        return error.errno not in _PERMANENT
     if status:
         return status >= 500 or status in (408, 429)
     # adlfs wraps some errors, and the web's client reports any failure as absence.
-    return bool(_NETWORK.search(type(error).__name__) or (cause and may_pass(cause)))
+    return bool(_NETWORK.search(type(error).__name__) or (cause and is_transient(cause)))
 
 
 def read_whole(family: str | None, system: Any, path: str) -> bytes:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tilerank.storage.fs import retry
-from tilerank.storage.fs.remote.clients import may_pass
+from tilerank.storage.fs.remote.clients import is_transient
 
 Result = TypeVar("Result")
 
@@ -19,7 +19,7 @@ SILENCE = 15.0
 """Seconds without a byte in either direction, after which an attempt has failed."""
 COPY_FACTOR = 8
 """A copy inside the store may be silent this many times as long."""
-_NOTICE_INTERVAL = 300.0
+_WARNING_INTERVAL = 300.0
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Outages:
     store: str
     given_up: dict[bool, float] = field(default_factory=dict)
     """When a write (True) and a read (False) last failed for good."""
-    noticed: float = -math.inf
+    warned: float = -math.inf
     mutex: threading.Lock = field(default_factory=threading.Lock)
 
     def request(self, action: str, call: Callable[[], Result], silence: float) -> Result:
@@ -43,7 +43,7 @@ class Outages:
         is_write, failures = action in ("write", "copy", "remove"), []
 
         def is_too_long(seconds: float) -> bool:
-            self._notice(seconds)
+            self._warn(seconds)
             if self._is_down():
                 return seconds > silence / 8
             return seconds > silence * (COPY_FACTOR if action == "copy" else 1)
@@ -54,16 +54,16 @@ class Outages:
                 return call()
 
         def is_worth_repeating(error: Exception) -> bool:
-            if not may_pass(error) or self._is_down():
+            if not is_transient(error) or self._is_down():
                 return False
             failures.append(time.monotonic())
-            self._notice(failures[-1] - failures[0])
+            self._warn(failures[-1] - failures[0])
             return True
 
         try:
             result = retry.retried(attempt, is_worth_repeating)
         except Exception as error:
-            if may_pass(error):
+            if is_transient(error):
                 self.given_up[is_write] = time.monotonic()
             else:  # Absence and refusal are answers too.
                 self.given_up.pop(is_write, None)
@@ -75,11 +75,11 @@ class Outages:
         latest = max(self.given_up.copy().values(), default=-math.inf)
         return time.monotonic() - latest < retry.DEADLINE
 
-    def _notice(self, waited: float) -> None:
+    def _warn(self, waited: float) -> None:
         with self.mutex:
-            if waited < SILENCE / 3 or time.monotonic() - self.noticed < _NOTICE_INTERVAL:
+            if waited < SILENCE / 3 or time.monotonic() - self.warned < _WARNING_INTERVAL:
                 return
-            self.noticed = time.monotonic()
+            self.warned = time.monotonic()
         logging.getLogger("tilerank").warning(
             f"Waiting for {self.store}, which is silent or failing. If that lasts, the command "
             "ends with an error and can be run again."

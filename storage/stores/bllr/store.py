@@ -128,7 +128,7 @@ class FactorStore:
 
     def blocks(self, positions: Iterable[Array], dtype: DType) -> Iterator[Block]:
         """Decode records. In the order of the store, no chunk is read twice."""
-        reader = _Reader(self.members[FACTORS], self._buffer_bytes)
+        reader = _RecordReader(self.members[FACTORS], self._buffer_bytes)
         for i, j in positions:
             try:
                 record = reader.read(self.starts.item(i, j), self.sizes.item(i, j))
@@ -148,7 +148,7 @@ class FactorStore:
             yield Block(int(i), int(j), values, exponent)
 
 
-class _Reader:
+class _RecordReader:
     """Stretches of a vector of bytes. It keeps the chunks of the last one."""
 
     def __init__(self, source: NativeSource, size: int) -> None:

@@ -17,7 +17,7 @@ from tilerank.storage.stores.foreign.source import ForeignSource, read_metadata
 
 
 def open_foreign(path: Place, metadata: dict[str, Any]) -> ForeignSource:
-    with _explained(path, metadata):
+    with _zarr_errors(path, metadata):
         if encoding := Encoding.of(metadata):
             return DirectSource(metadata, path, encoding)
         return LibrarySource(zarr_array(path, metadata), metadata, path)
@@ -28,13 +28,13 @@ def open_flattened(path: Place, metadata: dict[str, Any]) -> Sliced | None:
     if (array := zarr_array(path, metadata)).ndim <= 2:
         return None
     return Sliced(
-        partial(by_library, path), array.shape, array.dtype, array.chunks, str(path), path
+        partial(opened_with_zarr, path), array.shape, array.dtype, array.chunks, str(path), path
     )
 
 
 @contextmanager
-def by_library(path: Place) -> Iterator[Any]:
-    with _explained(path, metadata := read_metadata(path)):
+def opened_with_zarr(path: Place) -> Iterator[Any]:
+    with _zarr_errors(path, metadata := read_metadata(path)):
         yield zarr_array(path, metadata)
 
 
@@ -43,7 +43,7 @@ def zarr_array(path: Place, metadata: dict[str, Any]) -> Any:
     from zarr import Array
     from zarr.storage import LocalStore, StorePath
 
-    with _explained(path, metadata):
+    with _zarr_errors(path, metadata):
         store: Any
         if isinstance(path, Url):
             store = path.request("open", lambda *_: path.access.zarr_store(path.location))
@@ -53,7 +53,7 @@ def zarr_array(path: Place, metadata: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def _explained(path: Place, metadata: dict[str, Any]) -> Iterator[None]:
+def _zarr_errors(path: Place, metadata: dict[str, Any]) -> Iterator[None]:
     _refuse_pickles(metadata, str(path))
     try:
         yield

@@ -107,7 +107,7 @@ def _keys(root: Path) -> Iterator[str]:
 
 def read_metadata(path: Place) -> dict[str, Any]:
     """An array's metadata, without its attributes."""
-    with _explained(path):
+    with _metadata_errors(path):
         name = "zarr.json" if (path / "zarr.json").is_file() else ".zarray"
         metadata = read_document(folder_at(path), name)
     metadata.pop("attributes", None)
@@ -117,7 +117,7 @@ def read_metadata(path: Place) -> dict[str, Any]:
 def cf_attributes(metadata: dict[str, Any], attributes: dict[str, Any] | Place) -> dict[str, Any]:
     """An array's attributes, or those at its path, with `_FillValue` as xarray takes it."""
     if not isinstance(attributes, dict):
-        with _explained(attributes):
+        with _metadata_errors(attributes):
             attributes = read_attributes(folder_at(attributes))
     fill = attributes.get("_FillValue")
     is_mask = metadata["zarr_format"] == 2 and "_ARRAY_DIMENSIONS" in attributes
@@ -136,7 +136,7 @@ def _unpacked(value: Any) -> Any:
 
 
 @contextmanager
-def _explained(path: Place) -> Iterator[None]:
+def _metadata_errors(path: Place) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

@@ -9,7 +9,7 @@ from tilerank.storage.formats.arrow_arrays import arrow_array
 from tilerank.storage.formats.text.numbers import matching
 
 
-def spelled(block: Array, delimiter: bytes, ends_lines: bool) -> bytes:
+def formatted(block: Array, delimiter: bytes, ends_lines: bool) -> bytes:
     """Narrow floats are written as the float64 they equal, so that every reader gets that value."""
     end, kind = b"\n" if ends_lines else delimiter, block.dtype.kind
     if kind == "c":
