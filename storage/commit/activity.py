@@ -1,4 +1,4 @@
-"""What a job says of itself in its workspace, and the request that it stop (docs/format.md)."""
+"""A job's status file, and the file that asks it to stop (docs/format.md)."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ STATUS, CANCEL = "status.json", "cancel"
 @dataclass(frozen=True)
 class Activity:
     token: str
-    """Names this attempt, so that a request to stop it cannot reach a later one."""
+    """The name of this attempt, so that a request to stop it cannot reach a later one."""
     process: dict[str, Any]
     state: str = "running"
-    """Or "failed", or "cancelled"."""
+    """One of "running", "failed" and "cancelled"."""
     updated: float = 0
     doing: str = ""
     fraction: float | None = None

@@ -30,7 +30,7 @@ class State(Protocol):
     """A task's sums, as contiguous pieces that several threads may move at once."""
 
     meaning: str
-    """All that decides what the pieces stand for, besides the stage and the tile."""
+    """A text that names all that decides the sums, besides the stage and the tile."""
     threads: int
 
     def __len__(self) -> int: ...
@@ -49,15 +49,15 @@ class _Head:
 
 @dataclass
 class Checkpoint:
-    """Of one tile, for one attempt at its task."""
+    """Saves and restores the sums of one tile, during one attempt at its task."""
 
     folder: LocalFolder | Url
-    """Of the stage's output."""
+    """The folder of the stage's output."""
     tile: str
     flush: Callable[[], list[str]]
-    """Logs what the task has read so far, and returns what its sources have remarked on."""
+    """A function that logs what the task has read so far, and returns its sources' warnings."""
     remarks: list[str] = field(default_factory=list)
-    """Those that came with the restored work."""
+    """The warnings that were saved with the restored work."""
     _next: int = 0
     _is_used: bool = False
     _took: float = 0.0
@@ -80,13 +80,13 @@ class Checkpoint:
         return done
 
     def is_due(self) -> bool:
-        """Asked after each slab of the work: whether to save now, since the next is too late."""
+        """Tell whether to save now, because after one more slab of work it would be too late."""
         now, last = time.monotonic(), self._asked
         self._asked, worked = now, now - self._saved
         return worked + now - last >= INTERVAL and worked >= SPACING * self._took
 
     def save(self, state: State, done: int, total: int) -> None:
-        """The state holds `done` of the `total` terms."""
+        """Write a state that holds `done` of the `total` terms over the older generation."""
         self._is_used, key, start = True, self._key(self._next), time.monotonic()
         self._delete(self._next)
         remarks, checksums = sorted({*self.remarks, *self.flush()}), [0] * len(state)
@@ -112,7 +112,7 @@ class Checkpoint:
             self._delete(generation)
 
     def _load(self, generation: int, checksums: list[int], state: State) -> bool:
-        """If a piece is damaged, the state is left as zeros."""
+        """Fill the state from a generation. If a piece is damaged, leave zeros and return False."""
         damaged: list[int] = []
 
         def load(number: int) -> None:
@@ -132,7 +132,7 @@ class Checkpoint:
         return [(head, n) for n in (0, 1) if (head := _read_head(self.folder / self._key(n)))]
 
     def _delete(self, generation: int) -> None:
-        """The folder stays, since a second attempt at the same task may be writing to it."""
+        """Empty a generation's folder, but keep it: a second attempt may be writing to it."""
         folder = self.folder / self._key(generation)
         folder.delete([_HEAD])
         folder.delete(folder.names())
@@ -166,7 +166,7 @@ def describe_shares(shares: Collection[float]) -> str:
 
 
 def drop_checkpoints(folder: LocalFolder | Url, but: Collection[str] = ()) -> None:
-    """Remove those of an output, except for the tiles that are named."""
+    """Remove an output's checkpoints, except those of the tiles in `but`."""
     for name in (folder / _CHECKPOINTS).names():
         if name.rpartition(".")[0] not in but:
             with suppress(StorageError):  # A second attempt at a task may still be writing.

@@ -71,7 +71,10 @@ class Destination:
         options: StorageOptions = None,
         formats: Sequence[Format] = ("zarr", "npy", "text", "parquet"),
     ) -> Destination:
-        """The suffix decides among the formats; any that names no other format means Zarr."""
+        """Parse an output location.
+
+        Its suffix gives the format, and an unknown suffix means Zarr.
+        """
         if is_pipe(location):
             raise ArgumentError(f"{location} is a pipe, and a result must be a file. Give a path.")
         path = locate(location, options)
@@ -178,7 +181,7 @@ class Destination:
         return None
 
     def clear_half_published(self) -> None:
-        """After a run was stopped between removing the old metadata and writing the new."""
+        """Remove the objects of a run that stopped between deleting and writing the metadata."""
         path = self.path
         if isinstance(path, Url) and self.format == "zarr" and not path.is_file():
             files = [name for name in path.names() if LOOSE_FILE.fullmatch(name)]
@@ -201,7 +204,7 @@ def _linked(one: Place, other: Place) -> bool:
 
 
 def _holds_array(path: Place) -> bool:
-    """A group that tilerank wrote counts as one."""
+    """Tell whether `path` is a Zarr array, or a group that tilerank wrote."""
     try:
         if (path / ".zarray").is_file() or (path / CHECKSUMS).is_file():
             return True

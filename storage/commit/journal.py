@@ -20,14 +20,14 @@ class Journal:
     folder: Folder
     layout: Layout
     member: Folder | None = None
-    """Where the chunks go, if the array is one of a group."""
+    """The folder for the chunks, if the array is one of a group."""
 
     @property
     def chunks(self) -> Folder:
         return self.member or self.folder / CHUNKS
 
     def write(self, *streams: Iterable[Block]) -> Receipt:
-        """Store a tile, a thread for each stream, and only once it is durable, its receipt."""
+        """Store a tile with a thread for each stream, and write its receipt once it is durable."""
         receipt: Receipt = []
 
         def store(blocks: Iterable[Block]) -> None:
@@ -37,7 +37,7 @@ class Journal:
         return leave_receipt(self.folder, sorted(receipt))
 
     def intact(self, recorded: Receipt) -> Receipt:
-        """Those of an earlier run's chunks that read back right: a receipt is no proof."""
+        """Return those of an earlier run's recorded chunks that still match their checksums."""
         buffer = allocate(self.layout.chunk_bytes)
         return [
             (i, j, checksum)
@@ -53,7 +53,7 @@ def leave_receipt(folder: Folder, receipt: Receipt) -> Receipt:
 
 
 def recorded_chunks(folder: Folder) -> Receipt:
-    """All that is on the receipts. Runs that tiled differently may have left a chunk twice."""
+    """List the chunks on all receipts. Runs that tiled differently may have left one twice."""
     recorded: set[tuple[int, int, int]] = set()
     receipts = folder / RECEIPTS
 

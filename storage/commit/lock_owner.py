@@ -14,7 +14,7 @@ def this_process() -> dict[str, Any]:
 
 
 def is_dead(process: dict[str, Any]) -> bool:
-    """Known only on the same system. Elsewhere, only its silence tells."""
+    """Tell whether a process is known to have ended, which can be seen only on its own system."""
     if (process.get("host"), process.get("system")) != (socket.gethostname(), _system()):
         return False
     try:
@@ -26,7 +26,7 @@ def is_dead(process: dict[str, Any]) -> bool:
 
 
 def _system() -> str:
-    """Containers may share a host name, and not their process numbers."""
+    """Identify the boot and the PID namespace, since containers may share a host name."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')}"

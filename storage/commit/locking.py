@@ -17,14 +17,14 @@ from tilerank.storage.fs.folder import LocalFolder
 from tilerank.storage.fs.remote.url import Url
 
 BEAT = 2.0
-"""Seconds between a running job's signs of life."""
+"""Seconds between a running job's heartbeats."""
 LEASE = 30.0
-"""Seconds of silence after which it counts as dead."""
+"""Seconds without a heartbeat after which a job counts as dead."""
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class FileLock:
-    """It is free as soon as its process dies. Where locks do not reach all hosts, it is a lease."""
+    """A lock that is freed when its process dies, or a lease where locks miss other hosts."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -45,7 +45,7 @@ class FileLock:
             return self.lease.acquire()
 
     def renew(self) -> bool:
-        """False if someone has removed the file, so that it keeps nobody out."""
+        """Keep the lock. Return False if it is lost, as when someone has removed the file."""
         if self.descriptor is None:
             return self.lease.renew()
         with suppress(FileNotFoundError):
@@ -69,11 +69,11 @@ class _LeaseFile:
         self.path, self.written = path, b""
 
     def get(self, key: str) -> bytes | None:
-        """An empty file holds no lease: an attempt at the system's lock has left it."""
+        """Return the lease, or None for an empty file, which a failed `flock` may have left."""
         return LocalFolder(self.path).get(key) or None
 
     def put_if(self, data: bytes, expected: bytes | None) -> bool:
-        """This is not atomic, so a taker waits a beat to see whether a rival has written too."""
+        """Write if the file holds `expected`, and wait a heartbeat to see whether a rival wrote."""
         if self.get("") != expected:
             return False
         with storage_errors(f"write {self.path}"):
@@ -88,7 +88,7 @@ class _LeaseFile:
 
 
 class _BaseLease:
-    """Every change of the object is a conditional put, so of two contenders one wins."""
+    """An expiring lease. Every change is a conditional put, so of two contenders one wins."""
 
     def __init__(self, url: Url | _LeaseFile) -> None:
         self.url, self.mutex = url, threading.Lock()
@@ -96,7 +96,7 @@ class _BaseLease:
         self.attempted: list[bytes] = []
 
     def acquire(self) -> bool:
-        """Waits for a dead holder's lease to run out, or for a live one's next sign."""
+        """Take the lease once it is free or has expired. Return False if its owner renews it."""
         found = self.url.get("")
         if found is not None:
             deadline = time.monotonic() + _seconds_to_wait(found)
@@ -122,7 +122,7 @@ class _BaseLease:
 
 
 class Lease(_BaseLease):
-    """The claim on an output in an object store."""
+    """The lease on an output in an object store."""
 
     url: Url
 
@@ -134,7 +134,10 @@ class Lease(_BaseLease):
 
 
 def _seconds_to_wait(lease: bytes) -> float:
-    """The holder's clock may shorten the wait, but never to less than a few of its beats."""
+    """Return how long to wait for a lease's renewal before taking it over.
+
+    The owner's clock may shorten the wait, but never to less than a few heartbeats.
+    """
     try:
         terms = dict(json.loads(lease))
         left = float(terms["renewed"]) + LEASE - time.time()

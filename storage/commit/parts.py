@@ -16,9 +16,9 @@ from tilerank.storage.stores.native import Receipt
 from tilerank.units import MiB
 
 Corner = tuple[int, int]
-"""Of a task's tile. It names the part."""
+"""The corner of a task's tile, which names its part."""
 Sizes = int | Sequence[int]
-"""One for all stretches, or one for each."""
+"""One size in bytes for all checksummed ranges, or one for each."""
 
 _HEAD = 24
 """The sizes of the payload and the summary, and the payload's checksum. The payload follows."""
@@ -35,7 +35,7 @@ class PartJournal:
     folder: Folder
 
     def write(self, corner: Corner, part: Part) -> Receipt:
-        """Store a part, and only once it is durable, its receipt."""
+        """Store a part, and write its receipt once it is durable."""
         hasher = xxhash.xxh3_64()
         for piece in part.payload:
             hasher.update(piece)
@@ -46,7 +46,7 @@ class PartJournal:
         return leave_receipt(self.folder, [(*corner, checksum)])
 
     def intact(self, recorded: Receipt) -> Receipt:
-        """Those of an earlier run's parts that read back right: a receipt is no proof."""
+        """Return those of an earlier run's recorded parts that still match their checksums."""
         buffer, found = allocate(MiB), []
         for i, j, checksum in recorded:
             key, hasher = _key((i, j), checksum), xxhash.xxh3_64()
@@ -109,7 +109,7 @@ class Parts:
     def read_into(
         self, corner: Corner, start: int, buffer: Array, checksums: Sequence[int], sizes: Sizes
     ) -> None:
-        """Consecutive stretches of a payload, with checksums taken from the summary."""
+        """Read consecutive ranges of a payload, and check each against its checksum."""
         key = _key(corner, self.checksums[corner])
         self.journal.read_into(key, start, buffer, checksums, sizes)
 

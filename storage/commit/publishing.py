@@ -16,10 +16,10 @@ from tilerank.storage.stores.labels import page_names
 from tilerank.storage.stores.manifest import CHECKSUMS, METADATA, Manifest, tagged
 
 Signature = list[int]
-"""Recorded before publishing, it tells afterwards whether that was finished."""
+"""Numbers that are recorded before publishing, and show afterwards whether it was finished."""
 
 _METADATA_NAMES = (*ARRAY_METADATA, ".zmetadata")
-"""While a folder has none of these, no reader takes it for an array."""
+"""While a folder has none of these files, no reader takes it for an array."""
 
 
 class RenamePublisher:
@@ -27,7 +27,7 @@ class RenamePublisher:
         self.destination = destination
 
     def signature(self, result: Place) -> Signature:
-        """What a rename leaves unchanged."""
+        """Return the inode and the modification time, which a rename leaves unchanged."""
         assert isinstance(result, Path)
         status = result.stat()
         return [status.st_ino, status.st_mtime_ns]
@@ -38,10 +38,10 @@ class RenamePublisher:
         return False
 
     def publish(self, result: Place, trash: Place, check: Callable[[], None]) -> None:
-        """The old content ends up at `trash`.
+        """Rename the result to the destination, and move any old folder to `trash`.
 
-        Readers see the old content or the new. Only on file systems that cannot swap two
-        folders is there an instant with neither, and after a kill then, a rerun publishes.
+        Readers see the old content or the new. Only on file systems that cannot swap two folders is
+        there an instant with neither, and after a kill then, a rerun publishes.
         """
         assert isinstance(result, Path)
         assert isinstance(trash, Path)
@@ -68,7 +68,7 @@ class CopyPublisher:
         self.destination = destination
 
     def signature(self, result: Place) -> Signature:
-        """What the last object to be written will hold, and the version of its predecessor."""
+        """Return hashes of the last object to be written, and of the version that it replaces."""
         assert isinstance(result, Url)
         return [_content_and_version(result)[0], _content_and_version(self.destination)[1]]
 
@@ -77,7 +77,9 @@ class CopyPublisher:
         return content == signature[0] and version != signature[1]
 
     def publish(self, result: Place, trash: Place, check: Callable[[], None]) -> None:
-        """The old metadata goes first and the new comes last, so between them nothing opens.
+        """Copy the result to the destination.
+
+        The old metadata is deleted first and the new is written last, so no reader opens a mixture.
 
         `check` raises if the job should stop.
         """
@@ -116,7 +118,7 @@ def publisher(destination: Place) -> RenamePublisher | CopyPublisher:
 
 
 def _arrays(result: Place) -> dict[str, Manifest]:
-    """By the prefix of their keys."""
+    """Return the manifest of each array in a result, by the prefix of its keys."""
     folder, found = folder_at(result), {}
     for name in read_fields(folder)["members"] if kind_of(folder) else [""]:
         manifest = Manifest.read(folder / name)
@@ -126,7 +128,7 @@ def _arrays(result: Place) -> dict[str, Manifest]:
 
 
 def _chunks(arrays: dict[str, Manifest]) -> dict[str, str]:
-    """Zarr's key of each chunk, by the key under which it was written."""
+    """Map the key under which each chunk was written to its key in Zarr."""
     keys = {}
     for prefix, manifest in arrays.items():
         for (i, j), checksum in np.ndenumerate(manifest.checksums):
@@ -136,6 +138,7 @@ def _chunks(arrays: dict[str, Manifest]) -> dict[str, str]:
 
 
 def _untag(result: Path) -> None:
+    """Rename the chunks to their keys in Zarr, and delete those left by repeated tasks."""
     chunks = _chunks(_arrays(result))
     for written, key in chunks.items():
         try:

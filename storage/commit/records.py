@@ -1,4 +1,4 @@
-"""Parts that hold an array of records, any stretch of which can be read back and checked."""
+"""Parts that hold an array of records, any range of which can be read back and checked."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from tilerank.storage.core.grid import as_slice, cut
 from tilerank.units import ceil_div
 
 STRETCH = 2**14
-"""Records under one checksum, unless a part has a number of its own."""
+"""The default number of records under one checksum."""
 
 
 def part_of(records: Array, stretch: int = 0, keys: Sequence[int] = ()) -> Part:
-    """Its summary is the number of records, their checksums, and any `keys` to find them by."""
+    """Return a part of records, whose summary has their count, their checksums and `keys`."""
     stretches = (records[as_slice(span)] for span in cut(range(len(records)), stretch or STRETCH))
     checksums = (xxhash.xxh3_64_intdigest(as_bytes(each).data) for each in stretches)
     summary = np.array([len(records), *checksums, *keys], "<u8")
@@ -24,7 +24,7 @@ def part_of(records: Array, stretch: int = 0, keys: Sequence[int] = ()) -> Part:
 
 
 def unstored(count: int) -> Part:
-    """In place of about that many records, which are too many."""
+    """Return a part that holds only a count, in place of records that are too many to store."""
     return Part(np.array([count], "<u8").tobytes())
 
 

@@ -39,10 +39,10 @@ _RUN = re.compile(r"tilerank-run-[0-9a-f]{32}")
 
 @dataclass(frozen=True)
 class Record:
-    """What an unfinished output is to become."""
+    """The contents of job.json, which describes an unfinished output."""
 
     fingerprint: str | None
-    """Of the expression and its inputs; None if an input has no identity."""
+    """The digest of the expression and its inputs, or None if an input has no identity."""
     shape: list[int]
     dtype: str
     scratch: str | None = None
@@ -57,7 +57,7 @@ class Record:
 
 class Workspace:
     def __init__(self, destination: Place, options: StorageOptions = None) -> None:
-        """`options` serve for a scratch folder that is a URL."""
+        """`options` are the storage options for a scratch folder that is a URL."""
         self.destination, self.options = destination, options
         self.root = folder_at(workspace_path(destination))
         self.record = self._read_record()
@@ -134,12 +134,15 @@ class Workspace:
         self._scratch(self.record).create()
 
     def folder(self, name: str, is_result: bool = False) -> LocalFolder | Url:
-        """Where one of the job's outputs is written. Only the result must be beside the output."""
+        """Return the folder for one of the job's outputs.
+
+        Only the result must be beside the output.
+        """
         assert self.record is not None
         return (self._run(self.record) if is_result else self._scratch(self.record)) / name
 
     def folders(self) -> list[LocalFolder | Url]:
-        """Of all the outputs that have been begun."""
+        """List the folders of all the outputs that have been begun."""
         assert self.record is not None
         parents = {self._run(self.record), self._scratch(self.record)}
         return [parent / name for parent in parents for name in parent.names()]
@@ -150,11 +153,11 @@ class Workspace:
             self._save(replace(self.record, total=total))
 
     def progress(self) -> int:
-        """The chunks and parts that are recorded as finished."""
+        """Count the chunks and parts that are recorded as finished."""
         return sum(len({entry[:2] for entry in recorded_chunks(f)}) for f in self.folders())
 
     def checkpoints(self) -> list[float]:
-        """For each unfinished tile that has one, the share of its work that it holds."""
+        """Return the share of the work that is saved, for each tile that has a checkpoint."""
         return sorted(share for f in self.folders() for share in saved_shares(f).values())
 
     def commit(self, result: Place, check: Callable[[], None]) -> None:

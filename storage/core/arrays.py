@@ -18,7 +18,7 @@ from tilerank.storage.core.view import View, Window
 from tilerank.units import MiB
 
 _MAPPED = 2 * MiB
-"""Address range that is touched between two releases, and the most that one fault can map."""
+"""The bytes of a memmap that are touched between two releases. One fault maps no more."""
 
 
 def array_window(array: Array, name: str = "the array") -> Window:
@@ -32,7 +32,7 @@ def array_window(array: Array, name: str = "the array") -> Window:
 
 
 def unmasked(values: Any, name: str) -> Any:
-    """The same array or nested list, which NumPy may now convert: it would drop any mask."""
+    """Return the array or nested list unchanged, or raise if converting it would lose a mask."""
     if isinstance(values, list | tuple):
         if any(issubclass(kind, list | tuple | np.ndarray) for kind in set(map(type, values))):
             for item in values:
@@ -97,7 +97,7 @@ class ArraySource(Source):
         return f"{self.array.dtype.str}{self.shape}:{hasher.hexdigest()}"
 
     def _visit(self, window: Array) -> Iterator[tuple[slice, slice]]:
-        """Pieces that each span few pages. A memmap's are unmapped again after each piece."""
+        """Yield pieces that each span few pages, and unmap a memmap's pages after each piece."""
         row_step, col_step = (max(abs(stride), window.itemsize) for stride in window.strides)
         width = max(1, min(window.shape[1], _MAPPED // col_step))
         height = max(1, _MAPPED // max(row_step, width * window.itemsize))

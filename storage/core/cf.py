@@ -82,7 +82,7 @@ class Decoding:
         return f"decoded {self.stored} by its CF attributes ({', '.join(steps)})"
 
     def __call__(self, values: Array, name: str) -> Array:
-        """Decode stored values, which any type that holds them may carry. They may be changed."""
+        """Decode stored values, perhaps in place. They may come in any dtype that holds them."""
         values = values if self.dtype.kind == "c" else values.real
         if self.meant != self.stored:
             values = values.astype(self.stored).view(self.meant)
@@ -107,7 +107,7 @@ class Decoding:
 
 
 class Decoded(Source):
-    """It decodes in the caller's buffer, so it costs no memory and no second read."""
+    """A source with a CF decoding applied in the caller's buffer, so at no cost in memory."""
 
     def __init__(self, source: Source, decoding: Decoding) -> None:
         self.source, self.decoding, self.dtype = source, decoding, decoding.dtype
@@ -162,7 +162,7 @@ def _signed(stored: DType, unsigned: Any) -> DType:
 
 
 def _as_stored(values: Iterable[Any], stored: DType, meant: DType) -> set[Any]:
-    """Those values as the variable would hold them, less NaN and any that it cannot hold."""
+    """Convert values to the variable's type, leaving out NaN and any that it cannot hold."""
     found = set()
     for value in (value for value in values if value == value):
         for dtype in (stored, meant):

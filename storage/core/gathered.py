@@ -14,25 +14,28 @@ from tilerank.units import MiB, ceil_div, round_up
 
 _PIECE = 2**18
 _BATCH = 2**18
-"""Of indices that are sorted together."""
+"""The most indices that are sorted together."""
 _READ_SECONDS = 30e-6
-"""Of one more call to the source, however little it reads."""
+"""The cost of one more call to the source, however little it reads."""
 
 
 def in_c_order(source: Source, shape: tuple[int, ...]) -> Window:
-    """An array in Fortran's order as its first axis by the rest, from the transposed source."""
+    """Flatten a Fortran-ordered array to its first axis by the rest, with the rest in C order.
+
+    `source` is the transpose of the flattened array, and `shape` is the array's own.
+    """
     order = np.arange(source.shape[0]).reshape(shape[1:], order="F").ravel()
     return View.of(_Reordered(source, order)).T
 
 
 def gathered(window: Window, indices: Array) -> Window:
-    """Those rows of the window."""
+    """Return the rows of the window that have the given indices."""
     found: Window = View.of(_Gathered(window, indices))
     return found.T if window.transposed else found
 
 
 def _bands(indices: Array, height: int) -> tuple[int, int]:
-    """How many bands of that height hold an index, and how often the indices enter one."""
+    """Count the bands of `height` rows that hold an index, and the times the indices enter one."""
     if height == 1:
         return len(indices), len(indices)
     is_touched, visits = np.zeros(indices.max(initial=0) // height + 1, bool), 1
@@ -43,7 +46,10 @@ def _bands(indices: Array, height: int) -> tuple[int, int]:
 
 
 class _Gathered(Source):
-    """It is laid out as its child's source is, and reads each cell of that once for each call."""
+    """Chosen rows of a window, in the same orientation as the window's source.
+
+    One call reads each cell of that source at most once.
+    """
 
     def __init__(self, window: Window, indices: Array) -> None:
         self.children, self.indices, self.dtype = (window,), indices, window.dtype
@@ -114,7 +120,7 @@ class _Gathered(Source):
 
 
 class _Reordered(_Gathered):
-    """It stands for the source that was opened."""
+    """A source with its rows permuted, which keeps the paths and the note of the original."""
 
     def __init__(self, source: Source, order: Array) -> None:
         super().__init__(View.of(source), order)

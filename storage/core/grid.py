@@ -21,8 +21,10 @@ def as_slice(span: range) -> slice:
 
 
 def overlaps(span: range, cell: int) -> Iterator[tuple[int, range, slice]]:
-    """For each cell that an ascending span touches: its index, the part of it that is wanted,
-    and the position of that part in the span."""
+    """Split an ascending span at the edges of cells of length `cell`.
+
+    Yields each cell's index, the wanted part of the cell, and that part's position in the span.
+    """
     position = 0
     while position < len(span):
         index, offset = divmod(span[position], cell)
@@ -48,7 +50,7 @@ def chunk_edge(length: int, itemsize: int) -> int:
 
 
 def preferred_chunks(shape: Shape, itemsize: int) -> Shape:
-    """Square chunks, which serve a matrix and its transpose alike; longer in a narrow matrix."""
+    """Choose square chunks, which suit the transpose too, or longer ones for a narrow matrix."""
     rows, cols = (chunk_edge(length, itemsize) for length in shape)
     room = CHUNK_BYTES // 2 // (rows * cols * itemsize)
     if room >= 2 and cols >= shape[1]:

@@ -17,7 +17,7 @@ class Node(ABC):
     shape: Shape
     dtype: DType
     name: str
-    """What messages call it."""
+    """The name that messages use for it."""
     key: Hashable
     """Equal for two nodes that are the same matrix, which reveals `A @ A.T`."""
     children: tuple[View[Node], ...] = ()
@@ -35,13 +35,13 @@ class Node(ABC):
         """
 
     def with_children(self, children: Iterable[View[Node]]) -> Self:
-        """The same matrix, from other copies of the same children."""
+        """Return a copy of this node that reads from other copies of the same children."""
         twin = copy.copy(self)
         twin.children = tuple(children)
         return twin
 
     def needs(self, rows: slice, cols: slice) -> Iterable[View[Node]]:
-        """Windows of its children that cover all that this part of it depends on."""
+        """Return windows of the children that cover all that these rows and columns depend on."""
         return self.children
 
     def labels(self, axis: int) -> Iterator[str] | None:
@@ -49,7 +49,7 @@ class Node(ABC):
         return None
 
     def label_memory(self, axis: int) -> int:
-        """The bytes that reading those holds."""
+        """Return the bytes of memory that reading the labels of an axis takes."""
         return 0
 
     def __eq__(self, other: object) -> bool:
@@ -116,7 +116,7 @@ class View(Generic[Base]):
 
 
 def postorder(roots: Iterable[Item], below: Callable[[Item], Iterable[Item]]) -> list[Item]:
-    """Every distinct item, each after those below it. It does not recurse, so any depth will do."""
+    """List each distinct item after those below it. It does not recurse, so any depth will do."""
     found: dict[Item, None] = {}
     pending = [(root, False) for root in roots][::-1]
     while pending:

@@ -80,7 +80,7 @@ class RawLayout:
         out: Array,
         workspace: Array,
     ) -> None:
-        """`fill` is asked for bytes in ascending order."""
+        """Read a window through `fill(buffer, offset)`, which is called with ascending offsets."""
 
         def fetch(row: int, col: int, into: Array) -> Array:
             fill(as_bytes(into), self.offset + row * self.row_bytes + col * self.dtype.itemsize)

@@ -27,7 +27,7 @@ _PIECE = 2**18
 
 
 class LoggedSource(Source):
-    """One task's view of a source. `number` names the source in the log."""
+    """A source that logs a hash of every window that one task reads, under `number`."""
 
     def __init__(self, source: Source, number: int, log: list[bytes]) -> None:
         self.source, self.number, self.log = source, number, log
@@ -71,7 +71,7 @@ def logged_reads(folders: Iterable[Folder]) -> Array | None:
 
 
 def is_unchanged(source: Source, entries: Array, tick: Callable[[float], None]) -> bool:
-    """Read those windows again, and say whether all of them hold what they held."""
+    """Read the logged windows again, and tell whether all of them still have their hashes."""
     for _, *spans, dtype, wanted in entries.tolist():
         window = View(source, range(*spans[:3]), range(*spans[3:]))
         blocks = (load(window[piece], np.dtype(dtype.decode())) for piece in _pieces(window))
@@ -86,7 +86,7 @@ def checking_memory(source: Source) -> int:
 
 
 def _pieces(window: Window) -> list[tuple[slice, slice]]:
-    """A window is hashed in these, so that checking it takes little memory however large it is."""
+    """Cut a window into the pieces that are hashed, so that checking it takes little memory."""
     return cover(window, max(_PIECE, prod(window.base.profile.grain)))
 
 

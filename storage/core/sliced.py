@@ -19,11 +19,14 @@ from tilerank.units import MiB, ceil_div, format_shape
 
 _BATCH = 2 * MiB
 _MOST_CHUNKS = 128
-"""Of one slice. Libraries keep kilobytes for each chunk that it touches."""
+"""The most chunks in one slice. Libraries keep kilobytes for each chunk that it touches."""
 
 
 class Sliced(ChunkedSource):
-    """Only its first two axes are ever sliced. Without a path, it is an object of the user's."""
+    """An array that is read by slicing its first two axes.
+
+    `opener` gives the library's array. Without a `path`, that is an object in this process.
+    """
 
     def __init__(
         self,

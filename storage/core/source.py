@@ -29,21 +29,21 @@ class ReadProfile:
     workspace: int = 0
     """Bytes that the caller lends to `read_into`."""
     overhead: int = 0
-    """Bytes that a read may allocate besides."""
+    """Bytes that a read may allocate in addition to the workspace."""
     retained: int = 0
     """The part of `overhead` that may stay with the process afterwards."""
     request_seconds: float = 40e-6
     byte_seconds: float = 0.25e-9
     copy_seconds: float = 0
-    """For each byte, unless the window is one cell wide and can be read straight into place."""
+    """The time to copy a byte into place, which a window one cell wide does not pay."""
     unit: str = ""
     """The indivisible unit, named when it is too large for the memory limit."""
     library: int = 0
-    """What opening has imported here, and a worker has yet to."""
+    """Bytes that a worker needs to import the reader's library."""
     amplification: float = 1
     """Bytes that are read from storage for each byte of a source that is computed."""
     compute_seconds: float = 0
-    """For each byte that is asked for, however little of a cell that is."""
+    """The time to compute each byte that is asked for, however little of a cell that is."""
 
     @property
     def memory(self) -> int:
@@ -57,7 +57,7 @@ class Source(Node):
     """
 
     children: tuple[View[Source], ...] = ()
-    """The planner stages any that is slow to read."""
+    """The sources that it reads from. The planner stages any that is slow to read."""
     profile: ReadProfile
     paths: tuple[Place, ...] = ()
     """The files and folders it reads, which no output may overlap."""
@@ -74,11 +74,11 @@ class Source(Node):
     note: str = ""
     """A line for the report, on what was detected in a file."""
     omits: bool = False
-    """Whether that has left out a part of the file which a user might have wanted."""
+    """Whether the reader has left out a part of the file which a user might have wanted."""
     remarks: Collection[str] = ()
-    """What reading it has met, which a job passes on to the user."""
+    """Warnings that have come up while reading, which a job passes on to the user."""
     label_readers: tuple[LabelReader | None, LabelReader | None] = None, None
-    """For labels that a container keeps apart from the values."""
+    """Functions that yield the row and column labels, if a container stores those separately."""
 
     @abstractmethod
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
@@ -95,11 +95,11 @@ class Source(Node):
         return self.profile.memory
 
     def absent(self) -> str:
-        """A sentence that counts the chunks that were never stored, if any. It lists the store."""
+        """Describe the chunks that were never stored, or return "". This lists the whole store."""
         return ""
 
     def for_tasks(self) -> Source:
-        """This source, less anything that need not travel with a stage."""
+        """Return this source without anything that need not be sent to the workers."""
         return self
 
     def changed(self) -> InputChangedError:

@@ -11,7 +11,7 @@ from tilerank.storage.core.source import ReadProfile, Source
 
 
 class SpooledRows(Source):
-    """The file may have no name, so other processes cannot read it."""
+    """Rows that are appended to a file, which may have no name for other processes to open."""
 
     in_memory = True
 

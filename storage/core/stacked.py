@@ -17,8 +17,10 @@ def stacked(windows: Sequence[Window], dtype: DType) -> Window:
 
 
 def spread(span: range, edges: Sequence[int]) -> Iterator[tuple[int, slice, slice]]:
-    """For each part between two edges that an ascending span touches: its number, what is wanted
-    of it, and the position of that in the span."""
+    """Split an ascending span at `edges`.
+
+    Yields each part's number, the wanted slice of the part, and that slice's position in the span.
+    """
     for number in range(bisect(edges, span[0]) - 1, bisect(edges, span[-1])) if span else ():
         place = slice(bisect_left(span, edges[number]), bisect_left(span, edges[number + 1]))
         if inside := span[place]:
@@ -27,7 +29,7 @@ def spread(span: range, edges: Sequence[int]) -> Iterator[tuple[int, slice, slic
 
 
 class _Stacked(Source):
-    """It is laid out as the source of its largest part is."""
+    """Windows one below the other, in the same orientation as the source of the largest."""
 
     def __init__(self, windows: Sequence[Window], dtype: DType) -> None:
         main, profiles = max(windows, key=lambda w: w.size), [w.base.profile for w in windows]

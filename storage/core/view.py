@@ -22,7 +22,7 @@ def read_into(window: Window, out: Array, workspace: Array) -> None:
 
 
 def read(window: Window, dtype: DType, buffer: Array, workspace: Array) -> Array:
-    """The window as an array over `buffer`, in the source's own order: nothing is transposed."""
+    """Read the window into `buffer`, and return it as an array in the source's own memory order."""
     array = carve(buffer, (len(window.rows), len(window.cols)), dtype)
     array = array.T if window.transposed else array
     read_into(window, array, workspace)
@@ -30,7 +30,7 @@ def read(window: Window, dtype: DType, buffer: Array, workspace: Array) -> Array
 
 
 def cover(window: Window, size: int) -> list[tuple[slice, slice]]:
-    """Pieces of at most `size` entries that divide as few of the source's cells as they can."""
+    """Cut a window into pieces of at most `size` entries, dividing few of the source's cells."""
     if window.transposed:
         return [(rows, cols) for cols, rows in cover(window.T, size)]
     if window.size <= size:
@@ -52,18 +52,18 @@ def _fitted(most: int, cell: int, length: int) -> int:
 
 
 def cuts(span: range, size: int, cell: int) -> list[slice]:
-    """Parts of at most `size` that end where the source's cells do, if they can."""
+    """Cut a span into parts of at most `size`, ending where the source's cells do if possible."""
     first = -(span.start % cell) if span.step == 1 and cell <= size < len(span) else 0
     return [slice(max(0, start), start + size) for start in range(first, len(span), size)]
 
 
 def is_in_memory(window: Window) -> bool:
-    """Whether it can be borrowed, so that no copy would be faster to read."""
+    """Tell whether the window can be borrowed, so that no copy would be faster to read."""
     return window.base.borrow(window.rows, window.cols) is not None
 
 
 def load(window: Window, dtype: DType | None = None) -> Array:
-    """The window as a new array."""
+    """Read the window into a new array."""
     dtype = window.dtype if dtype is None else dtype
     buffer = allocate(window.size * dtype.itemsize)
     return read(window, dtype, buffer, allocate(window.base.profile.workspace))

@@ -34,25 +34,25 @@ class Tree(Protocol):
     path: Place
 
     def kind(self, name: str) -> str | None:
-        """Either "array" or "group", or None if it is absent."""
+        """Return "array" or "group", or None if the member is absent."""
 
     def attribute(self, name: str, attribute: str) -> Any:
-        """None if it has none, and never bytes."""
+        """Return a member's attribute, with bytes decoded to text, or None if it is absent."""
 
     def vector(self, name: str) -> Window: ...
 
     def opener(self, name: str) -> Opener:
-        """For an array that its library will read, in any process."""
+        """Return a function that opens an array with its own library, in any process."""
 
 
 def is_anndata(tree: Tree) -> bool:
-    """Before version 0.7, it did not say so."""
+    """Recognise AnnData by its attribute, or by its members if it is older than version 0.7."""
     is_marked = tree.attribute("", "encoding-type") == "anndata"
     return is_marked or all(map(tree.kind, ("X", "obs", "var")))
 
 
 def member_for(tree: Tree, key: str | None) -> str | None:
-    """The member that a key stands for, or the format's usual one."""
+    """Return the member that a key stands for, or without a key the format's usual one."""
     if key is not None:
         is_layer = not tree.kind(name := key.strip("/")) and tree.kind(f"layers/{name}")
         return f"layers/{name}" if is_layer else key
@@ -103,7 +103,10 @@ def _index(tree: Tree, frame: str) -> str:
 
 
 def _label_reader(tree: Tree, place: str, length: int) -> LabelReader | None:
-    """Names that may be missing, or that repeat, lie in a group."""
+    """Return a function that yields the labels at `place`, or None if there are none.
+
+    AnnData stores nullable and categorical labels as a group of arrays.
+    """
     kinds = {part: tree.kind(f"{place}/{part}") for part in ("values", "codes")} if place else {}
     place, words = (
         (f"{place}/codes", tree.opener(f"{place}/categories"))

@@ -17,7 +17,7 @@ _NAMES = r"matrix\.mtx", r"(features|genes)\.tsv", r"barcodes\.tsv"
 
 
 def cell_ranger(folder: Place) -> tuple[Place, Place, Place] | None:
-    """Its three files, if it has one of each."""
+    """Return a folder's matrix, features and barcodes, or None unless it has one of each."""
     names = [name for name in folder_at(folder).names() if name[0] != "."]
     found = [[n for n in names if re.search(rf"{pattern}(\.gz)?$", n)] for pattern in _NAMES]
     if any(len(each) != 1 for each in found):

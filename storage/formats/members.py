@@ -15,9 +15,9 @@ class Unreadable(NamedTuple):
     """A member that may be the matrix, in a form that cannot be read."""
 
     problem: str
-    """What it is, and the remedy. It follows "X is"."""
+    """What the member is, and the remedy, worded to follow "X is"."""
     size: float = inf
-    """Its numbers. It may be passed over for an array that has as many."""
+    """How many numbers it holds. An array with at least as many may be chosen in its place."""
 
 
 UNKNOWN_SHAPE = 2, 2
@@ -40,9 +40,10 @@ def chosen(
     key: str | None,
     unreadable: Mapping[str, Unreadable] | None = None,
 ) -> str:
-    """The array of that name, or else the only one, or the only matrix among vectors.
+    """Return the name of the array for `key`, or else of the only array or the only matrix.
 
-    `kind` reads "a Zarr group". Nothing is chosen in place of what may be the matrix.
+    Raises if there is no clear choice, or if a larger unreadable member may be the matrix. `kind`
+    names the container in messages, as in "a Zarr group".
     """
     for name in () if key is None else (key, key.strip("/")):
         if name in shapes:
@@ -76,7 +77,7 @@ def chosen(
 
 
 def _sparse_prefixes(shapes: Mapping[str, Sequence[int]]) -> Collection[str]:
-    """Sparse matrices are stored as vectors with these endings, often in a group of their own."""
+    """Return the name prefixes under which the three vectors of a sparse matrix are stored."""
     vectors = {name for name, shape in shapes.items() if len(shape) == 1}
     return {
         prefix: None

@@ -34,7 +34,7 @@ def is_a(source: Any, library: str, *kinds: str) -> bool:
 
 
 def opener_of(source: Any) -> tuple[Opener, tuple[str, ...]] | None:
-    """What opens the object, and the options for reading that apply besides `flatten`."""
+    """Return the function that opens an object, and its options besides `flatten`, or None."""
     if is_a(source, "scipy.sparse", "sparray", "spmatrix"):
         return _scipy, ()
     if is_a(source, "pandas", "DataFrame", "Series"):
@@ -82,7 +82,7 @@ def _sliced(array: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Opened
 
 
 def _labels(index: Any) -> LabelReader | None:
-    """The positions that pandas gives to what has no names are no labels."""
+    """Return a function that yields a pandas index as text, or None if it is only 0, 1, 2..."""
     is_plain = is_a(index, "pandas", "RangeIndex") and (index.start, index.step) == (0, 1)
     return None if index is None or is_plain else partial(_texts, index)
 
@@ -99,7 +99,7 @@ def _scipy(matrix: Any, reading: Reading) -> Opened:
 
 
 def _pandas(given: Any, reading: Reading) -> Opened:
-    """It is read in place if pandas keeps its columns as one array."""
+    """Open a DataFrame or a Series, in place if pandas keeps its columns as one array."""
     frame, name = given.to_frame() if given.ndim == 1 else given, f"the {type(given).__name__}"
     kinds = [k.subtype if is_a(k, "pandas", "SparseDtype") else k for k in frame.dtypes]
     kinds = [getattr(kind, "numpy_dtype", kind) for kind in kinds]
@@ -143,7 +143,7 @@ class _FrameColumns:
 
 
 def _xarray(array: Any, reading: Reading) -> Opened:
-    """One that is not loaded is sliced, and xarray then reads and decodes only that."""
+    """Open a DataArray. One that is not loaded is sliced, so that xarray reads only that part."""
     name = "the DataArray"
     matrix_shape(flattened(array.shape, reading.flatten), name)
     if array.variable._in_memory:
@@ -194,7 +194,7 @@ class _Float32Tensor:
 
 
 def _dataset(dataset: Any, reading: Reading) -> Opened:
-    """One in a file that nothing is writing is opened by its path, so that workers can read it."""
+    """Open an h5py dataset, by its path if the file is read-only, so that workers can read it."""
     from tilerank.storage.formats.files.hdf5 import decoded
 
     file, name = dataset.file, "the dataset"
@@ -216,7 +216,7 @@ def _dataset(dataset: Any, reading: Reading) -> Opened:
 
 
 def _is_still_at_its_path(file: Any) -> bool:
-    """Whether its name still leads to the file that is open."""
+    """Tell whether an open HDF5 file's name still leads to that file."""
     with suppress(OSError):
         return os.path.samestat(os.stat(file.filename), os.fstat(file.id.get_vfd_handle()))
     return False

@@ -16,7 +16,10 @@ class Opened:
 
 
 def oriented(source: Source, column_major: bool, shape: tuple[int, ...] = ()) -> Window:
-    """`shape` is the array's, before it was flattened."""
+    """Return a source's window, transposed if the data is column-major.
+
+    `shape` is the array's, before it was flattened.
+    """
     if column_major and len(shape) > 2 and all(shape):
         return in_c_order(source, shape)
     return View.of(source).T if column_major else View.of(source)

@@ -65,6 +65,7 @@ def open_network(path: Place) -> NetworkStore:
 
 
 def _finished(path: Place, opening: Callable[[], Found]) -> Found:
+    """Run `opening`, and raise `IncompleteError` if it fails because a job has not finished."""
     try:
         return opening()
     except (DamagedError, FormatError, NotFoundError):
@@ -129,7 +130,7 @@ def _open(path: Place, reading: Reading) -> Opened:
 
 
 def open_zarr(array: Any, reading: Reading) -> Opened:
-    """An open `zarr.Array`. One with a path or URL is opened by it, for its checksums."""
+    """Open a `zarr.Array`, by its path or URL if it has one, so that checksums are tested."""
     from tilerank.storage.stores.foreign.opening import wrap_foreign
     from tilerank.storage.stores.foreign.source import cf_attributes
 
@@ -141,7 +142,7 @@ def open_zarr(array: Any, reading: Reading) -> Opened:
 
 
 def checksummed(source: Source) -> list[NativeSource]:
-    """The arrays behind a source that tilerank wrote."""
+    """Return the arrays behind a source that tilerank wrote, or none for any other source."""
     if isinstance(source, FactorSource):
         return list(source.store.members.values())
     is_group = source.is_sparse or isinstance(source, LowerTriangle)

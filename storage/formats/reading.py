@@ -13,7 +13,7 @@ from typing import Any, Literal, TypedDict
 from tilerank.errors import ArgumentError, DoesNotFitError, FormatError, ShapeError
 
 Meter = Callable[[str, float, float, str], AbstractContextManager[Callable[[float], None]]]
-"""From a name, a total, the part that is done and a unit, to what takes further work."""
+"""Opens a progress bar from a name, a total, the part done and a unit, and gives its update."""
 
 _DELIMITERS = {"tab": "\t", r"\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _IN_PYTHON = re.compile(r" In Python, that is an option of tr\.open: .* in place of the path\.")
@@ -71,7 +71,7 @@ class ReadOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Reading:
-    """None leaves a choice to the file's content."""
+    """The checked options for reading a file. None leaves a choice to the file's content."""
 
     key: str | None = None
     delimiter: str | None = None
@@ -113,7 +113,10 @@ class Reading:
         return Reading(key, dtype=dtype, meter=meter, **given)
 
     def positions(self, names: Sequence[str], width: int, name: str) -> list[int] | None:
-        """Of the columns asked for. A string is a name, or counts from 1; a number from 0."""
+        """Return the positions of the columns that were asked for, or None if all are wanted.
+
+        A string is a name, or a number or range that counts from 1. An integer counts from 0.
+        """
         if (asked := self.columns) is None:
             return None
         if isinstance(asked, str):
@@ -140,7 +143,7 @@ class Reading:
 
 
 def with_advice_to_open(message: str) -> str:
-    """The message for a call that does not itself take the options for reading which it names."""
+    """If a message names an option for reading, add that in Python `tr.open` takes it."""
     named = re.search(rf"\b(key|{'|'.join(_CHECKS)})=.*\(--", message)
     if not named or _IN_PYTHON.search(message):
         return message

@@ -56,7 +56,7 @@ def open_shards(
     options: StorageOptions,
     scratch: Place | None = None,
 ) -> list[Opened]:
-    """Each file in its order. They have the same columns, though perhaps in another order."""
+    """Open the files of one matrix in order. Their columns must agree, though in any order."""
     locations = [given] if isinstance(given, str | os.PathLike | Url) else given
     shards = [each for at in locations for each in _open(at, reading, options, scratch)]
     # A filter leaves parts without rows, whose columns may have lost their types and lengths.
@@ -178,7 +178,7 @@ def _natural_key(name: str) -> tuple[list[Any], str]:
 
 
 def _check_none_lacking(places: Sequence[Place]) -> None:
-    """Names such as train-00001-of-00004 say how many there are."""
+    """Raise if names such as train-00001-of-00004 show that files are missing."""
     for folder, stem in {(place.parents[0], _stem(place.name)) for place in places}:
         present = sum(_stem(name) == stem for name in folder_at(folder).names()) if stem else 0
         if stem and present < int(stem[1]):

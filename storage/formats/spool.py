@@ -24,7 +24,7 @@ def shown(path: object) -> str:
 
 
 def spooled(pipe: str, scratch: Place | None, open_copy: Callable[[Path], Opened]) -> Opened:
-    """The copy lasts as long as the source that is opened from it."""
+    """Copy a pipe to scratch and open the copy, which lasts as long as the source over it."""
     parent = scratch if isinstance(scratch, Path) else Path(tempfile.gettempdir())
     with storage_errors(f"copy {pipe} to {parent}"):
         parent.mkdir(parents=True, exist_ok=True)

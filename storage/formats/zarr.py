@@ -69,7 +69,7 @@ def open_member(group: Place, reading: Reading) -> Opened:
 
 
 def anndata_above(path: Place) -> Place | None:
-    """The store that a path is a member of, where that member's names are kept."""
+    """Return the AnnData store that a path is a member of, and that has its labels, or None."""
     for store in list[Place](path.parents)[:2]:
         if store.suffix == ".zarr" and annotated.is_anndata(_Tree(store)):
             return store

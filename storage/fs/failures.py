@@ -1,4 +1,4 @@
-"""From the operating system's errors to one that names the remedy."""
+"""Turning the operating system's errors into ones that name the remedy."""
 
 import resource
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def storage_errors(action: str) -> Iterator[None]:
 
 
 def _higher_limits(number: int) -> str:
-    """Generous settings for the limits that are set and can cause this error."""
+    """Suggest higher `ulimit` settings for the limits that are set and can cause this error."""
     return " and ".join(
         f"ulimit {flag} {allowed + 256 if number == EMFILE else 2 * allowed // 1024}"
         for flag, kind in _LIMITS.get(number, {}).items()

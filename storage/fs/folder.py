@@ -52,7 +52,7 @@ class Folder(Protocol):
         """
 
     def names(self) -> list[str]:
-        """What lies directly under this folder."""
+        """List the names of the objects and folders directly under this folder."""
 
 
 @dataclass(frozen=True)

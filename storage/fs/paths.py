@@ -1,4 +1,4 @@
-"""From what a user typed to a place that means the same in every process."""
+"""Resolving what a user typed to a path or URL that means the same in every process."""
 
 import os
 import re
@@ -19,7 +19,7 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 
 def locate(location: Location, options: StorageOptions = None) -> Place:
-    """`options` are fsspec's, and matter only for a URL."""
+    """Resolve a location to an absolute path or a `Url`. `options` are fsspec's, for a URL."""
     if isinstance(location, Url):
         return location
     if not isinstance(options, Mapping | None):
@@ -51,7 +51,10 @@ def is_described(place: Place) -> bool:
 
 
 def is_inside(place: Place, other: Place) -> bool:
-    """Or the same. Two endpoints may be one store, so they are not told apart."""
+    """Tell whether `place` is `other` or lies under it.
+
+    The endpoints of URLs are ignored, since two endpoints may serve one store.
+    """
     inner, outer = (p.canonical if isinstance(p, Url) else str(p) for p in (place, other))
     return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
 
@@ -63,7 +66,7 @@ def stored_size(place: Place) -> int:
 
 
 def is_pipe(location: object) -> bool:
-    """Or an open file that has no name, as a shell makes for a here-document."""
+    """Tell whether a location is a pipe, or a nameless file such as a shell's here-document."""
     if isinstance(location, str | os.PathLike):
         with suppress(OSError, ValueError):
             status = os.stat(location)

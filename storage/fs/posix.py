@@ -16,7 +16,7 @@ from tilerank.buffers import Array
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _LOCAL_LOCKS = {"localflock", "noflock", "nolock", "local_lock=flock", "local_lock=all", "nobrl"}
-"""Mount options of Lustre, NFS and SMB."""
+"""The mount options of Lustre, NFS and SMB under which other hosts do not see a lock."""
 
 
 def read_at(descriptor: int, buffer: Array, offset: int) -> int:
@@ -77,7 +77,7 @@ def exchange(first: Path, second: Path) -> bool:
 
 
 def lock(path: Path) -> int | None:
-    """A descriptor that locks `path` until it is closed or the process dies; None if held."""
+    """Lock `path` until the returned descriptor is closed, or return None if another holds it."""
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -38,15 +38,18 @@ class _Attempts:
         return time.monotonic() - self.first_failure >= DEADLINE
 
     def pause(self, failures: int) -> None:
-        """The pauses vary, so that workers which failed together do not return together."""
+        """Sleep for a random time, so that workers which failed together do not retry together."""
         seconds = min(DEADLINE / 250 * 2 ** min(failures - 1, 9), DEADLINE / 8)
         self.sleep(seconds * _jitter.uniform(0.5, 1.5))
 
 
 @cache
 def _retrying() -> Any:
-    """One object serves all calls, since each holds a `threading.local`. Python 3.11.7 deadlocks if
-    it collects one of those inside `sys._current_frames`, which a Dask worker's profiler calls."""
+    """Return the one `Retrying` object that all calls share.
+
+    Each such object holds a `threading.local`. Python 3.11.7 deadlocks if it collects one of those
+    inside `sys._current_frames`, which a Dask worker's profiler calls.
+    """
     from tenacity import Retrying  # Imported late, because it loads asyncio.
 
     return Retrying(
@@ -74,5 +77,8 @@ def retried(
 
 
 def file_system_stumbled(error: Exception) -> bool:
-    """As network file systems do. An object store's errors have been retried already."""
+    """Tell whether an error is a transient one of a network file system.
+
+    An object store's errors do not count, since they have been retried already.
+    """
     return isinstance(error, StorageError) and error.errno in _TRANSIENT

@@ -15,7 +15,9 @@ from tilerank.storage.fs.remote.url import Url
 
 
 def stamp(place: Place, portable: bool = False) -> str | None:
-    """None where a server tells neither versions nor what a folder holds.
+    """Return a text that changes when any file at or below `place` does.
+
+    It is None if a server tells neither versions nor what a folder holds.
 
     A portable stamp holds only what other hosts and exact copies agree on.
     """
@@ -34,7 +36,7 @@ def stamp(place: Place, portable: bool = False) -> str | None:
 
 @dataclass(frozen=True)
 class Unchecked:
-    """A place where a worker might find other content than the driver, and not notice."""
+    """An input without checksums, whose stamp shows whether a worker sees the driver's files."""
 
     place: Place
 

@@ -15,7 +15,7 @@ from tilerank.storage.sparse.listed import Coordinates, Triplets
 
 
 def sparse_window(matrix: Any, name: str = "the sparse array") -> Window:
-    """CSR, CSC and COO are read in place. Any other format is first converted to CSR."""
+    """Wrap a SciPy sparse array. CSR, CSC and COO are read in place, and others become CSR."""
     if len(matrix.shape) != 2:
         matrix = matrix.tocoo().reshape(matrix_shape(matrix.shape, name))
     if matrix.format == "coo":
@@ -32,7 +32,7 @@ def no_entries(shape: Shape, dtype: DType) -> Window:
 
 
 class Diagonals(Coordinates):
-    """DIA: the offsets, and the diagonals laid end to end, each as long as the others."""
+    """A matrix in DIA form: a vector of offsets, and diagonals of one length laid end to end."""
 
     def lay_out(self) -> None:
         offsets, data = self.children
@@ -49,7 +49,7 @@ class Diagonals(Coordinates):
 
 
 class Blocks(Coordinates):
-    """BSR: CSR's offsets and indices, and the blocks laid end to end."""
+    """A matrix in BSR form: CSR's offsets and indices, and the blocks laid end to end."""
 
     def __init__(
         self, shape: Shape, vectors: list[Window], name: str, paths: tuple[Place, ...], block: Any

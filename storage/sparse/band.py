@@ -1,4 +1,4 @@
-"""A few rows of a sparse matrix in memory, in canonical CSR form. Arrays in, arrays out."""
+"""A few rows of a sparse matrix in memory, in canonical CSR form."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ SIZE = 2**17
 
 @dataclass(frozen=True)
 class Band:
-    """Its columns ascend within each row. Its arrays may be a user's, so none is ever changed."""
+    """Consecutive rows from `top` on, whose columns ascend within each row.
+
+    The arrays may be a user's, so none is ever changed.
+    """
 
     top: int
     indptr: Array
@@ -40,13 +43,13 @@ class Band:
         return Band(self.top, kept.searchsorted(self.indptr), self.indices[kept], self.data[kept])
 
     def part(self, first: int, last: int) -> Band:
-        """The rows between those two, counted from its own top."""
+        """Return the rows from `first` up to `last`, counted from the band's own top."""
         indptr = self.indptr[first : last + 1]
         entries = slice(indptr[0], indptr[-1])
         return Band(self.top + first, indptr - indptr[0], self.indices[entries], self.data[entries])
 
     def matrix(self, width: int, dtype: DType | None = None) -> Any:
-        """As a `csr_array`, whose first row is the band's."""
+        """Return the band as a `csr_array`, whose first row is the band's."""
         from scipy.sparse import csr_array
 
         data = self.data if dtype is None else self.data.astype(dtype, copy=False)
@@ -55,7 +58,7 @@ class Band:
 
 
 def from_sorted(rows: Array, cols: Array, data: Array) -> Iterator[Band]:
-    """The bands of distinct entries that are in row-major order."""
+    """Group distinct entries that are in row-major order into bands."""
     start = 0
     while start < len(rows):
         top = int(rows[start])
@@ -73,7 +76,7 @@ def row_groups(indptr: Array, size: int) -> Iterator[tuple[int, int]]:
 
 
 def summed(keys: Array, data: Array, name: str, kind: Any = None) -> tuple[Array, Array]:
-    """Entries in the order of their keys, with repeated ones added up. `kind` is the sort's."""
+    """Sort entries by key with the algorithm `kind`, and add up those that share a key."""
     if (keys[1:] < keys[:-1]).any():
         order = np.argsort(keys, kind=kind)
         keys, data = keys[order], data[order]
@@ -100,7 +103,7 @@ def overflow(name: str, dtype: DType) -> DoesNotFitError:
 
 
 def cropped(band: Band, rows: range, cols: range, width: int) -> Iterator[Band]:
-    """What lies in those ascending rows and columns, at its position among them.
+    """Yield the entries in the ascending `rows` and `cols`, renumbered by position in those.
 
     The band must lie between the first and the last of the rows.
     """
@@ -123,7 +126,7 @@ def within(indices: Array, span: range) -> Array:
 
 
 def whole_rows(bands: Iterable[Band]) -> Iterator[Band]:
-    """The same entries, with no row divided. A band may then be longer by one row."""
+    """Regroup bands so that no row is divided. A band may then be longer by one row."""
     held = None
     for band in bands:
         if held and band.top < held.stop:

@@ -1,4 +1,4 @@
-"""CSR in any three vectors. Nothing in them is trusted: each band is checked as it is read."""
+"""CSR over any three vectors. They are not trusted, so each band is checked as it is read."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -21,14 +21,14 @@ from tilerank.units import format_shape, round_up
 def compressed(
     shape: Any, vectors: list[Window], name: str, paths: tuple[Place, ...], by_columns: bool = False
 ) -> Window:
-    """The matrix of that stated shape, whose `vectors` are indptr, indices and data."""
+    """Return the CSR matrix, or the CSC one, whose `vectors` are indptr, indices and data."""
     rows, cols = stated_shape(shape, name)
     source = Compressed((cols, rows) if by_columns else (rows, cols), vectors, name, paths)
     return View.of(source).T if by_columns else View.of(source)
 
 
 def stated_shape(shape: Any, name: str) -> Shape:
-    """A vector's is that of a row, as SciPy stores it."""
+    """Check the shape that a file states. A vector becomes one row, as SciPy stores it."""
     lengths = np.ravel(np.array(shape, object)).tolist()
     if len(lengths) not in (1, 2) or not all(
         isinstance(n, int | np.integer) and 0 <= n < 2**63 for n in lengths
@@ -48,7 +48,7 @@ def check_indices(indices: Array, length: int, name: str) -> None:
 
 
 class Compressed(Sparse):
-    """Unsorted indices are sorted, and repeated ones add up, as in SciPy."""
+    """A CSR matrix. Unsorted indices are sorted, and repeated ones add up, as in SciPy."""
 
     is_opened = True
     """False if a job has stored the vectors, so that only its driver knows their identity."""
@@ -71,7 +71,7 @@ class Compressed(Sparse):
         self._describe()
 
     def with_children(self, children: Iterable[View[Node]]) -> Self:
-        """Copies of the vectors may be far cheaper to read."""
+        """Also price the reads again, since copies of the vectors may be far cheaper to read."""
         (twin := super().with_children(children))._describe()
         return twin
 
@@ -142,7 +142,10 @@ class Compressed(Sparse):
     def _long_row(
         self, row: int, stored: range, indices: "_VectorReader", data: "_VectorReader"
     ) -> Iterator[Band]:
-        """If it is out of order, each pass over it gathers the lowest columns that are left."""
+        """Yield a row that has more entries than a band holds, as several bands.
+
+        If it is out of order, each pass over it gathers the lowest columns that are left.
+        """
         parts, low = cut(stored, band.SIZE), 0
         overlapping = (range(max(stored.start, part.start - 1), part.stop) for part in parts)
         if all((np.diff(self._checked(indices(part))) > 0).all() for part in overlapping):
@@ -171,7 +174,7 @@ def _read_ahead(vector: Window) -> int:
 
 
 class _VectorReader:
-    """Stretches of a vector. It reads on to the end of a chunk, and keeps that for the next."""
+    """Reads ranges of a vector. It reads on to the end of a chunk, and keeps that for later."""
 
     def __init__(self, vector: Window) -> None:
         self.vector, self.start, self.held = vector, 0, np.empty(0, vector.dtype)

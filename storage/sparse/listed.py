@@ -21,7 +21,7 @@ Triplets = tuple[Array, Array, Array]
 
 
 class Listed(Source):
-    """Repeated entries add up."""
+    """A sparse matrix that is read as batches of unordered entries. Repeated entries add up."""
 
     is_sparse = read_once = True
     batches: int
@@ -30,10 +30,13 @@ class Listed(Source):
 
     @abstractmethod
     def batch(self, number: int) -> Triplets:
-        """With indices that are in range, as 64-bit integers."""
+        """Return the entries of one batch, with indices that are checked and of 64 bits."""
 
     def describe(self, batches: int, size: int, reading: int, library: int = 0) -> None:
-        """`reading` is the memory that it takes to read a batch, besides its entries."""
+        """Set the profile.
+
+        `reading` is the memory that reading a batch takes, besides its entries.
+        """
         self.batches, self.batch_size, held = batches, size, reading + 100 * size
         whole, seconds = (max(1, self.shape[0]), max(1, self.shape[1])), 20e-9 * batches * size
         self.profile = ReadProfile((1, 1), whole, 0, held, held // 2, seconds, library=library)
@@ -50,7 +53,10 @@ class Listed(Source):
         return {}
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        """For where nothing can be staged. It passes over the batches that may reach the window."""
+        """Scan every batch that may reach the window.
+
+        This is slow, and used if nothing is staged.
+        """
         out[...] = 0
         for i, j, values in self._near(rows, cols):
             inside = np.flatnonzero(band.within(i, rows) & band.within(j, cols))
@@ -70,7 +76,7 @@ class Listed(Source):
 
 
 class Coordinates(Listed):
-    """COO in any three vectors: rows, columns and values. They count from `origin`."""
+    """A COO matrix over vectors of rows, columns and values. Indices count from `origin`."""
 
     def __init__(
         self,
@@ -100,7 +106,7 @@ class Coordinates(Listed):
         return ascii((type(self).__name__, self.shape, parts)) if all(parts) else None
 
     def stretch(self, number: int) -> range:
-        """The positions of a batch among the values."""
+        """Return the positions of a batch among the values."""
         return range(self.children[-1].size)[number * self.batch_size :][: self.batch_size]
 
     def batch(self, number: int) -> Triplets:

@@ -15,11 +15,14 @@ from tilerank.storage.sparse.band import Band
 from tilerank.storage.sparse.source import Sparse, band_memory, bands, most_entries
 
 Function = Callable[[Sequence[Array]], Array]
-"""Of a row of values for each operand. The rows broadcast."""
+"""A function that takes a row of values for each operand. The rows broadcast."""
 
 
 class SparseMap(Sparse):
-    """Its other operands are scalars, and vectors that all lie along one axis.
+    """An elementwise function of sparse matrices, scalars, and vectors along one axis.
+
+    Where the function of zero is not zero, as in 0 / 0, it yields the whole row or column. Its
+    values are therefore always those of the dense function.
 
     Where those make the function of zero other than zero, as in 0 / 0, it yields the whole row or
     column. Its values are therefore always those of the dense function.
@@ -78,7 +81,7 @@ class SparseMap(Sparse):
 
 
 def _filled(lines: Array, shape: Shape, are_rows: bool) -> Iterator[Band]:
-    """Zeros at every position in those rows, or columns."""
+    """Yield explicit zeros at every position of the rows, or the columns, in `lines`."""
     width = shape[1] if are_rows else len(lines)
     for span in cut(range(len(lines) * shape[are_rows]), band.SIZE):
         i, j = np.divmod(np.arange(span.start, span.stop), width)
@@ -87,7 +90,7 @@ def _filled(lines: Array, shape: Shape, are_rows: bool) -> Iterator[Band]:
 
 
 def _aligned(streams: list[Iterator[Band]], width: int) -> Iterator[tuple[Band, list[Array]]]:
-    """The union of the streams' positions, with each stream's values there."""
+    """Yield the union of the streams' positions, with each stream's values there."""
     if len(streams) == 1:
         yield from ((each, [each.data]) for each in streams[0] if len(each.data))
         return
@@ -134,7 +137,7 @@ class Offset(Source):
 
 
 def sparse_part(window: Window) -> Window | None:
-    """The window itself if it is sparse, or what is left of it without an offset."""
+    """Return the window if it is sparse, its sparse term if it is an `Offset`, or else None."""
     if isinstance(base := window.base, Offset):
         part = base.children[1][as_slice(window.rows), as_slice(window.cols)]
         return part.T if window.transposed else part

@@ -24,7 +24,7 @@ def ascend(indices: Array) -> bool:
 
 
 def selected(window: Window, indices: Array) -> Window:
-    """Those rows. They must ascend, unless the window is stored by columns."""
+    """Return the rows with these indices, which must ascend unless the window is transposed."""
     down, across = (slice(None, None, 1 if span.step > 0 else -1) for span in window.spans)
     if down.step < 0:
         indices = window.shape[0] - 1 - indices[::-1]
@@ -103,7 +103,7 @@ class _Columns(_Selection):
 
 
 class SparseStack(Sparse):
-    """Its parts are by rows, and lie one below the other."""
+    """Sparse windows one below the other. Each must be stored by rows."""
 
     def __init__(self, windows: Sequence[Window], dtype: DType) -> None:
         self.edges = [0, *accumulate(window.shape[0] for window in windows)]

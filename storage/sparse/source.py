@@ -14,17 +14,17 @@ from tilerank.storage.sparse.band import Band
 from tilerank.units import MiB
 
 SCIPY_BYTES = 12 * MiB
-"""What importing `scipy.sparse` takes."""
+"""The memory that importing `scipy.sparse` takes."""
 
 
 class Sparse(Source):
-    """A matrix that is stored by columns is the source of its transpose."""
+    """A source that yields its entries by rows. A CSC matrix is the source of its transpose."""
 
     is_sparse = True
     entries: int
-    """At least as many as it stores."""
+    """An upper bound on the number of stored entries."""
     entry_seconds: float
-    """Nominal, to yield one."""
+    """The nominal time to yield one entry."""
 
     @abstractmethod
     def bands(self, rows: range, cols: range) -> Iterator[Band]:
@@ -56,7 +56,7 @@ class Sparse(Source):
         )
 
     def describe_over(self, parts: Sequence[Window], entries: int, memory: int) -> None:
-        """For a source that reads these sparse windows one after another, and adds a step."""
+        """Set the profile of a source that reads and transforms these sparse windows in turn."""
         main = max((part.base.profile for part in parts), key=lambda profile: profile.memory)
         seconds = max(sparse(part).entry_seconds for part in parts)
         self.describe(entries, seconds + 3e-9, memory, main)
@@ -78,18 +78,18 @@ def most_entries(window: Window) -> int:
 
 
 def likely_entries(window: Window) -> float:
-    """If they were spread evenly. It serves only to rank plans."""
+    """Estimate the entries in a window as if they were spread evenly, only to rank plans."""
     base = sparse(window)
     return base.entries * window.size / max(1, base.shape[0] * base.shape[1])
 
 
 def band_memory(entries: int, entry_bytes: int) -> int:
-    """For a step that holds so many bytes for each entry of a band."""
+    """Return the memory of a step that holds `entry_bytes` for each entry of one band."""
     return min(entries, band.SIZE) * entry_bytes
 
 
 def bands(window: Window) -> Iterator[Band]:
-    """Of a window that is not transposed. If a step is negative, they come in no order."""
+    """Yield the bands of a window that is not transposed, in no order if a step is negative."""
     assert not window.transposed
     (height, width), (down, across) = window.shape, (s.step // abs(s.step) for s in window.spans)
     if not window.size:

@@ -25,7 +25,10 @@ def open_cholesky(place: Place) -> Window:
 
 
 class LowerTriangle(Source):
-    """The block columns that are there so far: of each, the square and then what is below it."""
+    """The block columns of a factor that exist so far.
+
+    `blocks` has each column's diagonal block, followed by the part below that.
+    """
 
     def __init__(self, size: int, dtype: DType, blocks: Sequence[Window]) -> None:
         self.width = blocks[0].shape[1] if blocks else 0
@@ -35,7 +38,7 @@ class LowerTriangle(Source):
         self.profile = blocks[0].base.profile if blocks else ReadProfile((1, 1), (1, 1))
 
     def identity(self) -> str:
-        """A job's driver alone knows that of the blocks that it is making."""
+        """Include the blocks only for a stored factor. Only the driver can identify a job's own."""
         return ascii(["lower", *(block.base.identity() for block in self.children if self.paths)])
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:

@@ -26,7 +26,7 @@ def check_chunk_size(codec: str | None, size: int) -> None:
 
 
 def described(codec: str, itemsize: int) -> dict[str, Any]:
-    """As in Zarr v3's metadata."""
+    """Return a codec's entry in Zarr v3 metadata."""
     blosc = {"cname": "zstd", "clevel": 3, "shuffle": "shuffle", "typesize": itemsize}
     settings: dict[str, dict[str, Any]] = {
         "zstd": {"level": 3, "checksum": False},

@@ -18,7 +18,7 @@ from tilerank.storage.stores.native import NativeSource
 
 FORMAT_VERSION = 1
 QUANTIZED_VERSION = 2
-"""Of a network with quantized residuals. Others keep the version that older releases read."""
+"""The version of a network with quantized residuals. Others keep one that old releases read."""
 MEMBERS = {
     "bllr": ("index", "factors", "row_order", "column_order"),
     "bllr-cholesky": ("index", "factors", "row_order", "column_order", "points", "nugget"),
@@ -42,7 +42,7 @@ MATCHES = ("neighbours", "pairs")
 DECOMPOSITIONS = ("svd", "pca", "eigh")
 SPARSE = ("pairs", "sparse")
 LOOSE_FILE = re.compile(r"(?!zarr\.json)\w[\w.-]*\.(json|txt|model|jinja|codes|spm|tiktoken)")
-"""A network's configuration or vocabulary."""
+"""Matches the names of a network's configuration and vocabulary files."""
 
 
 class Group:
@@ -54,7 +54,7 @@ class Group:
 
 
 def is_no_matrix(place: Place) -> bool:
-    """Whether it is a group that is described and checked by its arrays."""
+    """Tell whether `place` holds a network, search results or a decomposition."""
     return kind_of(folder_at(place)) in ("model", *MATCHES, *DECOMPOSITIONS)
 
 
@@ -64,7 +64,7 @@ def write_group(
     manifests: Mapping[str, Manifest],
     attributes: Mapping[str, Any] | None = None,
 ) -> None:
-    """Of arrays whose chunks are written. Zarr sees no group until the last put.
+    """Write the metadata of a group whose chunks are written. Zarr sees none until the last put.
 
     The `attributes` are for other programs.
     """
@@ -90,7 +90,7 @@ def _encoded(fields: Mapping[str, Any], others: Mapping[str, Any]) -> bytes:
 
 
 def read_fields(folder: Folder) -> dict[str, Any]:
-    """Of a store of any kind, once they match their digest."""
+    """Return the tilerank attributes of a group of any kind, after checking their digest."""
     mark = _tilerank_attribute(folder)
     if mark is None:
         raise damaged(folder, f"{METADATA} is missing or has lost its tilerank entry")
@@ -109,13 +109,13 @@ def read_fields(folder: Folder) -> dict[str, Any]:
 
 
 def loose_files(folder: Folder) -> list[str]:
-    """Those that a network's store has beside its arrays, even if it is damaged."""
+    """List the files that a network's store has beside its arrays, even if it is damaged."""
     files = (_tilerank_attribute(folder) or {}).get("files")
     return [n for n in files if LOOSE_FILE.fullmatch(n)] if isinstance(files, dict) else []
 
 
 def kind_of(folder: Folder) -> str | None:
-    """Of a group that tilerank wrote, even if its metadata has been lost."""
+    """Return the kind of a group that tilerank wrote, even if its metadata is lost, or None."""
     if (mark := _tilerank_attribute(folder)) is not None:
         return str(mark.get("kind"))
     for kind, names in MEMBERS.items():

@@ -17,7 +17,7 @@ _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 
 
 def json_members(read: Callable[[range], bytes], span: range) -> Iterator[tuple[str, range]]:
-    """The name of each member of an object, and where its value lies."""
+    """Yield the name and the value's byte range of each member of the object in `span`."""
     depth, quoted, escaped, name, start = 0, False, False, None, 0
     for offset in span[::_BLOCK]:
         data = read(range(offset, span.stop)[: _BLOCK + 4 * KiB])

@@ -15,14 +15,14 @@ from tilerank.units import MiB
 AXES = "rows", "columns"
 PAGE = r"tilerank\.(rows|columns)\.\d+\.json"
 _PAGING = 20 * MiB
-"""A page of labels that is being read and one that is being written, each as text and a list."""
+"""The memory for one page being read and one being written, each as text and as a list."""
 
 Pages = Mapping[str, Sequence[str]]
 """For each axis that has labels, the SHA-256 of each page."""
 
 
 def labels_of(window: View[Node], axis: int) -> Iterator[str] | None:
-    """Nothing is read until the first is asked for."""
+    """Return a lazy iterator over a window's labels along an axis, or None if it has none."""
     span, found = window.spans[axis], window.base.labels(axis ^ window.transposed)
     if found is None or not span:
         return None
@@ -39,7 +39,7 @@ def label_memory(window: View[Node], axis: int) -> int:
 
 
 def _reversed(labels: Iterable[str]) -> Iterator[str]:
-    """By way of a temporary file, if they are more than a page."""
+    """Yield labels in reverse, by way of a temporary file if they are many."""
     with storage_errors("spool labels"), SpooledTemporaryFile(2 * MiB) as file:
         ends = [0, *accumulate(map(file.write, _paged(labels)))]
         for end, start in pairwise(reversed(ends)):

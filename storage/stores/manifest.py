@@ -80,7 +80,7 @@ class Manifest:
     checksums: Array
     """XXH3-64 of each chunk's file, on the chunk grid."""
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The digests of their pages, by axis."""
+    """The digests of the pages of labels, by axis."""
 
     @cached_property
     def digest(self) -> str:
@@ -138,8 +138,11 @@ class Manifest:
 
 
 def tagged(key: str, checksum: int) -> str:
-    """An object's name until it is published. A task that runs twice may round differently, and
-    under such a name its late writes replace nothing."""
+    """Return the name that an object has until it is published.
+
+    A task that runs twice may round differently, and under this name its late writes replace
+    nothing.
+    """
     return f"{key}-{checksum:016x}"
 
 

@@ -23,7 +23,7 @@ _WANTED = {"tilerank", "encoding-type", "shape", "_index", "_ARRAY_DIMENSIONS", 
 
 
 def read_document(folder: Folder, key: str) -> dict[str, Any]:
-    """Raises `ValueError` if it is absent, or is not a JSON object."""
+    """Parse a JSON document. Raises `ValueError` if it is absent, or is not a JSON object."""
     text = folder.get(key, _LARGEST_WHOLE + 1) or b""
     if not text:
         check_no_dangling_link(folder.path, key)
@@ -37,7 +37,7 @@ def read_document(folder: Folder, key: str) -> dict[str, Any]:
 
 
 def read_attributes(folder: Folder) -> dict[str, Any]:
-    """Of an array or a group, in either version. Raises `ValueError` if they are damaged."""
+    """Read the attributes of an array or a group. Raises `ValueError` if they are damaged."""
     with suppress(ValueError, TypeError):
         return dict(read_document(folder, "zarr.json").get("attributes") or {})
     try:
@@ -49,7 +49,7 @@ def read_attributes(folder: Folder) -> dict[str, Any]:
 
 
 def check_no_dangling_link(root: Any, key: str) -> None:
-    """Something absent may be legal, but not something that is known and was not fetched."""
+    """Raise if `key` or a folder above it is a broken link, as in a dataset not yet fetched."""
     for part in (key, *Path(key).parents[:-1]) if isinstance(root, Path) else ():
         if (link := root / part).is_symlink() and not link.exists():
             raise DamagedError(

@@ -124,7 +124,7 @@ class NativeSource(ChunkedSource):
         return current.digest
 
     def lacking(self) -> list[str]:
-        """The chunks that are absent or of the wrong size. Reads none."""
+        """List the chunks that are absent or of the wrong size, without reading any."""
         layout = self.manifest.layout
         keys = (layout.key(i, j) for i, j in np.ndindex(layout.grid))
 

@@ -26,7 +26,10 @@ def write_sparse(
 
 
 def label_fields(folder: LocalFolder | Url, kind: str, labels: Labels) -> dict[str, object]:
-    """The pages go into the first array's folder, since Zarr warns of strangers in a group's."""
+    """Write the labels, and return the group's fields that describe them.
+
+    The pages go into the first array's folder, since Zarr warns of unknown files in a group's.
+    """
     pages = write_labels(folder / MEMBERS[kind][0], labels)
     return {"labels": pages} if pages else {}
 

@@ -19,7 +19,7 @@ from tilerank.storage.fs.paths import Place
 from tilerank.storage.stores.json_scan import read_member
 
 Load = Callable[[str, int], Any]
-"""One column of one batch."""
+"""A function that loads a column, by name, of a batch, by number."""
 
 _END = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -49,7 +49,7 @@ class _ArrowTable(Columnar):
             yield _ArrowReader(load)
 
     def memory_and_nulls(self, names: list[str], nulls_matter: bool) -> tuple[int, bool]:
-        """Floats have a known size, and are not read."""
+        """Load the columns to measure them, unless they are flat and nulls do not matter."""
         largest, has_nulls = 8 * max(self.groups, default=0), False
         names = [name for name in names if nulls_matter or pa.types.is_nested(self.types[name])]
         with self.loading() as load:
@@ -78,7 +78,7 @@ class _ArrowReader:
 
 
 class _IpcFile(_ArrowTable):
-    """With a footer, as Feather 2 is too. A batch's columns can be read one at a time."""
+    """An Arrow file with a footer, such as Feather 2. A batch's columns are read one at a time."""
 
     def __init__(self, path: Place) -> None:
         super().__init__(path)
@@ -102,7 +102,7 @@ class _IpcFile(_ArrowTable):
 
 
 class _IpcStream(_ArrowTable):
-    """Without a footer, as Hugging Face's datasets are. One pass finds where its batches lie."""
+    """An Arrow stream, as in Hugging Face's datasets. It has no footer, so a pass finds batches."""
 
     def __init__(self, path: Place) -> None:
         super().__init__(path)
@@ -139,7 +139,7 @@ class _IpcStream(_ArrowTable):
 
 
 class _Feather1(_ArrowTable):
-    """It has one batch."""
+    """A Feather 1 file, which has a single batch."""
 
     def __init__(self, path: Place) -> None:
         from pyarrow import feather
@@ -179,6 +179,6 @@ class InMemory(_ArrowTable):
 
 
 def _checked(values: Any) -> Any:
-    """Arrow's compiled code trusts the offsets and the indices that a file gives it."""
+    """Validate an array, since Arrow's compiled code trusts a file's offsets and indices."""
     values.validate(full=True)
     return values

@@ -14,7 +14,7 @@ from tilerank.units import format_shape
 
 
 def open_binary(path: Place, reading: Reading) -> Opened:
-    """Past an offset, the file may hold more than the matrix. Otherwise its size must match."""
+    """Open raw values. The file's size must match the shape, unless an offset is given."""
     shape, stream = reading.shape or (), Stream(path)
     numeric_dtype(reading.dtype)
     column_major = reading.order == "F" and len(shape) > 1

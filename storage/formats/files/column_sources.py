@@ -27,7 +27,7 @@ from tilerank.storage.formats.text.cautions import IDENTIFIER, about_identifiers
 from tilerank.units import KiB, MiB, count
 
 _BATCH = 128 * KiB
-"""Values that are decoded at once."""
+"""The number of values that are decoded at once."""
 _MOST_PROBED = 20
 """How many columns that are named like identifiers are looked into."""
 
@@ -84,7 +84,7 @@ class _TableSource(Source):
         return (found := self.file.identity()) and f"{found}:{(*self.names, self.index)!a}"
 
     def seems_distinct(self, name: str) -> bool:
-        """Whether a column's first values all differ. Pages too large to open are assumed to."""
+        """Tell whether a column's first values all differ. Assume so if its pages are too large."""
         if self.overhead > 64 * MiB:
             return True
         with self.file.opened() as reader:
@@ -95,7 +95,7 @@ class _TableSource(Source):
         return len(set(values)) == len(values) > 1
 
     def row_labels(self) -> Iterator[str]:
-        """A few kilobytes may expand to gigabytes, by compression or because a name repeats."""
+        """Yield the row names in small batches, since a few stored kilobytes may be gigabytes."""
         name, usual = self.index or "", self._label_sizes[0]
         is_text = re.search("string|binary", str(self.file.types[name]))
         with self.file.opened() as reader:
@@ -110,7 +110,7 @@ class _TableSource(Source):
         pa.default_memory_pool().release_unused()
 
     def label_memory(self, axis: int) -> int:
-        """Pages, and a batch in Arrow and in Python. JSON may take six times a label's length."""
+        """Count the pages, and a batch in Arrow and in Python. JSON may be six times as long."""
         longest, page = self._label_sizes if axis == (not self.sequential) else (0, 0)
         return 5 * page + 8 * LABEL_BYTES + 16 * longest
 
@@ -119,7 +119,7 @@ class _TableSource(Source):
         return self.file.label_sizes(self.index) if self.index else (1, 0)
 
     def numbers(self, values: Any, name: str) -> Array:
-        """Not by `to_numpy`, which imports pandas."""
+        """Convert an Arrow array to NumPy without `to_numpy`, which imports pandas."""
         dtype = np.dtype("u1") if self.dtype.kind == "b" else self.dtype
         if pa.types.is_decimal(values.type) and values.type.scale:
             values = _cast(values, pa.string())  # The direct cast is not correctly rounded.
@@ -146,7 +146,7 @@ class _TableSource(Source):
 
 
 class _NumericColumns(_TableSource):
-    """The transpose: each of its rows is a column of the file, and is read alone."""
+    """The transpose of a table: each of its rows is a column of the file, and is read alone."""
 
     def __init__(self, file: Columnar, names: list[str], index: str | None) -> None:
         super().__init__(file, names, index, [file.types[name] for name in names])
@@ -176,7 +176,10 @@ class _NumericColumns(_TableSource):
 
 
 class _ListColumn(_TableSource):
-    """A row group may be far larger than memory, and can be decoded only from its start."""
+    """A column of lists of one length, such as embeddings, with one row for each list.
+
+    It is read in order, since a row group may exceed memory and is decoded only from its start.
+    """
 
     sequential = read_once = True
 
@@ -224,7 +227,7 @@ class _ListColumn(_TableSource):
 
 
 def _place(out: Array, wanted: range, position: int, values: Array) -> None:
-    """Of the values that begin at that position, those that are wanted."""
+    """Copy the `wanted` positions to `out`, from `values` that begin at `position`."""
     first = max(0, -((wanted.start - position) // wanted.step))
     values = values[wanted.start + first * wanted.step - position :: wanted.step]
     values = values[: len(out[first:])]
@@ -246,7 +249,7 @@ def _index(file: Columnar, fields: dict[str, Any], reading: Reading) -> str | No
 
 
 def _stored(kind: Any) -> Any:
-    """Tensors are stored as lists."""
+    """Return the list type in which a tensor type is stored, or any other type unchanged."""
     return kind.storage_type if isinstance(kind, pa.FixedShapeTensorType) else kind
 
 

@@ -44,7 +44,7 @@ class Columnar(ABC):
     is_ambiguous: bool
     pandas_index: Sequence[Any]
     groups: list[int]
-    """The rows of each group."""
+    """The number of rows in each group."""
 
     def __init__(self, path: Place | None) -> None:
         self.name = shown(path) if path else "the Arrow table"
@@ -85,11 +85,11 @@ class Columnar(ABC):
 
     @abstractmethod
     def memory_and_nulls(self, names: list[str], nulls_matter: bool) -> tuple[int, bool]:
-        """The memory that reading one of these columns holds, and whether any has nulls."""
+        """Return the memory that reading one of these columns takes, and whether any has nulls."""
 
     @abstractmethod
     def label_sizes(self, name: str) -> tuple[int, int]:
-        """The mean length of a row's name in the page where that is most, and the largest page."""
+        """Return the greatest mean length of the labels in a page, and the largest page's size."""
 
 
 def longest_in_dictionary(values: Any) -> int:

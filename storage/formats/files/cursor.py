@@ -7,7 +7,10 @@ from typing import Any
 
 
 class Cursor:
-    """It stays where the last visit ended, so visits in order cost one pass. Copies start anew."""
+    """Random access to a generator's output, which restarts the generator to go backwards.
+
+    It stays where the last visit ended, so visits in order cost one pass. A copy starts anew.
+    """
 
     def __init__(self, produce: Callable[[int], Iterator[Any]], marks: Sequence[int] = (0,)):
         """`produce(k)` yields pieces that can be sliced, from position `marks[k]` on."""
@@ -18,7 +21,10 @@ class Cursor:
         return Cursor, (self.produce, self.marks)
 
     def visit(self, start: int, stop: int, take: Callable[[int, Any], object]) -> int:
-        """Hand over each piece with its position. Returns where that ended: `stop`, or the end."""
+        """Call `take(position, piece)` over a range.
+
+        Return `stop`, or the end if that is sooner.
+        """
         with self.lock:
             mark = bisect_right(self.marks, start) - 1
             state, self.state = self.state, None  # After a failure, there is none.

@@ -43,12 +43,12 @@ from tilerank.storage.sparse.compressed import compressed
 from tilerank.units import MiB, format_shape
 
 _BATCH_BYTES, _BATCH_CHUNKS = 4 * MiB, 256
-"""Of one read. The library keeps kilobytes for each chunk that a read touches."""
+"""The limits of one read. The library keeps kilobytes for each chunk that a read touches."""
 _WAYS_TO_OPEN: list[dict[str, Any]] = [
     *({"locking": way} for way in (False, None, True, "best-effort")),
     {"swmr": True},
 ]
-"""The library opens a file that this process has open already only in the same way."""
+"""Options to try in turn, since they must match those of any handle this process has open."""
 
 
 def open_hdf5(path: Place, reading: Reading) -> Opened:
@@ -122,7 +122,7 @@ class _Tree:
 
 
 def _matlab_sparse(tree: _Tree, name: str) -> Window:
-    """One without entries has only its offsets."""
+    """Open a MATLAB sparse matrix. One without entries stores only its offsets."""
     shape, is_logical = tree.sparse_shape(name), tree.attribute(name, "MATLAB_class") == "logical"
     vectors = [tree.vector(f"{name}/jc"), *[array_window(np.empty(0))] * 2]
     if tree.kind(f"{name}/data") and tree.kind(f"{name}/ir"):
@@ -145,7 +145,7 @@ def _from_matlab(path: Place, name: str) -> Iterator[Any]:
 
 @dataclass
 class _Reversed:
-    """MATLAB stores an array with its axes in reverse."""
+    """A view that restores the axes of a MATLAB array, which are stored in reverse."""
 
     dataset: Any
 
@@ -190,7 +190,7 @@ def _stored(tree: _Tree, name: str, flatten: bool = False, is_logical: bool = Fa
 
 
 class _Dataset(FileSource):
-    """In chunks, or of a type that the library must convert."""
+    """A dataset that h5py reads, because it is chunked or its type must be converted."""
 
     def __init__(self, path: Place, name: str, dataset: Any, is_logical: bool) -> None:
         super().__init__(path, f"{path}/{name}")

@@ -9,7 +9,7 @@ import h5py
 from tilerank.storage.formats.members import RECORDS, Unreadable
 
 NUMERIC = {"double", "single", "logical", *(f"{u}int{8 << n}" for u in ("", "u") for n in range(4))}
-"""MATLAB's classes."""
+"""The names of MATLAB's numeric classes."""
 _LINK = Unreadable("a link to another file. Open that one")
 _DANGLING = Unreadable("a link to something that the file lacks. Restore its target")
 _FRAME = Unreadable(
@@ -20,7 +20,7 @@ _HIDDEN = "MATLAB's cells, tables or objects. Save the matrix in them as a varia
 
 
 class Members:
-    """The arrays of numbers, dense or sparse, and all else that may be a matrix."""
+    """A listing of a file's numeric arrays, dense or sparse, and of its unreadable members."""
 
     def __init__(self, file: Any, sparse_shape: Callable[[str], tuple[int, ...] | None]) -> None:
         self._sparse_shape = sparse_shape
@@ -29,7 +29,7 @@ class Members:
         self.frames: dict[str, str] = {}
         """For each of pandas' frames that can be read, the dataset that has all its numbers."""
         self.partial: set[str] = set()
-        """Those of the datasets whose frame has other columns too."""
+        """The datasets of frames that also have columns of other types."""
         self._seen: set[Any] = set()
         self._add_group(file, "")
         if hidden := [name for name in self.shapes if name.startswith("#")]:
@@ -69,7 +69,10 @@ class Members:
             self.unreadable[name] = Unreadable(RECORDS, dataset.size * width)
 
     def _add_frame(self, group: Any, name: str) -> None:
-        """pandas stores the columns of each type as one block, and times as integers."""
+        """List a pandas frame, which has a block of columns for each type.
+
+        Times are not numbers.
+        """
         blocks = [child for child in group if child.endswith("values")]
         numeric = [
             b for b in blocks if _is_numeric(group[b]) and "value_type" not in group[b].attrs
@@ -95,7 +98,7 @@ def _dangles(group: Any, name: str) -> bool:
 
 
 def _is_numeric(item: Any) -> bool:
-    """Not MATLAB's text, nor the empty dataset that stands for a netCDF dimension."""
+    """Tell whether an item is a numeric dataset, and not MATLAB's text or a netCDF dimension."""
     return (
         isinstance(item, h5py.Dataset)
         and (item.dtype.kind in "biufc" or item.dtype.names == ("real", "imag"))

@@ -144,7 +144,10 @@ class _CoordinateSource(_MarketSource, Listed):
 
 
 class _DenseSource(_MarketSource):
-    """The transpose, since the file goes column by column, from the diagonal if it is symmetric."""
+    """The transpose of a dense matrix, whose file goes column by column.
+
+    In a symmetric file, each column begins at the diagonal.
+    """
 
     @property
     def profile(self) -> ReadProfile:  # type: ignore[override]
@@ -165,7 +168,7 @@ class _DenseSource(_MarketSource):
     def _runs(
         self, lines: range, span: range, gap: int | None
     ) -> Iterator[tuple[int, slice, Array]]:
-        """Of each stored line, the part of the span that is at least `gap` past the diagonal."""
+        """Yield each stored line's values in `span` that are at least `gap` past the diagonal."""
         length, is_skew = self.shape[1], self.header.symmetry == "skew-symmetric"
         start, held = 0, np.empty(0)
         for number, line in enumerate(lines):

@@ -47,7 +47,7 @@ class _Variable(NamedTuple):
     name: str
     shape: tuple[int, ...]
     open: Callable[[bool], Window] | None
-    """Given `flatten`. It is None for cells, structures and objects."""
+    """A function of `flatten` that opens it, or None for cells, structures and objects."""
 
 
 def is_matlab(head: bytes) -> bool:
@@ -106,7 +106,7 @@ def _level_4(stream: Stream) -> Iterator[_Variable]:
 
 
 def _sparse_4(stream: Stream, name: str, parts: list[RawLayout], *_: object) -> Window:
-    """Its columns are the rows, the columns and the values. Its last row is the shape."""
+    """Open a level 4 sparse matrix: a table of row, column and value that ends with the shape."""
     (raw,), length = parts, parts[0].shape[1]
     columns = [
         replace(raw, shape=(length - 1, 1), offset=raw.offset + k * raw.row_bytes)
@@ -123,7 +123,7 @@ def _sparse_4(stream: Stream, name: str, parts: list[RawLayout], *_: object) -> 
 
 
 def _elements(stream: Stream, order: str, start: int) -> Iterator[tuple[int, int, int]]:
-    """The type, the offset and the size of each one. A small one shares its tag."""
+    """Yield the type, offset and size of each data element. A small one lies inside its tag."""
     while True:
         kind, size = struct.unpack(f"{order}II", _read(stream, start, 8))
         yield (kind & 0xFFFF, start + 4, kind >> 16) if kind >> 16 else (kind, start + 8, size)
@@ -192,7 +192,10 @@ def _dense(
 
 
 def _values(stream: Stream, name: str, parts: list[RawLayout], dtype: DType | None) -> Source:
-    """MATLAB stores doubles in a narrower type if they are small whole numbers."""
+    """Return a source over the real and any imaginary part, widened to `dtype`.
+
+    MATLAB stores doubles in a narrower type if they are small whole numbers.
+    """
     sources = [RawSource(replace(stream), raw, f"{stream}/{name}") for raw in parts]
     for source in sources:
         source.dtype = source.dtype if dtype is None else dtype

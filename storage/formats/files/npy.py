@@ -18,7 +18,7 @@ from tilerank.storage.fs.stamp import stamp
 
 MAGIC = b"\x93NUMPY"
 _LARGEST_HEADER = 10_000
-"""As in NumPy."""
+"""The limit on a header's bytes, which is NumPy's own."""
 
 
 def open_npy(stream: Stream, flatten: bool) -> Opened:
@@ -28,7 +28,7 @@ def open_npy(stream: Stream, flatten: bool) -> Opened:
 
 
 class _InPlace(RawSource):
-    """It stays valid when the file is written again with the same header."""
+    """An uncompressed .npy file, which stays valid if it is rewritten with the same header."""
 
     def __init__(self, stream: Stream, found: tuple[RawLayout, tuple[int, ...], bool]) -> None:
         super().__init__(stream, found[0])
@@ -44,7 +44,7 @@ class _InPlace(RawSource):
 
 
 def layout(stream: Stream, flatten: bool) -> tuple[RawLayout, tuple[int, ...], bool]:
-    """With the array's own shape, and whether the layout is that of the transpose."""
+    """Return the layout, the array's own shape, and whether the layout is of the transpose."""
     shape, fortran_order, dtype, offset = read_header(stream)
     numeric_dtype(dtype, f"The dtype of {stream}")
     column_major, flat = fortran_order and len(shape) > 1, flattened(shape, flatten)
@@ -72,7 +72,7 @@ def read_header(stream: Stream) -> tuple[tuple[int, ...], bool, DType, int]:
 
 
 class NpyWriter:
-    """Takes blocks in any order."""
+    """Writes a .npy file from blocks that come in any order."""
 
     def __init__(self, file: BinaryIO, shape: tuple[int, ...], dtype: DType) -> None:
         header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}

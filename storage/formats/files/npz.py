@@ -28,7 +28,7 @@ from tilerank.units import KiB, MiB, format_size
 
 MAGIC = b"PK\x03\x04", b"PK\x05\x06"
 _MOST_PROBED = 100
-"""Of the members, whose headers are read to find the only matrix."""
+"""The most members whose headers are read in order to find the only matrix."""
 _SMALL_PICKLE = 64 * KiB
 """One object of up to this size is taken for settings, unless it is a sparse matrix."""
 _OTHERS = {
@@ -104,7 +104,7 @@ def _member(
 
 
 def _open_sparse(path: Place, entries: dict[str, zipfile.ZipInfo]) -> Opened:
-    """What `scipy.sparse.save_npz` wrote."""
+    """Open an archive that `scipy.sparse.save_npz` wrote."""
     name = shown(path)
 
     def small(member: str) -> Any:
@@ -158,7 +158,7 @@ class _UncompressedMember(RawSource):
         self.unchecked: Stream | None = member
 
     def identity(self) -> str | None:
-        """Windows cannot test the archive's checksum, so one pass before the first job does."""
+        """Also test the archive's checksum the first time, since reading windows cannot."""
         found = super().identity()
         for _ in self.unchecked.pieces() if self.unchecked else ():
             pass

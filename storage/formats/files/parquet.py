@@ -65,7 +65,7 @@ class _ParquetReader:
         self.last: tuple[object, Any] = None, None
 
     def batches(self, name: str, group: int, size: int, as_codes: bool = False) -> Iterator[Any]:
-        """`as_codes` leaves text as a dictionary and indices into it."""
+        """Yield a column's values in a row group. `as_codes` leaves text dictionary-encoded."""
         (part, number), left = self.file.footer.locate(name, group), self.file.groups[group]
         if self.last[0] != (part, as_codes):
             options = {"buffer_size": MiB, "page_checksum_verification": True, "pre_buffer": False}

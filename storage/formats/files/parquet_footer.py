@@ -22,14 +22,14 @@ from tilerank.units import MiB, format_size
 LARGEST_FOOTER = 64 * MiB
 _LARGEST_WHOLE = 2 * MiB
 _BAND = 256
-"""Columns in one part."""
+"""The number of columns in one part of a split footer."""
 
 
 class Footer:
     """A footer that is small enough to be parsed once, as one part."""
 
     groups: list[int]
-    """The rows of each row group."""
+    """The number of rows in each row group."""
     rows: int
     types: dict[str, Any]
     created_by: str
@@ -70,7 +70,7 @@ class Footer:
 
 
 class _SplitFooter(Footer):
-    """Each part is a footer of its own, for one band of the columns in one row group."""
+    """A large footer, which is parsed in parts, each for one band of columns in one row group."""
 
     def __init__(self, stream: Stream, start: int, size: int) -> None:
         self.stream, self.start, self.created_by = stream, start, ""
@@ -109,7 +109,10 @@ class _SplitFooter(Footer):
         return found
 
     def _read_schema(self, reader: ThriftReader) -> None:
-        """It is a tree in preorder, and a row group has a chunk for each of its leaves."""
+        """Split the schema into bands.
+
+        It is a tree in preorder, with a column chunk for each leaf.
+        """
         self.schemas: list[bytes] = []
         self.leaves = [0]
         reader.length()
@@ -169,7 +172,7 @@ class _SplitFooter(Footer):
 
 
 def read_footer(stream: Stream, file: Any) -> Footer:
-    """`file` is the open file, for Arrow."""
+    """Parse a file's footer, in parts if it is large. `file` is the open file, for Arrow."""
     end = max(0, stream.stored_size() - 8)
     tail = _read(stream, end, 8)
     size = int.from_bytes(tail[:4], "little") if tail[4:] == b"PAR1" else 0
@@ -223,12 +226,12 @@ def _used_entries(reader: ThriftReader) -> Iterator[tuple[bytes, range]]:
 
 
 def _field(path: str) -> str:
-    """The column of lists that has this leaf."""
+    """Return the name of the column of lists that a leaf's path belongs to."""
     return path.rsplit(".", 2)[0]
 
 
 def _as_written(field: Any, written: Any) -> Any:
-    """Arrow restores the type that a column had, except for categories that are not text."""
+    """Restore a column's original type as Arrow does, except for categories that are not text."""
     is_lost = pa.types.is_dictionary(written.type) and not pa.types.is_string(field.type)
     return field if is_lost or field.name != written.name else written
 

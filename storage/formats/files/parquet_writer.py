@@ -16,11 +16,11 @@ from tilerank.units import MiB
 
 _INDEX = "__index_level_0__"
 _GROUP = 8 * MiB
-"""Smaller batches are gathered into one row group."""
+"""The bytes of batches that are gathered into one row group."""
 
 
 class TableWriter:
-    """Each column is an array of numbers, or a list of texts in UTF-8."""
+    """Writes Parquet from columns that are arrays of numbers, or lists of texts in UTF-8."""
 
     def __init__(self, file: BinaryIO, empty: Mapping[str, Any], index: str | None = None) -> None:
         schema, self.waiting = _batch(empty).schema, list[Any]()
@@ -52,7 +52,7 @@ class TableWriter:
 
 
 class MatrixWriter(TableWriter):
-    """Takes blocks of whole rows, from the top."""
+    """Writes a matrix as Parquet, from blocks of whole rows that come in order."""
 
     def __init__(
         self,

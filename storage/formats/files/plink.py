@@ -20,9 +20,9 @@ from tilerank.storage.fs.stamp import stamp
 from tilerank.units import KiB, ceil_div, round_up
 
 MAGIC = b"\x6c\x1b\x01", b"\x6c\x1b\x00"
-"""With a variant in each row of the file, or a sample."""
+"""The first bytes of a file that has a variant in each row, and of one that has a sample."""
 _COUNTS = np.array([2, np.nan, 1, 0])
-"""Of the first allele, for each pair of bits."""
+"""The count of the first allele that each pair of bits stands for."""
 _READ, _LINE, _DECODED = 512 * KiB, 16 * KiB, 16 * KiB
 """The bytes that are read at once, those of one line, and those that are decoded in the cache."""
 
@@ -53,7 +53,7 @@ def _names(table: Place) -> Iterator[str]:
 
 @cache
 def _decoder(dtype: DType) -> Array:
-    """The four values of each byte."""
+    """Return a table of the four genotypes that each byte stands for."""
     table: Array = _COUNTS.astype(dtype)[np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3]
     return table
 
@@ -78,7 +78,7 @@ class _Genotypes(FileSource):
         )
 
     def read_into(self, rows: range, cols: range, out: Array, workspace: Array) -> None:
-        """Whole bytes are decoded, of which the wanted rows are then taken."""
+        """Decode whole bytes, and then take the wanted rows from them."""
         table = _decoder(out.dtype if out.dtype.kind in "fc" else self.dtype)
         for down in map(as_slice, cut(range(len(rows)), 4 * _LINE // rows.step or 1)):
             stored = range(rows[down][0] // 4, rows[down][-1] // 4 + 1)
@@ -96,7 +96,7 @@ class _Genotypes(FileSource):
 
 
 def _transposed(packed: Array) -> Array:
-    """Of a matrix of 2-bit values, by exchanging bits within each word of 4 × 4 of them."""
+    """Transpose a matrix of 2-bit values, by exchanging bits within each word of 4 × 4 of them."""
     words = np.ascontiguousarray(packed.T).view("<u4")
     for shift, mask in (6, 0x00CC00CC), (12, 0x0000F0F0):
         moved = ((words >> shift) ^ words) & mask

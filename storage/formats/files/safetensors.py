@@ -63,7 +63,7 @@ def open_index(path: Place, reading: Reading) -> Opened:
 
 
 def header(stream: Stream) -> tuple[dict[str, Any], int]:
-    """What it says of each tensor, and its own length."""
+    """Return the header's description of each tensor, and the header's length."""
     length = int.from_bytes(stream.head(8), "little")
     found = _json(stream, 8, length)
     return {name: about for name, about in found.items() if name != "__metadata__"}, length
@@ -97,7 +97,7 @@ def open_safetensors(path: Place, reading: Reading) -> Opened:
 
 
 class _BFloat16(RawSource):
-    """As float32, of which it is the upper half."""
+    """A bfloat16 tensor, which is read as the upper half of float32."""
 
     def __init__(self, stream: Stream, raw: RawLayout, name: str) -> None:
         super().__init__(stream, raw, name)

@@ -18,7 +18,10 @@ Advance = Callable[[float], None]
 
 
 class Scanned(FileSource):
-    """Segment k is `sizes[k]` bytes at `offsets[k]`, and has the rows from `tops[k]` on."""
+    """A file that has been scanned for its segments.
+
+    Segment k is `sizes[k]` bytes at `offsets[k]`, and has the rows from `tops[k]` on.
+    """
 
     read_once = is_hashed = True
 
@@ -39,7 +42,7 @@ class Scanned(FileSource):
         """Yield each segment's offset, bytes and number of rows."""
 
     def reading_memory(self, copies: int) -> int:
-        """For a parser that holds so many times a segment's size."""
+        """Return the memory of a read whose parser holds `copies` times a segment's size."""
         return copies * max(self.sizes, default=0) + self.stream.overhead
 
     def segment(self, number: int) -> bytes:

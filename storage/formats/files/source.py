@@ -15,7 +15,7 @@ ARROW_BYTES = 48 * MiB
 
 
 class FileSource(Source):
-    """It describes the file as that was when it was opened."""
+    """A source over a file, whose `identity` raises if the file has changed since it was opened."""
 
     details: object = None
     """All that decides the matrix, besides the file."""

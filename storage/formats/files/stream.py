@@ -97,7 +97,7 @@ class Stream:
                 yield piece
 
     def read_into(self, buffer: Array, offset: int) -> int:
-        """Returns fewer bytes than the buffer's only at the end."""
+        """Fill a byte buffer from an offset. Returns fewer bytes only at the end of the stream."""
         if self.is_plain:
             with storage_errors(f"read {self}"), self.path.open("rb", buffering=0) as file:
                 return read_at(file, buffer, offset)
@@ -144,7 +144,7 @@ _ZIP_ERRORS = zipfile.BadZipFile, NotImplementedError, RuntimeError, ValueError,
 
 
 def buffered(path: Place, request: int = 64 * KiB) -> Any:
-    """An open file, for libraries that read in small steps."""
+    """Open a file with a buffer, for libraries that read in small steps."""
     file: Any = path.open("rb")
     return io.BufferedReader(file, request) if isinstance(path, Url) else file
 

@@ -8,13 +8,13 @@ _FIXED = {1: 1, 2: 1, 3: 1, 7: 8, 13: 16}
 
 
 class ThriftReader:
-    """It raises `IndexError` or `KeyError` where the data is cut short or damaged."""
+    """A cursor over Thrift data, which raises `IndexError` or `KeyError` if that is damaged."""
 
     def __init__(self, data: bytes | bytearray, position: int = 0) -> None:
         self.data, self.position = data, position
 
     def fields(self) -> Iterator[int]:
-        """The number of each field of a struct. A value that the caller leaves is skipped."""
+        """Yield the number of each field of a struct, and skip any value that the caller leaves."""
         number = 0
         while header := self._byte():
             number = number + (header >> 4) if header >> 4 else self.integer()
@@ -24,7 +24,7 @@ class ThriftReader:
                 self.skip(header & 15)
 
     def integers(self, *wanted: int) -> dict[int, int]:
-        """Those fields of a struct."""
+        """Read a struct, and return its integer fields that have the `wanted` numbers."""
         return {number: self.integer() for number in self.fields() if number in wanted}
 
     def integer(self) -> int:
@@ -42,7 +42,7 @@ class ThriftReader:
         return range(self.position - size, self.position)
 
     def length(self) -> int:
-        """Of the list that begins here."""
+        """Read the header of a list, and return the list's length."""
         return self._varint() if (short := self._byte() >> 4) == 15 else short
 
     def skip(self, kind: int = STRUCT) -> None:
@@ -62,7 +62,7 @@ class ThriftReader:
 
 
 def _after(data: bytes | bytearray, at: int, kind: int) -> int:
-    """Where a value ends. A footer has millions, so the usual ones take no call."""
+    """Return where a value ends. A footer has millions, so the usual types are inlined."""
     if kind == STRUCT:
         while header := data[at]:
             at, kind = at + 1 if header > 15 else _after(data, at + 1, INT32), header & 15
@@ -93,7 +93,7 @@ def _after(data: bytes | bytearray, at: int, kind: int) -> int:
 
 
 def struct(*fields: tuple[int, int, bytes]) -> bytes:
-    """From the number, the type and the encoded value of each field."""
+    """Encode a struct from the number, the type and the encoded value of each field."""
     return b"".join(bytes([kind]) + integer(n) + value for n, kind, value in fields) + b"\0"
 
 

@@ -28,7 +28,7 @@ _BY_CONTENT = {
     rb"<stata_dta>|\$FL[23]@": f"Stata's or SPSS's data. {_OWN_LIBRARY}",
 }
 _BINS = {".fbin": "<f4", ".ibin": "<i4", ".u8bin": "u1", ".i8bin": "i1"}
-"""These begin with their shape, and have nothing else to tell them by."""
+"""The dtypes of formats that only their suffix reveals. Their files begin with the shape."""
 
 
 def refuse_known_format(stream: Stream, head: bytes) -> None:

@@ -16,11 +16,11 @@ DTYPES: dict[str, DType] = {
     ".bvecs": np.dtype("u1"),
 }
 _CHECKED = 64
-"""Rows, spread over the file, whose lengths must be the first one's."""
+"""The number of rows, spread over the file, whose lengths are compared with the first."""
 
 
 def seems_vecs(stream: Stream) -> bool:
-    """Or Fortran's records, which have their length in bytes both before and after them."""
+    """Tell whether each row has its length before it, as in .fvecs files or Fortran's records."""
     if not stream.is_plain:
         return False
     start, marks = 0, np.zeros(2, "<u4")
@@ -34,7 +34,7 @@ def seems_vecs(stream: Stream) -> bool:
 
 
 def open_vecs(stream: Stream) -> Opened:
-    """Only the suffix tells floats from integers."""
+    """Open a file of vectors, whose suffix alone tells floats from integers."""
     suffix = stream.path.suffix.lower()
     if suffix not in DTYPES or not (source := _rows(stream, DTYPES[suffix])):
         raise FormatError(
@@ -46,7 +46,7 @@ def open_vecs(stream: Stream) -> Opened:
 
 
 def _rows(stream: Stream, dtype: DType) -> RawSource | None:
-    """The rows with their lengths, if those are all one and account for the file's size."""
+    """Return the rows with their lengths, or None unless those agree and match the file's size."""
     lead, length = 4 // dtype.itemsize, int.from_bytes(stream.head(4), "little")
     rows, rest = divmod(stream.stored_size(), (lead + length) * dtype.itemsize)
     if rest or not (stream.is_plain and length and rows):

@@ -23,7 +23,7 @@ from tilerank.storage.stores.foreign.source import cf_attributes, read_metadata
 
 
 def open_image(image: Any, name: str, options: StorageOptions) -> Pixels:
-    """`name` is for one that has no path."""
+    """Open a path, an array or a Pillow image. Messages use `name` if it has no path."""
     library = type(image).__module__.partition(".")[0]
     if library == "zarr" and hasattr(image, "shape"):
         image = zarr_path(image) or image

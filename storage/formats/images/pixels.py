@@ -17,7 +17,7 @@ from tilerank.units import MiB, format_shape
 
 
 class Pixels(ABC):
-    """The attributes that a `Source` has too mean the same here."""
+    """An image that is read in windows. Attributes that `Source` has too mean the same here."""
 
     name: str
     shape: Shape
@@ -25,9 +25,9 @@ class Pixels(ABC):
     dtype: DType
     grain: Shape = (1, 1)
     memory: int = 0
-    """What a read holds, besides twice its result."""
+    """The bytes that a read holds, besides twice its result."""
     resident: int = 0
-    """What it holds from one read to the next."""
+    """The bytes that are kept from one read to the next."""
     unit: str = ""
     paths: tuple[Place, ...] = ()
     in_memory: bool = False
@@ -37,7 +37,7 @@ class Pixels(ABC):
 
     @abstractmethod
     def read(self, rows: slice, cols: slice) -> Array:
-        """Rows × columns × channels. Both slices have bounds, and no step."""
+        """Return rows × columns × channels. Both slices must have bounds, and no step."""
 
     def __init__(self, name: str, path: Place | None) -> None:
         self.name, self.paths = name, (path,) if path else ()
@@ -50,7 +50,7 @@ class Pixels(ABC):
 
 
 class MatrixPixels(Pixels):
-    """In matrices of H rows, which each have the same number of the channels, pixel by pixel."""
+    """An image in matrices of H rows, each of which interleaves `each` of the channels."""
 
     def __init__(self, name: str, windows: Sequence[Window], each: int) -> None:
         super().__init__(name, None)
@@ -73,7 +73,7 @@ class MatrixPixels(Pixels):
 
 
 class LibraryPixels(Pixels):
-    """In a Zarr, HDF5 or dask array, which is read by slicing it."""
+    """An image in a Zarr, HDF5 or dask array, which is read by slicing it."""
 
     def __init__(self, name: str, array: Any, path: Place | None) -> None:
         super().__init__(name, path)

@@ -1,5 +1,8 @@
-"""PNG, read and written a strip at a time. Pillow alone would hold the whole image, and keep only
-the upper byte of 16-bit colours; here it only undoes the filters."""
+"""PNG, read and written a strip at a time.
+
+Pillow alone would hold the whole image, and keep only the upper byte of 16-bit colours. Here it
+only undoes the filters.
+"""
 
 import struct
 import zlib
@@ -18,7 +21,7 @@ from tilerank.units import KiB, MiB
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
-"""Of a pixel, by colour type."""
+"""The number of samples in a pixel, by colour type."""
 _PALETTE = 3
 _STRIP = MiB
 
@@ -34,7 +37,10 @@ class Header(NamedTuple):
 
     @staticmethod
     def of(head: bytes) -> "Header | None":
-        """None unless it is of a PNG that can be read in strips."""
+        """Parse a PNG's header.
+
+        Return None for any other file, or if it cannot be read in strips.
+        """
         if len(head) < 33 or not head.startswith(SIGNATURE + b"\0\0\0\rIHDR"):
             return None
         found = Header(*struct.unpack(">IIBBBBB", head[16:29]))
@@ -94,7 +100,7 @@ def _strips(stream: Stream, header: Header, mark: int) -> Iterator[Array]:
 
 
 def _chunks(file: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
-    """Each one's kind and data. A long one comes in pieces."""
+    """Yield the type and the data of each PNG chunk. A long chunk comes in pieces."""
     file.seek(len(SIGNATURE))
     while len(head := file.read(8)) == 8:
         (length, kind), checksum = struct.unpack(">I4s", head), zlib.crc32(head[4:])
@@ -128,7 +134,7 @@ def _unfiltered(lines: bytes, length: int, samples: int, size: int) -> Array:
 
 
 class PngWriter:
-    """Takes blocks of whole rows, from top to bottom. Black and white are the ends of the scale."""
+    """Writes a grey PNG from blocks of whole rows, in order. `scale` is black and white."""
 
     def __init__(self, file: BinaryIO, shape: tuple[int, ...], scale: tuple[float, float]) -> None:
         self.file, self.height, self.scale = file, shape[0], scale

@@ -16,7 +16,7 @@ from tilerank.storage.formats.images.pixels import Pixels
 from tilerank.units import MiB, ceil_div
 
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "TGA")
-"""Of the others, Pillow narrows some to 8 bits without a sign of it."""
+"""The formats that are accepted. Pillow silently narrows some of the others to 8 bits."""
 
 _BITS, _COMPRESSION, _PHOTOMETRIC, _ORIENTATION = 258, 259, 262, 274
 _SAMPLES, _PLANAR, _SAMPLE_FORMAT = 277, 284, 339
@@ -26,7 +26,7 @@ _lock = threading.Lock()
 
 
 class WholePixels(Pixels):
-    """The first frame, turned as a viewer shows it."""
+    """The first frame of an image file, turned as a viewer shows it."""
 
     sequential = is_picture = True
 
@@ -66,7 +66,10 @@ class WholePixels(Pixels):
         return high.astype(self.dtype) << 8 | low[0] if low else high
 
     def _decoded(self, low_bytes: int) -> Any:
-        """Told the wrong byte order, Pillow keeps the lower byte of a 16-bit colour."""
+        """Decode the image, or the lower bytes of its 16-bit colours.
+
+        Pillow keeps the lower byte when it is told the wrong byte order.
+        """
         with _opened(self.stream) as image:
             if low_bytes:
                 image.tile = [tile._replace(args=_swapped(tile.args)) for tile in image.tile]
@@ -79,7 +82,7 @@ class WholePixels(Pixels):
 
 
 def _decoding_bytes(image: Any, size: int) -> int:
-    """For each pixel, besides the `size` that it ends up with."""
+    """Return the bytes that decoding takes for each pixel, besides the `size` of the result."""
     if image.format == "TIFF":  # A strip may be all of it, both packed and unpacked.
         return size + 2 * ceil_div(image.tag_v2.get(_SAMPLES, 1) * max(_bits(image)), 8)
     if image.format in ("JPEG", "MPO"):
@@ -94,7 +97,7 @@ def _bits(image: Any) -> set[int]:
 
 
 def _check_tiff(image: Any, stream: Stream) -> None:
-    """Pillow opens other layouts too, and gets their values wrong."""
+    """Refuse the TIFF layouts that Pillow opens but decodes to wrong values."""
     tags, bits = image.tag_v2, max(_bits(image))
     samples, kinds = tags.get(_SAMPLES, 1), set(tags.get(_SAMPLE_FORMAT, (1,)))
     is_grey = samples == 1 and tags.get(_PHOTOMETRIC) == 1
@@ -142,7 +145,7 @@ def _opened(stream: Stream) -> Iterator[Any]:
 
 @contextmanager
 def _any_size() -> Iterator[None]:
-    """The memory limit takes the place of Pillow's own limit."""
+    """Lift Pillow's limit on pixels, since the memory limit takes its place."""
     with _lock:
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:

@@ -29,7 +29,7 @@ class Dialect:
     start: int
     """The byte offset of the first row of data."""
     width: int
-    """Fields in a row. Any others must be empty, and so must the first `margin`."""
+    """The number of fields in a row. Any further ones must be empty, as must the first `margin`."""
     columns: Sequence[int]
     margin: int = 0
     index: int | None = None

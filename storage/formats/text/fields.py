@@ -11,7 +11,7 @@ from tilerank.storage.formats.text.syntax import QUOTE
 
 
 class Fields:
-    """Row k has `counts[k]` fields, from number `first[k]` on."""
+    """The bounds of all fields in some lines. Row k has `counts[k]`, from number `first[k]` on."""
 
     def __init__(self, lines: Lines) -> None:
         self.lines, self.data, plain = lines, lines.data, lines.masked
@@ -75,7 +75,7 @@ def as_array(columns: Sequence[int] | Array) -> Array:
 
 
 def _between(gaps: Array) -> tuple[Array, Array]:
-    """The starts and ends of the runs of False. The last entry is True."""
+    """Return the starts and ends of the runs of False in `gaps`, whose last entry must be True."""
     if not (gaps[0] or (gaps[1:] & gaps[:-1]).any()):  # Each gap is one byte.
         ends = np.flatnonzero(gaps)
         return np.concatenate([[0], ends[:-1] + 1]), ends

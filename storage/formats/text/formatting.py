@@ -10,7 +10,10 @@ from tilerank.storage.formats.text.numbers import matching
 
 
 def formatted(block: Array, delimiter: bytes, ends_lines: bool) -> bytes:
-    """Narrow floats are written as the float64 they equal, so that every reader gets that value."""
+    """Return a block as delimited text.
+
+    Narrow floats are written as the float64 they equal, so that every reader gets that value.
+    """
     end, kind = b"\n" if ends_lines else delimiter, block.dtype.kind
     if kind == "c":
         rows = ([f"({z.real!r}{z.imag:+}j)".encode() for z in row] for row in block.tolist())

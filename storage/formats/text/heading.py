@@ -27,6 +27,8 @@ _FIRST_TEXT = {"label", "labels", "sample", "gene", "country"}
 
 
 class Heading:
+    """The titles, the header and the text columns that a file's first rows show."""
+
     header: Row | None = None
     shift = 0
     """1 if the header has no field for the row names, as R writes it."""
@@ -142,7 +144,7 @@ class Heading:
         return bool(is_quoted_text and is_bare and not is_name and self.reading.header is not False)
 
     def _find_header(self, above: list[Row]) -> list[Row]:
-        """Returns the lines to pass over. Any others are rows, and errors if they hold words."""
+        """Choose the header, and return the lines above the data. All others are read as rows."""
         if self.reading.header is False or not self.rows:
             return above
         is_narrow = self.width == self.margin + 1

@@ -30,7 +30,7 @@ class Names:
 
 
 class MatchWriter:
-    """Each column is an array of numbers, or a list of labels that are quoted already."""
+    """Writes text from columns that are arrays of numbers, or lists of quoted labels."""
 
     def __init__(self, file: BinaryIO, headings: Iterable[str], delimiter: bytes) -> None:
         self.file, self.delimiter = file, delimiter
@@ -44,4 +44,4 @@ class MatchWriter:
         self.file.writelines(self.delimiter.join(row) + b"\n" for row in zip(*fields, strict=True))
 
     def close(self) -> None:
-        """Text has no footer."""
+        """Do nothing, since text has no footer."""

@@ -10,7 +10,7 @@ from tilerank.storage.formats.text.sample import Row
 from tilerank.storage.formats.text.words import kind
 
 _FIELDS = 12
-"""Of a line, those that are looked at."""
+"""The number of fields that are examined in a line."""
 _GROUP = re.compile(rb"[\[({]([^\[\](){}]*)[\])}]?")
 _OPENING = re.compile(rb"\s*(\w+\s*=\s*)?([\w.]+\()?[\[{][-+.,;\deE\s\[{]*")
 """The first line of an array that goes on in the next."""
@@ -24,7 +24,7 @@ _ATTACHED = re.compile(
 
 
 class SvmlightError(FormatError):
-    """The text is no table, and has a reader of its own. So has a triangle."""
+    """The text is not a table but svmlight, which has a reader of its own."""
 
 
 class TriangleError(FormatError):
@@ -65,7 +65,7 @@ def check_not_triangular(rows: Sequence[Row], name: str) -> None:
 
 
 def check_text(rows: Sequence[Row], columns: Sequence[int], name: str) -> None:
-    """Between spaces, refuse a column that seems to be text only because a word clings to it."""
+    """Refuse a column that seems to be text only because a word is joined to its numbers."""
     for column in columns:
         cells = list(filter(_ATTACHED.fullmatch, (row.cells.get(column, b"") for row in rows)))
         if 2 * len(cells) > len(rows):

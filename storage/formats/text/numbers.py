@@ -18,7 +18,7 @@ _REMEMBERED = 64
 
 
 class FieldError(Exception):
-    """The number of a field that has no value, and why."""
+    """A field cannot be converted. The arguments are its number and the reason."""
 
 
 def parsed(data: bytes, starts: Array, ends: Array, dtype: DType, decimal: bytes | None) -> Array:

@@ -29,8 +29,10 @@ def is_header_with_corner(
     is_named: bool,
     is_delimited: bool,
 ) -> bool | None:
-    """`corner` is the row's first field, a word or empty, and `is_named` says that text follows
-    under it."""
+    """Tell whether the cells are a header, or return None if that is unclear.
+
+    `corner` is the row's first field, a word or empty. `is_named` says that text follows under it.
+    """
     numbers, fractions, name = integers(cells), are_fractions(below), label(corner).lower()
     is_range, several = numbers == list(range(len(cells))), len(cells) > 1
     if not any(cells):

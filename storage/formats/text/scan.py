@@ -24,7 +24,7 @@ from tilerank.units import KiB, MiB
 JOINED_MEMORY = 20 * MiB
 
 _IN_INTEGERS = b"0123456789+- \n'\xc2\xa0\xe2\x80\xaf\x99\x88\x92"
-"""With what may group thousands, and the minus sign."""
+"""The bytes that integers may contain, including thousands separators and the minus sign."""
 _LONG_INTEGER = re.compile(rb"(?<![-\d])\d{19,20}(?!\d)")
 _POINT = re.compile(
     rb"^ *[-+]?(?:(?![1-9]\d{0,2}\.\d{3} *$)[\d ']*\.[^.,\n]*|[\d,]+,\d{3}(?:,\d{3}|\.\d*) *)$",
@@ -35,7 +35,10 @@ _PAIR = re.compile(rb"^\([^,\n]+,[^,\n]+\)$", re.M)
 
 
 class TextScan:
-    """Segment k is `sizes[k]` bytes at `offsets[k]`, and has the rows from `tops[k]` on."""
+    """The segments, dtype and decimal mark of a text, from one pass over it.
+
+    Segment k is `sizes[k]` bytes at `offsets[k]`, and has the rows from `tops[k]` on.
+    """
 
     def __init__(
         self,
@@ -84,7 +87,7 @@ class TextScan:
             self.cautions.append(cautions.about_thousands(column, syntax.delimiter, has_fractions))
 
     def _add(self, offset: int, size: int, rows: int, memory: int) -> None:
-        """Small segments are joined: threads take turns at the GIL for each step of each."""
+        """Record a segment. Small ones are joined, since threads contend for the GIL on each."""
         follows = bool(self.sizes) and self.offsets[-1] + self.sizes[-1] == offset
         if follows and self._last_memory + memory <= JOINED_MEMORY:
             self.sizes[-1] += size
@@ -114,7 +117,7 @@ def _above_footer(
 
 
 def _parsing_memory(lines: Lines, width: int) -> int:
-    """Masks and copies of the text, and the bounds and values of its fields."""
+    """Estimate the bytes of the text's masks and copies, and of its fields' bounds and values."""
     is_masked = any(mark in lines.data for mark in (b'"', b"#", b"%", b"`", b"\0"))
     is_padded = lines.syntax.delimiter and (b" " in lines.data or b"\t" in lines.data)
     copies = 8 if is_masked or is_padded else 5
@@ -122,13 +125,15 @@ def _parsing_memory(lines: Lines, width: int) -> int:
 
 
 class _TypeInference:
+    """What the numbers seen so far show about the dtype and the decimal mark."""
+
     def __init__(self, decimal: bytes | None) -> None:
         self.decimal, self.marks = decimal, set[bytes]()
         self.thousands = ThousandsDetector()
         self.is_float = self.is_complex = self.is_unsigned = self.has_bare = False
 
     def wants(self, data: bytes) -> bool:
-        """In most files, the first segment settles everything."""
+        """Tell whether a segment could change the verdict. In most files, only the first can."""
         is_open = not self.decimal and (b"," in data or b"." in data)
         return is_open or not self.is_float or (not self.is_complex and _has_imaginary(data))
 

@@ -87,7 +87,7 @@ def _counts(fields: Sequence[bytes]) -> tuple[int, int]:
 
 
 def _check_not_decimal(lines: Sequence[bytes], name: str) -> None:
-    """Pairs of integers are two columns, unless something is odd about them as integers."""
+    """Refuse lines like 1,05, which may be one column with a decimal comma or two columns."""
     is_number = [bool(re.fullmatch(rb"\s*-?\d+(,\d+([eE][-+]?\d+)?)?\s*", x)) for x in lines]
     if not all(is_number[1:]) or (b"," in lines[0] and not is_number[0]):
         return

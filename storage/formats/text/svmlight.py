@@ -24,7 +24,7 @@ _IGNORED = re.compile(rb"#[^\r\n]*|qid:\S*")
 
 
 def aligned(shards: Sequence[Opened]) -> list[Opened]:
-    """No file states its width or its first index, so the shards of one matrix must agree."""
+    """Give the shards of one matrix a common width and first index, which no file states."""
     sources = [cast(Svmlight, shard.window.base) for shard in shards]
     origin, end = min(each.origin for each in sources), max(each.end for each in sources)
     for source in sources:
@@ -33,7 +33,7 @@ def aligned(shards: Sequence[Opened]) -> list[Opened]:
 
 
 class Svmlight(Scanned, Listed):
-    """As in scikit-learn, its indices count from 1 unless one of them is 0."""
+    """An svmlight file. As in scikit-learn, its indices count from 1 unless one of them is 0."""
 
     def __init__(self, stream: Stream, reading: Reading) -> None:
         self.dtype, self.origin, self.end, self.batch_size = np.dtype("f8"), 1, 0, 0

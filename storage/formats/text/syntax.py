@@ -10,7 +10,7 @@ from tilerank.buffers import Array
 from tilerank.storage.formats.text.words import kind, unquoted
 
 QUOTE = 0x7F
-"""Stands for a quotation mark that does quote."""
+"""The byte that replaces a quotation mark which opens or closes a field."""
 
 _MARK = re.compile(rb'["#%]')
 _LINE_END = re.compile(rb"[\r\n]")
@@ -27,9 +27,9 @@ _BEHIND = 200
 @dataclass(frozen=True)
 class Syntax:
     delimiter: bytes | None = None
-    """None for any run of spaces and tabs."""
+    """The separator of fields, or None for any run of spaces and tabs."""
     decimal: bytes | None = None
-    """None until the numbers have shown it."""
+    """The decimal mark, or None until the numbers have shown it."""
     named: int = 0
     """How many numbers follow the name in a row. A line with as many is never a comment."""
     hollow: int = 0

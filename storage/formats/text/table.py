@@ -72,7 +72,10 @@ class Table:
             yield name(self.fields.text(start + index, end + index))
 
     def _surplus(self) -> Array | int:
-        """For each row, the fields that spaces in its name add. Any other misfit is an error."""
+        """Return the extra fields that spaces in each row's name add.
+
+        Raise for any other misfit.
+        """
         fields, width, margin = self.fields, self.dialect.width, self.dialect.margin
         surplus: Array = fields.counts - width
         if not (margin or surplus.any()):

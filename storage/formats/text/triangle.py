@@ -63,7 +63,7 @@ class _Line(NamedTuple):
 
 
 class _Half(ScannedRows):
-    """What the file holds, with zeros in the other triangle."""
+    """The triangle that the file holds, with zeros in the other one."""
 
     def __init__(self, stream: Stream, reading: Reading) -> None:
         sample = b"\n".join(islice(_lines(every_line(stream)), 1, 6))

@@ -36,7 +36,7 @@ _GLUED = re.compile(r"[-+]?\d*\.\d+([ed][-+]?\d+)?[-+]\d*\.\d[-+.\ded]*")
 _DOTTED = re.compile(r"\d+\.\d\d?\.\d+(\.\d+)?")
 """A date, a version or an address."""
 _DAMAGED = re.compile(r"\0|(?=.*\0)(?=.*\d)[-+.,\ded \0]+")
-"""What a zero byte leaves of a number."""
+"""Matches a number that a zero byte has damaged."""
 _FORMULA = re.compile(r"\s*[-=+@]|['\t\r]")
 
 

@@ -40,7 +40,7 @@ def quoted(label: str, delimiter: bytes, heads_data: bool = False) -> bytes:
 
 
 class TextWriter:
-    """Takes blocks of whole rows, from top to bottom."""
+    """Writes delimited text from blocks of whole rows that come in order."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class TextWriter:
                 self.is_first = False
 
     def _seems_a_header(self, block: Array) -> bool:
-        """A first row of 0, 1, 2 would read as pandas' column numbers, unless it has a sign."""
+        """Tell whether a first row like 0, 1, 2 needs a sign, lest it be read as column numbers."""
         if block.dtype.kind not in "iu" or self.delimiter == b" ":
             return False
         first, *second = np.asarray(block[:2, :_LOOKED_AT]).tolist()

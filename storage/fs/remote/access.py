@@ -26,7 +26,7 @@ _CLOUD = re.compile("(AWS|AZURE|GOOGLE|FSSPEC)_")
 class Access:
     protocol: str
     login: str
-    """What stood before the host in the URL, with its @."""
+    """The user and password that stood before the host in the URL, with their @."""
     query: str
     options: Mapping[str, Any]
 
@@ -59,7 +59,7 @@ class Access:
         return outage.COPY_FACTOR * self.silence
 
     def url(self, location: str) -> str:
-        """With any credentials that it was given with, so not for messages."""
+        """Return the full URL. It includes any credentials, so it must not appear in messages."""
         return f"{self.protocol}://{self.login}{location}{self.query}"
 
     def connect(self, location: str) -> tuple[Any, str]:
@@ -75,7 +75,10 @@ class Access:
         )
 
     def request(self, action: str, location: str, call: Callable[[Any, str], Result]) -> Result:
-        """`call(system, path)`, with retries. Absence and existence are left to the caller."""
+        """Run `call(system, path)` with retries, and keep credentials out of its errors.
+
+        `FileNotFoundError` and `FileExistsError` are passed on. Other errors become `StorageError`.
+        """
         store = outage.outages_of(f"{self.protocol}://{location.partition('/')[0]}", self.account)
         failure: OSError
         try:
@@ -109,6 +112,7 @@ class Access:
         return FsspecStore(AsyncFileSystemWrapper(system, asynchronous=True), True, path)
 
     def redacted(self, text: str) -> str:
+        """Return the text without any credentials."""
         import fsspec
 
         settings = {name: value for name, value in os.environ.items() if _CLOUD.match(name)}

@@ -17,10 +17,10 @@ FAMILIES = {
     **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
     **dict.fromkeys(("http", "https"), "web"),
 }
-"""By protocol. Other protocols may have folders, which must be made and removed."""
+"""The kind of store for each protocol. Others may have folders that must be made and removed."""
 EXISTENCE_ERRORS = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
 MOST_PARTS = 9000
-"""S3 takes 10,000 parts for one object."""
+"""The most parts of one upload, with a margin below S3's limit of 10,000."""
 _PERMANENT = (errno.EINVAL, errno.EPERM, errno.EMSGSIZE, errno.ENOSPC, errno.ENOTEMPTY)
 _NETWORK = re.compile("[Cc]onnect|Timeout|Payload|Incomplete|Stream|HTTP|Service(Request|Response)")
 

@@ -1,4 +1,4 @@
-"""What, besides its printed name, decides which object a URL means. Credentials do not."""
+"""The settings that decide which object a URL means, besides its name and its credentials."""
 
 import re
 from collections.abc import Iterator, Mapping

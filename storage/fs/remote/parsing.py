@@ -1,4 +1,4 @@
-"""From the text of a URL to its printable location, and the credentials that are kept apart."""
+"""Splitting a URL into its printable location and its credentials."""
 
 import re
 from collections.abc import Mapping

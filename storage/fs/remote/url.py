@@ -26,26 +26,26 @@ from tilerank.units import MiB
 Result = TypeVar("Result")
 
 REQUESTS = 16
-"""At once, where each is small or is served inside the store."""
+"""The number of concurrent requests, where each is small or is served inside the store."""
 ARRAY_METADATA = ("zarr.json", ".zarray")
-"""Of Zarr's two versions."""
+"""The names of an array's metadata in Zarr v3 and v2."""
 _VERSIONS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
 
 
 class Entry(NamedTuple):
     size: int
     version: str
-    """Changes with every write, as far as the store tells."""
+    """A text that changes with every write, as far as the store tells."""
 
 
 @dataclass(frozen=True, repr=False)
 class Url:
-    """It prints without its credentials."""
+    """An object or a folder in a remote store. It prints without its credentials."""
 
     protocol: str
     location: str
     account: str
-    """Tells the same name apart at two endpoints, or under two logins or queries."""
+    """A digest that tells the same name apart at two endpoints, or under two logins or queries."""
     access: Access = field(compare=False)
 
     @staticmethod
@@ -97,7 +97,7 @@ class Url:
         return self.access.request(action, self.location, call if is_flat else in_a_folder)
 
     def entry(self) -> Entry | None:
-        """Of the object with this very name."""
+        """Return the size and version of the object with exactly this name, or None."""
 
         def head(system: Any, path: str) -> Entry | None:
             if self.protocol != "s3":
@@ -148,7 +148,7 @@ class Url:
         return any((self / name).is_file() for name in ARRAY_METADATA)
 
     def open(self, mode: str = "rb", buffering: int = -1) -> BinaryIO:
-        """For reading. Each read is one request, of just that size."""
+        """Open the object for reading. Each read is one request, of just the size asked for."""
         assert mode == "rb"
         if (entry := self.entry()) is None:
             raise FileNotFoundError(2, "No such object")
@@ -248,7 +248,7 @@ class Url:
         return []
 
     def create(self) -> None:
-        """An object store has no folders, and no unfinished writes."""
+        """Do nothing, since an object store has no folders and no unfinished writes."""
 
     def delete(self, keys: Iterable[str]) -> None:
         def one(key: str) -> None:
@@ -262,7 +262,7 @@ class Url:
         self.remove_folders()
 
     def remove_folders(self) -> None:
-        """This one and those inside it, if they hold no file."""
+        """Remove this folder and those inside it if they hold no file, where folders exist."""
         if not self.access.family and not self.entries():
             with suppress(FileNotFoundError):
                 self.request("remove", lambda system, path: system.rm(path, recursive=True))

@@ -27,6 +27,8 @@ _current: ContextVar[_Watch] = ContextVar("tilerank_watch")  # The client's task
 
 @dataclass(eq=False)
 class _Watch:
+    """The traffic of one request, which is cut off when it has been silent for too long."""
+
     is_too_long: Callable[[float], bool]
     moved: float | None = None
     sockets: set[_Socket] = field(default_factory=set)
@@ -76,7 +78,7 @@ def watched(is_too_long: Callable[[float], bool]) -> Iterator[None]:
 
 
 class _Socket(socket.socket):
-    """It reports its traffic to the watch of the request that last wrote to it."""
+    """A socket that reports its traffic to the watch of the request that last wrote to it."""
 
     watch: _Watch | None = None
 

@@ -31,7 +31,7 @@ class BlockGrid:
 
     @property
     def shape(self) -> Shape:
-        """Of the matrix."""
+        """The shape of the matrix."""
         return self.row_edges[-1], self.col_edges[-1]
 
     @property
@@ -48,7 +48,7 @@ class BlockGrid:
 
     @cached_property
     def block(self) -> Shape:
-        """The largest."""
+        """The greatest height and the greatest width of a block."""
         heights, widths = self.sides
         return int(heights.max()), int(widths.max())
 
@@ -58,7 +58,7 @@ class BlockGrid:
         return np.diff(self.row_edges)[:, None], np.diff(self.col_edges)[None, :]
 
     def span(self, rows: range, cols: range) -> tuple[slice, slice]:
-        """The entries of a rectangle of blocks."""
+        """Return the matrix's rows and columns that a rectangle of blocks covers."""
         down = slice(self.row_edges[rows.start], self.row_edges[rows.stop])
         return down, slice(self.col_edges[cols.start], self.col_edges[cols.stop])
 

@@ -21,17 +21,17 @@ FACTORS, INDEX, ORDERS = "factors", "index", ("row_order", "column_order")
 class Header:
     grid: BlockGrid
     dtype: DType
-    """Of the matrix that was compressed."""
+    """The dtype of the matrix that was compressed."""
     symmetric: bool
     error: float
-    """Relative, in the Frobenius norm."""
+    """The relative error in the Frobenius norm."""
     magnitude: int
     """About the base-2 logarithm of the matrix's norm."""
     goal: Mapping[str, float]
     members: Mapping[str, str]
     """The digest of each array."""
     place: Sequence[int] = (0, 0)
-    """Its first entry in the index and its first byte. The layers of a network share the arrays."""
+    """The matrix's first index entry and first byte, since a network's layers share the arrays."""
     estimated: bool = False
     """Whether the error is an estimate, since not every entry was visited."""
     cholesky: Mapping[str, Any] | None = None
@@ -58,7 +58,7 @@ class Header:
 
     @staticmethod
     def read(folder: Folder, layer: str | None = None) -> Header:
-        """Of a matrix, or of one layer of a network."""
+        """Read the header of a matrix, or of one layer of a network."""
         fields = read_fields(folder)
         if fields["kind"] == "model":
             fields = {**_layer(folder, fields, layer), "members": fields["members"]}

@@ -34,12 +34,12 @@ _REAL = np.dtype("f8")
 
 @dataclass(frozen=True)
 class Network:
-    """What a store holds, or is about to (docs/format.md)."""
+    """The contents of a network's store, written or about to be (docs/format.md)."""
 
     fields: Mapping[str, Any]
     index: Array
     read: Callable[[int, int], Array]
-    """That many of the bytes, from a start, in a new array."""
+    """`read(start, size)` returns bytes of the factors in a new array."""
 
     def blocks(self, layer: Mapping[str, Any]) -> dict[tuple[int, int], Terms]:
         about = layer["matrix"]
@@ -56,21 +56,21 @@ class Network:
         return found
 
     def pieces(self, layer: Mapping[str, Any]) -> Iterator[Piece]:
-        """Of a quantized layer, from its first rows to its last."""
+        """Yield the pieces of a quantized layer, from its first rows to its last."""
         for rows, bits, rank, start in layer["pieces"]:
             size = layout(shape := (rows, layer["inputs"]), bits, rank).itemsize
             yield Piece.of(self.read(start, size), shape, bits, rank)
 
 
 class Draft:
-    """A network's bytes, gathered in order."""
+    """A network that is being assembled in memory, by appending its bytes in order."""
 
     def __init__(self) -> None:
         self.pieces: list[Array] = []
         self.starts, self.entries = [0], [[0] * COLUMNS]  # So that the index is never empty.
 
     def add(self, data: Array) -> int:
-        """Returns where they start."""
+        """Append bytes, and return the offset at which they start."""
         self.pieces.append(data)
         self.starts.append(self.starts[-1] + len(data))
         return self.starts[-2]
@@ -78,7 +78,7 @@ class Draft:
     def add_matrix(
         self, grid: BlockGrid, blocks: Mapping[tuple[int, int], Terms], width: int, error: float
     ) -> dict[str, Any]:
-        """The blocks, as records of floats of that many bytes. Returns their description."""
+        """Append blocks as records of `width`-byte floats, and return the matrix's metadata."""
         place, dtype = [len(self.entries), self.starts[-1]], np.result_type(f"f{width}", "f4")
         for position in np.ndindex(grid.counts):
             terms = blocks[position[0], position[1]]

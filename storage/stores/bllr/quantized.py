@@ -20,7 +20,7 @@ OCTAVE = 16
 
 
 def layout(shape: Shape, bits: int, rank: int) -> DType:
-    """Of a piece as it is stored. Its rows are padded to whole groups."""
+    """Return the structured dtype of a stored piece, whose rows are padded to whole groups."""
     rows, groups = shape[0], ceil_div(shape[1], GROUP)
     return np.dtype(
         [
@@ -38,7 +38,7 @@ def layout(shape: Shape, bits: int, rank: int) -> DType:
 
 
 def levels(codes: Array, middles: Array, steps: Array, bits: int) -> Array:
-    """What codes stand for, in float32. The others broadcast against them."""
+    """Decode codes to float32 levels. `middles` and `steps` broadcast against the codes."""
     values: Array = codes - np.float32(2 ** (bits - 1))
     if bits < 8:
         values *= steps * np.float32(2.0**-bits)
@@ -49,7 +49,7 @@ def levels(codes: Array, middles: Array, steps: Array, bits: int) -> Array:
 
 
 def powers(exponents: Array) -> Array:
-    """What the bytes of scales and spreads stand for."""
+    """Decode the bytes of scales or spreads to the float32 factors that they stand for."""
     values: Array = np.exp2(exponents / -OCTAVE).astype("f4")
     return values
 
@@ -57,7 +57,7 @@ def powers(exponents: Array) -> Array:
 @dataclass(frozen=True)
 class Piece:
     record: Array
-    """One item of its `layout`."""
+    """An array of one item, whose dtype is the piece's `layout`."""
 
     @staticmethod
     def of(data: Array, shape: Shape, bits: int, rank: int) -> Piece:

@@ -18,7 +18,7 @@ WIDTHS = (8, 4, 2)
 DENSE, EXPONENT, COLUMNS = 3, 4, 5
 """An entry also holds the width of a dense record's floats, and a power of two for any record."""
 ORIGINAL = 1
-"""In place of a width: a dense record in the matrix's own dtype."""
+"""The width that marks a dense record in the matrix's own dtype."""
 LARGEST_RANK = 2**15 - 1
 
 
@@ -31,7 +31,7 @@ class Terms(NamedTuple):
 
 
 def parts(dtype: DType) -> int:
-    """Floats in one number."""
+    """Return the number of floats in one value: 2 if it is complex, and otherwise 1."""
     return 2 if dtype.kind == "c" else 1
 
 
@@ -48,9 +48,9 @@ def dense_numbers(rows: Any, cols: Any, triangle: Any) -> Any:
 
 
 def encode_terms(terms: Terms, widths: Array) -> tuple[list[bytes], Terms]:
-    """The records of a stack of blocks, and the terms as they hold them.
+    """Return the records of a stack of blocks, and the terms as they were rounded.
 
-    `widths` has that of each term, or 0 to leave it out.
+    `widths` has the bytes of each term's floats, or 0 to leave the term out.
     """
     (_, _, rows), cols, dtype = terms.u.shape, terms.v.shape[2], terms.u.dtype
     u, v = (real_view(np.array(vectors, order="C")) for vectors in (terms.u, terms.v))
@@ -67,7 +67,7 @@ def encode_terms(terms: Terms, widths: Array) -> tuple[list[bytes], Terms]:
 
 
 def decode_terms(record: Array, counts: tuple[int, ...], shape: Shape, dtype: DType) -> Terms:
-    """`dtype` is the one to widen u and v to, and is complex if the record is."""
+    """Decode a low-rank record, widening u and v to `dtype`, which is complex if the record is."""
     rank = sum(counts)
     terms = Terms(
         np.empty((rank, shape[0]), dtype), np.empty(rank), np.empty((rank, shape[1]), dtype)
@@ -93,7 +93,7 @@ def encode_dense(block: Array, width: int, triangle: bool) -> Array:
 def decode_dense(
     record: Array, width: int, triangle: bool, shape: Shape, original: DType, dtype: DType
 ) -> Array:
-    """A triangle is the upper one, with zeros below it."""
+    """Decode a dense record. A triangle becomes the upper one, with zeros below it."""
     if width == ORIGINAL:
         values = np.frombuffer(record, original.newbyteorder("<")).astype(dtype)
     else:

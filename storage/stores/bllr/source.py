@@ -20,14 +20,14 @@ class Selection:
     """Where some rows, or some columns, lie among the blocks."""
 
     blocks: Array
-    """Of each."""
+    """The block that each row or column lies in."""
     offsets: Array
-    """Of each, inside its block."""
+    """The position of each row or column inside its block."""
     touched: Array
-    """For each block, whether any lies in it."""
+    """For each block, whether any of the rows or columns lies in it."""
 
     def groups(self) -> dict[int, tuple[Index, Index]]:
-        """For each block that is touched: offsets in it, and their positions in the selection."""
+        """Map each touched block to the offsets in it, and their positions in the selection."""
         order = np.argsort(self.blocks, kind="stable")
         found, starts = np.unique(self.blocks[order], return_index=True)
         return {
@@ -100,7 +100,7 @@ class FactorSource(Source):
 def _evaluate(
     block: Block, rows: tuple[Index, Index], cols: tuple[Index, Index], out: Array
 ) -> None:
-    """In double precision, rounded once."""
+    """Write a part of a block to `out`, computed in double precision and rounded once."""
     if isinstance(terms := block.values, Terms):
         left, right = terms.u[:, rows[0]].T * terms.s, terms.v[:, cols[0]]
     else:
@@ -116,7 +116,7 @@ def _evaluate(
 
 
 def _simplified(indices: Array) -> Index:
-    """A slice, if the indices are consecutive."""
+    """Return a slice if the indices are consecutive, and otherwise the indices."""
     first, last = int(indices[0]), int(indices[-1])
     consecutive = last - first == len(indices) - 1 and (np.diff(indices) == 1).all()
     return slice(first, last + 1) if consecutive else indices

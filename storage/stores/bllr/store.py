@@ -51,7 +51,7 @@ class FactorStore:
 
     @property
     def dtype(self) -> DType:
-        """Of the approximation."""
+        """The dtype of the approximation, which is float64 for an integer or boolean original."""
         original = self.header.dtype
         return original if original.kind in "fc" else np.dtype("f8")
 
@@ -71,12 +71,12 @@ class FactorStore:
 
     @property
     def all_dense(self) -> Array:
-        """With the blocks that are only mirrored."""
+        """Whether each block is dense, including those that only mirror a stored one."""
         return self.dense | self.dense.T if self.symmetric else self.dense
 
     @property
     def census(self) -> str:
-        """How many blocks there are of each kind."""
+        """A phrase that counts the zero, dense and low-rank blocks."""
         zero, dense = int((self.ranks == 0).sum()), int(self.all_dense.sum())
         kinds = [f"{zero:,} zero", f"{dense:,} dense"]
         if others := self.grid.blocks - zero - dense:
@@ -85,7 +85,7 @@ class FactorStore:
 
     @property
     def ranks(self) -> Array:
-        """Of every block, stored or mirrored. A dense one counts as of full rank."""
+        """The rank of every block, stored or mirrored. A dense one counts as of full rank."""
         ranks: Array = np.where(self.dense, np.minimum(*self.grid.sides), self.terms)
         return np.maximum(ranks, ranks.T) if self.symmetric else ranks
 
@@ -114,7 +114,7 @@ class FactorStore:
 
     @property
     def reader_memory(self) -> int:
-        """What `blocks` holds, with two blocks decoded to double precision."""
+        """The bytes that `blocks` holds, with two blocks decoded to double precision."""
         decoded = int(self.numbers.max()) * 8 * records.parts(self.dtype)
         return self._buffer_bytes + 3 * decoded + 64 * self.grid.blocks
 
@@ -127,7 +127,7 @@ class FactorStore:
         return np.argwhere(((wanted | wanted.T) if self.symmetric else wanted) & (self.sizes > 0))
 
     def blocks(self, positions: Iterable[Array], dtype: DType) -> Iterator[Block]:
-        """Decode records. In the order of the store, no chunk is read twice."""
+        """Decode the blocks at these positions. In the store's order, no chunk is read twice."""
         reader = _RecordReader(self.members[FACTORS], self._buffer_bytes)
         for i, j in positions:
             try:
@@ -149,7 +149,7 @@ class FactorStore:
 
 
 class _RecordReader:
-    """Stretches of a vector of bytes. It keeps the chunks of the last one."""
+    """Reads ranges of the vector of bytes, and keeps the chunks of the last range."""
 
     def __init__(self, source: NativeSource, size: int) -> None:
         self.source, self.chunk = source, source.chunks[0]

@@ -1,4 +1,4 @@
-"""Finishing a store whose factors are written, and what it will take besides them."""
+"""Finishing a store whose factors are written, and estimating the size of its other parts."""
 
 import json
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _CHUNK = MiB
 
 
 def member_layout(rows: int, cols: int, dtype: DType) -> Layout:
-    """Chunks of equal length, since Zarr stores the last at full size."""
+    """Lay out an array in chunks of equal length, since Zarr stores the last at full size."""
     chunks = max(1, ceil_div(rows * cols * dtype.itemsize, _CHUNK))
     return Layout((rows, cols), dtype, (max(1, ceil_div(rows, chunks)), cols), min(cols, 2))
 
@@ -47,7 +47,7 @@ def finish(
 
 
 def overhead(grid: BlockGrid, orders: Orders, factors: int) -> int:
-    """The most bytes that a store takes on top of that many bytes of factors."""
+    """Return the most bytes that a store takes in addition to `factors` bytes of factors."""
     index = np.broadcast_to(np.int16(0), (grid.blocks, COLUMNS))
     layouts = [member_layout(factors, 1, np.dtype("u1"))]
     layouts += [

@@ -89,7 +89,7 @@ class DirectSource(ForeignSource):
                             )
 
     def _index(self, file: BinaryIO) -> Array:
-        """The offset and size of each chunk in a file. Without sharding there is one."""
+        """Return the offset and size of each chunk in a file. Without sharding there is one."""
         size, layout = file_size(file), self.encoding.index
         if layout is None:
             return np.array([[[0, size]]])
@@ -112,7 +112,7 @@ class DirectSource(ForeignSource):
         out: Array,
         workspace: Array,
     ) -> None:
-        """A whole chunk is decoded straight into its place, if that has its dtype and layout."""
+        """Decode one chunk, straight into `out` if that has its shape, dtype and layout."""
         is_alike = (out.shape, out.dtype) == (self.grain, self.encoding.dtype)
         is_direct = self.in_place and is_alike and out.flags.c_contiguous
         room = as_bytes(out) if is_direct else workspace[self.encoded :][: self.size]

@@ -24,7 +24,7 @@ def open_foreign(path: Place, metadata: dict[str, Any]) -> ForeignSource:
 
 
 def open_flattened(path: Place, metadata: dict[str, Any]) -> Sliced | None:
-    """None unless it has more than two dimensions."""
+    """Open an array of more than two dimensions as a matrix, or return None for any other."""
     if (array := zarr_array(path, metadata)).ndim <= 2:
         return None
     return Sliced(
@@ -39,7 +39,7 @@ def opened_with_zarr(path: Place) -> Iterator[Any]:
 
 
 def zarr_array(path: Place, metadata: dict[str, Any]) -> Any:
-    """Made from the metadata at hand, since Zarr would parse the attributes, of any size."""
+    """Build a `zarr.Array` from parsed metadata, since Zarr would load attributes of any size."""
     from zarr import Array
     from zarr.storage import LocalStore, StorePath
 
@@ -67,7 +67,7 @@ def _zarr_errors(path: Place, metadata: dict[str, Any]) -> Iterator[None]:
 
 
 def wrap_foreign(array: Any, flatten: bool) -> Source:
-    """An open `zarr.Array` on a store that has no path."""
+    """Return a source over an open `zarr.Array` whose store has no path."""
     metadata = array.metadata.to_dict()
     _refuse_pickles(metadata, "The Zarr array")
     if flatten and array.ndim > 2:

@@ -25,8 +25,11 @@ from tilerank.units import format_shape
 
 
 class ForeignSource(ChunkedSource):
-    """`chunks` is the shape of a stored object, and `grain` of what is decoded at once.
-    They differ when the objects are shards."""
+    """A Zarr array that another program wrote.
+
+    `chunks` is the shape of a stored object, and `grain` of what is decoded at once. They differ
+    when the objects are shards.
+    """
 
     column_major = False
 
@@ -72,7 +75,7 @@ class ForeignSource(ChunkedSource):
         return absent_chunks(self.name, present, total, 0 if fill is None else fill, noun)
 
     def check_absence(self, i: int, j: int) -> None:
-        """An absent chunk is the fill value only if the store is there, and no link dangles."""
+        """Raise if a chunk is absent only because the store is gone or a link dangles."""
         check_no_dangling_link(self.paths[0], self.chunk_key(i, j))
         if not self._is_present():
             raise StorageError(
@@ -130,7 +133,7 @@ def cf_attributes(metadata: dict[str, Any], attributes: dict[str, Any] | Place) 
 
 
 def _unpacked(value: Any) -> Any:
-    """In version 3, xarray writes a float as the base64 of its eight bytes."""
+    """Decode a float that xarray wrote as base64 in Zarr v3. Other values are left as they are."""
     is_packed = isinstance(value, str) and re.fullmatch(r"[A-Za-z0-9+/]{11}=", value)
     return struct.unpack("<d", b64decode(value))[0] if is_packed else value
 
