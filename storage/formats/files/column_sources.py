@@ -235,7 +235,7 @@ def _place(out: Array, wanted: range, position: int, values: Array) -> None:
 
 
 def _index(file: Columnar, fields: dict[str, Any], reading: Reading) -> str | None:
-    """The column that names the rows: pandas' index, or the first of text, or one called id."""
+    """Choose the column of row names: pandas' index, one called id, or the first of text."""
     if isinstance(reading.index, str) and reading.index not in fields:
         raise ArgumentError(
             f"{file.name} has no column {reading.index!r}. Its columns: {listed(list(fields))}."
