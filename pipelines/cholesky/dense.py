@@ -13,6 +13,7 @@ from tilerank.buffers import Array, DType, allocate
 from tilerank.cluster import lapack
 from tilerank.errors import NotPositiveDefiniteError
 from tilerank.pipelines.algebra.epilogue import Followed
+from tilerank.pipelines.cholesky.pivots import factor_or_breakdown
 from tilerank.pipelines.engine.operation import labels
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.stage import Epilogue, Operand, Stage, Target
@@ -116,15 +117,12 @@ def _factored(start: int, update: Array, entries: Window) -> Array:
     """A pivot that is within rounding of zero is no more positive than one below it."""
     taken = update.diagonal().real.copy()
     values = _remainder(update, entries)
-    least = 4 * np.finfo(values.dtype).eps * (values.diagonal().real + taken)
-    positive, pivots = lapack.potrf(values), values.diagonal().real
-    is_sound = (np.arange(len(values)) < positive) & (pivots**2 > least)
-    if not is_sound.all():
-        at = int(is_sound.argmin())
+    if breakdown := factor_or_breakdown(values, values.diagonal().real + taken):
+        row, pivot = breakdown
         raise NotPositiveDefiniteError(
-            f"K is not positive definite: the pivot of row {start + at:,}, counting from 0, is "
-            f"{pivots[at] ** (2 if at < positive else 1):.3g}"
-            + ", which is within rounding of zero" * (at < positive)
+            f"K is not positive definite: the pivot of row {start + row:,}, counting from 0, is "
+            f"{pivot:.3g}"
+            + ", which is within rounding of zero" * (pivot > 0)
             + ". Remove rows that repeat others, or add a nugget to the diagonal"
             + "; or give K in double precision" * (np.finfo(values.dtype).bits == 32)
             + ". The smallest eigenvalue says how much is lacking: eigh(K, 1, which='smallest')."

@@ -20,6 +20,7 @@ from tilerank.buffers import Array, allocate, carve, scale
 from tilerank.cluster import lapack
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Resident
+from tilerank.pipelines.cholesky.pivots import factor_or_breakdown
 from tilerank.pipelines.cholesky.truncation import Rounded, Truncation, sketched, stored_dense
 from tilerank.pipelines.cholesky.updates import Finished, Sum, Updates
 from tilerank.pipelines.compression.candidate_table import OFFER, CandidateTable, joined
@@ -140,13 +141,10 @@ class _Work:
             updated = self._updated(values, chain(sums, [Sum(last.v.conj(), core @ last.v)]))
             values = self.device.download(updated)
         np.copyto(upper := carve(self.buffers[1], values.shape, self.dtype), values)
-        positive, pivots = lapack.potrf(upper.T), upper.diagonal().real
-        is_sound = (np.arange(len(upper)) < positive) & (pivots**2 > 4 * EPSILON * entries)
-        if not is_sound.all():
-            at = int(is_sound.argmin())
-            pivot = pivots.item(at) ** (1 + (at < positive))
-            raise StoppedError(Ending.BREAKDOWN, top + at, pivot, entries.item(at))
-        logdet = 2 * np.log(pivots).sum()
+        if breakdown := factor_or_breakdown(upper.T, entries):
+            row, pivot = breakdown
+            raise StoppedError(Ending.BREAKDOWN, top + row, pivot, entries.item(row))
+        logdet = 2 * np.log(upper.diagonal().real).sum()
         error = 2 * ROUNDING[4] * values.trace().real * values.diagonal().real.max()
         is_coarse = error <= (step.allowance / 8) ** 2
         record, kept = stored_dense(upper, 4 if is_coarse else 8, triangle=True)
