@@ -78,6 +78,8 @@ class BlockCholeskyJob(LinalgJob):
         self.kernel = built_in(expression) if expression.is_symmetric else None
         own = self.kernel.nugget[self.kernel.indices(expression)[0]] if self.kernel else 0
         self.noise = nugget + own
+        self.is_semidefinite = bool(self.kernel and self.noise.min() >= 0)
+        """Whether K is known to have no negative eigenvalue."""
 
     def attempt(self, planner: Planner) -> _Plan:
         (matrix, orders), size = self.request.ordered(), len(self.matrix)
@@ -147,7 +149,8 @@ class BlockCholeskyJob(LinalgJob):
     def _factor(self, attempt: Attempt) -> Attempt:
         """Tighten the allowance until the factor is sound, or the fault is K's own."""
         before = [-1, 0.0]
-        while problem := self._outcome(attempt, "factor"):
+        while problem := self._try(attempt, "factor", check_error=True):
+            attempt.release()
             allowance, (kind, *facts) = attempt.allowance, problem
             if kind == Ending.TOO_LOOSE:
                 allowance = SAFE_SHARE * facts[0] / 2
@@ -173,38 +176,35 @@ class BlockCholeskyJob(LinalgJob):
                     )
                 before, allowance = facts, allowance / 1000
             attempt = replace(attempt, allowance=allowance)
-        return attempt if attempt.parts else self._rerun(attempt)
+        if not attempt.parts:  # Its success was only recalled, so its blocks are still to be found.
+            attempt.run("factor")
+        return attempt
 
-    def _outcome(self, attempt: Attempt, name: str) -> list[Any]:
-        """What went wrong, if anything. A resumed job recalls that, and does not try again."""
+    def _try(self, attempt: Attempt, name: str, check_error: bool) -> list[Any]:
+        """Run the attempt, and return the kind and the numbers of its failure, or an empty list.
 
-        def tried() -> bytes:
-            problem: list[Any] = []
+        A resumed job recalls the answer, and does not run the attempt again.
+        """
+
+        def answer() -> bytes:
             try:
                 attempt.run(name)
-                if attempt.error > self.tol * attempt.norm and name == "factor":
-                    problem = ["inexact", attempt.error / attempt.norm]
-                elif self._is_uncertain(attempt) and name == "factor":
-                    problem = ["uncertain", attempt.least / attempt.error]
             except StoppedError as stopped:
-                problem = list(stopped.args)
-            return json.dumps(problem).encode()
+                return json.dumps(stopped.args).encode()
+            return json.dumps(self._excess_error(attempt) if check_error else []).encode()
 
         question = attempt.allowance, attempt.grid, digest(attempt.nugget.tobytes())
-        found: list[Any] = json.loads(self.remember(question, tried))
-        if found or name != "factor":
-            attempt.release()
-        return found
+        problem: list[Any] = json.loads(self.remember(question, answer))
+        return problem
 
-    def _is_uncertain(self, attempt: Attempt) -> bool:
-        """Whether the errors of all blocks together could hide a negative eigenvalue."""
-        is_definite = self.kernel and self.noise.min() >= 0
+    def _excess_error(self, attempt: Attempt) -> list[Any]:
+        """Say if a finished factor misses the tolerance, or could hide a negative eigenvalue."""
+        if attempt.error > self.tol * attempt.norm:
+            return ["inexact", attempt.error / attempt.norm]
         can_tighten = attempt.allowance > 100 * EPSILON * self.norm / attempt.grid.counts[0]
-        return bool(not is_definite and can_tighten and attempt.error > attempt.least / 2)
-
-    def _rerun(self, attempt: Attempt) -> Attempt:
-        attempt.run("factor")
-        return attempt
+        if not self.is_semidefinite and can_tighten and attempt.error > attempt.least / 2:
+            return ["uncertain", attempt.least / attempt.error]
+        return []
 
     def _check_repeats(self, kernel: KernelSource, attempt: Attempt) -> None:
         bare = np.flatnonzero(self.noise <= 0)
@@ -221,14 +221,13 @@ class BlockCholeskyJob(LinalgJob):
         """A built-in kernel lacks only a margin for rounding. For others, nuggets are tried."""
         decades = attempt.exponent * log10(2)
         low, high = (log10(self.norm * factor) - decades for factor in (100 * EPSILON, 2))
-        fails, works = floor(low), ceil(low if self.kernel and self.noise.min() >= 0 else high)
+        fails, works = floor(low), ceil(low if self.is_semidefinite else high)
         while works - fails > 1:
             shift = 10 ** ((middle := (fails + works) // 2) + decades)
             trial = replace(attempt, nugget=attempt.nugget + shift, allowance=SAFE_SHARE * shift)
-            if self._outcome(trial, f"try a nugget of {10.0**middle:g}"):
-                fails = middle
-            else:
-                works = middle
+            problem = self._try(trial, f"try a nugget of {10.0**middle:g}", check_error=False)
+            trial.release()
+            fails, works = (middle, works) if problem else (fails, middle)
         return NotPositiveDefiniteError(
             f"K is not positive definite: {cause}. Adding {10.0**works:g} to its diagonal would "
             "do: give that much more as nugget= (--nugget). More makes solutions more precise."
