@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
@@ -13,8 +13,8 @@ from tilerank.pipelines.compression.factoring import Factor, stack_height, work_
 from tilerank.pipelines.engine import costs, rates
 from tilerank.pipelines.engine.copying import Generated
 from tilerank.pipelines.engine.costs import Numbers
-from tilerank.pipelines.engine.stage import Schedule, Stage, Tile, Tiling
-from tilerank.storage.core.grid import cut
+from tilerank.pipelines.engine.stage import Cost, Schedule, Stage, Tile, Tiling
+from tilerank.storage.core.grid import as_slice, cut
 from tilerank.storage.core.view import Window
 from tilerank.storage.stores.bllr.records import parts
 from tilerank.units import MiB, ceil_div, format_shape
@@ -78,16 +78,11 @@ def plan_by_proxy(window: Window, kernel: Factor, resources: Resources) -> Stage
     is_wanted = ~np.tri(*grid.counts, -1, bool) if kernel.symmetric else True
     near, far = (np.argwhere(kind & is_wanted).tolist() for kind in (~is_far, is_far))
     size, more = best.of(sizes), max(1, 2 * min(grid.block) // int(skeletons.ranks.max()))
-    hands = cut(range(len(near)), size) + cut(range(len(near), len(near + far)), size * more)
-    kernel = replace(kernel, sample=tuple((i, j) for i, j in near + far))
-    tiles, cost = (
-        tuple(Tile(hand, range(1)) for hand in hands),
-        replace(best.cost, read=len(near) * area * 8),
-    )
+    groups = [near[as_slice(span)] for span in cut(range(len(near)), size)]
+    groups += [far[as_slice(span)] for span in cut(range(len(far)), size * more)]
+    cost = replace(best.cost, read=len(near) * area * 8)
     notes = [f"blocks of {format_shape(grid.block)}, {len(far):,} of them from proxy points"]
-    return Stage.of_parts(
-        "factor", kernel, window, tiles, grid.block, best.placed(resources), cost, kernel, notes
-    )
+    return _listed_stage("factor", window, kernel, groups, best.placed(resources), cost, notes)
 
 
 def plan_sample(
@@ -103,12 +98,24 @@ def plan_sample(
     price = costs.Price(-(-len(positions) // sizes), 0, held, np.arange(2), read, on_card)
     best = costs.choose(resources, costs.single_threaded(resources), lambda _: price)
     tasks, by_cost = best.of(price.tasks), sorted(positions, key=lambda p: abs(p[0] - p[1]))
-    hands = [by_cost[k::tasks] for k in range(tasks)]
-    kernel, cost = replace(kernel, sample=tuple(chain(*hands))), replace(best.cost, seconds=0.0)
-    ends = accumulate(map(len, hands), initial=0)
-    tiles = tuple(Tile(range(*pair), range(1)) for pair in pairwise(ends))
-    schedule, block = best.placed(resources), kernel.grid.block
-    return Stage.of_parts("sample", kernel, window, tiles, block, schedule, cost, kernel)
+    groups, cost = [by_cost[k::tasks] for k in range(tasks)], replace(best.cost, seconds=0.0)
+    return _listed_stage("sample", window, kernel, groups, best.placed(resources), cost)
+
+
+def _listed_stage(
+    name: str,
+    window: Window,
+    kernel: Factor,
+    groups: Sequence[Sequence[Sequence[int]]],
+    schedule: Schedule,
+    cost: Cost,
+    notes: Sequence[str] = (),
+) -> Stage:
+    """Make a stage with one task for each group of block positions."""
+    kernel = replace(kernel, sample=tuple((i, j) for group in groups for i, j in group))
+    ends = accumulate(map(len, groups), initial=0)
+    tiles, block = tuple(Tile(range(*pair), range(1)) for pair in pairwise(ends)), kernel.grid.block
+    return Stage.of_parts(name, kernel, window, tiles, block, schedule, cost, kernel, notes)
 
 
 def _on_card(window: Window, kernel: Factor, blocks: Numbers) -> Numbers:

@@ -102,5 +102,6 @@ class KernelSource(Generated):
 def built_in(view: Expression) -> KernelSource | None:
     """The source of a view of a built-in kernel, if nothing is rounded to a narrower type."""
     base = view.base
-    is_plain = isinstance(base, KernelSource) and base.kernel.nu and base.dtype == np.float64
-    return base if is_plain and isinstance(base, KernelSource) else None
+    if isinstance(base, KernelSource) and base.kernel.nu and base.dtype == np.float64:
+        return base
+    return None
