@@ -20,19 +20,13 @@ from tilerank.pipelines.engine.costs import NoRoomError
 from tilerank.pipelines.engine.expression import digest
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.engine.stage import Kernel, Stage
+from tilerank.pipelines.engine.stage import Kernel
 from tilerank.pipelines.models import stages
 from tilerank.pipelines.models.budget import Budget, Curves
-from tilerank.pipelines.models.bundles import (
-    PIECE,
-    Bundles,
-    Step,
-    in_turn,
-    packed,
-    plan_here,
-    store_arrays,
-)
+from tilerank.pipelines.models.bundles import Bundles
+from tilerank.pipelines.models.driver import Step, plan_on_driver, steps_kernel
 from tilerank.pipelines.models.forms import Choice, Layer
+from tilerank.pipelines.models.packing import PIECE, packed, store_arrays
 from tilerank.storage.core.view import Window
 from tilerank.storage.fs.paths import Place
 
@@ -118,18 +112,15 @@ class ModelCompression:
     def _on_workers(
         self, name: str, kernel: Kernel, layers: Sequence[Layer], basis: object
     ) -> Bundles:
-        resources, signature = self.job.planner.free(), digest(name, basis)
-        return self._keep(
-            stages.plan_layers(name, kernel, layers, self.window, resources, signature)
-        )
+        planner, signature = self.job.planner, digest(name, basis)
+        stage = stages.plan_layers(layers, self.window, planner, name, kernel, signature)
+        return Bundles(self.job.keep(stage))
 
     def _here(self, name: str, steps: Sequence[Step], basis: object, memory: int = 0) -> Bundles:
-        numbers, signature = range(len(steps)), digest(name, basis)
-        return self._keep(
-            plan_here(name, in_turn(steps), numbers, self.window, self.job, memory, signature)
+        numbers, kernel, signature = range(len(steps)), steps_kernel(steps), digest(name, basis)
+        stage = plan_on_driver(
+            numbers, self.window, memory, self.job.planner, name, kernel, signature
         )
-
-    def _keep(self, stage: Stage) -> Bundles:
         return Bundles(self.job.keep(stage))
 
 

@@ -10,6 +10,7 @@ from tilerank.buffers import Array
 from tilerank.cluster.budget import Resources
 from tilerank.cluster.device import Device
 from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.stage import Cost, Kernel, Schedule, Stage, Task, Tile
 from tilerank.pipelines.models.bundles import Bundles, bundle
 from tilerank.pipelines.models.forms import Choice, Form, Layer
@@ -129,15 +130,15 @@ def _ratio(found: float, expected: float) -> float:
 
 
 def plan_layers(
-    name: str,
-    kernel: Kernel,
     layers: Sequence[Layer],
     window: Window,
-    resources: Resources,
+    planner: Planner,
+    name: str,
+    kernel: Kernel,
     signature: object,
 ) -> Stage:
-    """The longest tasks come first."""
-    schedule, memory = room(layers, resources)
+    """Plan a stage with a task for each layer. The longest tasks come first."""
+    schedule, memory = room(layers, planner.free())
     order = sorted(range(len(layers)), key=lambda k: -_flops(layers[k]))
     longest = layers[order[0]]
     shares = [1 + int(1000 * _flops(layer) / _flops(longest)) for layer in layers]

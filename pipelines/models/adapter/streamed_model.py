@@ -21,8 +21,9 @@ from tilerank.pipelines.models.adapter.layers import gain, is_transposed
 from tilerank.pipelines.models.adapter.passes import Passes
 from tilerank.pipelines.models.adapter.rewriting import FINISHING_BATCHES, Rewriting
 from tilerank.pipelines.models.adapter.segments import StandIns
-from tilerank.pipelines.models.bundles import Bundles, draft_arrays, drafted, store_arrays
+from tilerank.pipelines.models.bundles import Bundles
 from tilerank.pipelines.models.forms import Choice, Layer, ModelRequest
+from tilerank.pipelines.models.packing import draft_arrays, drafted, store_arrays
 from tilerank.pipelines.models.report import LayerReport
 from tilerank.pipelines.models.streamed.metrics import FLOAT
 from tilerank.storage.core.view import load

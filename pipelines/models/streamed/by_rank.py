@@ -16,13 +16,15 @@ from tilerank.pipelines.compression.packing import check_room_to_pack
 from tilerank.pipelines.engine.costs import NoRoomError
 from tilerank.pipelines.engine.expression import digest
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.engine.stage import Kernel, Stage
+from tilerank.pipelines.engine.stage import Kernel
 from tilerank.pipelines.models import stages
 from tilerank.pipelines.models.adapter.segments import FRONT, StandIns
 from tilerank.pipelines.models.adapter.streamed_model import StreamedModel
 from tilerank.pipelines.models.budget import Budget
-from tilerank.pipelines.models.bundles import PIECE, Bundles, Step
+from tilerank.pipelines.models.bundles import Bundles
+from tilerank.pipelines.models.driver import Step
 from tilerank.pipelines.models.forms import Choice, Layer
+from tilerank.pipelines.models.packing import PIECE
 from tilerank.pipelines.models.streamed.walk import Walk
 from tilerank.storage.fs.paths import Place
 
@@ -109,12 +111,8 @@ class RankCompression(Walk):
 
     def _survey(self, segment: int) -> Bundles:
         layers, blocks = self._layers(segment), self.budget.request.blocks
-        return self._on_workers(
-            "survey",
-            segment,
-            layers,
-            lambda statistics: stages.ErrorCurves(layers, statistics, blocks),
-        )
+        kernel = partial(stages.ErrorCurves, layers, blocks=blocks)
+        return self._per_layer("survey", segment, layers, kernel)
 
     def _assembled(self, segment: int) -> Bundles:
         named = {layer.name: choice for layer, choice in self.chosen.items()}
@@ -124,7 +122,7 @@ class RankCompression(Walk):
         def steps() -> list[Step]:
             kernel = partial(stages.Factoring, layers, choices=choices)
             factors = (
-                self._on_workers("factor", segment, layers, kernel, choices) if layers else None
+                self._per_layer("factor", segment, layers, kernel, choices) if layers else None
             )
             runs = {
                 k: self.dense_inputs(k) for k in self._users(segment) if self.budget.request.int8
@@ -161,7 +159,7 @@ class RankCompression(Walk):
         """Bundles that are packed together each need a tile of their own."""
         return range(segment + 1, segment + 2)
 
-    def _on_workers(
+    def _per_layer(
         self,
         name: str,
         segment: int,
@@ -169,11 +167,7 @@ class RankCompression(Walk):
         kernel: Callable[[Bundles], Kernel],
         basis: object = None,
     ) -> Bundles:
-        def planned(title: str, bound: Kernel, signature: object) -> Stage:
-            resources = self.job.planner.free()
-            return stages.plan_layers(title, bound, layers, self.window, resources, signature)
-
+        """Run a task for each layer. `kernel` is given the statistics of the segment."""
+        plan = partial(stages.plan_layers, layers, self.window)
         basis = [layer.name for layer in layers], basis
-        return self.obtained(
-            name, segment, planned, lambda: kernel(self._statistics(segment)), basis
-        )
+        return self.obtained(name, segment, plan, lambda: kernel(self._statistics(segment)), basis)

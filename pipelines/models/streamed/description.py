@@ -10,7 +10,7 @@ from tilerank.buffers import Array, Shape
 from tilerank.pipelines.models.adapter import storing
 from tilerank.pipelines.models.adapter.quantized import loaded_bytes
 from tilerank.pipelines.models.adapter.segments import Segments
-from tilerank.pipelines.models.bundles import store_arrays
+from tilerank.pipelines.models.packing import store_arrays
 from tilerank.pipelines.models.report import LayerReport, quality_notes
 from tilerank.pipelines.models.streamed.budget import BitBudget, Rows, cut_up
 from tilerank.storage.stores.bllr.grid import BlockGrid

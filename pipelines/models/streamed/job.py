@@ -4,7 +4,7 @@ The survey runs a little text forwards and then backwards, and measures the erro
 every piece. Each block is then fitted to what the compressed blocks before it put out.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,11 +16,12 @@ from tilerank.pipelines.compression.packing import check_room_to_pack
 from tilerank.pipelines.engine.costs import NoRoomError
 from tilerank.pipelines.engine.expression import digest
 from tilerank.pipelines.engine.planner import Planner
-from tilerank.pipelines.engine.stage import Kernel, Stage
+from tilerank.pipelines.engine.stage import Kernel
 from tilerank.pipelines.models.adapter import moments
 from tilerank.pipelines.models.adapter.quantized import PackedPiece, in_place_of
 from tilerank.pipelines.models.adapter.segments import FRONT, StandIns
-from tilerank.pipelines.models.bundles import Bundles, Step
+from tilerank.pipelines.models.bundles import Bundles
+from tilerank.pipelines.models.driver import Step
 from tilerank.pipelines.models.streamed.budget import PIECE, BitBudget, Rows
 from tilerank.pipelines.models.streamed.description import Description
 from tilerank.pipelines.models.streamed.stages import PieceKernel, plan_pieces
@@ -45,7 +46,7 @@ class BitCompression(Walk):
             self.memory = moments.memory(self.passes, self.panel)
             with suppress(NoRoomError):
                 planner.reserve(self.memory)
-                plan_pieces("", UNBOUND, self.budget.pieces, self.panel, planner.free(), None)
+                plan_pieces(self.budget.pieces, self.panel, planner, "", UNBOUND, None)
                 return self
         raise NoRoomError
 
@@ -83,8 +84,9 @@ class BitCompression(Walk):
 
     def _survey(self, segment: int) -> Bundles:
         pieces = self._pieces(segment)
-        return self._on_workers(
-            "survey", segment, lambda: PieceKernel(pieces, self._gradients(segment))
+        plan = partial(plan_pieces, pieces, self.panel)
+        return self.obtained(
+            "survey", segment, plan, lambda: PieceKernel(pieces, self._gradients(segment))
         )
 
     def _inputs(self, segment: int) -> Bundles | None:
@@ -112,7 +114,9 @@ class BitCompression(Walk):
             statistics = self._gradients(FRONT) if segment == FRONT else self._moments(segment)
             return PieceKernel(pieces, statistics, self._survey(segment), chosen)
 
-        return self._on_workers("fit", segment, kernel, chosen)
+        return self.obtained(
+            "fit", segment, partial(plan_pieces, pieces, self.panel), kernel, chosen
+        )
 
     def _stand_ins(self, segment: int) -> StandIns:
         """A block's pieces are decoded once. Those of the ends are too large to hold."""
@@ -149,12 +153,3 @@ class BitCompression(Walk):
     def _history(self, segment: int) -> str:
         """The very bytes of all that is fitted before that segment."""
         return digest([self._fit(k).identity for k in range(FRONT, segment)])
-
-    def _on_workers(
-        self, name: str, segment: int, kernel: Callable[[], Kernel], basis: object = None
-    ) -> Bundles:
-        def planned(title: str, bound: Kernel, signature: object) -> Stage:
-            pieces, resources = self._pieces(segment), self.job.planner.free()
-            return plan_pieces(title, bound, pieces, self.panel, resources, signature)
-
-        return self.obtained(name, segment, planned, kernel, basis)

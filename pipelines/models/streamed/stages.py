@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilerank.buffers import Shape
-from tilerank.cluster.budget import Resources
 from tilerank.pipelines.compression.tiling import SOLVER_NUMBERS
 from tilerank.pipelines.engine import costs
+from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.stage import Kernel, Operand, Stage, Task, Tile
 from tilerank.pipelines.models.bundles import Bundles, bundle
 from tilerank.pipelines.models.streamed.budget import Rows
@@ -41,15 +41,15 @@ class PieceKernel:
 
 
 def plan_pieces(
-    name: str,
-    kernel: Kernel,
     pieces: Sequence[Rows],
     panel: int,
-    resources: Resources,
+    planner: Planner,
+    name: str,
+    kernel: Kernel,
     signature: object,
 ) -> Stage:
-    """The largest pieces come first."""
-    entries = max(piece.window.size for piece in pieces)
+    """Plan a stage with a task for each piece. The largest pieces come first."""
+    resources, entries = planner.free(), max(piece.window.size for piece in pieces)
     side = min(panel, max(piece.shape[1] for piece in pieces))
     # The piece, and either its SVD in double precision or a panel's root and columns.
     held = (

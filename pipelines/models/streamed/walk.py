@@ -10,15 +10,18 @@ from functools import partial
 from typing import Any
 
 from tilerank.pipelines.engine.job import JobContext
+from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.stage import Kernel, Stage
 from tilerank.pipelines.models.adapter.passes import Passes
 from tilerank.pipelines.models.adapter.segments import FRONT, StandIns
-from tilerank.pipelines.models.bundles import Bundles, Step, in_turn, packed, plan_here
+from tilerank.pipelines.models.bundles import Bundles
+from tilerank.pipelines.models.driver import Step, plan_on_driver, steps_kernel
+from tilerank.pipelines.models.packing import packed
 from tilerank.storage.commit.workspace import check_space
 from tilerank.storage.core.view import View, Window
 from tilerank.storage.fs.paths import Place
 
-UNBOUND = in_turn(())
+UNBOUND = steps_kernel(())
 """A kernel to plan with."""
 
 
@@ -98,25 +101,26 @@ class Walk:
         basis: object = None,
         numbers: range = range(1),
     ) -> Bundles:
-        def planned(title: str, kernel: Kernel, signature: object) -> Stage:
-            return plan_here(title, kernel, numbers, self.window, self.job, self.memory, signature)
-
-        return self.obtained(name, segment, planned, lambda: in_turn(steps(), numbers.start), basis)
+        plan = partial(plan_on_driver, numbers, self.window, self.memory)
+        return self.obtained(
+            name, segment, plan, lambda: steps_kernel(steps(), numbers.start), basis
+        )
 
     def obtained(
         self,
         name: str,
         segment: int,
-        planned: Callable[[str, Kernel, object], Stage],
+        plan: Callable[[Planner, str, Kernel, object], Stage],
         kernel: Callable[[], Kernel],
         basis: object = None,
     ) -> Bundles:
         """A stage's result. `planned` takes its title, its kernel and its signature."""
         if (name, segment) not in self.kept:
             where = f"block {segment + 1} of {self.tail}" if 0 <= segment < self.tail else "ends"
-            title, signature = f"{name} {where}", (name, segment, basis)
-            stage = planned(title, UNBOUND, signature)
-            stage = stage if self.job.is_kept(stage) else planned(title, kernel(), signature)
+            planner, title, signature = self.job.planner, f"{name} {where}", (name, segment, basis)
+            stage = plan(planner, title, UNBOUND, signature)
+            if not self.job.is_kept(stage):
+                stage = plan(planner, title, kernel(), signature)
             self.kept[name, segment] = stage, Bundles(self.job.keep(stage))
             self.held.clear()
         return self.kept[name, segment][1]
