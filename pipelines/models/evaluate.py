@@ -11,6 +11,7 @@ from tilerank.pipelines.models.adapter import generating, hub, measuring
 from tilerank.pipelines.models.adapter.examples import longest
 from tilerank.pipelines.models.adapter.loading import loaded, torch_device
 from tilerank.pipelines.models.adapter.scoring import Task
+from tilerank.pipelines.models.adapter.surgery import parameter_shapes
 from tilerank.pipelines.models.samples import Samples
 from tilerank.storage.formats.opening import open_network
 from tilerank.storage.fs.paths import Location, locate
@@ -105,8 +106,7 @@ def evaluated(
         raise ArgumentError(f"{path} does not name its original. Pass original= (--original).")
     given = given.part(slice(None if samples is None else whole_number(samples, "samples")))
     compressed, dense = loaded(store.place).to(place), hub.model_of(name).to(place)
-    shapes = {n: list(p.shape) for n, p in dense.named_parameters(remove_duplicate=False)}
-    if shapes != store.fields["parameters"]:
+    if parameter_shapes(dense) != store.fields["parameters"]:
         raise ArgumentError(
             f"{name} is not the model that {path} holds. Pass original= (--original)."
         )

@@ -22,7 +22,7 @@ from tilerank.errors import ArgumentError, FormatError, NotFiniteError, NotFound
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.inventory import obstacle
 from tilerank.pipelines.models.adapter.layers import is_transposed
-from tilerank.pipelines.models.adapter.surgery import named_tensors, twin
+from tilerank.pipelines.models.adapter.surgery import named_tensors, parameter_shapes, twin
 from tilerank.pipelines.models.streamed.metrics import FLOAT
 from tilerank.storage.core.view import Window, load
 from tilerank.storage.formats.files import safetensors
@@ -90,9 +90,7 @@ class Checkpoint:
             self.stored |= dict.fromkeys(names, self._found(names, tensor, tensors))
         self.weights = list(self._weights())
         self.replaced = {f"{name}.weight" for each in self.weights for name in each.modules}
-        self.parameters = {
-            n: list(p.shape) for n, p in self.model.named_parameters(remove_duplicate=False)
-        }
+        self.parameters = parameter_shapes(self.model)
         self.sizes = {
             n: (p.numel(), self.stored[n][1].itemsize) for n, p in self.model.named_parameters()
         }

@@ -20,6 +20,7 @@ from tilerank.pipelines.models.adapter.batches import ASIDE, Batch, called, part
 from tilerank.pipelines.models.adapter.folding import folded
 from tilerank.pipelines.models.adapter.gradients import backpropagate
 from tilerank.pipelines.models.adapter.layers import Compressed
+from tilerank.pipelines.models.adapter.loading import filled
 from tilerank.pipelines.models.adapter.restoring import restored
 from tilerank.pipelines.models.adapter.rewriting import FINISHING_BATCHES, Rewriting
 from tilerank.pipelines.models.bundles import Bundles
@@ -95,7 +96,7 @@ class PreparedModel(Rewriting):
         fields = self.fields(layers, storing.add_tensors(draft, self.stored_tensors(model)))
         # The report is of what will be loaded, after every rounding.
         device = next(self.original.parameters()).device
-        loaded = storing.filled(surgery.twin(self.original), draft.network(fields), device)
+        loaded = filled(surgery.twin(self.original), draft.network(fields), device)
         for batch in self.aside:
             agreement.compare(self.original, loaded, batch)
             tick(0.2 / len(self.aside))

@@ -125,11 +125,10 @@ class Rewriting:
         return {"modules": list(self.members[layer].modules), **about}
 
     def fields(self, layers: list[Any], tensors: list[Any]) -> dict[str, Any]:
-        parameters = self.original.named_parameters(remove_duplicate=False)
         return {
             **{"format": FORMAT_VERSION, "kind": "model", **self.about, "layers": layers},
             "goal": {"reduce": self.request.reduce},
-            "parameters": {name: list(parameter.shape) for name, parameter in parameters},
+            "parameters": surgery.parameter_shapes(self.original),
             "folded": self.folded,
             "tensors": tensors,
             "files": {name: file_digest(content) for name, content in self.files.items()},

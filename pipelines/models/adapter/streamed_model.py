@@ -18,6 +18,7 @@ from tilerank.pipelines.models.adapter.agreement import Agreement
 from tilerank.pipelines.models.adapter.checkpoint import NotStreamableError, StoredWeight
 from tilerank.pipelines.models.adapter.gradients import Watcher
 from tilerank.pipelines.models.adapter.layers import gain, is_transposed
+from tilerank.pipelines.models.adapter.loading import filled
 from tilerank.pipelines.models.adapter.passes import Passes
 from tilerank.pipelines.models.adapter.rewriting import FINISHING_BATCHES, Rewriting
 from tilerank.pipelines.models.adapter.segments import StandIns
@@ -117,7 +118,7 @@ class StreamedModel(Rewriting):
         """The segment's modules as they will be loaded, after every rounding, but in float32."""
         network = drafted(stored)
         fields = self.fields(network.fields["layers"], network.fields["tensors"])
-        model = storing.filled(surgery.twin(self.dense), replace(network, fields=fields), "cpu")
+        model = filled(surgery.twin(self.dense), replace(network, fields=fields), "cpu")
         nn.Module.float(model)
         return {name: model.get_submodule(name) for name in self._modules(segment)}
 

@@ -69,5 +69,10 @@ def replaced(model: nn.Module, old: nn.Module, new: nn.Module) -> nn.Module:
     return new if model is old else model
 
 
+def parameter_shapes(model: nn.Module) -> dict[str, list[int]]:
+    """Return the shape of each parameter, under every name that it has."""
+    return {name: list(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
+
+
 def parameter_bytes(model: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in model.parameters())

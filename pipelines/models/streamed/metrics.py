@@ -62,10 +62,9 @@ class Metric:
     name: str
 
     @staticmethod
-    def arrays(name: str, owner: str, rows: Array | None) -> Mapping[str, Array]:
+    def arrays(name: str, owner: str, rows: Array) -> Mapping[str, Array]:
         """Layers with the same inputs have one `owner`, under whose name C is kept."""
-        found = {f"{name}/owner": np.frombuffer(owner.encode(), np.uint8)}
-        return found if rows is None else found | {f"{name}/rows": rows}
+        return {f"{name}/owner": np.frombuffer(owner.encode(), np.uint8), f"{name}/rows": rows}
 
     def rows(self) -> Array:
         return self.statistics[f"{self.name}/rows"]
