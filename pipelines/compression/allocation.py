@@ -12,7 +12,7 @@ from math import fsum, log2, sqrt
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.pipelines.compression.candidate_table import joined
+from tilerank.pipelines.compression.candidate_table import OFFER, joined
 
 Tables = Callable[[], Iterable[Array]]
 """Gives the offers anew for each pass. Those of a block are consecutive, and in one table."""
@@ -55,6 +55,17 @@ def allocate(tables: Tables, tolerance: float | None = None, size: float | None 
     error, bound = (sqrt(market.relative(taken, field).sum()) for field in ("error", "bound"))
     total = float(taken["size"].sum())
     return Outcome(taken, total, error, bound, market.magnitude, bool(most <= limit))
+
+
+def least_error(groups: Array, errors: Array, sizes: Array, limit: float) -> Array:
+    """Take one option from each group, for the least total error within a limit on their sizes.
+
+    The options of a group are consecutive. Returns the positions of those that were taken.
+    """
+    table = np.zeros(len(groups), OFFER)
+    table["block"], table["error"], table["size"], table["norm"] = groups, errors, sizes, 1
+    table["start"] = range(len(table))
+    return allocate(lambda: [table], size=limit).taken["start"]
 
 
 class RankAllocator:

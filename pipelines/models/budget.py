@@ -8,8 +8,7 @@ import numpy as np
 
 from tilerank.buffers import Array
 from tilerank.errors import UnreachableError
-from tilerank.pipelines.compression.allocation import allocate
-from tilerank.pipelines.compression.candidate_table import OFFER
+from tilerank.pipelines.compression.allocation import least_error
 from tilerank.pipelines.models.forms import Choice, Form, Layer, ModelRequest
 
 Curves = Mapping[Form, Array]
@@ -46,7 +45,7 @@ class Budget:
 
     def spend(self, curves: Sequence[Curves]) -> list[Choice | None]:
         """The two budgets become one, in which flops count for as little as will keep theirs."""
-        choices, table, costs = self._offers(curves)
+        choices, groups, errors, costs = self._offers(curves)
         limits = self._dense - (
             self.request.reduce * self.total,
             self.request.reduce_flops * self._dense[1],
@@ -55,8 +54,8 @@ class Budget:
         shares = costs / np.maximum(limits, 1)
 
         def taken(for_flops: float, room: float = 1) -> Array:
-            table["size"] = np.ceil(_UNIT * shares @ (1 - for_flops, for_flops))
-            return allocate(lambda: [table], size=_UNIT * room).taken["start"]
+            sizes = np.ceil(_UNIT * shares @ (1 - for_flops, for_flops))
+            return least_error(groups, errors, sizes, _UNIT * room)
 
         def keeps(positions: Array) -> Array:
             kept: Array = costs[positions].sum(axis=0) <= limits
@@ -86,7 +85,7 @@ class Budget:
             least += min((layer.factor_bytes(f, 1), layer.factor_flops(f, 1)) for f in forms)
         return least
 
-    def _offers(self, curves: Sequence[Curves]) -> tuple[list[Choice | None], Array, Array]:
+    def _offers(self, curves: Sequence[Curves]) -> tuple[list[Choice | None], Array, Array, Array]:
         """As for the blocks of a matrix. An offer's `start` is its position."""
         choices: list[Choice | None] = []
         rows = []
@@ -98,9 +97,7 @@ class Budget:
                     choices.append(Choice(form, rank))
                     cost = layer.factor_bytes(form, rank), layer.factor_flops(form, rank)
                     rows.append((number, error, *cost))
-        values, table = np.array(rows), np.zeros(len(rows), OFFER)
+        values = np.array(rows)
         # The floor leaves a layer dense if nothing would be gained by factoring it.
         errors = values[:, 1] / (values[:, 1].max() or 1) + [1e-30 * bool(c) for c in choices]
-        table["block"], table["error"], table["norm"] = values[:, 0], errors, 1
-        table["start"] = range(len(rows))
-        return choices, table, values[:, 2:]
+        return choices, values[:, 0], errors, values[:, 2:]

@@ -9,8 +9,7 @@ import numpy as np
 
 from tilerank.buffers import Array, Shape
 from tilerank.errors import UnreachableError
-from tilerank.pipelines.compression.allocation import allocate
-from tilerank.pipelines.compression.candidate_table import OFFER
+from tilerank.pipelines.compression.allocation import least_error
 from tilerank.pipelines.models.streamed.rounding import choices
 from tilerank.storage.core.grid import as_slice, cut
 from tilerank.storage.core.view import Window
@@ -72,9 +71,6 @@ class BitBudget:
             if with_ranks or not rank
         ]
         numbers, widths, ranks, sizes, costs = np.array(offers).T
-        table = np.zeros(len(offers), OFFER)
-        table["block"], table["size"], table["start"] = numbers, sizes, range(len(offers))
-        table["error"] = costs / (costs.max() or 1) * np.where(ranks, _RANK_HANDICAP, 1)
-        table["norm"] = 1
-        taken = allocate(lambda: [table], size=self.total - self.fixed).taken["start"]
+        scaled = costs / (costs.max() or 1) * np.where(ranks, _RANK_HANDICAP, 1)
+        taken = least_error(numbers, scaled, sizes, self.total - self.fixed)
         return [(int(widths[k]), int(ranks[k])) for k in taken], float(costs[taken].sum())
