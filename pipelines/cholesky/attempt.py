@@ -6,9 +6,9 @@ from math import sqrt
 import numpy as np
 
 from tilerank.buffers import Array
-from tilerank.pipelines.cholesky.step import Ending, Step, StoppedError
+from tilerank.pipelines.cholesky.step import ColumnStep, StoppedError, TaskStatus
 from tilerank.pipelines.cholesky.tiling import plan_tasks, tiles_of, work_of
-from tilerank.pipelines.cholesky.updates import Finished
+from tilerank.pipelines.cholesky.updates import FinishedBlocks
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.engine.expression import digest
 from tilerank.pipelines.engine.stage import Stage, Tile
@@ -77,11 +77,11 @@ class Attempt:
         singles = tuple(Tile(range(i, i + 1), tile.cols) for tile in usual for i in tile.rows)
         for tiles in (usual, singles):
             summaries = list(parts := self.job.keep(self._stage(step, history, tiles)))
-            endings = [np.frombuffer(summary[-32:]).tolist() for summary in summaries]
-            if all(ending[0] != Ending.TOO_LARGE for ending in endings):
+            statuses = [np.frombuffer(summary[-32:]).tolist() for summary in summaries]
+            if all(status[0] != TaskStatus.TOO_LARGE for status in statuses):
                 break
-        for summary, (kind, *facts) in zip(summaries, endings, strict=True):
-            if kind != Ending.DONE:
+        for summary, (kind, *facts) in zip(summaries, statuses, strict=True):
+            if kind != TaskStatus.DONE:
                 raise StoppedError(kind, *facts)
             offers = np.frombuffer(summary[:-32], OFFER)
             self.offers.ravel()[offers["block"]] = offers
@@ -92,9 +92,11 @@ class Attempt:
     def _stage(self, step: int, history: str, tiles: tuple[Tile, ...]) -> Stage:
         grid, first, resources = self.grid, max(0, step - 1), self.job.planner.free()
         best, capacity = plan_tasks(self.window, grid.block[0], self.dtype, resources)
-        finished = Finished(grid, self.dtype, self.offers[:step, first:], first, self.parts)
+        finished = FinishedBlocks(grid, self.dtype, self.offers[:step, first:], first, self.parts)
         nugget = self.nugget[grid.row_edges[step] : grid.row_edges[step + 1]]
-        kernel = Step(finished, self.allowance, self.exponent, nugget, self.skeletons, capacity)
+        kernel = ColumnStep(
+            finished, self.allowance, self.exponent, nugget, self.skeletons, capacity
+        )
         name = f"column {step + 1} of {grid.counts[0]}"
         extent = max(len(tile.rows) for tile in tiles) * grid.block[0], grid.block[0]
         signature = history, digest(nugget.tobytes())

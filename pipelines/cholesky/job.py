@@ -13,7 +13,7 @@ from tilerank.buffers import Array
 from tilerank.errors import NotPositiveDefiniteError, UnreachableError
 from tilerank.pipelines.algebra import statistics
 from tilerank.pipelines.cholesky.attempt import Attempt
-from tilerank.pipelines.cholesky.step import SAFE_SHARE, Ending, StoppedError
+from tilerank.pipelines.cholesky.step import SAFE_SHARE, StoppedError, TaskStatus
 from tilerank.pipelines.cholesky.tiling import plan_tasks
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.goal import coarse
@@ -45,7 +45,7 @@ _SAMPLED_ROWS = 128
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Blocking:
     window: Window
     """K in the order of the blocks."""
     slots: dict[int, int]
@@ -81,7 +81,7 @@ class BlockCholeskyJob(LinalgJob):
         self.is_semidefinite = bool(self.kernel and self.noise.min() >= 0)
         """Whether K is known to have no negative eigenvalue."""
 
-    def attempt(self, planner: Planner) -> _Plan:
+    def attempt(self, planner: Planner) -> _Blocking:
         (matrix, orders), size = self.request.ordered(), len(self.matrix)
         planner.held = 8 * MiB + 160 * size
         window = planner.readable(matrix)
@@ -104,9 +104,9 @@ class BlockCholeskyJob(LinalgJob):
                     found.append((best.cost.seconds * 1.5**halvings, side, slots))
             if not found:
                 raise NoRoomError
-        return _Plan(window, {side: slots for _, side, slots in sorted(found)})
+        return _Blocking(window, {side: slots for _, side, slots in sorted(found)})
 
-    def produce(self, plan: _Plan) -> Place:
+    def produce(self, plan: _Blocking) -> Place:
         self.run(window := plan.window)
         # A resumed job keeps its blocks and tasks under another limit, or on other workers.
         best = next(iter(plan.slots.items()))
@@ -152,7 +152,7 @@ class BlockCholeskyJob(LinalgJob):
         while problem := self._try(attempt, "factor", check_error=True):
             attempt.release()
             allowance, (kind, *facts) = attempt.allowance, problem
-            if kind == Ending.TOO_LOOSE:
+            if kind == TaskStatus.TOO_LOOSE:
                 allowance = SAFE_SHARE * facts[0] / 2
             elif kind == "uncertain":
                 allowance *= facts[0] / 4

@@ -21,8 +21,8 @@ from tilerank.cluster import lapack
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Resident
 from tilerank.pipelines.cholesky.pivots import factor_or_breakdown
-from tilerank.pipelines.cholesky.truncation import Rounded, Truncation, sketched, stored_dense
-from tilerank.pipelines.cholesky.updates import Finished, Sum, Updates
+from tilerank.pipelines.cholesky.truncation import RoundedBlock, Truncation, sketched, stored_dense
+from tilerank.pipelines.cholesky.updates import FinishedBlocks, TermSum, Updates
 from tilerank.pipelines.compression.candidate_table import OFFER, CandidateTable, joined
 from tilerank.pipelines.compression.rank_candidates import ROUNDING
 from tilerank.pipelines.compression.svd import EPSILON, Decomposer
@@ -41,7 +41,7 @@ _FAR_SKETCH, _NEAR_SKETCH = 16, 36
 """The random vectors that a block is first multiplied by."""
 
 
-class Ending(IntEnum):
+class TaskStatus(IntEnum):
     """How a task ended, and the three numbers that say more."""
 
     DONE = 0
@@ -55,17 +55,20 @@ class Ending(IntEnum):
 
 
 class StoppedError(Exception):
-    """Its arguments are an `Ending` and its numbers. Tasks return these, since Dask logs errors."""
+    """A task stopped early. Its arguments are a `TaskStatus` and the numbers that go with it.
+
+    Tasks return these in their summaries, since Dask would log an exception.
+    """
 
 
 @dataclass(frozen=True)
-class Step:
+class ColumnStep:
     """A tile's rows are blocks of L, and its one column is the number of the step.
 
-    A summary is the offers that the task took, and then its `Ending` as four floats.
+    A summary is the offers that the task took, and then its `TaskStatus` as four floats.
     """
 
-    finished: Finished
+    finished: FinishedBlocks
     allowance: float
     """The error that a block may have, in the Frobenius norm."""
     exponent: int
@@ -76,19 +79,19 @@ class Step:
     capacity: int
 
     def __call__(self, task: Task) -> Part:
-        work, step, rows = _Work(self, task), task.tile.cols.start, task.tile.rows
+        work, step, rows = _ColumnTask(self, task), task.tile.cols.start, task.tile.rows
         try:
             last = work.column(step - 1, rows) if step else None
             facts = work.diagonal(step, last) if rows.start == step else (np.inf, 0.0)
         except StoppedError as stopped:
             return Part(np.array([*stopped.args, 0, 0, 0][:4], float).tobytes())
-        ending = np.array([Ending.DONE, *facts, 0]).tobytes()
-        return Part(joined(work.table.tables).tobytes() + ending, work.table.payload)
+        status = np.array([TaskStatus.DONE, *facts, 0]).tobytes()
+        return Part(joined(work.table.tables).tobytes() + status, work.table.payload)
 
 
 @dataclass
-class _Work:
-    step: Step
+class _ColumnTask:
+    step: ColumnStep
     task: Task
     table: CandidateTable = field(init=False)
 
@@ -119,10 +122,8 @@ class _Work:
                 )
                 self.task.tick(1 / (len(rows) + 1))
         entry, record = self.table.tables[0]["entry"][0], np.frombuffer(self.table.payload[0], "u1")
-        rank, shape = (
-            records.term_counts(entry, len(truncation.pivots)).item(),
-            self.grid.block_shape(j, rows.start),
-        )
+        rank = records.term_counts(entry, len(truncation.pivots)).item()
+        shape = self.grid.block_shape(j, rows.start)
         u, v = (np.empty((rank, side), self.dtype) for side in shape)
         records.decode_many(
             record, entry, np.zeros(1, int), first_block := Terms(u, np.empty(rank), v)
@@ -138,19 +139,19 @@ class _Work:
             updates, block = Updates(step.finished, j, j - 1, step.capacity), range(j, j + 1)
             core = last.u.conj() @ last.u.T * -last.s[:, None] * last.s
             sums = (updates.of(block, batch)[0] for batch in updates.batches(block))
-            updated = self._updated(values, chain(sums, [Sum(last.v.conj(), core @ last.v)]))
+            updated = self._updated(values, chain(sums, [TermSum(last.v.conj(), core @ last.v)]))
             values = self.device.download(updated)
         np.copyto(upper := carve(self.buffers[1], values.shape, self.dtype), values)
         if breakdown := factor_or_breakdown(upper.T, entries):
             row, pivot = breakdown
-            raise StoppedError(Ending.BREAKDOWN, top + row, pivot, entries.item(row))
+            raise StoppedError(TaskStatus.BREAKDOWN, top + row, pivot, entries.item(row))
         logdet = 2 * np.log(upper.diagonal().real).sum()
         error = 2 * ROUNDING[4] * values.trace().real * values.diagonal().real.max()
         is_coarse = error <= (step.allowance / 8) ** 2
         record, kept = stored_dense(upper, 4 if is_coarse else 8, triangle=True)
         least = _least_eigenvalue(kept.T)
         if step.allowance > max(10 * SAFE_SHARE * least, EPSILON * entries.min()):
-            raise StoppedError(Ending.TOO_LOOSE, least)
+            raise StoppedError(TaskStatus.TOO_LOOSE, least)
         if not (step.skeletons and is_coarse):
             values -= np.matmul(kept.conj().T, kept, out=upper)
             error = CPU.squared_norms(values[None]).item()
@@ -166,7 +167,7 @@ class _Work:
             np.conj(values, out=values) if self.dtype.kind == "c" else values, self.step.exponent
         )
 
-    def _updated(self, values: Array, sums: Iterable[Sum]) -> Resident:
+    def _updated(self, values: Array, sums: Iterable[TermSum]) -> Resident:
         device = self.device
         block = device.upload(values)
         for left, right in sums:
@@ -174,8 +175,8 @@ class _Work:
         return block
 
     def _measured(
-        self, j: int, i: int, sums: Iterable[Sum], truncation: Truncation
-    ) -> tuple[Rounded, float]:
+        self, j: int, i: int, sums: Iterable[TermSum], truncation: Truncation
+    ) -> tuple[RoundedBlock, float]:
         """By the block SVD of `compress`, with the error measured on every entry.
 
         With the record comes the squared norm of K's own block.
@@ -184,7 +185,7 @@ class _Work:
         norm, block = CPU.squared_norms(values[None]).item(), self._updated(values, sums)
         norms, most = device.squared_norms(block[None]), min(block.shape) // 2
         if not norms.item() < 1e100:  # If K is positive definite, no block outgrows its diagonal.
-            raise StoppedError(Ending.BREAKDOWN, self.grid.row_edges[i], -np.inf, np.inf)
+            raise StoppedError(TaskStatus.BREAKDOWN, self.grid.row_edges[i], -np.inf, np.inf)
         spares = [device.spare(carve(b, (1, *block.shape), self.dtype)) for b in self.buffers[1:]]
         decomposer = Decomposer(block[None], norms, spares, [(j, i)], device)
         for found in decomposer.to_accuracy(np.arange(1), share, share, np.full(1, most)):
@@ -194,8 +195,8 @@ class _Work:
         return truncation.dense(device.download(block)), norm
 
     def _sketched(
-        self, j: int, i: int, update: Sum, truncation: Truncation
-    ) -> Iterator[tuple[int, tuple[Rounded, float]]]:
+        self, j: int, i: int, update: TermSum, truncation: Truncation
+    ) -> Iterator[tuple[int, tuple[RoundedBlock, float]]]:
         """As `_measured`, from a sketch, where the error is an estimate anyway."""
         block = [(values := self._entries(j, i),), (update.left.T, update.right)]
         for found in sketched([block], self.step.allowance / 3, _NEAR_SKETCH, (j, i), self.device):
@@ -203,8 +204,8 @@ class _Work:
                 yield i, (record, CPU.squared_norms(values[None]).item())
 
     def _far(
-        self, j: int, updates: dict[int, Sum], truncation: Truncation
-    ) -> Iterator[tuple[int, tuple[Rounded, float]]]:
+        self, j: int, updates: dict[int, TermSum], truncation: Truncation
+    ) -> Iterator[tuple[int, tuple[RoundedBlock, float]]]:
         """The same from skeletons, without forming the blocks. High ranks are left out."""
         step, rows, skeletons = self.step, list(updates), self.step.skeletons
         assert skeletons
@@ -219,14 +220,14 @@ class _Work:
                 error = record.error + np.ldexp(skeletons.error(j, rows[k]) / 4, step.exponent) ** 2
                 yield rows[k], (record._replace(error=error), norms[k])
 
-    def _add(self, j: int, i: int, block: Rounded, norm: float) -> None:
+    def _add(self, j: int, i: int, block: RoundedBlock, norm: float) -> None:
         offer, weight = np.zeros((1, 1), OFFER), 1 + (i != j)
         offer["block"], offer["size"] = j * self.grid.counts[1] + i, len(block.record)
         offer["entry"][..., : DENSE + 1] = block.entry
         offer["norm"], offer["error"] = weight * norm, weight * block.error
         self.table.add(offer, [block.record])
         if self.table.size > SQUARES_IN_A_PART * self.square:
-            raise StoppedError(Ending.TOO_LARGE)
+            raise StoppedError(TaskStatus.TOO_LARGE)
 
 
 def _least_eigenvalue(lower: Array) -> float:

@@ -11,7 +11,7 @@ from tilerank.buffers import Array
 from tilerank.cluster import lapack
 from tilerank.cluster.cpu import CPU
 from tilerank.cluster.device import Device, Resident
-from tilerank.pipelines.cholesky.updates import Sum
+from tilerank.pipelines.cholesky.updates import TermSum
 from tilerank.pipelines.compression.rank_candidates import ROUNDING, term_widths
 from tilerank.pipelines.compression.svd import Decomposition
 from tilerank.storage.stores.bllr import records
@@ -25,7 +25,7 @@ Chain = Sequence[Array]
 """It stands for the product of its matrices."""
 
 
-class Rounded(NamedTuple):
+class RoundedBlock(NamedTuple):
     record: bytes
     entry: tuple[int, ...]
     """Its numbers of terms of each width, and its width if it is dense."""
@@ -77,7 +77,7 @@ class Truncation:
         self.gain = np.linalg.norm(self.pivots.T.ravel()) / len(self.pivots) ** 0.5
         """By this the factor amplifies the rounding of a solved vector."""
 
-    def low_rank(self, found: Decomposition) -> Iterator[tuple[int, Rounded, Sum]]:
+    def low_rank(self, found: Decomposition) -> Iterator[tuple[int, RoundedBlock, TermSum]]:
         """The fewest terms that keep the allowance, where they are smaller than the dense block.
 
         With each record come its position and the part of S that it stands for. Its error neglects
@@ -104,9 +104,13 @@ class Truncation:
         errors += CPU.squared_norms((kept.v - v) * s[..., None])
         counts = (widths[..., None] == WIDTHS).sum(axis=1).tolist()
         for k, position in enumerate(found.which[pays].tolist()):
-            yield position, Rounded(stored[k], (*counts[k], 0), errors[k]), Sum(lefts[k], kept.v[k])
+            yield (
+                position,
+                RoundedBlock(stored[k], (*counts[k], 0), errors[k]),
+                TermSum(lefts[k], kept.v[k]),
+            )
 
-    def dense(self, values: Array) -> Rounded:
+    def dense(self, values: Array) -> RoundedBlock:
         """It overwrites the values."""
         solved = self._solved(values)
         rounding = ROUNDING[4] * CPU.squared_norms(solved[None]).item() * self.gain**2
@@ -119,8 +123,8 @@ class Truncation:
         return solved.conj()
 
 
-def stored_dense(block: Array, width: int, triangle: bool) -> tuple[Rounded, Array]:
+def stored_dense(block: Array, width: int, triangle: bool) -> tuple[RoundedBlock, Array]:
     """The record, and the values as it holds them."""
     data, dtype = records.encode_dense(block, width, triangle), block.dtype
     kept = records.decode_dense(data, width, triangle, (len(block), len(block.T)), dtype, dtype)
-    return Rounded(data.tobytes(), (0, 0, 0, width)), kept
+    return RoundedBlock(data.tobytes(), (0, 0, 0, width)), kept

@@ -21,7 +21,7 @@ from tilerank.storage.stores.bllr.grid import BlockGrid
 from tilerank.storage.stores.bllr.records import DENSE, Terms
 
 
-class Sum(NamedTuple):
+class TermSum(NamedTuple):
     """The block leftᵀ right."""
 
     left: Array
@@ -29,7 +29,7 @@ class Sum(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Finished:
+class FinishedBlocks:
     """The blocks in scratch that a step needs: those from column `first` of R on."""
 
     grid: BlockGrid
@@ -55,10 +55,8 @@ class Finished:
     def diagonal(self, k: int) -> Array:
         """The lower triangular block of L."""
         offers, shape = self.offers[k, k - self.first :][:1], self.grid.block_shape(k, k)
-        data, width = (
-            self._read(offers, allocate(offers["size"].item())),
-            offers["entry"].item(DENSE),
-        )
+        data = self._read(offers, allocate(offers["size"].item()))
+        width = offers["entry"].item(DENSE)
         return records.decode_dense(data, width, True, shape, self.dtype, self.dtype).T
 
     def _offers(self, rows: range, cols: range) -> Array:
@@ -78,7 +76,7 @@ class Finished:
 class Updates:
     """Those of row `j` of R, from its first `depth` rows, in batches of up to `capacity` terms."""
 
-    def __init__(self, finished: Finished, j: int, depth: int, capacity: int) -> None:
+    def __init__(self, finished: FinishedBlocks, j: int, depth: int, capacity: int) -> None:
         self.finished, self.capacity = finished, capacity
         self.rows, self.own = range(depth), range(j, j + 1)
         self.own_counts = finished.counts(self.rows, self.own)[:, 0]
@@ -102,7 +100,7 @@ class Updates:
         runs = _runs(counts, self.capacity) if len(group) == 1 else [slice(None)]
         return [self.rows[run] for run in runs] or [self.rows]
 
-    def of(self, group: range, rows: range) -> list[Sum]:
+    def of(self, group: range, rows: range) -> list[TermSum]:
         """For each block, what those rows add to it. That is valid until the next call."""
         if not self.held or self.held[0] != rows:
             self.held = rows, self.finished.terms(rows, self.own, [self.data, *self.buffers[:2]])
@@ -116,7 +114,7 @@ class Updates:
             core = u[theirs].dot(own.u[ours].conj().T) * -s[theirs, None] * own.s[ours]
             lefts[theirs] = core.dot(own.v[ours].conj())
         cuts = counts.sum(axis=0).cumsum()[:-1]
-        return [*map(Sum, np.split(lefts, cuts), np.split(v, cuts))]
+        return [*map(TermSum, np.split(lefts, cuts), np.split(v, cuts))]
 
 
 def _runs(counts: Array, capacity: int) -> Iterator[slice]:

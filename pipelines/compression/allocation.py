@@ -26,7 +26,7 @@ _EXTREME = 330.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Allocation:
     taken: Array
     """One offer for each block, in the order of the grid."""
     size: float
@@ -39,22 +39,24 @@ class Outcome:
     """Whether every block took the best that it offered, and the limit was still not reached."""
 
 
-def allocate(tables: Tables, tolerance: float | None = None, size: float | None = None) -> Outcome:
+def allocate(
+    tables: Tables, tolerance: float | None = None, size: float | None = None
+) -> Allocation:
     """With neither limit, the smallest offers. If no choice keeps the limit, the nearest."""
-    market = RankAllocator(tables, limit_bytes=size is not None)
+    allocator = RankAllocator(tables, limit_bytes=size is not None)
     limit = size if size is not None else np.inf if tolerance is None else tolerance**2
     low, high = -_EXTREME, _EXTREME
-    least, most = market.totals(np.array([high, low]))
+    least, most = allocator.totals(np.array([high, low]))
     if most <= limit:
         high = low
     for _ in range(_PASSES if least <= limit < most else 0):
         prices = np.linspace(low, high, _PRICES)
-        first = 1 + int(np.count_nonzero(market.totals(prices[1:-1]) > limit))
+        first = 1 + int(np.count_nonzero(allocator.totals(prices[1:-1]) > limit))
         low, high = prices[first - 1], prices[first]
-    taken = market.choose(low, high, limit)
-    error, bound = (sqrt(market.relative(taken, field).sum()) for field in ("error", "bound"))
+    taken = allocator.choose(low, high, limit)
+    error, bound = (sqrt(allocator.relative(taken, field).sum()) for field in ("error", "bound"))
     total = float(taken["size"].sum())
-    return Outcome(taken, total, error, bound, market.magnitude, bool(most <= limit))
+    return Allocation(taken, total, error, bound, allocator.magnitude, bool(most <= limit))
 
 
 def least_error(groups: Array, errors: Array, sizes: Array, limit: float) -> Array:

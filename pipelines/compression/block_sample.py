@@ -11,7 +11,7 @@ from math import prod
 import numpy as np
 
 from tilerank.pipelines.compression import sampling
-from tilerank.pipelines.compression.allocation import Outcome, Tables, allocate
+from tilerank.pipelines.compression.allocation import Allocation, Tables, allocate
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.factoring import AsymmetricError
 from tilerank.pipelines.compression.goal import Aim, Goal
@@ -36,7 +36,7 @@ class BlockSample:
 
     plan: CompressionPlan
     effort: int = 1
-    known: dict[tuple[int, Goal], Outcome] = field(default_factory=dict)
+    known: dict[tuple[int, Goal], Allocation] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         plan = self.plan
@@ -51,12 +51,12 @@ class BlockSample:
             norms = self._run(self.start, self._at(self.start), None)
         self.magnitude = allocate(norms).magnitude
 
-    def predict(self, size: int, goal: Goal) -> Outcome:
+    def predict(self, size: int, goal: Goal) -> Allocation:
         if (size, goal) not in self.known:
             self.known[size, goal] = self._try(size, goal, self._at(size))
         return self.known[size, goal]
 
-    def _try(self, size: int, goal: Goal, weights: Weights) -> Outcome:
+    def _try(self, size: int, goal: Goal, weights: Weights) -> Allocation:
         plan, grid = self.plan, self.plan.grids[size]
         run = partial(self._run, size, weights)
         search = ToleranceSearch(run, plan.request.aim, plan.window.size, self.magnitude)
@@ -88,7 +88,7 @@ class BlockSample:
                 break
         return best
 
-    def _compare(self, one: int, two: int, goal: Goal) -> tuple[Outcome, Outcome]:
+    def _compare(self, one: int, two: int, goal: Goal) -> tuple[Allocation, Allocation]:
         if one == self.start:
             return self.predict(one, goal), self.predict(two, goal)
         finer = min(one, two)
@@ -121,7 +121,7 @@ class BlockSample:
         return lambda: [table]
 
 
-def _gain(goal: Goal, before: Outcome, after: Outcome) -> float:
+def _gain(goal: Goal, before: Allocation, after: Allocation) -> float:
     """In bytes, or for a ratio in correct digits, which grow about as the bytes do."""
     if goal.kind == "ratio":
         old, new = np.log(np.clip([before.error, after.error], 1e-15, 1 - 1e-9))
@@ -132,6 +132,6 @@ def _gain(goal: Goal, before: Outcome, after: Outcome) -> float:
     return (before.size + 1) / (after.size + 1)
 
 
-def _is_dense(outcome: Outcome) -> bool:
+def _is_dense(outcome: Allocation) -> bool:
     dense = outcome.taken["entry"][:, DENSE] > 0
     return bool(outcome.taken["size"][dense].sum() > 0.9 * outcome.size)

@@ -75,7 +75,10 @@ class Factor:
         is_made = task.device.xp is not np and is_generated(window) and not self.checked
         is_made = is_made and window.dtype == np.float64
         span = None if self.by_block or is_made else self.grid.span(tile.rows, tile.cols)
-        reader, mirror = _Reader(window, span), _Reader(window.T, span) if self.checked else None
+        reader, mirror = (
+            _BlockReader(window, span),
+            _BlockReader(window.T, span) if self.checked else None,
+        )
         height = min(stack_height(self.grid, window.dtype), len(tile.rows) * len(tile.cols))
         dtypes = window.dtype, *[work_dtype(window.dtype)] * 3
         buffers = [allocate(height * prod(self.grid.block) * dtype.itemsize) for dtype in dtypes]
@@ -144,7 +147,7 @@ def _generated(window: Window, spans: list[Span], like: Array, device: Device) -
     return stack
 
 
-class _Reader:
+class _BlockReader:
     def __init__(self, window: Window, tile: Span | None) -> None:
         self.window, self.tile = window, tile and load(window[tile])
         self.top: int = tile[0].start if tile else 0

@@ -8,7 +8,7 @@ from math import isfinite
 import numpy as np
 
 from tilerank.errors import UnreachableError
-from tilerank.pipelines.compression.allocation import Outcome, Tables
+from tilerank.pipelines.compression.allocation import Allocation, Tables
 from tilerank.pipelines.compression.block_sample import BlockSample
 from tilerank.pipelines.compression.candidate_table import OFFER
 from tilerank.pipelines.compression.factoring import AsymmetricError
@@ -82,7 +82,7 @@ class Compression:
         edges = (grid.row_edges, grid.col_edges)[: 2 - plan.symmetric]
         return Skeletons.make(Clusters.of(plan.window, *edges), 2**aim.level / 8, plan.job)
 
-    def _check(self, outcome: Outcome, grid: BlockGrid) -> None:
+    def _check(self, outcome: Allocation, grid: BlockGrid) -> None:
         goal, request = self.goal, self.plan.request
         width = request.aim.width
         if goal.kind == "tol" and outcome.bound > goal.value:
@@ -98,7 +98,7 @@ class Compression:
                 "for a lower ratio."
             )
 
-    def _pack(self, outcome: Outcome, grid: BlockGrid, aim: Aim) -> Place:
+    def _pack(self, outcome: Allocation, grid: BlockGrid, aim: Aim) -> Place:
         plan, request = self.plan, self.plan.request
         taken = outcome.taken
         packed = Packed(taken, self.passes[aim])

@@ -219,11 +219,9 @@ class Stack:
     def _dense(self, k: int, width: int) -> float:
         """Returns the bound on its error."""
         if width == ORIGINAL:
-            record, error, exponent = (
-                records.encode_dense(self.raw[k], width, self.triangle),
-                0.0,
-                0,
-            )
+            record = records.encode_dense(self.raw[k], width, self.triangle)
+            error = 0.0
+            exponent = 0
         else:
             # The largest value goes just under the top of half precision.
             shift = frexp(_largest(self.values[k]))[1] - 15
@@ -233,10 +231,8 @@ class Stack:
                 record, width, self.triangle, self.shape, self.dtype, rest.dtype
             )
             rest -= mirrored(kept) if self.triangle else kept
-            error, exponent = (
-                ldexp(CPU.squared_norms(rest[None])[0], 2 * shift),
-                self.exponents[k] + shift,
-            )
+            error = ldexp(CPU.squared_norms(rest[None])[0], 2 * shift)
+            exponent = self.exponents[k] + shift
         table = self._table(np.array([k]), len(record), np.array([[error]]), width == ORIGINAL)
         table["entry"][..., DENSE], table["entry"][..., EXPONENT] = width, exponent
         self.candidates.add(table, [record.tobytes()])

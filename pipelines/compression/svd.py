@@ -47,7 +47,7 @@ class Decomposition(NamedTuple):
         return Decomposition(self.which[keep], terms, self.residual[keep])
 
 
-class _Range(NamedTuple):
+class _RangeBasis(NamedTuple):
     """What is known of some blocks so far: W = Q B + R."""
 
     which: Array
@@ -57,9 +57,9 @@ class _Range(NamedTuple):
     before: Array
     """The residual before the last step."""
 
-    def only(self, keep: Array) -> _Range:
+    def only(self, keep: Array) -> _RangeBasis:
         keep = np.flatnonzero(keep) if keep.dtype == bool else keep  # A GPU would wait for a mask.
-        return _Range(*(array[keep] for array in self))
+        return _RangeBasis(*(array[keep] for array in self))
 
 
 def tails(values: Array) -> Array:
@@ -125,7 +125,7 @@ class Decomposer:
         rest, spares, norms = self.blocks, list(self.spares), self.norms[which]
         if len(which) < len(rest):
             rest = _gathered(rest, which, spares[1])
-        known = _Range(which, rest[..., :0], rest[:, :0], norms, norms)
+        known = _RangeBasis(which, rest[..., :0], rest[:, :0], norms, norms)
         resolved, slow, hard = [], [], []
         while len(known.which):  # `rest` holds the R of the blocks in `known`.
             rank = known.b.shape[1]
@@ -153,7 +153,7 @@ class Decomposer:
             found += self._iterated(self._decomposed(*group[:4]), group.b.shape[1])
         return found + [self.exact(which) for which in hard if len(which)]
 
-    def _is_flat(self, known: _Range, shares: Array) -> Array:
+    def _is_flat(self, known: _RangeBasis, shares: Array) -> Array:
         """Whether the share is kept, but the decay so slow that power iterations gain more than
         further columns would."""
         slow = (known.residual <= 0.7 * shares) & (8 * known.residual > known.before)
@@ -161,7 +161,7 @@ class Decomposer:
         return flat
 
     def _prospects(
-        self, known: _Range, step: int, most: Array, ceilings: Array
+        self, known: _RangeBasis, step: int, most: Array, ceilings: Array
     ) -> tuple[Array, Array]:
         """Whether more columns are not worth it, and whether the last step's decay would, if it
         went on to twice `most`, reach the ceiling."""
@@ -208,8 +208,8 @@ class Decomposer:
         return values
 
     def _widened(
-        self, known: _Range, rest: Resident, step: int
-    ) -> tuple[_Range, Resident, Resident]:
+        self, known: _RangeBasis, rest: Resident, step: int
+    ) -> tuple[_RangeBasis, Resident, Resident]:
         """Add columns that span most of R. The new residual is an upper bound, by Pythagoras."""
         sketch = rest @ self.device.upload(self._random(known.which, step))
         if known.b.shape[1]:

@@ -28,10 +28,8 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Stag
     sides = [sorted({min(2**k, count) for k in range(20)}) for count in grid.counts]
     pairs = [(r, c) for r in sides[0] for c in sides[1] if r == c or not triangle]
     down, across = np.array(pairs).T
-    rows, cols = (
-        np.minimum(down * grid.block[0], grid.shape[0]),
-        np.minimum(across * grid.block[1], grid.shape[1]),
-    )
+    rows = np.minimum(down * grid.block[0], grid.shape[0])
+    cols = np.minimum(across * grid.block[1], grid.shape[1])
     along = np.ceil(grid.counts[0] / down)
     tasks = along * (along + 1) / 2 if triangle else along * np.ceil(grid.counts[1] / across)
     read, seconds = costs.read_cost(window, (rows, rows), (cols, cols))

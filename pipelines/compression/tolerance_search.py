@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from math import inf, log2
 from typing import NamedTuple
 
-from tilerank.pipelines.compression.allocation import Outcome, Tables, allocate
+from tilerank.pipelines.compression.allocation import Allocation, Tables, allocate
 from tilerank.pipelines.compression.goal import Aim, Goal, coarse
 
 Pass = Callable[[Aim], Tables]
@@ -21,7 +21,7 @@ _MOST_PASSES = 5
 _FINEST = -53.0
 
 
-class _Window(NamedTuple):
+class _AimRange(NamedTuple):
     """How many bits above the error that it reaches a pass for a ratio should have aimed."""
 
     finest: float
@@ -31,7 +31,7 @@ class _Window(NamedTuple):
 
 # Offers go about a bit past their aim, and a finer aim widens some terms. In a fixed type, it costs
 # only time.
-_FREE_TYPES, _FIXED_TYPE = _Window(-1, 0.25, 0.85), _Window(-inf, -0.75, 0)
+_FREE_TYPES, _FIXED_TYPE = _AimRange(-1, 0.25, 0.85), _AimRange(-inf, -0.75, 0)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ToleranceSearch:
     magnitude: float
     """An estimate of the base-2 logarithm of the norm."""
 
-    def meet(self, goal: Goal, budget: float, guess: float) -> tuple[Outcome, Aim]:
+    def meet(self, goal: Goal, budget: float, guess: float) -> tuple[Allocation, Aim]:
         """For a ratio, `budget` is the bytes that it allows, and `guess` the error expected."""
         if goal.kind == "rank":
             aim = replace(self.base, rank=int(goal.value))
@@ -56,12 +56,12 @@ class ToleranceSearch:
         level = coarse(accuracy + magnitude - log2(self.entries) / 2)
         return replace(self.base, level=level, reach=64.0 * self.entries)
 
-    def once(self, tolerance: float) -> Outcome:
+    def once(self, tolerance: float) -> Allocation:
         """One pass, that trusts the estimate of the norm."""
         limit = HEADROOM * tolerance
         return allocate(self.run(self.aim(log2(limit), self.magnitude)), limit)
 
-    def tolerance(self, tolerance: float) -> tuple[Outcome, Aim]:
+    def tolerance(self, tolerance: float) -> tuple[Allocation, Aim]:
         limit = HEADROOM * tolerance
         aim = self.aim(log2(limit), self.magnitude - 0.15)
         outcome = allocate(self.run(aim), limit)
@@ -71,12 +71,15 @@ class ToleranceSearch:
             return allocate(self.run(right), limit), right
         return outcome, aim
 
-    def _size(self, budget: float, guess: float) -> tuple[Outcome, Aim]:
+    def _size(self, budget: float, guess: float) -> tuple[Allocation, Aim]:
         """Accuracies here are base-2 logarithms of relative errors."""
-        window = _FIXED_TYPE if self.base.width else _FREE_TYPES
-        accuracy, magnitude = max(_FINEST, log2(guess or 2**_FINEST) + window.best), self.magnitude
+        accepted = _FIXED_TYPE if self.base.width else _FREE_TYPES
+        accuracy, magnitude = (
+            max(_FINEST, log2(guess or 2**_FINEST) + accepted.best),
+            self.magnitude,
+        )
         too_fine, too_coarse = -inf, inf
-        passes: list[tuple[Outcome, Aim]] = []
+        passes: list[tuple[Allocation, Aim]] = []
         while len(passes) < _MOST_PASSES:
             aim = replace(self.aim(min(accuracy, 0), magnitude), reach=inf, narrower=True)
             outcome = allocate(self.run(aim), size=budget)
@@ -86,13 +89,13 @@ class ToleranceSearch:
             magnitude, reached = outcome.magnitude, log2(outcome.error)
             aimed = aim.level + log2(self.entries) / 2 - magnitude
             unspent = outcome.exhausted and outcome.size < 0.99 * budget
-            if aimed - reached < window.finest:
+            if aimed - reached < accepted.finest:
                 # Narrower types will lower the error, so stop short of it.
-                too_fine, accuracy = aimed, aimed + 0.7 * (reached + window.best - aimed)
-            elif (aimed - reached > window.coarsest or unspent) and aimed > _FINEST:
+                too_fine, accuracy = aimed, aimed + 0.7 * (reached + accepted.best - aimed)
+            elif (aimed - reached > accepted.coarsest or unspent) and aimed > _FINEST:
                 # The error of most matrices falls about geometrically with the bytes.
                 hoped = min(reached, aimed - 1) * budget / max(1.0, outcome.size)
-                too_coarse, accuracy = aimed, max(_FINEST, hoped + window.best)
+                too_coarse, accuracy = aimed, max(_FINEST, hoped + accepted.best)
             else:
                 break
             if (quarter := (too_coarse - too_fine) / 4) < inf:

@@ -16,7 +16,7 @@ from tilerank.cluster.gpu.processor import Gpu
 from tilerank.cluster.local import LocalExecutor, local_cores
 from tilerank.pipelines.engine import rates
 from tilerank.pipelines.factored import scaling
-from tilerank.pipelines.factored.resident import Stacked, column_memory, resident_memory
+from tilerank.pipelines.factored.resident import ResidentFactors, column_memory, resident_memory
 from tilerank.pipelines.product.arithmetic import carried_dtype
 from tilerank.storage.core.grid import as_slice, cut
 from tilerank.storage.stores.bllr.store import FactorStore
@@ -33,8 +33,8 @@ _SLACK = 16 * KiB
 
 
 @dataclass
-class _Held:
-    stacked: Stacked
+class _LoadedFactors:
+    stacked: ResidentFactors
     limits: Limits
     gpu: Gpu | None
     """With what the factors leave of its limit."""
@@ -53,7 +53,7 @@ class Holder:
 
     def __init__(self, store: FactorStore) -> None:
         self._store, self._lock = store, threading.Lock()
-        self._held: _Held | None = None
+        self._held: _LoadedFactors | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Holder, (self._store,)
@@ -94,7 +94,7 @@ class Holder:
         _computed(compute, gpu, threads // ours)
         return out
 
-    def _load(self, dtype: DType, limits: Limits, column: int) -> tuple[_Held | None, int]:
+    def _load(self, dtype: DType, limits: Limits, column: int) -> tuple[_LoadedFactors | None, int]:
         """The factors on the device, if they fit, and the host memory that is left."""
         store, held = self._store, self._held
         seconds = _CALLS * int(store.numbers.sum()) * rates.ARITHMETIC_SECONDS
@@ -116,8 +116,8 @@ class Holder:
         if room < column or (left and left.limit < 2 * (column + _slack(store))):
             return None, 0
         loading = Gpu(min(size, gpu.limit), gpu.limit) if gpu else None
-        stacked = _computed(partial(Stacked, store, dtype), loading, 1)
-        self._held = _Held(stacked, limits, Gpu(0, left.limit) if left else None)
+        stacked = _computed(partial(ResidentFactors, store, dtype), loading, 1)
+        self._held = _LoadedFactors(stacked, limits, Gpu(0, left.limit) if left else None)
         return self._held, room
 
 

@@ -18,7 +18,7 @@ from tilerank.storage.stores.bllr.store import FactorStore
 
 
 @dataclass
-class _Side:
+class _Axis:
     """The rows of the matrix, or its columns."""
 
     segments: list[slice]
@@ -39,14 +39,14 @@ class _Side:
     @staticmethod
     def of(
         edges: tuple[int, ...], counts: Array, order: Array | None, dtype: DType, device: Device
-    ) -> "_Side":
+    ) -> "_Axis":
         ends, lengths = [0, *counts.cumsum().tolist()], np.diff(edges)
         buffer, bases = device.allocate(int(counts @ lengths) * dtype.itemsize), []
         for count, length in zip(counts.tolist(), lengths.tolist(), strict=True):
             bases.append(carve(buffer, (count, length), dtype))
             buffer = buffer[bases[-1].nbytes :]
         segments, slots = ([slice(*pair) for pair in pairwise(cuts)] for cuts in (edges, ends))
-        return _Side(
+        return _Axis(
             segments, bases, slots, np.empty(ends[-1], np.intp), order, [[] for _ in bases]
         )
 
@@ -61,16 +61,16 @@ def column_memory(store: FactorStore, work: DType) -> int:
     return (3 * max(store.grid.shape) + 4 * int(store.terms.sum())) * work.itemsize
 
 
-class Stacked:
+class ResidentFactors:
     def __init__(self, store: FactorStore, dtype: DType, device: Device) -> None:
         self.dtype, self.shift, self.numbers = dtype, scaling.shift(store), int(store.numbers.sum())
         grid, down, across = store.grid, store.terms.sum(axis=1), store.terms.sum(axis=0)
         if store.symmetric:
-            rows = cols = _Side.of(grid.row_edges, down + across, store.orders[0], dtype, device)
+            rows = cols = _Axis.of(grid.row_edges, down + across, store.orders[0], dtype, device)
             used = [[0] * len(down)] * 2
         else:
-            rows = _Side.of(grid.row_edges, down, store.orders[0], dtype, device)
-            cols = _Side.of(grid.col_edges, across, store.orders[1], dtype, device)
+            rows = _Axis.of(grid.row_edges, down, store.orders[0], dtype, device)
+            cols = _Axis.of(grid.col_edges, across, store.orders[1], dtype, device)
             used = [[0] * len(down), [0] * len(across)]
         self.rows, self.cols = rows, cols
 

@@ -37,8 +37,8 @@ class MultiplyFactors:
         source, (out_axis, in_axis) = factors.base, factors.orient((0, 1))
         assert isinstance(source, FactorSource)
         store, (rows, cols) = source.store, factors.spans
-        outputs = _Segments(source, out_axis, source.select(out_axis, rows))
-        inputs = _Segments(source, in_axis, source.select(in_axis, cols))
+        outputs = _TouchedBlocks(source, out_axis, source.select(out_axis, rows))
+        inputs = _TouchedBlocks(source, in_axis, source.select(in_axis, cols))
         dtype, shift = scaling.factor_dtype(store, self.work), scaling.shift(store)
         spread = CPU.zeros((inputs.length, x.shape[1]), self.work)
         spread[inputs.places] = x
@@ -73,7 +73,7 @@ class MultiplyFactors:
         return scaling.finished(y, x, shift, self.result)
 
 
-class _Segments:
+class _TouchedBlocks:
     """The blocks that a selection touches along one axis, laid end to end."""
 
     def __init__(self, source: FactorSource, axis: int, selection: Selection) -> None:

@@ -54,13 +54,13 @@ def plan_kernel_product(
     best = costs.choose(resources, costs.single_threaded(resources), priced)
     tasks = parts(best.schedule)
     tiling = Tiling(x.shape, x.shape, x.shape, tuple(range(k, count, tasks) for k in range(tasks)))
-    kernel, target = _Multiply(clusters, skeletons), Target(x.dtype, "memory")
+    kernel, target = _SymmetricProduct(clusters, skeletons), Target(x.dtype, "memory")
     schedule = best.placed(resources) if on_card else best.schedule
     return Stage("multiply", kernel, (Operand(x, None),), target, tiling, schedule, best.cost, None)
 
 
 @dataclass(frozen=True)
-class _Multiply:
+class _SymmetricProduct:
     """A task takes some block rows. Of each pair of blocks, the sum of their numbers picks the one
     whose row evaluates it, so that rows have like amounts of work."""
 

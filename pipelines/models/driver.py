@@ -9,11 +9,11 @@ from tilerank.pipelines.engine.stage import Cost, Kernel, Schedule, Stage, Tile
 from tilerank.pipelines.models.bundles import bundle
 from tilerank.storage.core.view import Window
 
-Step = Callable[[Tick], Mapping[str, Array]]
+DriverStep = Callable[[Tick], Mapping[str, Array]]
 """The work of one task. It reports its progress, and returns arrays by name."""
 
 
-def steps_kernel(steps: Sequence[Step], first: int = 0) -> Kernel:
+def steps_kernel(steps: Sequence[DriverStep], first: int = 0) -> Kernel:
     """Make a kernel that runs one step for each tile. The tiles are numbered from `first`."""
     return lambda task: bundle(steps[task.tile.rows.start - first](task.tick))
 

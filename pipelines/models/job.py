@@ -24,7 +24,7 @@ from tilerank.pipelines.engine.stage import Kernel
 from tilerank.pipelines.models import stages
 from tilerank.pipelines.models.budget import Budget, Curves
 from tilerank.pipelines.models.bundles import Bundles
-from tilerank.pipelines.models.driver import Step, plan_on_driver, steps_kernel
+from tilerank.pipelines.models.driver import DriverStep, plan_on_driver, steps_kernel
 from tilerank.pipelines.models.forms import Choice, Layer
 from tilerank.pipelines.models.packing import PIECE, packed, store_arrays
 from tilerank.storage.core.view import Window
@@ -58,7 +58,7 @@ class ModelCompression:
         def attempt(planner: Planner) -> ModelCompression:
             check_room_to_pack(budget.total, PIECE, planner.free())
             if budget.layers:
-                stages.room(budget.layers, planner.free())
+                stages.schedule_layers(budget.layers, planner.free())
             groups = _grouped(budget.layers, planner.free(on_driver=True).budget)
             return ModelCompression(prepared, budget, job, window, groups)
 
@@ -71,14 +71,14 @@ class ModelCompression:
             steps = [partial(prepared.statistics, group) for group in self.groups]
             names = [[layer.name for layer in group] for group in self.groups]
             memory = max(map(stages.statistics_bytes, self.groups))
-            statistics = self._here("calibrate", steps, names, memory)
+            statistics = self._on_driver("calibrate", steps, names, memory)
             choices = self.budget.spend(self._curves(statistics))
             chosen = {layer: c for layer, c in zip(layers, choices, strict=True) if c}
         if chosen:
             kernel = stages.Factoring([*chosen], statistics, [*chosen.values()])
             factors = self._on_workers("factor", kernel, [*chosen], (statistics.identity, chosen))
         step = partial(self._assemble, chosen, factors)
-        return packed([self._here("assemble", [step], factors and factors.identity)], self.job)
+        return packed([self._on_driver("assemble", [step], factors and factors.identity)], self.job)
 
     def _curves(self, statistics: Bundles) -> list[Curves]:
         layers, blocks = self.budget.layers, self.budget.request.blocks
@@ -89,7 +89,7 @@ class ModelCompression:
         ratios = np.ones(len(trials))
         if self.prepared.tried:
             step = partial(self.prepared.effects, trials, survey)
-            found = self._here("try out", [step], survey.identity)["effects"]
+            found = self._on_driver("try out", [step], survey.identity)["effects"]
             expected = np.array([errors(*t)[stages.trial_rank(*t)[0]] for t in trials])
             if (known := (found > 0) & (expected > 0)).any():
                 ratios[known] = found[known] / expected[known]
@@ -116,7 +116,9 @@ class ModelCompression:
         stage = stages.plan_layers(layers, self.window, planner, name, kernel, signature)
         return Bundles(self.job.keep(stage))
 
-    def _here(self, name: str, steps: Sequence[Step], basis: object, memory: int = 0) -> Bundles:
+    def _on_driver(
+        self, name: str, steps: Sequence[DriverStep], basis: object, memory: int = 0
+    ) -> Bundles:
         numbers, kernel, signature = range(len(steps)), steps_kernel(steps), digest(name, basis)
         stage = plan_on_driver(
             numbers, self.window, memory, self.job.planner, name, kernel, signature

@@ -29,7 +29,7 @@ def draft_arrays(draft: Draft, fields: Mapping[str, Any]) -> dict[str, Array]:
     }
 
 
-def drafted(stored: Bundles) -> Network:
+def stored_draft(stored: Bundles) -> Network:
     """The inverse of `draft_arrays`."""
 
     def read(start: int, size: int) -> Array:

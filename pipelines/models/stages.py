@@ -14,7 +14,7 @@ from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.stage import Cost, Kernel, Schedule, Stage, Task, Tile
 from tilerank.pipelines.models.bundles import Bundles, bundle
 from tilerank.pipelines.models.forms import Choice, Form, Layer
-from tilerank.pipelines.models.weighted import Factors, Fit, Objective
+from tilerank.pipelines.models.weighted import BlockFactors, Fit, Objective
 from tilerank.storage.commit.parts import Part
 from tilerank.storage.core.view import Window
 from tilerank.units import MiB
@@ -50,8 +50,8 @@ def trial_forms(layer: Layer, blocks: int | None) -> list[Form]:
     return [form for form in forms if form.blocks == forms[0].blocks]
 
 
-def factors_in(bundles: Bundles, name: str) -> Factors:
-    return Factors(bundles[f"{name}/up"], bundles[f"{name}/down"])
+def factors_in(bundles: Bundles, name: str) -> BlockFactors:
+    return BlockFactors(bundles[f"{name}/up"], bundles[f"{name}/down"])
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _objective(layer: Layer, statistics: Bundles, device: Device) -> Objective:
 
 
 def _named(
-    name: str, factors: Factors, objective: Objective, form: Form, statistics: Bundles
+    name: str, factors: BlockFactors, objective: Objective, form: Form, statistics: Bundles
 ) -> dict[str, Array]:
     """With the mean error, which goes into the bias of each module that uses the weight."""
     rest = objective.rest(factors, form)
@@ -138,7 +138,7 @@ def plan_layers(
     signature: object,
 ) -> Stage:
     """Plan a stage with a task for each layer. The longest tasks come first."""
-    schedule, memory = room(layers, planner.free())
+    schedule, memory = schedule_layers(layers, planner.free())
     order = sorted(range(len(layers)), key=lambda k: -_flops(layers[k]))
     longest = layers[order[0]]
     shares = [1 + int(1000 * _flops(layer) / _flops(longest)) for layer in layers]
@@ -147,7 +147,7 @@ def plan_layers(
     return Stage.of_parts(name, kernel, window, tiles, longest.shape(), schedule, cost, signature)
 
 
-def room(layers: Sequence[Layer], resources: Resources) -> tuple[Schedule, int]:
+def schedule_layers(layers: Sequence[Layer], resources: Resources) -> tuple[Schedule, int]:
     """As many tasks at once as fit, and their memory."""
     held = max(map(_held, layers)) + costs.request_memory(resources)
     price = costs.Price(len(layers), len(layers), held, on_card=max(map(_on_card, layers)))

@@ -25,7 +25,7 @@ _ROUNDS, _STEPS = 4, 3
 """Of fitting each factor in turn, and of conjugate gradients in each fit."""
 
 
-class Factors(NamedTuple):
+class BlockFactors(NamedTuple):
     """Block (i, j) is `up[i, j] @ down[i, j].T`."""
 
     up: Array
@@ -49,11 +49,11 @@ class Objective:
         """G M C."""
         return _times(self.inputs, _times(self.outputs, matrix, self.device).T, self.device).T
 
-    def error(self, factors: Factors, form: Form) -> float:
+    def error(self, factors: BlockFactors, form: Form) -> float:
         rest = self.rest(factors, form)
         return float(np.einsum("ij,ij->", rest, self.weighed(rest), dtype=float))
 
-    def rest(self, factors: Factors, form: Form) -> Array:
+    def rest(self, factors: BlockFactors, form: Form) -> Array:
         """W − W′."""
         matrix = factors.matrix(self.layer.shape(form.split))
         rest: Array = self.weight - self.layer.restored(matrix, form.split)
@@ -78,9 +78,11 @@ class Fit:
         diagonal = self.objective.outputs.ndim == self.objective.inputs.ndim == 1
         return diagonal or self.form == Form()
 
-    def truncated(self, rank: int) -> Factors:
+    def truncated(self, rank: int) -> BlockFactors:
         count, (rows, cols) = self.form.blocks, self.objective.layer.block(self.form)
-        factors = Factors(*(np.empty((count, count, side, rank), "f4") for side in (rows, cols)))
+        factors = BlockFactors(
+            *(np.empty((count, count, side, rank), "f4") for side in (rows, cols))
+        )
         long, short = factors if self._is_tall else factors[::-1]
         for (i, j), (whitened, found) in self._blocks.items():
             basis = found.terms.v[0, :rank].T
@@ -88,7 +90,7 @@ class Fit:
             long[i, j], short[i, j] = whitened @ basis.astype("f4"), _solved(root, basis)
         return factors
 
-    def fitted(self, rank: int, tick: Callable[[], None]) -> Factors:
+    def fitted(self, rank: int, tick: Callable[[], None]) -> BlockFactors:
         """By alternating least squares, under the whole metrics."""
         factors, objective = self.truncated(rank), self.objective
         if not self.is_exact:
@@ -156,7 +158,7 @@ class Fit:
     def _inverses(self) -> list[list[Array]]:
         return [[_inverse(metric) for metric in metrics] for metrics in self._metrics]
 
-    def _improve(self, factors: Factors, side: int, residual: Array) -> None:
+    def _improve(self, factors: BlockFactors, side: int, residual: Array) -> None:
         """One of the factors and G (W − W′) C, in place. Independent blocks precondition it."""
         layer, split, device = self.objective.layer, self.form.split, self.objective.device
         fixed = factors[1 - side]
@@ -169,7 +171,7 @@ class Fit:
             if not (size := _dot(gradient, step)) > 0:
                 return
             direction, before = step + size / before * direction, size
-            change = Factors(fixed, direction) if side else Factors(direction, fixed)
+            change = BlockFactors(fixed, direction) if side else BlockFactors(direction, fixed)
             effect = self._weighed(layer.restored(change.matrix(layer.shape(split)), split))
             if not (curvature := _dot((effect.mT if side else effect) @ fixed, direction)) > 0:
                 return
@@ -236,8 +238,8 @@ def _joined(blocks: Array) -> Array:
     return blocks.transpose(0, 2, 1, 3).reshape(down * rows, across * cols)
 
 
-def _balanced(factors: Factors) -> Factors:
+def _balanced(factors: BlockFactors) -> BlockFactors:
     """With equal norms in each pair of columns."""
     up, down = (np.linalg.norm(f, axis=2, keepdims=True) for f in factors)
     ratio = np.sqrt(np.divide(down, up, out=np.ones_like(up), where=(up > 0) & (down > 0)))
-    return Factors(factors.up * ratio, factors.down / ratio)
+    return BlockFactors(factors.up * ratio, factors.down / ratio)

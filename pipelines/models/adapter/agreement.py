@@ -42,10 +42,8 @@ class Agreement:
         self.add(wanted, found)
         named = batch if isinstance(batch, dict) else {"input_ids": batch}
         if is_causal(dense) and named.get("input_ids") is not None:
-            tokens, mask = (
-                named["input_ids"].to(wanted[0].values.device),
-                named.get("attention_mask"),
-            )
+            tokens = named["input_ids"].to(wanted[0].values.device)
+            mask = named.get("attention_mask")
             is_text = torch.ones_like(tokens, dtype=torch.bool)
             if mask is not None and mask.shape == tokens.shape:
                 is_text = mask.to(tokens.device) != 0

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from tilerank.buffers import Array
 from tilerank.pipelines.models.adapter.inventory import Member
-from tilerank.pipelines.models.adapter.layers import Compressed, replacement_class
+from tilerank.pipelines.models.adapter.layers import CompressedModule, replacement_class
 from tilerank.pipelines.models.adapter.weight import Weight
-from tilerank.pipelines.models.weighted import Factors
+from tilerank.pipelines.models.weighted import BlockFactors
 
 
 def as_weights(up: Tensor, down: Tensor, kernel: Sequence[int], split: bool) -> list[Weight]:
-    """`up` and `down` are as in `Factors`. `kernel` is empty, or that of a convolution."""
+    """`up` and `down` are as in `BlockFactors`. `kernel` is empty, or that of a convolution."""
     count, _, _, rank = up.shape
     first, second = ((kernel[0], 1), (1, kernel[1])) if split else (kernel, [1] * len(kernel))
     down = down.permute(1, 0, 3, 2).reshape(count * count * rank, -1, *first)
@@ -24,25 +24,25 @@ def as_weights(up: Tensor, down: Tensor, kernel: Sequence[int], split: bool) -> 
     return [Weight(v.clone(memory_format=torch.contiguous_format), count) for v in (down, up)]
 
 
-def as_factors(module: Compressed) -> Factors:
+def as_factors(module: CompressedModule) -> BlockFactors:
     count, (down, up) = module.blocks, (w.dense().detach().cpu().double() for w in module.weights)
     rank = len(down) // count**2
     down = down.reshape(count, count, rank, -1).permute(1, 0, 3, 2)
     up = up.reshape(count, len(up) // count, count, rank, -1).permute(0, 2, 1, 4, 3).flatten(2, 3)
-    return Factors(up.numpy(), down.numpy())
+    return BlockFactors(up.numpy(), down.numpy())
 
 
 def stand_in(
     module: Any, weights: Sequence[Weight], bias: Tensor | None, split: bool = False
-) -> Compressed:
+) -> CompressedModule:
     kind = replacement_class(module)
     assert kind is not None
     return kind(module, weights, bias, split)
 
 
 def factored(
-    member: Member, factors: Factors, shifts: Array | None, split: bool
-) -> dict[nn.Module, Compressed]:
+    member: Member, factors: BlockFactors, shifts: Array | None, split: bool
+) -> dict[nn.Module, CompressedModule]:
     """A stand-in for each module of the layer. They share the factors, and no bias."""
     up, down = (torch.from_numpy(factor).to(member.matrix) for factor in factors)
     weights, found = as_weights(up, down, member.layer.kernel or (), split), {}
@@ -54,7 +54,7 @@ def factored(
     return found
 
 
-def wrapped(member: Member) -> dict[nn.Module, Compressed]:
+def wrapped(member: Member) -> dict[nn.Module, CompressedModule]:
     """Stand-ins with the whole weight, which can then be rounded."""
     layer = member.layer
     values = member.matrix.reshape(layer.outputs, layer.inputs, *layer.kernel or ()).contiguous()

@@ -55,7 +55,9 @@ def gathered(batches: Iterable[Any]) -> list[Batch]:
     return found
 
 
-def parted(model: nn.Module, batches: list[Batch], period: int) -> tuple[list[Batch], list[Batch]]:
+def split_off(
+    model: nn.Module, batches: list[Batch], period: int
+) -> tuple[list[Batch], list[Batch]]:
     """Most of them, and about one sample in `period`. Of a single sample, the latter is none."""
     if len(batches) > period // 2:
         taken = range(period // 2, len(batches), period)

@@ -36,7 +36,11 @@ def statistics(
     `run` takes that many batches forwards and backwards, and shows those modules to a watcher.
     """
     quota = ceil_div(_PATCHES, max(1, batches))
-    uses = {m: _Use(m, member, quota) for member in members for m in member.modules.values()}
+    uses = {
+        m: _ModuleStatistics(m, member, quota)
+        for member in members
+        for m in member.modules.values()
+    }
     run(uses, lambda m, x, y: uses[m].watch(x))
     found: dict[str, Array] = {}
     for member in members:
@@ -54,7 +58,7 @@ def statistics(
     return found
 
 
-class _Moments:
+class _Covariance:
     """Sums of products. Only the upper triangle is computed."""
 
     def __init__(self, side: int, longest: int, centred: bool) -> None:
@@ -97,15 +101,15 @@ class _Moments:
         return values
 
 
-class _Use:
+class _ModuleStatistics:
     """What one module has seen."""
 
     def __init__(self, module: Any, member: Member, quota: int) -> None:
         self.module, self.quota, self.positions = module, quota, 0.0
         self.looks_up, self.generator = isinstance(module, nn.Embedding), torch.Generator()
         (rows, cols), longest = member.layer.shape(), member.layer.longest_metric
-        self.gradients = _Moments(cols if self.looks_up else rows, longest, centred=False)
-        self.inputs = _Moments(cols, longest, centred=True)
+        self.gradients = _Covariance(cols if self.looks_up else rows, longest, centred=False)
+        self.inputs = _Covariance(cols, longest, centred=True)
         self.tokens = torch.zeros(rows * self.looks_up)
 
     def watch(self, given: Tensor) -> Callable[[Tensor], None]:

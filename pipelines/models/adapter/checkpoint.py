@@ -22,7 +22,7 @@ from tilerank.errors import ArgumentError, FormatError, NotFiniteError, NotFound
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.inventory import obstacle
 from tilerank.pipelines.models.adapter.layers import is_transposed
-from tilerank.pipelines.models.adapter.surgery import named_tensors, parameter_shapes, twin
+from tilerank.pipelines.models.adapter.surgery import named_tensors, parameter_shapes, shared_copy
 from tilerank.pipelines.models.streamed.metrics import FLOAT
 from tilerank.storage.core.view import Window, load
 from tilerank.storage.formats.files import safetensors
@@ -58,7 +58,7 @@ class StoredWeight:
         return next(iter(self.modules))
 
 
-class Checkpoint:
+class ModelCheckpoint:
     def __init__(self, given: str | os.PathLike[str]) -> None:
         """It reads only metadata. Until `fill`, the model's parameters have no values."""
         self.name, kind, config = hub.located(given)
@@ -123,7 +123,7 @@ class Checkpoint:
                 made[old] = nn.Parameter(new, False) if isinstance(old, nn.Parameter) else new
             prefix, _, key = name.rpartition(".")
             setattr(self.model.get_submodule(prefix), key, made[old])
-        self.pristine = twin(self.model)
+        self.pristine = shared_copy(self.model)
         """A twin that `Segments` leaves alone."""
 
     def digest(self) -> str:

@@ -70,10 +70,8 @@ def check_fit(samples: Samples, model: Any, processor: Any) -> None:
             f"Reading {samples.path} takes {wanted}, and none lies with the model. Save one in its "
             "folder, or pass processor=."
         )
-    name, needed = (
-        getattr(model, "main_input_name", None),
-        "pixel_values" if samples.are_images else "input_ids",
-    )
+    name = getattr(model, "main_input_name", None)
+    needed = "pixel_values" if samples.are_images else "input_ids"
     if name not in (None, needed):
         raise ArgumentError(
             f"The model takes {name}, which {samples.path} does not give. Use a file for text, a "

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tilerank.pipelines.models.adapter.batches import Batch, answers
-from tilerank.pipelines.models.adapter.surgery import named_tensors, replaced, twin
+from tilerank.pipelines.models.adapter.surgery import named_tensors, replaced, shared_copy
 
 
 @torch.no_grad()
@@ -19,7 +19,7 @@ def folded(model: nn.Module, batch: Batch) -> tuple[nn.Module, dict[str, str]]:
     """
     if not any(type(module) is nn.BatchNorm2d for module in model.modules()):
         return model, {}
-    pairs, result = _pairs(model, batch), twin(model)
+    pairs, result = _pairs(model, batch), shared_copy(model)
     for names in pairs.items():
         norm, convolution = map(result.get_submodule, names)
         _fold(norm, convolution)

@@ -51,10 +51,8 @@ def backpropagate(
             check_finite(found := answers(model, batch))
             found = [answer for answer in found if answer.values.requires_grad]
             for left in reversed(range(draws * bool(found))):
-                values, seeds = (
-                    [a.values for a in found],
-                    [_random_gradient(a, generator) for a in found],
-                )
+                values = [a.values for a in found]
+                seeds = [_random_gradient(a, generator) for a in found]
                 torch.autograd.grad(values, anchor, seeds, retain_graph=left > 0, allow_unused=True)
             tick(1 / len(batches))
 

@@ -135,7 +135,7 @@ def weights_digest(model: nn.Module) -> str:
     return hasher.hexdigest()
 
 
-def guarded(model: Any) -> None:
+def disable_saving(model: Any) -> None:
     """Take away the methods of transformers that would destroy factors."""
     if hasattr(model, "save_pretrained"):
         model.save_pretrained, model.tie_weights = _refuse_saving, _already_tied

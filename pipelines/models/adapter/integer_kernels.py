@@ -27,7 +27,7 @@ class Packed:
         return Packed, ()
 
 
-def serve(x: Tensor) -> bool:
+def can_take(x: Tensor) -> bool:
     plain = x.device.type == "cpu" and x.dtype == torch.float32 and x.numel() > 0
     return plain and not x.requires_grad and _are_exact()
 

@@ -62,7 +62,7 @@ class Inventory:
             ]
             if batches and not any(trace.outputs[module] for module in modules.values()):
                 reasons.append("the calibration data does not reach it")
-            if batches and trace.felt.isdisjoint(modules.values()):
+            if batches and trace.has_gradient.isdisjoint(modules.values()):
                 reasons.append("no gradient comes back to it, so its effect cannot be measured")
             if len({is_transposed(module) for module in modules.values()}) > 1:
                 reasons.append("it is tied to its own transpose")
@@ -121,7 +121,7 @@ class _Trace(TorchFunctionMode):
         self.weights = {id(m.weight) for m in model.modules() if replacement_class(m)}
         attention = (m for m in model.modules() if isinstance(m, nn.MultiheadAttention))
         self.read = {id(module.out_proj.weight) for module in attention}
-        self.felt: set[nn.Module] = set()
+        self.has_gradient: set[nn.Module] = set()
         modules = list(filter(replacement_class, model.modules()))
         batches = batches[:: ceil_div(len(batches), _TRACED) or 1]
         with ExitStack() as stack, torch.no_grad(), self:
@@ -131,16 +131,18 @@ class _Trace(TorchFunctionMode):
             for batch in batches:
                 check_finite(answers(model, batch))
         plain = [module for module in modules if not obstacle(module, "weight")]
-        backpropagate(model, batches, plain, lambda m, x, y: partial(self._feel, m), ignore_ticks)
+        backpropagate(
+            model, batches, plain, lambda m, x, y: partial(self._note_gradient, m), ignore_ticks
+        )
 
     def obstacle(self, module: nn.Module) -> str | None:
         return (
             "another module reads its weight directly" if id(module.weight) in self.read else None
         )
 
-    def _feel(self, module: nn.Module, gradient: Tensor) -> None:
+    def _note_gradient(self, module: nn.Module, gradient: Tensor) -> None:
         if gradient.any():
-            self.felt.add(module)
+            self.has_gradient.add(module)
 
     def _enter(self, *_: object) -> None:
         self.inside += 1

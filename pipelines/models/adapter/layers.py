@@ -13,7 +13,7 @@ from tilerank.pipelines.models.adapter.lazy import LazyWeight
 from tilerank.pipelines.models.adapter.weight import POINTWISE, Geometry, Weight
 
 
-class Compressed(nn.Module):
+class CompressedModule(nn.Module):
     """One weight, or two factors of N × N blocks that each run as one batched product.
 
     Group j of the first factor takes the jth part of the inputs to the terms of every block in
@@ -70,7 +70,7 @@ class Compressed(nn.Module):
         return f"{tuple(self.dense_shape)}, {count} × {count} blocks of rank {rank}"
 
 
-class CompressedLinear(Compressed):
+class CompressedLinear(CompressedModule):
     def forward(self, input: Tensor) -> Tensor:
         count, (*first, last) = self.blocks, self.weights
         outputs, inputs = self.dense_shape[:: -1 if self.is_transposed else 1]
@@ -87,7 +87,7 @@ class CompressedLinear(Compressed):
         return result.view(*input.shape[:-1], outputs)
 
 
-class CompressedEmbedding(Compressed):
+class CompressedEmbedding(CompressedModule):
     def forward(self, input: Tensor) -> Tensor:
         rows = self._rows(input)
         if hasattr(self, "scalar_embed_scale"):  # Gemma rounds it to the weight's dtype.
@@ -110,7 +110,7 @@ class CompressedEmbedding(Compressed):
         return values.transpose(0, 1).flatten(1)[:, :width].contiguous().view(*input.shape, width)
 
 
-class CompressedConv2d(Compressed):
+class CompressedConv2d(CompressedModule):
     stride: tuple[int, int]
     dilation: tuple[int, int]
     padding_mode: str
@@ -122,11 +122,9 @@ class CompressedConv2d(Compressed):
         if self.padding_mode != "zeros" or (left, top) != (right, bottom):
             input, left, top = padded(input, self.margins, self.padding_mode), 0, 0
         count, (*first, last) = self.blocks, self.weights
-        whole, stride, dilation = (
-            Geometry(self.stride, (top, left), self.dilation),
-            self.stride,
-            self.dilation,
-        )
+        whole = Geometry(self.stride, (top, left), self.dilation)
+        stride = self.stride
+        dilation = self.dilation
         before, after = whole, POINTWISE if first else whole
         if self.split:
             before = Geometry((stride[0], 1), (top, 0), (dilation[0], 1))
@@ -162,7 +160,7 @@ def gain(module: Any) -> float:
     return float(getattr(module, "scalar_embed_scale", None) or module.embed_scale)
 
 
-def replacement_class(module: nn.Module) -> type[Compressed] | None:
+def replacement_class(module: nn.Module) -> type[CompressedModule] | None:
     if isinstance(module, nn.Linear) or is_transposed(module):
         return CompressedLinear
     if isinstance(module, nn.Embedding):

@@ -41,7 +41,7 @@ def loaded(
     is_ours = model is None
     model = hub.skeleton(store.fields, store.files(), str(store.place)) if model is None else model
     model = filled(model, store.network(), place)
-    hub.guarded(model)
+    hub.disable_saving(model)
     return channels_last(model) if is_ours else model
 
 

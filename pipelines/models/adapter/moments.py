@@ -17,7 +17,7 @@ from tilerank.cluster.executor import Tick
 from tilerank.pipelines.models.adapter.checkpoint import StoredWeight
 from tilerank.pipelines.models.adapter.passes import Passes
 from tilerank.pipelines.models.bundles import Bundles
-from tilerank.pipelines.models.streamed.metrics import FLOAT, Metric, panels, rooted
+from tilerank.pipelines.models.streamed.metrics import FLOAT, ErrorMetric, factored_panels, panels
 
 _EVEN = 0.2
 """The share of a vocabulary's weight that goes to all tokens alike, since many are never seen."""
@@ -39,7 +39,7 @@ def of_inputs(
     passes: Passes, block: int, inputs: Bundles | None, panel: int, tick: Tick
 ) -> dict[str, Array]:
     """The column metrics of a block's layers, from all the tokens."""
-    sums = _Sums(panel, passes.fitting)
+    sums = _MetricSums(panel, passes.fitting)
     for number, tokens in enumerate(passes.fitting):
         passes.advanced(block, tokens, number, inputs, {}, tick, sums.observe)
         trim_heap()
@@ -60,7 +60,7 @@ def with_gradients(
 
     The tail leaves its sums for the front, as `ends`.
     """
-    sums = _Sums(panel, passes.surveyed)
+    sums = _MetricSums(panel, passes.surveyed)
     found = passes.backward(segment, inputs, later, sums.observe, tick)
     if segment == passes.segments.tail:
         return found | sums.unfinished()
@@ -70,7 +70,7 @@ def with_gradients(
 
 
 @dataclass
-class _Sums:
+class _MetricSums:
     """Of each layer, the two sides of its metric."""
 
     panel: int
@@ -93,7 +93,9 @@ class _Sums:
             if not is_shared:
                 self._add(name, x.detach())
         if y.requires_grad:
-            y.register_hook(partial(self._felt, weight, None if x.is_floating_point() else x))
+            y.register_hook(
+                partial(self._add_gradient, weight, None if x.is_floating_point() else x)
+            )
 
     def unfinished(self) -> dict[str, Array]:
         found = {f"{name}/rows": rows.numpy() for name, rows in self.rows.items()}
@@ -123,9 +125,9 @@ class _Sums:
         found: dict[str, Array] = {}
         for name, (height, width) in ((w.name, w.window.shape) for w in weights):
             if (owner := self.owners.get(name, name)) == name:
-                found |= rooted(name, self._moments(name, width), self.tokens)
+                found |= factored_panels(name, self._moments(name, width), self.tokens)
             rows = (torch.zeros(height) + self.rows[name]) / (2 * self.tokens**2)
-            found |= Metric.arrays(name, owner, rows.numpy())
+            found |= ErrorMetric.arrays(name, owner, rows.numpy())
         return found
 
     def _moments(self, name: str, width: int) -> list[Array]:
@@ -141,7 +143,7 @@ class _Sums:
         for panel, span in zip(self._moments(name, width), panels(width, self.panel), strict=True):
             torch.from_numpy(panel).addmm_(x[:, span].T, x[:, span])
 
-    def _felt(self, weight: StoredWeight, indices: Tensor | None, gradient: Tensor) -> None:
+    def _add_gradient(self, weight: StoredWeight, indices: Tensor | None, gradient: Tensor) -> None:
         squares = gradient.reshape(-1, gradient.shape[-1]).square()
         if indices is None:
             self.rows[weight.name] += squares.sum(0).double()

@@ -18,7 +18,7 @@ from tilerank.errors import ArgumentError
 from tilerank.pipelines.models.adapter.agreement import Agreement
 from tilerank.pipelines.models.adapter.batches import ASIDE, Answer, Batch
 from tilerank.pipelines.models.adapter.checkpoint import SLAB, NotStreamableError
-from tilerank.pipelines.models.adapter.segments import FRONT, Observer, Segments, StandIns
+from tilerank.pipelines.models.adapter.segments import FRONT, LayerObserver, Segments, StandIns
 from tilerank.pipelines.models.bundles import Bundles
 from tilerank.units import MiB, ceil_div
 
@@ -73,12 +73,12 @@ class Passes:
         inputs: Bundles | None,
         stand_ins: StandIns,
         tick: Tick,
-        observe: Observer | None = None,
+        observe: LayerObserver | None = None,
     ) -> dict[str, Array]:
         """The output of a segment for the batch of that number. The tail's is not kept."""
         hidden = _hidden(inputs, number)
         if segment == self.segments.tail:
-            for some in self._few(hidden):
+            for some in self._in_chunks(hidden):
                 self.segments.logits(some, stand_ins, observe)
             return {}
         output = self.segments.run(segment, tokens, hidden, stand_ins, observe)
@@ -89,7 +89,7 @@ class Passes:
         segment: int,
         inputs: Bundles | None,
         later: Bundles | None,
-        observe: Observer | None,
+        observe: LayerObserver | None,
         tick: Tick,
     ) -> dict[str, Array]:
         """The gradients at a segment's input, for the surveyed text.
@@ -102,9 +102,9 @@ class Passes:
             hidden = _hidden(inputs, number).requires_grad_(segment != FRONT)
             if segment == self.segments.tail:
                 generator = torch.Generator().manual_seed(number)
-                for some in self._few(hidden):
+                for some in self._in_chunks(hidden):
                     logits = self.segments.logits(some, None, observe)
-                    logits.backward(_drawn(logits.detach(), generator))
+                    logits.backward(_sampled_gradient(logits.detach(), generator))
                     tick(0)
             else:
                 output = self.segments.run(segment, tokens, hidden, None, observe)
@@ -115,7 +115,7 @@ class Passes:
             tick(1 / len(self.surveyed))
         return found
 
-    def _few(self, hidden: Tensor) -> Sequence[Tensor]:
+    def _in_chunks(self, hidden: Tensor) -> Sequence[Tensor]:
         return torch.split(hidden.flatten(0, 1), max(1, _LOGITS // self.vocabulary))
 
     @torch.no_grad()
@@ -143,7 +143,7 @@ def _hidden(bundles: Bundles | None, number: int) -> Tensor:
     return torch.from_numpy(bundles[f"hidden/{number}"]) if bundles else _NOTHING.clone()
 
 
-def _drawn(logits: Tensor, generator: torch.Generator) -> Tensor:
+def _sampled_gradient(logits: Tensor, generator: torch.Generator) -> Tensor:
     """The gradient of the loss, for a token drawn from each row's own distribution."""
     chances = logits.softmax(1)
     points = torch.rand(len(chances), 1, generator=generator)

@@ -16,10 +16,10 @@ from tilerank.cluster.executor import Tick
 from tilerank.errors import ArgumentError, NotFiniteError
 from tilerank.pipelines.models.adapter import calibration, hub, storing, surgery, trial
 from tilerank.pipelines.models.adapter.agreement import Agreement
-from tilerank.pipelines.models.adapter.batches import ASIDE, Batch, called, parted, tensors
+from tilerank.pipelines.models.adapter.batches import ASIDE, Batch, called, split_off, tensors
 from tilerank.pipelines.models.adapter.folding import folded
 from tilerank.pipelines.models.adapter.gradients import backpropagate
-from tilerank.pipelines.models.adapter.layers import Compressed
+from tilerank.pipelines.models.adapter.layers import CompressedModule
 from tilerank.pipelines.models.adapter.loading import filled
 from tilerank.pipelines.models.adapter.restoring import restored
 from tilerank.pipelines.models.adapter.rewriting import FINISHING_BATCHES, Rewriting
@@ -38,10 +38,10 @@ class PreparedModel(Rewriting):
     ) -> None:
         about, folds = hub.description(model), dict[str, str]()
         _check(model)
-        original, self.everything = surgery.twin(model), batches
-        surgery.widen(dense := surgery.twin(original))
-        self.batches, self.aside = parted(dense, batches, ASIDE)
-        self.fitted, self.tried = parted(dense, self.batches, _TRIED)
+        original, self.everything = surgery.shared_copy(model), batches
+        surgery.widen(dense := surgery.shared_copy(original))
+        self.batches, self.aside = split_off(dense, batches, ASIDE)
+        self.fitted, self.tried = split_off(dense, self.batches, _TRIED)
         if batches:
             dense, folds = folded(dense, self.batches[0])
         super().__init__(original, dense, request, files, about, bool(batches), self.batches, folds)
@@ -96,7 +96,7 @@ class PreparedModel(Rewriting):
         fields = self.fields(layers, storing.add_tensors(draft, self.stored_tensors(model)))
         # The report is of what will be loaded, after every rounding.
         device = next(self.original.parameters()).device
-        loaded = filled(surgery.twin(self.original), draft.network(fields), device)
+        loaded = filled(surgery.shared_copy(self.original), draft.network(fields), device)
         for batch in self.aside:
             agreement.compare(self.original, loaded, batch)
             tick(0.2 / len(self.aside))
@@ -106,7 +106,9 @@ class PreparedModel(Rewriting):
 
 
 def _check(model: nn.Module) -> None:
-    if any(isinstance(module, Compressed | torch.jit.ScriptModule) for module in model.modules()):
+    if any(
+        isinstance(module, CompressedModule | torch.jit.ScriptModule) for module in model.modules()
+    ):
         raise ArgumentError("The model is already compressed, or scripted. Give the original.")
     for name, tensor in surgery.named_tensors(model).items():
         is_plain = tensor.layout == torch.strided and not tensor.is_quantized

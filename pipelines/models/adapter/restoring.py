@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.models.adapter.agreement import Agreement
 from tilerank.pipelines.models.adapter.batches import Batch, answers, called
-from tilerank.pipelines.models.adapter.layers import Compressed
-from tilerank.pipelines.models.adapter.surgery import twin
+from tilerank.pipelines.models.adapter.layers import CompressedModule
+from tilerank.pipelines.models.adapter.surgery import shared_copy
 
 _LARGEST_GAIN = 2.0
 _JUDGED = 3
@@ -53,7 +53,7 @@ def restored(
     """
     if not (names := [name for name in names if model.get_submodule(name).bias is not None]):
         return model
-    _correct(dense, corrected := twin(model), names, batches, tick)
+    _correct(dense, corrected := shared_copy(model), names, batches, tick)
     agreements = {model: Agreement(), corrected: Agreement()}
     for batch in batches[::_JUDGED]:
         wanted = answers(dense, batch)
@@ -95,7 +95,7 @@ def _correct(
         module: Any = model.get_submodule(name)
         gain, shift = correction(name, module.bias)
         module.bias = nn.Parameter(module.bias * gain + shift, False)
-        if not isinstance(module, Compressed):
+        if not isinstance(module, CompressedModule):
             module.weight = nn.Parameter(module.weight * gain[:, None, None, None], False)
         elif (last := module.weights[-1]).scale is None:
             last.values = nn.Parameter(last.values * gain[:, None, None, None], False)

@@ -14,7 +14,7 @@ from tilerank.pipelines.models.adapter import assembly, storing, surgery
 from tilerank.pipelines.models.adapter.agreement import Agreement
 from tilerank.pipelines.models.adapter.batches import Batch
 from tilerank.pipelines.models.adapter.inventory import Inventory
-from tilerank.pipelines.models.adapter.layers import Compressed
+from tilerank.pipelines.models.adapter.layers import CompressedModule
 from tilerank.pipelines.models.adapter.quantizing import quantize
 from tilerank.pipelines.models.budget import Budget, usual_flops
 from tilerank.pipelines.models.bundles import Bundles
@@ -79,7 +79,7 @@ class Rewriting:
 
     def factored(
         self, layer: Layer, form: Form, bundles: Bundles, suffix: str = ""
-    ) -> dict[nn.Module, Compressed]:
+    ) -> dict[nn.Module, CompressedModule]:
         name = layer.name + suffix
         shifts = bundles[f"{name}/shifts"] if self.is_calibrated else None
         return assembly.factored(self.members[layer], factors_in(bundles, name), shifts, form.split)
@@ -95,7 +95,7 @@ class Rewriting:
 
         `run` gives it typical inputs, for rounding to int8.
         """
-        model, changed = surgery.twin(self.dense), {}
+        model, changed = surgery.shared_copy(self.dense), {}
         for layer in layers:
             member = self.members[layer]
             if factors and layer in chosen:
@@ -118,7 +118,7 @@ class Rewriting:
     ) -> dict[str, Any]:
         """Store a changed layer, and return its description."""
         module, norms = model.get_submodule(layer.name), f"{layer.name}/norms"
-        assert isinstance(module, Compressed)
+        assert isinstance(module, CompressedModule)
         error, norm = factors[norms] if factors and norms in factors else (0, 1)
         dtype = self._dtype(f"{layer.name}.weight")
         about = storing.add_layer(draft, layer, module, dtype, float(error / (norm or 1)))
@@ -141,7 +141,7 @@ class Rewriting:
 
     def stored_tensors(self, model: nn.Module) -> dict[str, tuple[Tensor, torch.dtype]]:
         """All but the factors that are records. Buffers are as they were before any pass."""
-        stand_ins = (m for m in model.modules() if isinstance(m, Compressed))
+        stand_ins = (m for m in model.modules() if isinstance(m, CompressedModule))
         records = {w.values for m in stand_ins for w in m.weights if w.scale is None}
         found: dict[str, tuple[Tensor, torch.dtype]] = {}
         for name, tensor in surgery.named_tensors(model).items():
@@ -193,7 +193,7 @@ class Rewriting:
 
     def row(self, layer: Layer, choice: Choice | None, model: nn.Module) -> LayerReport:
         module, size = model.get_submodule(layer.name), layer.nbytes
-        if isinstance(module, Compressed):
+        if isinstance(module, CompressedModule):
             factors = module.factors.parameters()
             size = sum(
                 p.numel() * (layer.itemsize if p.is_floating_point() else 1) for p in factors

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tilerank.buffers import allocate, pieces
 from tilerank.pipelines.models.adapter.checkpoint import (
     SLAB,
-    Checkpoint,
+    ModelCheckpoint,
     NotStreamableError,
     StoredWeight,
 )
@@ -27,7 +27,7 @@ from tilerank.storage.core.view import Window, load, read
 FRONT = -1
 StandIns = Mapping[str, Callable[[Tensor], Tensor]]
 """What runs in place of the modules of those names."""
-Observer = Callable[[StoredWeight, str, Tensor, Tensor], None]
+LayerObserver = Callable[[StoredWeight, str, Tensor, Tensor], None]
 """It is shown a module's name, its input, and its output before any constant gain."""
 
 
@@ -38,7 +38,7 @@ class _FinishedError(Exception):
 class Segments:
     """They are numbered `FRONT`, then as the blocks, and last `tail`. All compute in float32."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: ModelCheckpoint) -> None:
         self.checkpoint, self.model = checkpoint, checkpoint.model
         lists = (m for m in self.model.modules() if isinstance(m, nn.ModuleList))
         self.blocks = max(
@@ -61,7 +61,7 @@ class Segments:
         self._segment: int | None = None
         self._hidden, self._is_skipping = torch.empty(0), False
         self._stand_ins: StandIns = {}
-        self._observe: Observer | None = None
+        self._observe: LayerObserver | None = None
         self.reached: set[StoredWeight] = set()
         self._rests: dict[int, tuple[Any, ...]] = {}
 
@@ -93,7 +93,7 @@ class Segments:
         tokens: Tensor,
         hidden: Tensor,
         stand_ins: StandIns | None = None,
-        observe: Observer | None = None,
+        observe: LayerObserver | None = None,
     ) -> Tensor:
         """The segment's output, given its input."""
         self._segment, self._hidden, self._is_skipping = segment, hidden, segment != FRONT
@@ -107,7 +107,10 @@ class Segments:
         return output
 
     def logits(
-        self, hidden: Tensor, stand_ins: StandIns | None = None, observe: Observer | None = None
+        self,
+        hidden: Tensor,
+        stand_ins: StandIns | None = None,
+        observe: LayerObserver | None = None,
     ) -> Tensor:
         """Of any positions, given the last block's output with a row for each."""
         tokens = torch.zeros(len(hidden), 1, dtype=torch.int64)
@@ -142,7 +145,7 @@ class Segments:
         if is_table:
             y = _rows(weight.window, input).requires_grad_(torch.is_grad_enabled())
         else:
-            y = _Product.apply(input, weight.window, module.bias)  # type: ignore[no-untyped-call]
+            y = _StreamedLinear.apply(input, weight.window, module.bias)  # type: ignore[no-untyped-call]
         if self._observe:
             self._observe(weight, name, input, y)
         return y * gain(module) if is_table else y
@@ -171,7 +174,7 @@ def _times(x: Tensor, window: Window) -> Tensor:
     return y
 
 
-class _Product(torch.autograd.Function):
+class _StreamedLinear(torch.autograd.Function):
     """It keeps nothing for the backward pass, which reads the weight again."""
 
     @staticmethod

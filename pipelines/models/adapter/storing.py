@@ -12,7 +12,7 @@ from tilerank.buffers import Array
 from tilerank.cluster.cpu import CPU
 from tilerank.errors import DoesNotFitError
 from tilerank.pipelines.models.adapter.assembly import as_factors
-from tilerank.pipelines.models.adapter.layers import Compressed
+from tilerank.pipelines.models.adapter.layers import CompressedModule
 from tilerank.pipelines.models.forms import Layer
 from tilerank.storage.stores.bllr.grid import BlockGrid
 from tilerank.storage.stores.bllr.network import Draft
@@ -24,7 +24,7 @@ def raw(tensor: Tensor) -> Array:
 
 
 def add_layer(
-    draft: Draft, layer: Layer, module: Compressed, dtype: torch.dtype, error: float
+    draft: Draft, layer: Layer, module: CompressedModule, dtype: torch.dtype, error: float
 ) -> dict[str, Any]:
     """Floating-point factors become BLLR records. Those in int8 are stored as other tensors are."""
     about = {"shape": list(module.dense_shape), "dtype": _name(dtype), "blocks": module.blocks}

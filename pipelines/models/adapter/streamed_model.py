@@ -24,7 +24,7 @@ from tilerank.pipelines.models.adapter.rewriting import FINISHING_BATCHES, Rewri
 from tilerank.pipelines.models.adapter.segments import StandIns
 from tilerank.pipelines.models.bundles import Bundles
 from tilerank.pipelines.models.forms import Choice, Layer, ModelRequest
-from tilerank.pipelines.models.packing import draft_arrays, drafted, store_arrays
+from tilerank.pipelines.models.packing import draft_arrays, store_arrays, stored_draft
 from tilerank.pipelines.models.report import LayerReport
 from tilerank.pipelines.models.streamed.metrics import FLOAT
 from tilerank.storage.core.view import load
@@ -48,7 +48,7 @@ class StreamedModel(Rewriting):
         dense = checkpoint.pristine
         if tied := checkpoint.parameters.keys() - checkpoint.sizes.keys() - checkpoint.replaced:
             raise NotStreamableError(checkpoint.name, f"ties {min(tied)} to another tensor")
-        original = surgery.twin(dense)
+        original = surgery.shared_copy(dense)
         for name, parameter in original.named_parameters():
             values = parameter[0, 0] if name in checkpoint.replaced else parameter
             parameter.data = values.to(checkpoint.stored[name][1]).expand(parameter.shape)
@@ -116,9 +116,9 @@ class StreamedModel(Rewriting):
 
     def stand_ins(self, segment: int, stored: Bundles) -> StandIns:
         """The segment's modules as they will be loaded, after every rounding, but in float32."""
-        network = drafted(stored)
+        network = stored_draft(stored)
         fields = self.fields(network.fields["layers"], network.fields["tensors"])
-        model = filled(surgery.twin(self.dense), replace(network, fields=fields), "cpu")
+        model = filled(surgery.shared_copy(self.dense), replace(network, fields=fields), "cpu")
         nn.Module.float(model)
         return {name: model.get_submodule(name) for name in self._modules(segment)}
 
@@ -128,7 +128,7 @@ class StreamedModel(Rewriting):
         """All of the store that follows the segments' bytes."""
         draft, layers, tensors, rows = Draft(), [], [], dict[str, LayerReport]()
         for stored in parts:
-            network, start = drafted(stored), draft.starts[-1]
+            network, start = stored_draft(stored), draft.starts[-1]
             for layer in filter(lambda about: about["matrix"], network.fields["layers"]):
                 entry, offset = layer["matrix"]["place"]
                 layer["matrix"]["place"] = [len(draft.entries) + entry, start + offset]

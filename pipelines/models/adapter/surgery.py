@@ -26,7 +26,7 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: holder[key] for name, holder, key in slots(model) if holder[key] is not None}
 
 
-def twin(model: nn.Module) -> nn.Module:
+def shared_copy(model: nn.Module) -> nn.Module:
     """For inference. Its tensors may be replaced, but not written to."""
     memo: dict[int, Any] = {}
     views: dict[object, Tensor] = {}

@@ -63,7 +63,7 @@ class Weight(nn.Module):
         self, x: Tensor, bias: Tensor | None = None, geometry: Geometry | None = None
     ) -> Tensor:
         """Without a geometry, a linear map; in groups, `x` is groups × rows × inputs."""
-        if self.scale is not None and self.spread is not None and integer_kernels.serve(x):
+        if self.scale is not None and self.spread is not None and integer_kernels.can_take(x):
             operands = x, self.values, self.scale, self.spread, bias
             if geometry:
                 found = integer_kernels.convolved(*operands, geometry, self.groups, self.packed)

@@ -22,7 +22,7 @@ _RANK_HANDICAP = 1.02
 """Factors take time when decoding, so they must gain at least this much."""
 
 
-class Rows(NamedTuple):
+class RowPiece(NamedTuple):
     """A piece of a weight, which is what a task fits."""
 
     number: int
@@ -35,17 +35,19 @@ class Rows(NamedTuple):
         return self.window.shape
 
 
-def cut_up(layer: str, window: Window, first: int) -> list[Rows]:
+def cut_into_pieces(layer: str, window: Window, first: int) -> list[RowPiece]:
     height = round_up(ceil_div(window.shape[0], ceil_div(window.size, PIECE)), GROUP)
     spans = map(as_slice, cut(range(window.shape[0]), height))
-    return [Rows(number, layer, span, window[span, :]) for number, span in enumerate(spans, first)]
+    return [
+        RowPiece(number, layer, span, window[span, :]) for number, span in enumerate(spans, first)
+    ]
 
 
 @dataclass(frozen=True)
 class BitBudget:
     bits: float
     parameters: int
-    pieces: Sequence[Rows]
+    pieces: Sequence[RowPiece]
     fixed: int
     """The most bytes of the store that are no pieces."""
 

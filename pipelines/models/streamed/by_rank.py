@@ -22,17 +22,17 @@ from tilerank.pipelines.models.adapter.segments import FRONT, StandIns
 from tilerank.pipelines.models.adapter.streamed_model import StreamedModel
 from tilerank.pipelines.models.budget import Budget
 from tilerank.pipelines.models.bundles import Bundles
-from tilerank.pipelines.models.driver import Step
+from tilerank.pipelines.models.driver import DriverStep
 from tilerank.pipelines.models.forms import Choice, Layer
 from tilerank.pipelines.models.packing import PIECE
-from tilerank.pipelines.models.streamed.walk import Walk
+from tilerank.pipelines.models.streamed.walk import StreamedJob
 from tilerank.storage.fs.paths import Place
 
 _LONGEST_METRICS = (2**15, Layer.longest_metric)
 
 
 @dataclass
-class RankCompression(Walk):
+class RankCompression(StreamedJob):
     model: StreamedModel
     budget: Budget
     longest: int = 0
@@ -46,7 +46,7 @@ class RankCompression(Walk):
             with suppress(NoRoomError):
                 planner.reserve(self.memory)
                 if layers := [x for k in range(FRONT, self.tail) for x in self._layers(k)]:
-                    stages.room(layers, planner.free())
+                    stages.schedule_layers(layers, planner.free())
                 return self
         raise NoRoomError
 
@@ -70,7 +70,7 @@ class RankCompression(Walk):
             self.release(hidden=segment - 2)
         parts = [self._assembled(segment) for segment in segments]
         with self.job.phase("judge ends", 0, ""):
-            last = self.here(
+            last = self.on_driver(
                 "judge",
                 self.tail,
                 partial(self._finishing, parts),
@@ -100,14 +100,14 @@ class RankCompression(Walk):
     def _statistics(self, segment: int) -> Bundles:
         layers = self._layers(segment) if segment < self.tail else []
 
-        def steps() -> list[Step]:
+        def steps() -> list[DriverStep]:
             runs = {
                 k: (self.dense_inputs(k), self._statistics(k + 1) if k < self.tail else None)
                 for k in self._users(segment)
             }
             return [partial(self.model.statistics, segment, layers, runs)]
 
-        return self.here("statistics", segment, steps, [*map(stages.metric_bytes, layers)])
+        return self.on_driver("statistics", segment, steps, [*map(stages.metric_bytes, layers)])
 
     def _survey(self, segment: int) -> Bundles:
         layers, blocks = self._layers(segment), self.budget.request.blocks
@@ -119,7 +119,7 @@ class RankCompression(Walk):
         layers = [layer for layer in self._layers(segment) if layer.name in named]
         choices = [named[layer.name] for layer in layers]
 
-        def steps() -> list[Step]:
+        def steps() -> list[DriverStep]:
             kernel = partial(stages.Factoring, layers, choices=choices)
             factors = (
                 self._per_layer("factor", segment, layers, kernel, choices) if layers else None
@@ -130,7 +130,7 @@ class RankCompression(Walk):
             return [partial(self.model.assembled, segment, self.chosen, factors, runs)]
 
         basis = [layer.name for layer in layers], choices
-        return self.here("fit", segment, steps, basis, self._corner(segment))
+        return self.on_driver("fit", segment, steps, basis, self._corner(segment))
 
     def _inputs(self, segment: int) -> Bundles | None:
         """Those of the text that is set aside: in the compressed model, and in the dense one."""
@@ -142,7 +142,7 @@ class RankCompression(Walk):
     def _stand_ins(self, segment: int) -> StandIns:
         return self.model.stand_ins(segment, self._assembled(segment))
 
-    def _finishing(self, parts: Sequence[Bundles]) -> list[Step]:
+    def _finishing(self, parts: Sequence[Bundles]) -> list[DriverStep]:
         def step(tick: Tick) -> Mapping[str, Array]:
             found = self.passes.judged(outputs, 0, self._stand_ins(FRONT), tick)
             return self.model.finished(self.chosen, parts, found)
@@ -170,4 +170,4 @@ class RankCompression(Walk):
         """Run a task for each layer. `kernel` is given the statistics of the segment."""
         plan = partial(stages.plan_layers, layers, self.window)
         basis = [layer.name for layer in layers], basis
-        return self.obtained(name, segment, plan, lambda: kernel(self._statistics(segment)), basis)
+        return self.result_of(name, segment, plan, lambda: kernel(self._statistics(segment)), basis)

@@ -23,7 +23,7 @@ from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.resuming import commit
 from tilerank.pipelines.models.adapter import hub
 from tilerank.pipelines.models.adapter.batches import Batch
-from tilerank.pipelines.models.adapter.checkpoint import Checkpoint, NotStreamableError
+from tilerank.pipelines.models.adapter.checkpoint import ModelCheckpoint, NotStreamableError
 from tilerank.pipelines.models.adapter.examples import batches_of, is_causal
 from tilerank.pipelines.models.adapter.passes import Passes
 from tilerank.pipelines.models.adapter.segments import Segments
@@ -100,7 +100,7 @@ class Streaming:
                 raise NotStreamableError(str(error)) from None
 
     @contextmanager
-    def _opened(self, model: Any) -> Iterator[Checkpoint]:
+    def _opened(self, model: Any) -> Iterator[ModelCheckpoint]:
         with ExitStack() as stack:
             if hasattr(model, "modules"):  # A model in memory is streamed from a copy in scratch.
                 if not (hub.architecture(model := hub.model_of(model)) and is_causal(model)):
@@ -110,16 +110,14 @@ class Streaming:
                 folder = stack.enter_context(temporary_folder(self.options.scratch))
                 with hub.quiet():
                     model.save_pretrained(folder)
-                checkpoint = Checkpoint(str(folder))
+                checkpoint = ModelCheckpoint(str(folder))
                 checkpoint.model.name_or_path = model.name_or_path
             else:
-                checkpoint = Checkpoint(model)
+                checkpoint = ModelCheckpoint(model)
             module = checkpoint.model
             processor = hub.processor_of(module) if self.processor is None else self.processor
-            self.files, self.batches = (
-                hub.files_of(module, processor),
-                batches_of(self.data, module, processor),
-            )
+            self.files = hub.files_of(module, processor)
+            self.batches = batches_of(self.data, module, processor)
             del processor
             yield checkpoint
 

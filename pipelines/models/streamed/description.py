@@ -12,7 +12,7 @@ from tilerank.pipelines.models.adapter.quantized import loaded_bytes
 from tilerank.pipelines.models.adapter.segments import Segments
 from tilerank.pipelines.models.packing import store_arrays
 from tilerank.pipelines.models.report import LayerReport, quality_notes
-from tilerank.pipelines.models.streamed.budget import BitBudget, Rows, cut_up
+from tilerank.pipelines.models.streamed.budget import BitBudget, RowPiece, cut_into_pieces
 from tilerank.storage.stores.bllr.grid import BlockGrid
 from tilerank.storage.stores.bllr.network import Draft, file_digest
 from tilerank.storage.stores.bllr.quantized import layout
@@ -25,19 +25,17 @@ _COUNTED = ("config.json", "generation_config.json")
 
 class Description:
     def __init__(self, segments: Segments, bits: float, files: Mapping[str, bytes]) -> None:
-        self.segments, self.checkpoint, self.bits, self.files = (
-            segments,
-            segments.checkpoint,
-            bits,
-            files,
-        )
+        self.segments = segments
+        self.checkpoint = segments.checkpoint
+        self.bits = bits
+        self.files = files
         self.about: Mapping[str, Any] = {}
         """What `hub.description` says of the original."""
-        self.pieces: dict[int, list[Rows]] = {}
+        self.pieces: dict[int, list[RowPiece]] = {}
         for segment, weights in segments.weights.items():
             first, own = sum(map(len, self.pieces.values())), self.pieces.setdefault(segment, [])
             for weight in weights:
-                own += cut_up(weight.name, weight.window, first + len(own))
+                own += cut_into_pieces(weight.name, weight.window, first + len(own))
         self.every = list(chain(*self.pieces.values()))
         self.parameters = sum(count for count, _ in self.checkpoint.sizes.values())
 
@@ -84,10 +82,8 @@ class Description:
                         "pieces": [[p.shape[0], *chosen[p.number], starts[p.number]] for p in own],
                     }
                 )
-                before, after = (
-                    weight.window.size * weight.dtype.itemsize,
-                    sum(sizes[p.number] for p in own),
-                )
+                before = weight.window.size * weight.dtype.itemsize
+                after = sum(sizes[p.number] for p in own)
                 widths, ranks = zip(*(chosen[piece.number] for piece in own), strict=True)
                 row = LayerReport(weight.name, tuple(shape), before, after, len(own), max(ranks))
                 rows.append(asdict(row) | {"bits": [min(widths), max(widths)]})

@@ -21,11 +21,11 @@ from tilerank.pipelines.models.adapter import moments
 from tilerank.pipelines.models.adapter.quantized import PackedPiece, in_place_of
 from tilerank.pipelines.models.adapter.segments import FRONT, StandIns
 from tilerank.pipelines.models.bundles import Bundles
-from tilerank.pipelines.models.driver import Step
-from tilerank.pipelines.models.streamed.budget import PIECE, BitBudget, Rows
+from tilerank.pipelines.models.driver import DriverStep
+from tilerank.pipelines.models.streamed.budget import PIECE, BitBudget, RowPiece
 from tilerank.pipelines.models.streamed.description import Description
 from tilerank.pipelines.models.streamed.stages import PieceKernel, plan_pieces
-from tilerank.pipelines.models.streamed.walk import UNBOUND, Walk
+from tilerank.pipelines.models.streamed.walk import PLACEHOLDER, StreamedJob
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.stores.bllr.quantized import Piece
 
@@ -33,7 +33,7 @@ _PANELS = (16384, 8192, 4096, 2048, 1024, 512)
 
 
 @dataclass
-class BitCompression(Walk):
+class BitCompression(StreamedJob):
     description: Description
     budget: BitBudget
     panel: int = 0
@@ -46,7 +46,7 @@ class BitCompression(Walk):
             self.memory = moments.memory(self.passes, self.panel)
             with suppress(NoRoomError):
                 planner.reserve(self.memory)
-                plan_pieces(self.budget.pieces, self.panel, planner, "", UNBOUND, None)
+                plan_pieces(self.budget.pieces, self.panel, planner, "", PLACEHOLDER, None)
                 return self
         raise NoRoomError
 
@@ -69,23 +69,25 @@ class BitCompression(Walk):
         steps = partial(self._finishing, 1 - expected / without if without else 0.0)
         corner = range(len(chosen), len(chosen) + 1)  # It is that of no piece.
         for _ in self.each("judge", [tail]):
-            last = self.here("judge", tail, steps, self._history(tail), corner)
+            last = self.on_driver("judge", tail, steps, self._history(tail), corner)
         return self.store([*map(self._fit, segments), last])
 
     def _gradients(self, segment: int) -> Bundles:
-        def steps() -> list[Step]:
+        def steps() -> list[DriverStep]:
             later = self._gradients(segment + 1) if segment < self.tail else None
             ends = self._gradients(self.tail) if segment == FRONT else None
             given = segment, self.dense_inputs(segment), later, ends, self.panel
             return [partial(moments.with_gradients, self.passes, *given)]
 
         # Both ends must have the same panels, whatever the limit when each ran.
-        return self.here("gradients", segment, steps, self.panel * (segment in (FRONT, self.tail)))
+        return self.on_driver(
+            "gradients", segment, steps, self.panel * (segment in (FRONT, self.tail))
+        )
 
     def _survey(self, segment: int) -> Bundles:
         pieces = self._pieces(segment)
         plan = partial(plan_pieces, pieces, self.panel)
-        return self.obtained(
+        return self.result_of(
             "survey", segment, plan, lambda: PieceKernel(pieces, self._gradients(segment))
         )
 
@@ -100,10 +102,10 @@ class BitCompression(Walk):
         return self.forward("hidden", last, *batches, *given, self._history(segment))
 
     def _moments(self, block: int) -> Bundles:
-        def steps() -> list[Step]:
+        def steps() -> list[DriverStep]:
             return [partial(moments.of_inputs, self.passes, block, self._inputs(block), self.panel)]
 
-        return self.here("moments", block, steps, (self._history(block), self.panel))
+        return self.on_driver("moments", block, steps, (self._history(block), self.panel))
 
     def _fit(self, segment: int) -> Bundles:
         """The ends are fitted first, to the dense model's statistics."""
@@ -114,7 +116,7 @@ class BitCompression(Walk):
             statistics = self._gradients(FRONT) if segment == FRONT else self._moments(segment)
             return PieceKernel(pieces, statistics, self._survey(segment), chosen)
 
-        return self.obtained(
+        return self.result_of(
             "fit", segment, partial(plan_pieces, pieces, self.panel), kernel, chosen
         )
 
@@ -139,7 +141,7 @@ class BitCompression(Walk):
             for name, module in weight.modules.items()
         }
 
-    def _finishing(self, rank_gain: float) -> list[Step]:
+    def _finishing(self, rank_gain: float) -> list[DriverStep]:
         def step(tick: Tick) -> Mapping[str, Array]:
             agreement = self.passes.judged(outputs, len(self.passes.fitting), stand_ins, tick)
             return self.description.arrays(self.chosen, agreement.facts(), rank_gain)
@@ -147,7 +149,7 @@ class BitCompression(Walk):
         outputs, stand_ins = self._inputs(self.tail), self._stand_ins(FRONT)
         return [step]
 
-    def _pieces(self, segment: int) -> Sequence[Rows]:
+    def _pieces(self, segment: int) -> Sequence[RowPiece]:
         return self.description.pieces[segment]
 
     def _history(self, segment: int) -> str:

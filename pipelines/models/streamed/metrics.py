@@ -26,7 +26,7 @@ def panels(columns: int, widest: int) -> list[slice]:
     return [*map(as_slice, cut(range(columns), ceil_div(columns, ceil_div(columns, widest))))]
 
 
-def rooted(name: str, moments: list[Array], tokens: int) -> dict[str, Array]:
+def factored_panels(name: str, moments: list[Array], tokens: int) -> dict[str, Array]:
     """From the panels of C, which are used up: the order in which to round the columns, the
     largest inputs first, and in that order the upper triangular U with C = U Uᵀ.
 
@@ -55,7 +55,7 @@ def rooted(name: str, moments: list[Array], tokens: int) -> dict[str, Array]:
 
 
 @dataclass(frozen=True)
-class Metric:
+class ErrorMetric:
     """Of one weight, in a bundle of statistics."""
 
     statistics: Bundles

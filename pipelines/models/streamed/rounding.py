@@ -13,7 +13,7 @@ from tilerank.buffers import Array, Shape
 from tilerank.cluster.device import Device
 from tilerank.cluster.executor import Tick
 from tilerank.pipelines.compression.svd import Decomposer
-from tilerank.pipelines.models.streamed.metrics import Metric
+from tilerank.pipelines.models.streamed.metrics import ErrorMetric
 from tilerank.storage.stores.bllr.quantized import BITS, GROUP, OCTAVE, Piece, levels, powers
 
 _RANKS = (0, 1, 2, 4, 8, 16, 32)
@@ -35,7 +35,7 @@ class Rounding:
     weight: Array
     """In float32. It is used up."""
     rows: Array
-    metric: Metric
+    metric: ErrorMetric
     device: Device
 
     def __post_init__(self) -> None:
@@ -62,7 +62,7 @@ class Rounding:
         weights, errors = self.rows[some] * times * total / count / shares[some], []
         for bits, rank in options:
             rest = self.weight[some] - up[some, :rank] * terms[:rank] @ down[:rank]
-            grid = _Grid(rest, bits, self.costs)
+            grid = _Levels(rest, bits, self.costs)
             errors.append(weights @ (grid.errors.sum(axis=1) * np.square(grid.scale, dtype=float)))
         return np.array(errors)
 
@@ -70,11 +70,9 @@ class Rounding:
         up, terms, down = self._factors(rank)
         if rank:
             self.weight -= up * terms @ down
-        grid, spreads, device = (
-            _Grid(self.weight, bits, self.costs),
-            powers(self.spreads),
-            self.device,
-        )
+        grid = _Levels(self.weight, bits, self.costs)
+        spreads = powers(self.spreads)
+        device = self.device
         codes = np.zeros(self.weight.shape[::-1], np.uint8)
         middles, steps = (np.ascontiguousarray(x.T, "f4") for x in (grid.middles, grid.steps))
         for order, root in self.metric.roots():
@@ -128,7 +126,7 @@ def _nearest(values: Array, middles: Array, steps: Array, bits: int) -> Array:
     return codes
 
 
-class _Grid:
+class _Levels:
     """The levels of each group, and the cost of rounding to the nearest.
 
     It divides the values by their rows' scales, in place.

@@ -11,8 +11,8 @@ from tilerank.pipelines.engine import costs
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.stage import Kernel, Operand, Stage, Task, Tile
 from tilerank.pipelines.models.bundles import Bundles, bundle
-from tilerank.pipelines.models.streamed.budget import Rows
-from tilerank.pipelines.models.streamed.metrics import FLOAT, Metric
+from tilerank.pipelines.models.streamed.budget import RowPiece
+from tilerank.pipelines.models.streamed.metrics import FLOAT, ErrorMetric
 from tilerank.pipelines.models.streamed.rounding import Rounding
 from tilerank.storage.commit.parts import Part
 from tilerank.storage.core.view import load
@@ -23,7 +23,7 @@ from tilerank.units import MiB
 class PieceKernel:
     """Without `chosen`, it gives the error of every choice, and the weight of each row."""
 
-    pieces: Sequence[Rows]
+    pieces: Sequence[RowPiece]
     statistics: Bundles
     survey: Bundles | None = None
     chosen: Mapping[int, Shape] | None = None
@@ -32,7 +32,7 @@ class PieceKernel:
         number = task.tile.rows.start
         position = number - self.pieces[0].number
         piece, window = self.pieces[position], task.operands[position]
-        metric = Metric(self.statistics, piece.layer)
+        metric = ErrorMetric(self.statistics, piece.layer)
         rows = self.survey[f"rows/{number}"] if self.survey else metric.rows()[piece.span]
         rounding = Rounding(np.ascontiguousarray(load(window, FLOAT)), rows, metric, task.device)
         if self.chosen is None:
@@ -41,7 +41,7 @@ class PieceKernel:
 
 
 def plan_pieces(
-    pieces: Sequence[Rows],
+    pieces: Sequence[RowPiece],
     panel: int,
     planner: Planner,
     name: str,

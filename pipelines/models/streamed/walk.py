@@ -15,18 +15,18 @@ from tilerank.pipelines.engine.stage import Kernel, Stage
 from tilerank.pipelines.models.adapter.passes import Passes
 from tilerank.pipelines.models.adapter.segments import FRONT, StandIns
 from tilerank.pipelines.models.bundles import Bundles
-from tilerank.pipelines.models.driver import Step, plan_on_driver, steps_kernel
+from tilerank.pipelines.models.driver import DriverStep, plan_on_driver, steps_kernel
 from tilerank.pipelines.models.packing import packed
 from tilerank.storage.commit.workspace import check_space
 from tilerank.storage.core.view import View, Window
 from tilerank.storage.fs.paths import Place
 
-UNBOUND = steps_kernel(())
+PLACEHOLDER = steps_kernel(())
 """A kernel to plan with."""
 
 
 @dataclass
-class Walk:
+class StreamedJob:
     passes: Passes
     job: JobContext
     window: Window
@@ -82,7 +82,7 @@ class Walk:
     ) -> Bundles:
         """A segment's outputs: for some batches with its stand-ins, and then for others without."""
 
-        def steps() -> list[Step]:
+        def steps() -> list[DriverStep]:
             before, ours = inputs(), stand_ins()
             return [
                 partial(
@@ -91,22 +91,22 @@ class Walk:
                 for k, b in enumerate([*compressed, *dense])
             ]
 
-        return self.here(name, segment, steps, basis, range(len(compressed) + len(dense)))
+        return self.on_driver(name, segment, steps, basis, range(len(compressed) + len(dense)))
 
-    def here(
+    def on_driver(
         self,
         name: str,
         segment: int,
-        steps: Callable[[], Sequence[Step]],
+        steps: Callable[[], Sequence[DriverStep]],
         basis: object = None,
         numbers: range = range(1),
     ) -> Bundles:
         plan = partial(plan_on_driver, numbers, self.window, self.memory)
-        return self.obtained(
+        return self.result_of(
             name, segment, plan, lambda: steps_kernel(steps(), numbers.start), basis
         )
 
-    def obtained(
+    def result_of(
         self,
         name: str,
         segment: int,
@@ -118,7 +118,7 @@ class Walk:
         if (name, segment) not in self.kept:
             where = f"block {segment + 1} of {self.tail}" if 0 <= segment < self.tail else "ends"
             planner, title, signature = self.job.planner, f"{name} {where}", (name, segment, basis)
-            stage = plan(planner, title, UNBOUND, signature)
+            stage = plan(planner, title, PLACEHOLDER, signature)
             if not self.job.is_kept(stage):
                 stage = plan(planner, title, kernel(), signature)
             self.kept[name, segment] = stage, Bundles(self.job.keep(stage))
