@@ -21,13 +21,16 @@ from tilerank.storage.stores.bllr.grid import BlockGrid
 
 @dataclass
 class Attempt:
-    """Values are those of K times 2 to the power `exponent`, and in the order of the blocks."""
+    """One pass over all the block columns, with the blocks and totals that it has made so far.
+
+    Values are those of K times 2 to the power `exponent`, and in the order of the blocks.
+    """
 
     job: LinalgJob
     window: Window
     grid: BlockGrid
     slots: int
-    """The tasks that run at once."""
+    """The number of tasks that run at once."""
     clusters: Clusters | None
     exponent: int
     nugget: Array
@@ -39,15 +42,16 @@ class Attempt:
         self.parts: dict[Corner, Parts] = {}
         self.skeletons: Skeletons | None = None
         self.first_stage, self.logdet, self.least = len(self.job.planner.stages), 0.0, np.inf
-        """The last is the smallest eigenvalue of any diagonal block, after its updates."""
+        """`least` is the smallest eigenvalue of any diagonal block, after its updates."""
 
     @property
     def error(self) -> float:
-        """‖K − L Lᴴ‖ in the Frobenius norm, like `norm`."""
+        """‖K − L Lᴴ‖ in the Frobenius norm."""
         return sqrt(self.offers["error"].sum())
 
     @property
     def norm(self) -> float:
+        """‖K‖ in the Frobenius norm."""
         return sqrt(self.offers["norm"].sum())
 
     def run(self, name: str) -> None:
@@ -64,6 +68,7 @@ class Attempt:
                 advance(work)
 
     def release(self) -> None:
+        """Delete from scratch all that this attempt has stored."""
         stages = self.job.planner.stages[self.first_stage :]
         self.job.release(*(View.of(stage.outputs[0]) for stage in stages))
 
@@ -73,6 +78,7 @@ class Attempt:
         return np.zeros(self.grid.counts[0] - step if step else 1, bool)
 
     def _step(self, step: int, history: str) -> Parts:
+        """Run one step. If a task's records grow too large, repeat it with a task per block."""
         usual = tiles_of(step, self._is_far(step), self.slots)
         singles = tuple(Tile(range(i, i + 1), tile.cols) for tile in usual for i in tile.rows)
         for tiles in (usual, singles):

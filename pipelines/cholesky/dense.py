@@ -30,12 +30,15 @@ from tilerank.storage.stores.sparse import label_fields
 
 _PIECE = 2**20
 _WIDEST = 8
-"""In chunks. The solves, which run on the host, grow with the width."""
+"""The widest block column, in chunks. The solves, which run on the host, grow with the width."""
 
 
 class DenseCholeskyJob(LinalgJob):
     def attempt(self, planner: Planner) -> Window:
-        """Wider columns are read fewer times, and each task holds one square of that width."""
+        """Choose the width of the block columns, and check that every step fits in memory.
+
+        Wider columns are read fewer times, but each task holds one square of that width.
+        """
         size, free = len(self.matrix), planner.free()
         self.side = grid.chunk_edge(size, self.dtype.itemsize)
         most = min(size / 6, (max(0, free.budget) / free.cores / self.dtype.itemsize / 8) ** 0.5)
@@ -76,7 +79,11 @@ class DenseCholeskyJob(LinalgJob):
 def _epilogue(
     name: str, entries: Window, pivots: list[Window], start: int, side: int, dtype: DType
 ) -> Epilogue:
-    """Without `pivots`, the block is the diagonal one. Tiles span the width."""
+    """Make the epilogue that turns the tiles of an update into tiles of L.
+
+    `pivots` holds the factor of the diagonal block, and is empty for that block itself. Each tile
+    spans the whole width of the column.
+    """
     (rows, width), size = entries.shape, dtype.itemsize
     flops = rows * width**2 * (4 if dtype.kind == "c" else 1) // (1 if pivots else 3)
 
@@ -99,6 +106,7 @@ def _epilogue(
 
 
 def _remainder(update: Array, entries: Window) -> Array:
+    """Subtract the update from K's entries, reading those a piece at a time."""
     values = np.ascontiguousarray(update)
     buffer = allocate(min(entries.size, _PIECE) * values.itemsize)
     workspace = allocate(entries.base.profile.workspace)
@@ -114,7 +122,7 @@ def _solved(update: Array, entries: Window, pivots: Array) -> Array:
 
 
 def _factored(start: int, update: Array, entries: Window) -> Array:
-    """A pivot that is within rounding of zero is no more positive than one below it."""
+    """Factor the diagonal block that begins at row `start`, or raise if K is not definite."""
     taken = update.diagonal().real.copy()
     values = _remainder(update, entries)
     if breakdown := factor_or_breakdown(values, values.diagonal().real + taken):

@@ -46,6 +46,8 @@ _SAMPLED_ROWS = 128
 
 @dataclass(frozen=True)
 class _Blocking:
+    """The matrix as it will be read, and the block sizes that fit in memory."""
+
     window: Window
     """K in the order of the blocks."""
     slots: dict[int, int]
@@ -53,7 +55,7 @@ class _Blocking:
 
 
 class BlockCholeskyJob(LinalgJob):
-    """It factors K + diag(nugget)."""
+    """Factors K + diag(nugget) to a tolerance, and stores the block low-rank factor."""
 
     def __init__(
         self,
@@ -67,7 +69,7 @@ class BlockCholeskyJob(LinalgJob):
     ) -> None:
         self.sides = [min(block, len(matrix))] if block else even_sides(len(matrix))
         self.request = CompressionRequest.parse(matrix, block=self.sides[-1], points=points)
-        if orders := self.request.orders:  # K is still to be checked, so these may differ.
+        if orders := self.request.orders:  # The two may differ, as symmetry is not yet checked.
             self.request = replace(self.request, orders=(orders[0], orders[0]))
         self.tol, self.nugget = tol, nugget
         self.order = orders[0] if orders else np.arange(len(matrix))
@@ -136,7 +138,7 @@ class BlockCholeskyJob(LinalgJob):
         return self._pack(done)
 
     def _survey(self, window: Window) -> float:
-        """Check K, and return about its norm. That of a built-in kernel comes from some rows."""
+        """Check K, and estimate its norm. For a built-in kernel, only some rows are read."""
         matrix, size = Matrix(window, 2), window.shape[0]
         if self.kernel:
             sample = matrix[:: ceil_div(size, _SAMPLED_ROWS)]
@@ -207,6 +209,7 @@ class BlockCholeskyJob(LinalgJob):
         return []
 
     def _check_repeats(self, kernel: KernelSource, attempt: Attempt) -> None:
+        """Refuse a kernel that has the same point twice without a nugget, which is singular."""
         bare = np.flatnonzero(self.noise <= 0)
         points = kernel.points[kernel.indices(self.inputs[0])[0][bare]]
         order = np.lexsort(points.T)
@@ -218,7 +221,11 @@ class BlockCholeskyJob(LinalgJob):
             raise self._indefinite(cause, attempt)
 
     def _indefinite(self, cause: str, attempt: Attempt) -> NotPositiveDefiniteError:
-        """A built-in kernel lacks only a margin for rounding. For others, nuggets are tried."""
+        """Make the error for a K that is not positive definite, with a nugget that would do.
+
+        A built-in kernel lacks only a margin for rounding. For any other matrix, powers of ten are
+        tried by bisection.
+        """
         decades = attempt.exponent * log10(2)
         low, high = (log10(self.norm * factor) - decades for factor in (100 * EPSILON, 2))
         fails, works = floor(low), ceil(low if self.is_semidefinite else high)
@@ -256,7 +263,7 @@ class BlockCholeskyJob(LinalgJob):
         return folder.path
 
     def _origin(self, arrays: dict[str, Array]) -> dict[str, Any]:
-        """How `solve` finds K again: from its points, which go into `arrays`, or from its path."""
+        """Record how `solve` can find K again: by its points, added to `arrays`, or by its path."""
         view, base = self.inputs[0], self.inputs[0].base
         if isinstance(base, KernelSource) and base.kernel.nu and view.is_symmetric:
             own, kernel = base.indices(view)[0], base.kernel

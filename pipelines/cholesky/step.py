@@ -36,20 +36,23 @@ from tilerank.storage.stores.bllr.records import DENSE, Terms
 SQUARES_IN_A_PART = 7
 """The most that a task's records take, in dense blocks."""
 SAFE_SHARE = 0.01
-"""Of the smallest eigenvalue: what a block's error should be. Ten times as much is not accepted."""
+"""The error that a block should have, as a share of the smallest eigenvalue.
+
+An allowance of more than ten times that stops the attempt.
+"""
 _FAR_SKETCH, _NEAR_SKETCH = 16, 36
-"""The random vectors that a block is first multiplied by."""
+"""The number of random vectors in the first sketch of a far block, and of a near one."""
 
 
 class TaskStatus(IntEnum):
-    """How a task ended, and the three numbers that say more."""
+    """How a task ended. Each status comes with up to three numbers."""
 
     DONE = 0
-    """The smallest eigenvalue and the log-determinant of its diagonal block, if it has one."""
+    """It comes with the diagonal block's smallest eigenvalue and log-determinant, if it has one."""
     BREAKDOWN = 1
-    """A row in the order of the blocks, its pivot, and its entry of K."""
+    """A pivot failed. It comes with the row in the blocks' order, the pivot, and K's entry."""
     TOO_LOOSE = 2
-    """An eigenvalue, beside which the blocks' errors are not small."""
+    """The blocks' errors are not small beside an eigenvalue. It comes with that eigenvalue."""
     TOO_LARGE = 3
     """Far blocks have turned out to have high ranks, so each needs a task of its own."""
 
@@ -63,9 +66,9 @@ class StoppedError(Exception):
 
 @dataclass(frozen=True)
 class ColumnStep:
-    """A tile's rows are blocks of L, and its one column is the number of the step.
+    """The kernel of one step. A tile's rows are blocks of L, and its column is the step's number.
 
-    A summary is the offers that the task took, and then its `TaskStatus` as four floats.
+    A task's summary lists the blocks that it stored, and then its `TaskStatus` as four floats.
     """
 
     finished: FinishedBlocks
@@ -74,9 +77,10 @@ class ColumnStep:
     exponent: int
     """K is scaled by 2 to this power, as are all other values here."""
     nugget: Array
-    """To be added to the diagonal block."""
+    """The values to add to the diagonal of this step's diagonal block."""
     skeletons: Skeletons | None
     capacity: int
+    """The most terms of earlier columns that a task holds at once."""
 
     def __call__(self, task: Task) -> Part:
         work, step, rows = _ColumnTask(self, task), task.tile.cols.start, task.tile.rows
@@ -91,6 +95,8 @@ class ColumnStep:
 
 @dataclass
 class _ColumnTask:
+    """The buffers of one task, and the blocks that it has made."""
+
     step: ColumnStep
     task: Task
     table: CandidateTable = field(init=False)
@@ -103,7 +109,7 @@ class _ColumnTask:
         self.buffers = np.split(allocate(3 * self.square), 3)
 
     def column(self, j: int, rows: range) -> Terms:
-        """Make those blocks of column j. Returns the first."""
+        """Make the blocks of column j in those rows, and return the terms of the first."""
         step, skeletons = self.step, self.step.skeletons
         truncation = Truncation(step.finished.diagonal(j), step.allowance)
         updates = Updates(step.finished, j, j, step.capacity)
@@ -131,7 +137,10 @@ class _ColumnTask:
         return first_block
 
     def diagonal(self, j: int, last: Terms | None) -> tuple[float, float]:
-        """Factor that block, given the one before it in its row of L."""
+        """Factor diagonal block j, and return its smallest eigenvalue and its log-determinant.
+
+        `last` is the block to its left in L, which this task has just made.
+        """
         step, values, top = self.step, self._entries(j, j), self.grid.row_edges[j]
         values.ravel()[:: len(values) + 1] += step.nugget
         norm, entries = CPU.squared_norms(values[None]).item(), values.diagonal().real.copy()
@@ -159,7 +168,7 @@ class _ColumnTask:
         return least, logdet
 
     def _entries(self, j: int, i: int) -> Array:
-        """Block (j, i) of Kᵀ, which is the conjugate of K."""
+        """Read block (j, i) of Kᵀ, which is the conjugate of K, and scale it."""
         (window,), spans = self.task.operands, self.grid.span(range(j, j + 1), range(i, i + 1))
         values = carve(self.buffers[0], self.grid.block_shape(j, i), self.dtype)
         read_into(window[spans], values, allocate(window.base.profile.workspace))
@@ -177,9 +186,9 @@ class _ColumnTask:
     def _measured(
         self, j: int, i: int, sums: Iterable[TermSum], truncation: Truncation
     ) -> tuple[RoundedBlock, float]:
-        """By the block SVD of `compress`, with the error measured on every entry.
+        """Truncate a block by the SVD of `compress`, and measure its error on every entry.
 
-        With the record comes the squared norm of K's own block.
+        Returns its record, and the squared norm of K's own block.
         """
         device, share, values = self.device, np.full(1, self.step.allowance**2), self._entries(j, i)
         norm, block = CPU.squared_norms(values[None]).item(), self._updated(values, sums)
@@ -197,7 +206,10 @@ class _ColumnTask:
     def _sketched(
         self, j: int, i: int, update: TermSum, truncation: Truncation
     ) -> Iterator[tuple[int, tuple[RoundedBlock, float]]]:
-        """As `_measured`, from a sketch, where the error is an estimate anyway."""
+        """Truncate a near block from a sketch, which only estimates its error.
+
+        Yields its row with what `_measured` returns, or nothing if its rank is too high.
+        """
         block = [(values := self._entries(j, i),), (update.left.T, update.right)]
         for found in sketched([block], self.step.allowance / 3, _NEAR_SKETCH, (j, i), self.device):
             for _, record, _ in truncation.low_rank(found):
@@ -206,7 +218,10 @@ class _ColumnTask:
     def _far(
         self, j: int, updates: dict[int, TermSum], truncation: Truncation
     ) -> Iterator[tuple[int, tuple[RoundedBlock, float]]]:
-        """The same from skeletons, without forming the blocks. High ranks are left out."""
+        """Truncate far blocks from their skeletons, without forming them.
+
+        Yields as `_sketched` does, for each block whose rank is low enough.
+        """
         step, rows, skeletons = self.step, list(updates), self.step.skeletons
         assert skeletons
         own, blocks, norms = skeletons[j], [], []
@@ -231,7 +246,7 @@ class _ColumnTask:
 
 
 def _least_eigenvalue(lower: Array) -> float:
-    """Of L Lᴴ, from above, by inverse iteration."""
+    """Estimate the smallest eigenvalue of L Lᴴ from above, by inverse iteration."""
     x = np.random.default_rng(0).standard_normal((len(lower), 1)).astype(lower.dtype)
     for transposed in (False, True) * 3:
         x /= np.linalg.norm(x)

@@ -16,16 +16,16 @@ from tilerank.storage.core.view import Window
 from tilerank.units import MiB, ceil_div
 
 _CAPACITIES = np.array([8, 4, 2, 1])
-"""The terms that a task may hold, in sides of a block."""
+"""The numbers of terms that a task may hold, in multiples of a block's side."""
 _FAR_WORK, _DIAGONAL_WORK, _TASK_WORK = 0.16, 1.2, 6
-"""Of a far block, of a diagonal one, and the most of a task, where a near block counts 1."""
+"""The work of a far block and of a diagonal one, and the most for a task. A near block counts 1."""
 _MOST_TASKS = 64
 
 
 def plan_tasks(
     window: Window, side: int, dtype: DType, resources: Resources
 ) -> tuple[costs.Choice, int]:
-    """How any step runs whatever the ranks, and the terms that each of its tasks may hold."""
+    """Choose a schedule that fits whatever the ranks are, and how many terms a task may hold."""
     blocks, square = ceil_div(window.shape[0], side), side**2 * dtype.itemsize
     # Three buffers, the diagonal block, an exact SVD, terms being decoded, and the records.
     held = (15 + SQUARES_IN_A_PART + 7 * _CAPACITIES) * square + window.base.profile.memory
@@ -45,15 +45,17 @@ def plan_tasks(
 
 
 def work_of(is_far: Array) -> Array:
-    """Of the blocks of a step, the first of which brings a diagonal block with it."""
+    """Return the work of each block of a step. The first includes the next diagonal block."""
     work = np.where(is_far, _FAR_WORK, 1.0)
     work[0] += _DIAGONAL_WORK
     return work
 
 
 def tiles_of(step: int, is_far: Array, slots: int) -> tuple[Tile, ...]:
-    """`is_far` is for the blocks from row `step` down. Tasks have about equal work, and fill the
-    slots in whole rounds."""
+    """Divide a step's blocks into tasks of about equal work, which fill the slots in whole rounds.
+
+    `is_far` has a flag for each block from row `step` down.
+    """
     work = work_of(is_far)
     count = slots * ceil(max(work.sum() / 3, (~is_far).sum()) / _TASK_WORK / slots)
     tasks = ((work.cumsum() - work / 2) * count / work.sum()).astype(int)

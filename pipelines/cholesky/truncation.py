@@ -18,27 +18,30 @@ from tilerank.storage.stores.bllr import records
 from tilerank.storage.stores.bllr.records import WIDTHS, Terms
 
 _TRUNCATION, _ROUNDING = 0.7, 0.2
-"""Their shares of a block's allowance. The second is for each narrow type."""
+"""The shares of a block's allowance for truncating it, and for rounding to each narrow type."""
 _TEST_COLUMNS = 4
 
 Chain = Sequence[Array]
-"""It stands for the product of its matrices."""
+"""A list of matrices that stands for their product."""
 
 
 class RoundedBlock(NamedTuple):
+    """A block of the factor as it will be stored."""
+
     record: bytes
     entry: tuple[int, ...]
     """Its numbers of terms of each width, and its width if it is dense."""
     error: float = 0.0
-    """The square of what it leaves of S, in the Frobenius norm."""
+    """The squared Frobenius norm of the part of S that the record misses."""
 
 
 def sketched(
     blocks: Sequence[Sequence[Chain]], goal: float, width: int, seed: Sequence[int], device: Device
 ) -> Iterator[Decomposition]:
-    """The SVDs of sums of one shape, with estimated errors, unless their ranks are too high to pay.
+    """Yield randomized SVDs of blocks of one shape, each given as a sum of products.
 
-    In a QR decomposition of a sketch, each column shows what those before it have missed.
+    Errors are estimates: in a QR decomposition of a sketch, each column shows what those before it
+    have missed. A block is left out if its rank is too high to save space.
     """
     xp, rng, which = device.xp, np.random.default_rng(seed), np.arange(len(blocks))
     sums = [[[*map(device.upload, chain)] for chain in block] for block in blocks]
@@ -67,21 +70,21 @@ def sketched(
 
 @dataclass
 class Truncation:
-    """For the blocks below one diagonal block."""
+    """Truncates, solves and rounds the blocks below one diagonal block."""
 
     pivots: Array
-    """The factor of that block."""
+    """The Cholesky factor of the diagonal block."""
     allowance: float
 
     def __post_init__(self) -> None:
         self.gain = np.linalg.norm(self.pivots.T.ravel()) / len(self.pivots) ** 0.5
-        """By this the factor amplifies the rounding of a solved vector."""
+        """How much the factor amplifies the rounding error of a solved vector."""
 
     def low_rank(self, found: Decomposition) -> Iterator[tuple[int, RoundedBlock, TermSum]]:
-        """The fewest terms that keep the allowance, where they are smaller than the dense block.
+        """Keep the fewest terms within the allowance, for each block where that beats dense.
 
-        With each record come its position and the part of S that it stands for. Its error neglects
-        cross terms.
+        Yields the block's position, its record, and the part of S that the record stands for. The
+        record's error neglects cross terms.
         """
         errors, (_, most, rows), cols = found.errors(), found.terms.u.shape, found.terms.v.shape[2]
         ranks = np.count_nonzero(errors > (_TRUNCATION * self.allowance) ** 2, axis=1)
@@ -111,7 +114,7 @@ class Truncation:
             )
 
     def dense(self, values: Array) -> RoundedBlock:
-        """It overwrites the values."""
+        """Solve and round a block without truncating it. The values are overwritten."""
         solved = self._solved(values)
         rounding = ROUNDING[4] * CPU.squared_norms(solved[None]).item() * self.gain**2
         record, kept = stored_dense(solved, 4 if rounding <= self.allowance**2 / 4 else 8, False)
@@ -124,7 +127,7 @@ class Truncation:
 
 
 def stored_dense(block: Array, width: int, triangle: bool) -> tuple[RoundedBlock, Array]:
-    """The record, and the values as it holds them."""
+    """Encode a dense block, and return its record and its values after rounding."""
     data, dtype = records.encode_dense(block, width, triangle), block.dtype
     kept = records.decode_dense(data, width, triangle, (len(block), len(block.T)), dtype, dtype)
     return RoundedBlock(data.tobytes(), (0, 0, 0, width)), kept

@@ -22,7 +22,7 @@ from tilerank.storage.stores.bllr.records import DENSE, Terms
 
 
 class TermSum(NamedTuple):
-    """The block leftᵀ right."""
+    """The block leftᵀ right, which has one term for each row of the two arrays."""
 
     left: Array
     right: Array
@@ -43,7 +43,10 @@ class FinishedBlocks:
         return records.term_counts(self._offers(rows, cols)["entry"], self.grid.block[0])
 
     def terms(self, rows: range, cols: range, buffers: Sequence[Array]) -> Terms:
-        """Those of blocks of one shape, column by column, in the second and third buffer."""
+        """Read and decode the terms of blocks of one shape, column by column.
+
+        The first buffer takes the records, and the other two the left and the right vectors.
+        """
         offers, count = self._offers(rows, cols), int(self.counts(rows, cols).sum())
         shape = self.grid.block_shape(0, cols.start)
         u, v = (carve(b, (count, n), self.dtype) for b, n in zip(buffers[1:], shape, strict=True))
@@ -53,7 +56,7 @@ class FinishedBlocks:
         return terms
 
     def diagonal(self, k: int) -> Array:
-        """The lower triangular block of L."""
+        """Read diagonal block k of L, which is lower triangular."""
         offers, shape = self.offers[k, k - self.first :][:1], self.grid.block_shape(k, k)
         data = self._read(offers, allocate(offers["size"].item()))
         width = offers["entry"].item(DENSE)
@@ -74,7 +77,10 @@ class FinishedBlocks:
 
 
 class Updates:
-    """Those of row `j` of R, from its first `depth` rows, in batches of up to `capacity` terms."""
+    """Computes the updates to row `j` of R from its first `depth` rows.
+
+    It works in batches of up to `capacity` terms.
+    """
 
     def __init__(self, finished: FinishedBlocks, j: int, depth: int, capacity: int) -> None:
         self.finished, self.capacity = finished, capacity
@@ -85,9 +91,9 @@ class Updates:
         self.data, *self.buffers = allocate(2 * size), *(allocate(size) for _ in range(4))
 
     def groups(self, cols: range) -> Iterator[range]:
-        """Runs of blocks of one shape that make one batch, or else single blocks."""
+        """Split the columns into runs of one shape that fit a batch, or else single blocks."""
         counts, grid = self.finished.counts(self.rows, cols).sum(axis=0), self.finished.grid
-        counts = counts + grid.block[0] // 8  # For what is made of them.
+        counts = counts + grid.block[0] // 8  # Leave room for what is computed from each block.
         if self.own_counts.sum() > self.capacity:
             counts[:] = self.capacity + 1
         if grid.block_shape(0, cols[-1]) != grid.block:
@@ -95,13 +101,13 @@ class Updates:
         return (cols[run] for run in _runs(counts, self.capacity))
 
     def batches(self, group: range) -> list[range]:
-        """The rows of R in each."""
+        """Split the finished rows of R into the batches in which they update that group."""
         counts = np.maximum(self.finished.counts(self.rows, group).sum(axis=1), self.own_counts)
         runs = _runs(counts, self.capacity) if len(group) == 1 else [slice(None)]
         return [self.rows[run] for run in runs] or [self.rows]
 
     def of(self, group: range, rows: range) -> list[TermSum]:
-        """For each block, what those rows add to it. That is valid until the next call."""
+        """Return what those rows add to each block of the group. The next call overwrites it."""
         if not self.held or self.held[0] != rows:
             self.held = rows, self.finished.terms(rows, self.own, [self.data, *self.buffers[:2]])
         own, counts = self.held[1], self.finished.counts(rows, group)
@@ -118,6 +124,7 @@ class Updates:
 
 
 def _runs(counts: Array, capacity: int) -> Iterator[slice]:
+    """Cut the counts into runs whose sums fit the capacity. A run has at least one count."""
     start = 0
     while start < len(counts):
         length = max(1, int(counts[start:].cumsum().searchsorted(capacity, "right")))

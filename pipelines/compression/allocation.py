@@ -15,7 +15,7 @@ from tilerank.buffers import Array
 from tilerank.pipelines.compression.candidate_table import OFFER, joined
 
 Tables = Callable[[], Iterable[Array]]
-"""Gives the offers anew for each pass. Those of a block are consecutive, and in one table."""
+"""A function that yields the offers anew for each pass. A block's are adjacent, in one table."""
 
 _BATCH = 2**14
 _PRICES = 9
@@ -27,11 +27,13 @@ _EXTREME = 330.0
 
 @dataclass(frozen=True)
 class Allocation:
+    """The offers that were taken, with their total size and error."""
+
     taken: Array
     """One offer for each block, in the order of the grid."""
     size: float
     error: float
-    """Relative to the norm, as is `bound`."""
+    """The error relative to the matrix's norm. `bound` is relative too."""
     bound: float
     magnitude: float
     """The base-2 logarithm of the norm."""
@@ -42,7 +44,10 @@ class Allocation:
 def allocate(
     tables: Tables, tolerance: float | None = None, size: float | None = None
 ) -> Allocation:
-    """With neither limit, the smallest offers. If no choice keeps the limit, the nearest."""
+    """Take one offer for each block, within a relative tolerance or within a size in bytes.
+
+    With neither limit, the smallest offers are taken. If no choice keeps the limit, the nearest is.
+    """
     allocator = RankAllocator(tables, limit_bytes=size is not None)
     limit = size if size is not None else np.inf if tolerance is None else tolerance**2
     low, high = -_EXTREME, _EXTREME
@@ -71,6 +76,11 @@ def least_error(groups: Array, errors: Array, sizes: Array, limit: float) -> Arr
 
 
 class RankAllocator:
+    """Passes over the offers to find what the blocks would take at a given price.
+
+    Prices are given as base-2 logarithms.
+    """
+
     def __init__(self, tables: Tables, limit_bytes: bool) -> None:
         self.tables, self.limit_bytes = tables, limit_bytes
         self.only: Array | None = None
@@ -81,12 +91,13 @@ class RankAllocator:
         self.magnitude = self.scale + log2(self.norm) / 2 if self.norm else -np.inf
 
     def relative(self, offers: Array, field: str) -> Array:
+        """Return a squared error of each offer, as a share of the matrix's squared norm."""
         values = np.ldexp(offers[field], 2 * (offers["scale"].astype(int) - self.scale))
         shares: Array = values / (self.norm or np.inf)
         return shares
 
     def totals(self, prices: Array) -> Array:
-        """Of what is limited, at each price."""
+        """Return the total of the limited quantity that the blocks would take at each price."""
         totals = np.zeros(len(prices))
         for batch in self._batches():
             starts, (minimised, limited) = _starts(batch), self._terms(batch)
@@ -94,7 +105,10 @@ class RankAllocator:
         return totals
 
     def choose(self, low: float, high: float, limit: float) -> Array:
-        """The offers at the high price, moved towards those at the low one, and then anywhere."""
+        """Take the offers at the high price, and spend what they leave of the limit.
+
+        It goes first to the offers at the low price, and then to any that are better.
+        """
         taken = self._at(high)
         taken = self._improved(taken, self._at(low), limit)
         for _ in range(_SPENDING_PASSES):
@@ -105,7 +119,7 @@ class RankAllocator:
         return joined([b[_cheapest(*self._terms(b), price, _starts(b))] for b in self._batches()])
 
     def _affordable(self, taken: Array, limit: float) -> Array:
-        """Each block's best offer, if it could have all that is left over."""
+        """Find each block's best offer, supposing that it alone got all that is left over."""
         used = self._terms(taken)[1]
         most, found, first = used + max(0, limit - fsum(used)), [], 0
         for batch in self._batches():
@@ -118,7 +132,10 @@ class RankAllocator:
         return joined(found)
 
     def _improved(self, taken: Array, better: Array, limit: float) -> Array:
-        """Largest gain first. Nothing here depends on the order in which the blocks came."""
+        """Swap in the better offers that fit the limit, starting with the largest gain.
+
+        The result does not depend on the order in which the blocks came.
+        """
         (old, used), (new, wanted) = self._terms(taken), self._terms(better)
         slack, taken = limit - fsum(used), taken.copy()
         for k in np.lexsort((taken["block"], new - old))[: np.count_nonzero(new < old)].tolist():
@@ -127,7 +144,7 @@ class RankAllocator:
         return taken
 
     def _terms(self, batch: Array) -> tuple[Array, Array]:
-        """What is minimised, and what is limited."""
+        """Return, for each offer, the quantity that is minimised and the one that is limited."""
         sizes = batch["size"].astype(float)
         if self.limit_bytes:
             return self.relative(batch, "error"), sizes

@@ -22,17 +22,20 @@ from tilerank.pipelines.compression.tolerance_search import ToleranceSearch
 from tilerank.storage.stores.bllr.records import DENSE
 
 _SMALL = 2**19
-"""Entries of a matrix that is cheaper to try whole than to reason about."""
+"""Up to this many entries, the sample is the whole matrix."""
 _NOISE = 1.2
-"""A sample can show this gain where there is none."""
+"""A gain up to this factor may be only the noise of the sample."""
 _WORTH_A_STEP = 1.03
 _COARSE = 0.01
-"""Below this error, sizes rank for a ratio as for that tolerance, which is quicker to try."""
+"""If a ratio reaches an error below this, block sizes are compared at that tolerance instead.
+
+They come out in the same order, and a tolerance is quicker to try.
+"""
 
 
 @dataclass
 class BlockSample:
-    """Block sizes are positions in `plan.grids`."""
+    """Compresses a sample of the blocks. A block size is given as a position in `plan.grids`."""
 
     plan: CompressionPlan
     effort: int = 1
@@ -65,7 +68,10 @@ class BlockSample:
         return search.meet(goal, plan.request.budget(grid), 1e-3)[0]
 
     def best_size(self, goal: Goal) -> int:
-        """Larger than the usual size, or else smaller, if the sample shows a gain beyond noise."""
+        """Choose a block size. It leaves the usual one only for a gain beyond the sample's noise.
+
+        Larger sizes are tried first, and smaller ones only if none of those gains.
+        """
         if len(self.plan.grids) == 1:
             return 0
         if goal.kind == "ratio" and (error := self.predict(self.start, goal).error) < _COARSE:
@@ -76,6 +82,7 @@ class BlockSample:
         return self._climb(range(self.start, -1, -1), goal)
 
     def _climb(self, sizes: range, goal: Goal) -> int:
+        """Step through the sizes for as long as each step gains, and return the best."""
         best, record, total = self.start, 1.01 if self.whole else _NOISE, 1.0
         for one, two in pairwise(sizes):
             before, after = self._compare(one, two, goal)
@@ -122,7 +129,10 @@ class BlockSample:
 
 
 def _gain(goal: Goal, before: Allocation, after: Allocation) -> float:
-    """In bytes, or for a ratio in correct digits, which grow about as the bytes do."""
+    """Return the factor by which `after` is better than `before`.
+
+    It compares bytes, or for a ratio the correct digits, which grow about as the bytes do.
+    """
     if goal.kind == "ratio":
         old, new = np.log(np.clip([before.error, after.error], 1e-15, 1 - 1e-9))
         return float(new / old)

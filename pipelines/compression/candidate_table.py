@@ -13,7 +13,7 @@ from tilerank.storage.stores.bllr.records import COLUMNS
 OFFER = np.dtype(
     [
         ("block", "<i8"),  # Its position in the grid, row by row.
-        ("entry", "<i2", COLUMNS),  # Of the index.
+        ("entry", "<i2", COLUMNS),  # Its row of the store's index.
         ("scale", "<i2"),  # The next three are squares, in units of 4 to this power.
         ("norm", "<f8"),
         ("error", "<f8"),
@@ -42,7 +42,7 @@ class CandidateTable:
     size: int = 0
 
     def add(self, table: Array, records: Sequence[bytes], keep: Array | None = None) -> None:
-        """Each row of the table has offers that are starts of one record."""
+        """Add a row of offers for each record. Each offer stores a prefix of its row's record."""
         lengths = np.array([len(record) for record in records])[:, None]
         table["part"], table["length"] = self.corner, lengths
         table["start"] = self.size + lengths.cumsum(axis=0) - lengths
@@ -52,6 +52,6 @@ class CandidateTable:
         self.size += int(lengths.sum())
 
     def part(self) -> Part:
-        """Its summary has each block's offers together."""
+        """Return the task's part, whose summary lists the offers block by block."""
         table = joined(self.tables)
         return Part(table[np.argsort(table["block"], kind="stable")].tobytes(), self.payload)

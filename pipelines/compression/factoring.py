@@ -32,7 +32,7 @@ class AsymmetricError(Exception):
 
 
 class NotFiniteEntryError(Exception):
-    """Its arguments are the row and the column in the order of the blocks, and the value."""
+    """An entry is not finite. The arguments are its row and column, as ordered, and its value."""
 
     def for_the_user(self, orders: Orders) -> NotFiniteError:
         *place, value = self.args
@@ -48,26 +48,26 @@ def work_dtype(dtype: DType) -> DType:
 
 
 def stack_height(grid: BlockGrid, dtype: DType) -> int:
-    """Blocks that are decomposed together: as many as stay in the cache."""
+    """Return how many blocks are decomposed together, which is as many as stay in the cache."""
     return max(1, min(64, 8 * MiB // (prod(grid.block) * work_dtype(dtype).itemsize)))
 
 
 @dataclass(frozen=True)
 class Factor:
-    """Its tiles are counted in blocks."""
+    """The kernel that makes the offers of a tile's blocks. Its tiles are counted in blocks."""
 
     grid: BlockGrid
     aim: Aim | None
-    """None asks only for each block's norm."""
+    """What the pass aims at, or None to find only each block's norm."""
     symmetric: bool
     checked: bool
     """Whether symmetry is a conjecture, to be checked on each pair of blocks."""
     by_block: bool = False
     """Whether blocks are read one by one, rather than the tile at once."""
     sample: tuple[Shape, ...] = ()
-    """If given, a tile's rows count along these blocks, and not along the grid."""
+    """The positions of chosen blocks. If there are any, a tile's rows index this list."""
     skeletons: Skeletons | None = field(default=None, repr=False, compare=False)
-    """If given, they stand for the far blocks. Those of the columns come last."""
+    """The skeletons that give the far blocks, if any. Those of the columns come last."""
 
     def __call__(self, task: Task) -> Part:
         (window,), tile = task.operands, task.tile
@@ -117,7 +117,10 @@ class Factor:
     def _offer_far(
         self, positions: list[Shape], height: int, table: CandidateTable, task: Task
     ) -> list[Shape]:
-        """Returns the blocks that are not far. Stacks take the memory of `height` dense blocks."""
+        """Make the offers of the far blocks among the positions, and return the other positions.
+
+        A stack of far blocks takes the memory of `height` dense ones.
+        """
         skeletons, across = self.skeletons, self.grid.counts[1]
         assert skeletons
         offset, is_far = len(skeletons.table) - across, {i: self.far(i) for i in dict(positions)}

@@ -16,7 +16,7 @@ from tilerank.storage.stores.bllr.records import Terms
 
 
 class FarStack(Stack):
-    """It decomposes the small cores that lie between the bases of those pairs of clusters."""
+    """A stack of far blocks, of which only the small cores between the bases are decomposed."""
 
     def __init__(
         self,
@@ -55,5 +55,5 @@ class FarStack(Stack):
         return super()._table(which, sizes, errors + self.unseen[which, None], exact)
 
     def _dense_widths(self, k: int, fixed: int | None, ceiling: float) -> list[int]:
-        """No skeleton has half of its cluster's points, so no block is smaller dense."""
+        """Offer no dense form, since a skeleton has at most half of its cluster's points."""
         return []

@@ -15,6 +15,8 @@ SMALLEST_TOLERANCE = 1e-30
 
 @dataclass(frozen=True)
 class Goal:
+    """The tolerance, rank or ratio that the user asked for."""
+
     kind: Literal["tol", "rank", "ratio"]
     value: float
 
@@ -44,21 +46,23 @@ class Goal:
 
 @dataclass(frozen=True)
 class Aim:
+    """The accuracy, or the rank, for which one pass over the blocks prepares its offers."""
+
     level: float = 0.0
     """The base-2 logarithm of the error that an entry may have, on average."""
     reach: float = float("inf")
-    """No block is worth offering with more error than this many entries may have."""
+    """The largest squared error of a block that is worth offering, in multiples of an entry's."""
     narrower: bool = False
     """Whether to offer the factors in narrower types as well, in case the level proves too low."""
     rank: int | None = None
-    """If given, it decides in place of the level."""
+    """A fixed rank for every block. If it is given, the level is ignored."""
     width: int | None = None
     """The bytes of the float type, if the user fixed it."""
     seed: int = 0
 
 
 def coarse(level: float) -> float:
-    """Rounded down, so that the last bits of a sum never change what a rerun aims at."""
+    """Round down to an eighth, so that the last bits of a sum never change a rerun's aim."""
     return floor(8 * level) / 8 if isfinite(level) else 0.0
 
 

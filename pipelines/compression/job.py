@@ -36,7 +36,7 @@ class Compression:
     """The passes that took far blocks from skeletons."""
 
     def produce(self) -> Place:
-        """Returns the finished store, still inside the workspace."""
+        """Compress the matrix, and return the finished store, which is still in the workspace."""
         plan, request, goal = self.plan, self.plan.request, self.goal
         with plan.prepared():
             found = plan.job.remember(("sample", plan.grids), self._sample)
@@ -50,7 +50,7 @@ class Compression:
         return self._pack(outcome, grid, aim)
 
     def _sample(self) -> bytes:
-        """The block size, the error to start from, the matrix's magnitude, and its symmetry."""
+        """Find the block size, a first guess of the error, the magnitude and symmetry, as JSON."""
         sample, goal = BlockSample(self.plan), self.goal
         size = len(self.plan.grids) - 1 if self.plan.request.proxy else sample.best_size(goal)
         guess = sample.predict(size, goal).error if goal.kind == "ratio" else 0

@@ -32,7 +32,7 @@ def cluster_order(points: Array, edges: Sequence[int]) -> Array:
 
 
 def even_sides(size: int) -> list[int]:
-    """The side of a block that suits proxy points, and smaller ones for tight limits.
+    """Return the side of a block that suits proxy points, then smaller ones for tight limits.
 
     Each makes about a power of two of blocks, which are then boxes of like shape.
     """
@@ -42,7 +42,7 @@ def even_sides(size: int) -> list[int]:
 
 
 def reordered(window: Window, order: Array, store: Callable[[Window, str], Window]) -> Window:
-    """Rows and columns in that order, by two passes through scratch: `store` plans each copy."""
+    """Put the rows and the columns in that order, by two copies that `store` plans in scratch."""
     if window.transposed:
         return reordered(window.T, order, store).T
     columns = store(gathered(window.T, order).T, "order columns")

@@ -20,6 +20,8 @@ from tilerank.storage.stores.manifest import Manifest
 
 
 class Packed(Source):
+    """The bytes of the offers that were taken, read from scratch as one column."""
+
     def __init__(self, taken: Array, *stages: Parts) -> None:
         """`taken` is in the order of the grid. No two stages have parts with the same corner."""
         self.offers = taken[taken["size"] > 0]
@@ -53,7 +55,7 @@ class Packed(Source):
 
 
 def check_room_to_pack(size: int, longest: int, resources: Resources) -> None:
-    """For `size` bytes in all, from records of up to `longest`."""
+    """Raise `NoRoomError` unless `size` bytes can be packed from records of up to `longest`."""
     worst = np.zeros(1, OFFER)
     worst["size"], worst["length"] = size, longest
     _plan(Packed(worst), resources)

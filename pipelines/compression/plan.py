@@ -32,16 +32,16 @@ class CompressionPlan:
     job: JobContext
     window: Window
     symmetric: bool
-    """As far as is known."""
+    """Whether the matrix is taken to be symmetric, until a pair of blocks shows otherwise."""
     grids: tuple[BlockGrid, ...] = ()
 
     @staticmethod
     def plan(
         request: CompressionRequest, job: JobContext, destination: Place | None = None
     ) -> CompressionPlan:
-        """Reads nothing. Refuses a memory limit under which no grid would do.
+        """Plan without reading any data, and refuse a memory limit under which no grid fits.
 
-        Without a destination it is for an estimate, which tries tolerances beside the goal.
+        Without a destination the plan is for an estimate, which tries tolerances beside the goal.
         """
         matrix, orders = request.ordered()
 
@@ -66,6 +66,7 @@ class CompressionPlan:
 
     @property
     def checked(self) -> bool:
+        """Whether symmetry is only assumed, so that tasks must compare the two triangles."""
         return self.symmetric and not self.request.matrix.is_symmetric
 
     @contextmanager
@@ -89,7 +90,7 @@ class CompressionPlan:
         return self.job.planner.free()
 
     def _fitting(self, for_tolerances: bool) -> list[Stage]:
-        """For each grid on which every stage would fit, that of factoring."""
+        """Return the factoring stage of each grid on which all the stages would fit in memory."""
         request, stages = self.request, []
         kind = request.goal and request.goal.kind
         rank = request.goal.value if request.goal and kind == "rank" else 0

@@ -30,12 +30,15 @@ from tilerank.storage.stores.bllr import records
 from tilerank.storage.stores.bllr.records import DENSE, EXPONENT, ORIGINAL, WIDTHS
 
 ROUNDING = {width: 0.18 * (float(np.finfo(f"f{width}").eps) / 2) ** 2 for width in WIDTHS}
-"""The mean squared relative error of rounding to each width. It guides; it proves nothing."""
+"""The mean squared relative error of rounding to each width. It is a guide, and not a bound."""
 
 
 @dataclass
 class Stack:
-    """Blocks of one shape. A norm that is not finite shows that one of its values is not."""
+    """Blocks of one shape, which are decomposed together and add their offers to a table.
+
+    A block's norm in `norms` is not finite only if one of its values is not.
+    """
 
     raw: Array
     numbers: Array
@@ -45,7 +48,7 @@ class Stack:
     triangle: bool
     """Whether they lie on the diagonal of a symmetric matrix."""
     weight: int
-    """2 if each also stands for its mirror image."""
+    """How often each block counts: twice if it also stands for its mirror image, or else once."""
     candidates: CandidateTable
     device: Device
     resident: Resident = None
@@ -79,7 +82,7 @@ class Stack:
         self.norms = CPU.squared_norms(self.values)
 
     def offer(self, aim: Aim | None) -> None:
-        """Without an aim, only to store nothing, which tells the norm."""
+        """Add the blocks' offers. Without an aim, only that of rank 0 is added, for its norm."""
         if aim is None or aim.rank is None:
             nothing = self._table(np.arange(len(self.raw)), 0, self.norms[:, None], exact=True)
             self.candidates.add(nothing, [b""] * len(nothing))
@@ -105,6 +108,7 @@ class Stack:
             self.candidates.add(table[:, rank - 1 : rank], stored)
 
     def _fetch(self, k: int) -> None:
+        """Download block k, if only the GPU has it so far."""
         if k in self.absent:
             self.absent.remove(k)
             self.raw[k] = self.device.download(self.resident[k])
@@ -118,7 +122,7 @@ class Stack:
         hopeful = which[[not self._has_full_rank(k, ceilings[k]) for k in which.tolist()]]
         smallest = self._offer_low_rank(decomposer, aim, hopeful, shares, ceilings)
         for k in which.tolist():
-            if smallest[k] > self._entries:  # Or no dense form could be smaller.
+            if smallest[k] > self._entries:  # Otherwise no dense form could be smaller.
                 self._offer_dense(k, aim.width, shares[k], ceilings[k], smallest[k])
 
     def _has_full_rank(self, k: int, ceiling: float) -> bool:
@@ -137,7 +141,7 @@ class Stack:
     def _offer_low_rank(
         self, decomposer: Decomposer, aim: Aim, which: Array, shares: Array, ceilings: Array
     ) -> Array:
-        """Returns the size of each block's smallest offer that keeps its share."""
+        """Add the low-rank offers, and return each block's smallest size that keeps its share."""
         # Past the rank `most`, a block is smaller dense, in the narrowest type that serves.
         enough = np.full(len(shares), aim.width or self.own_width)
         for width in (w for w in (4, 2) if w < self.own_width and not aim.width):
@@ -167,7 +171,7 @@ class Stack:
     def _offer_dense(
         self, k: int, fixed: int | None, share: float, ceiling: float, smallest: float
     ) -> None:
-        """In ever wider types, until one is good enough or a low-rank offer is smaller."""
+        """Offer block k in ever wider types, until one is good enough or low rank is smaller."""
         self._fetch(k)
         for width in self._dense_widths(k, fixed, ceiling):
             if records.dense_bytes(self._entries, self.dtype, width) >= smallest:
@@ -180,7 +184,7 @@ class Stack:
         return int(records.dense_numbers(*self.shape, self.triangle))
 
     def _dense_widths(self, k: int, fixed: int | None, ceiling: float) -> list[int]:
-        """From the narrowest that could be of use."""
+        """List the widths in which block k could be worth storing dense, the narrowest first."""
         if fixed:
             return [ORIGINAL if fixed == self.own_width and self.dtype.kind in "fc" else fixed]
         # Values that came from a narrower type, or are small integers, round without error.
@@ -193,7 +197,7 @@ class Stack:
         return [*(width for width in narrower if width < self.own_width), ORIGINAL]
 
     def _rounded(self, found: Decomposition, widths: Array) -> tuple[Array, list[bytes]]:
-        """The offers of every start of each record, and the records."""
+        """Round the terms, and return an offer for each rank of each block, and the records."""
         stored, errors = self._encoded(found, widths)
         sizes = records.term_bytes(*self.shape, self.dtype, widths).cumsum(axis=1)
         table = self._table(found.which, sizes, errors)
@@ -202,7 +206,7 @@ class Stack:
         return table, stored
 
     def _encoded(self, found: Decomposition, widths: Array) -> tuple[list[bytes], Array]:
-        """The records, and the errors of keeping 1, 2, ... or all of their terms.
+        """Return the records, and the errors of keeping 1, 2, ... or all of their terms.
 
         With E the error of all the terms, leaving out the terms T makes it ‖E‖² + 2⟨E, T⟩ + ‖T‖².
         All three are as small as the error itself, so nothing cancels.
@@ -217,7 +221,7 @@ class Stack:
         return stored, np.maximum(0, tails(added)[:, 1:] + device.squared_norms(rest)[:, None])
 
     def _dense(self, k: int, width: int) -> float:
-        """Returns the bound on its error."""
+        """Offer block k dense in that width, and return the bound on its squared error."""
         if width == ORIGINAL:
             record = records.encode_dense(self.raw[k], width, self.triangle)
             error = 0.0
@@ -253,7 +257,10 @@ class Stack:
 
 
 def term_widths(s: Array, ranks: Array, allowances: Array, fixed: int | None) -> Array:
-    """Of each term, or 0 past the rank, if each narrower type may add about the allowance."""
+    """Choose the bytes of each term's float type, or 0 for the terms past the rank.
+
+    Rounding to each narrower type may add a squared error of about the block's allowance.
+    """
     kept = np.arange(s.shape[1]) < ranks[:, None]
     exposed, widths = 2 * tails(np.square(s) * kept)[:, :-1], np.full(s.shape, fixed or 8)
     for width in () if fixed else (4, 2):

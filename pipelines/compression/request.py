@@ -39,7 +39,7 @@ class CompressionRequest:
     matrix: Expression
     goal: Goal | None
     grids: tuple[BlockGrid, ...]
-    """To choose from. Each has blocks of twice the side of the one before."""
+    """The grids to choose from. Each has blocks of twice the side of the one before."""
     aim: Aim
     symmetry: bool
     orders: Orders = None
@@ -97,7 +97,7 @@ class CompressionRequest:
         return digest(kind, self.goal, self.grids, self.aim, self.symmetry, orders)
 
     def ordered(self) -> tuple[Expression, Orders]:
-        """The matrix in its order if that takes no copy; otherwise as it is, and the order."""
+        """Return the reordered matrix if that takes no copy, or else the matrix and its order."""
         matrix, base = self.matrix, self.matrix.base
         if self.orders and (stored := _stored_orders(matrix)) and stored[0] is self.orders[0]:
             assert isinstance(base, FactorSource)
@@ -110,7 +110,7 @@ class CompressionRequest:
         return whole.T if matrix.transposed else whole, None
 
     def start(self, grids: tuple[BlockGrid, ...]) -> int:
-        """Which to try first. For a smooth kernel the best side is near 3√n."""
+        """Return the position of the grid to try first. For a smooth kernel, sides near 3√n win."""
         side = 3 * self.matrix.size**0.25
         if self.goal and self.goal.kind == "rank":
             side = max(side, 6 * self.goal.value)
@@ -124,7 +124,7 @@ class CompressionRequest:
         return total - overhead(grid, self.orders, total)
 
     def _reachable(self) -> CompressionRequest:
-        """Without the grids on which the goal cannot be reached."""
+        """Drop the grids on which the goal cannot be reached, and raise if none is left."""
         goal, grids, largest = self.goal, self.grids, self.grids[-1]
         if goal and goal.kind == "rank":
             grids = tuple(grid for grid in grids if min(grid.block) >= goal.value)
@@ -224,7 +224,7 @@ def _orders(matrix: Expression, points: Any, finest: BlockGrid) -> Orders:
 
 
 def _stored_orders(matrix: Expression) -> Orders:
-    """Of factors that are compressed again, whole."""
+    """Return the orders of stored factors that are compressed again as a whole, or else None."""
     base = matrix.base
     if not isinstance(base, FactorSource) or View.of(base) not in (matrix, matrix.T):
         return None

@@ -14,8 +14,11 @@ _NEAR_LEVELS = 3
 
 
 def draw(counts: Shape, rows: int, far: int, seed: int) -> Weights:
-    """From each of `rows` rows of blocks: the diagonal one, one from each of its nearest
-    neighbourhoods, and `far` others. The few blocks near the diagonal often hold most bytes."""
+    """Draw blocks from `rows` rows of the grid, each weighted by how many it stands for.
+
+    A row gives its diagonal block, one from each of its nearest neighbourhoods, and `far` others,
+    since the few blocks near the diagonal often hold most of the bytes.
+    """
     (down, across), rng = counts, np.random.default_rng([seed, *counts])
     far = max(far, rows * far // down)  # A wide matrix has few rows to draw from.
     rows, weights = min(rows, down), defaultdict[tuple[int, int], float](float)
@@ -38,7 +41,7 @@ def everything(counts: Shape) -> Weights:
 
 
 def coarsened(weights: Weights, counts: Shape, doublings: int) -> Weights:
-    """The larger blocks around the same places, so that two sizes are compared like with like."""
+    """Move a sample to the larger blocks around the same places, to compare two sizes fairly."""
     found: dict[tuple[int, int], float] = {}
     for position, weight in weights.items():
         i, j = (k >> doublings for k in position)
@@ -51,7 +54,7 @@ def coarsened(weights: Weights, counts: Shape, doublings: int) -> Weights:
 
 
 def folded(weights: Weights) -> Weights:
-    """Onto the upper triangle, whose blocks already count for their mirror images."""
+    """Move a sample onto the upper triangle, whose blocks already count for their mirror images."""
     found = defaultdict[tuple[int, int], float](float)
     for (i, j), weight in weights.items():
         found[min(i, j), max(i, j)] += weight if i == j else weight / 2
@@ -59,7 +62,7 @@ def folded(weights: Weights) -> Weights:
 
 
 def weighted(offers: Array, weights: Weights, counts: Shape) -> Array:
-    """In the order of the grid, however tasks shared the blocks."""
+    """Multiply the offers' sizes and errors by their weights, and sort them as in the grid."""
     table = offers[np.argsort(offers["block"], kind="stable")]
     blocks, lengths = np.unique(table["block"], return_counts=True)
     weight = np.repeat([weights[divmod(block, counts[1])] for block in blocks.tolist()], lengths)

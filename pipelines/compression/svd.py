@@ -38,7 +38,7 @@ class Decomposition(NamedTuple):
     residual: Array
 
     def errors(self) -> Array:
-        """Of keeping 0, 1, ... or all of the terms."""
+        """Return each block's error if it keeps 0, 1, ... or all of the terms."""
         errors: Array = tails(np.square(self.terms.s)) + self.residual[:, None]
         return errors
 
@@ -92,7 +92,7 @@ def _gathered(stack: Resident, keep: Array, buffer: Resident) -> Resident:
 
 @dataclass
 class Decomposer:
-    """The blocks and all that is their size stay on the device. Terms and norms come back."""
+    """Decomposes a stack of blocks on a device. Only terms and norms come back to the host."""
 
     blocks: Resident
     norms: Array
@@ -113,7 +113,7 @@ class Decomposer:
     def to_accuracy(
         self, which: Array, shares: Array, ceilings: Array, most: Array
     ) -> list[Decomposition]:
-        """Terms down to an error well under each block's share.
+        """Decompose each block until its error is well under its share.
 
         A block is left out if no rank near `most`, past which it is smaller dense, could bring it
         under its ceiling.
@@ -154,8 +154,10 @@ class Decomposer:
         return found + [self.exact(which) for which in hard if len(which)]
 
     def _is_flat(self, known: _RangeBasis, shares: Array) -> Array:
-        """Whether the share is kept, but the decay so slow that power iterations gain more than
-        further columns would."""
+        """Tell which blocks would gain more from power iterations than from further columns.
+
+        Those keep their share already, and their singular values decay slowly.
+        """
         slow = (known.residual <= 0.7 * shares) & (8 * known.residual > known.before)
         flat: Array = slow & (3 * known.b.shape[1] <= self.side)
         return flat
@@ -163,22 +165,24 @@ class Decomposer:
     def _prospects(
         self, known: _RangeBasis, step: int, most: Array, ceilings: Array
     ) -> tuple[Array, Array]:
-        """Whether more columns are not worth it, and whether the last step's decay would, if it
-        went on to twice `most`, reach the ceiling."""
+        """Tell which blocks should get no more columns, and which could yet reach their ceilings.
+
+        The latter supposes that the last step's decay goes on to a rank of twice `most`.
+        """
         rank, decay = known.b.shape[1], np.minimum(1, known.residual / known.before)
         steps = np.maximum(0, np.minimum(self.side, 2 * most) - rank) / step
         hopeful = known.residual * decay**steps <= ceilings
         return (rank >= most) | (hopeful & (2 * rank >= self.side)), hopeful
 
     def to_rank(self, rank: int) -> list[Decomposition]:
-        """At least `rank` terms, of which the first `rank` are nearly the best."""
+        """Find at least `rank` terms of each block. The first `rank` are nearly the best."""
         size, which = rank + max(10, rank // 4), np.arange(len(self.blocks))
         if 3 * size > self.side:
             return [self.exact(which)]
         return list(self._iterated(self._projected(which, self._random(which, size)), rank))
 
     def symmetrised(self, found: Decomposition) -> Decomposition:
-        """For blocks that equal their transposes, terms that each do, and are no worse."""
+        """Replace the terms of symmetric blocks by terms that are symmetric too, and no worse."""
         device, vectors = self.device, np.concatenate([found.terms.u, found.terms.v], axis=1)
         q = device.orthonormal(device.upload(vectors).mT)
         core, size = device.download(q.conj().mT @ self.blocks[found.which] @ q.conj()), q.shape[2]
@@ -201,7 +205,7 @@ class Decomposer:
         )
 
     def _random(self, which: Array, columns: int) -> Array:
-        """Uniform about zero, which sketches as well as Gaussian and is ten times as quick."""
+        """Draw uniform test vectors, which work as well as Gaussian ones and cost a tenth."""
         size = self.blocks.shape[2] * columns
         bits = np.stack([self.streams[k].random_raw(ceil_div(size, 4)) for k in which])
         values: Array = bits.view(np.int16)[:, :size].reshape(len(which), -1, columns) + 0.5

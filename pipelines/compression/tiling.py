@@ -23,7 +23,10 @@ SOLVER_NUMBERS = 2**22
 
 
 def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Stage:
-    """BLAS gets one thread, so that the factors are the same however tasks are scheduled."""
+    """Plan the stage that factors every block.
+
+    BLAS gets one thread, so that the factors are the same however tasks are scheduled.
+    """
     grid, triangle = kernel.grid, kernel.symmetric
     sides = [sorted({min(2**k, count) for k in range(20)}) for count in grid.counts]
     pairs = [(r, c) for r in sides[0] for c in sides[1] if r == c or not triangle]
@@ -60,7 +63,10 @@ def plan_factoring(window: Window, kernel: Factor, resources: Resources) -> Stag
 
 
 def plan_by_proxy(window: Window, kernel: Factor, resources: Resources) -> Stage:
-    """A task takes a few near blocks, or as many far ones as would take the same memory."""
+    """Plan the factoring stage when skeletons give the far blocks.
+
+    A task takes a few near blocks, or as many far ones as would take the same memory.
+    """
     grid, skeletons, sizes = kernel.grid, kernel.skeletons, np.array([8, 4, 2, 1])
     assert skeletons
     kernel, area = replace(kernel, by_block=True), prod(grid.block)
@@ -86,7 +92,7 @@ def plan_by_proxy(window: Window, kernel: Factor, resources: Resources) -> Stage
 def plan_sample(
     window: Window, kernel: Factor, positions: Sequence[tuple[int, int]], resources: Resources
 ) -> Stage:
-    """The positions are dealt out, so that each task gets a like share of the costly ones."""
+    """Plan the stage that factors the sampled blocks, dealing the costly ones out evenly."""
     area, slots = prod(kernel.grid.block), resources.cores * resources.workers
     most = min(ceil_div(len(positions), slots), stack_height(kernel.grid, window.dtype))
     kernel, sizes = replace(kernel, by_block=True), np.array([most, 1])
@@ -125,7 +131,7 @@ def _on_card(window: Window, kernel: Factor, blocks: Numbers) -> Numbers:
 
 
 def _held(window: Window, kernel: Factor, area: Numbers, blocks: Numbers) -> Numbers:
-    """By one task, if every block has to be decomposed exactly and offered in every type."""
+    """Return the bytes that a task holds if each block takes an exact SVD and every type."""
     (rows, cols), dtype = kernel.grid.block, window.dtype
     side, number = min(rows, cols), work_dtype(dtype).itemsize
     # Four buffers, the factors in several states of rounding, and LAPACK's copies and workspace.

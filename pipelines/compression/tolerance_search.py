@@ -16,13 +16,13 @@ from tilerank.pipelines.compression.goal import Aim, Goal, coarse
 Pass = Callable[[Aim], Tables]
 
 HEADROOM = 0.995
-"""Of the tolerance. The rest absorbs the rounding of a product in the matrix's own precision."""
+"""The share of the tolerance that is used. The rest absorbs the rounding of a later product."""
 _MOST_PASSES = 5
 _FINEST = -53.0
 
 
 class _AimRange(NamedTuple):
-    """How many bits above the error that it reaches a pass for a ratio should have aimed."""
+    """How far, in bits, the aim of a pass for a ratio may lie above the error that it reaches."""
 
     finest: float
     best: float
@@ -43,7 +43,10 @@ class ToleranceSearch:
     """An estimate of the base-2 logarithm of the norm."""
 
     def meet(self, goal: Goal, budget: float, guess: float) -> tuple[Allocation, Aim]:
-        """For a ratio, `budget` is the bytes that it allows, and `guess` the error expected."""
+        """Find the offers that meet the goal, and return them with the aim of their pass.
+
+        For a ratio, `budget` is the bytes that it allows, and `guess` the error expected.
+        """
         if goal.kind == "rank":
             aim = replace(self.base, rank=int(goal.value))
             return allocate(self.run(aim)), aim
@@ -52,16 +55,17 @@ class ToleranceSearch:
         return self._size(budget, guess)
 
     def aim(self, accuracy: float, magnitude: float) -> Aim:
-        """`accuracy` is the base-2 logarithm of a relative error."""
+        """Make the aim for a relative error and a norm, both given as base-2 logarithms."""
         level = coarse(accuracy + magnitude - log2(self.entries) / 2)
         return replace(self.base, level=level, reach=64.0 * self.entries)
 
     def once(self, tolerance: float) -> Allocation:
-        """One pass, that trusts the estimate of the norm."""
+        """Meet a tolerance by a single pass, which trusts the estimate of the norm."""
         limit = HEADROOM * tolerance
         return allocate(self.run(self.aim(log2(limit), self.magnitude)), limit)
 
     def tolerance(self, tolerance: float) -> tuple[Allocation, Aim]:
+        """Meet a tolerance, with a second pass if the estimate of the norm was far off."""
         limit = HEADROOM * tolerance
         aim = self.aim(log2(limit), self.magnitude - 0.15)
         outcome = allocate(self.run(aim), limit)
@@ -72,7 +76,10 @@ class ToleranceSearch:
         return outcome, aim
 
     def _size(self, budget: float, guess: float) -> tuple[Allocation, Aim]:
-        """Accuracies here are base-2 logarithms of relative errors."""
+        """Search for the aim that gives the least error within a budget of bytes.
+
+        Accuracies here are base-2 logarithms of relative errors.
+        """
         accepted = _FIXED_TYPE if self.base.width else _FREE_TYPES
         accuracy, magnitude = (
             max(_FINEST, log2(guess or 2**_FINEST) + accepted.best),

@@ -23,11 +23,11 @@ from tilerank.storage.stores.bllr.store import FactorStore
 from tilerank.units import KiB, MiB, ceil_div
 
 _SLAB = 256
-"""Columns at a time: enough for BLAS to run at its best, few enough to stay in the cache."""
+"""The most columns at a time: enough for BLAS to run at its best, few enough for the cache."""
 _THREAD_WORK = 2**22
 """Multiply-adds that make one more thread worth waking."""
 _CALLS = 100
-"""That a solver makes, over which the start of a GPU must pay."""
+"""How many products a solver is assumed to make, over which the start of a GPU must pay."""
 _BLAS = 8 * MiB
 _SLACK = 16 * KiB
 
@@ -37,11 +37,11 @@ class _LoadedFactors:
     stacked: ResidentFactors
     limits: Limits
     gpu: Gpu | None
-    """With what the factors leave of its limit."""
+    """The GPU that holds the factors, if any, limited to the memory that they leave."""
     lease: object = None
 
     def share(self, memory: int) -> Gpu | None:
-        """The GPU with a block of at least that size, which is kept for the next call."""
+        """Return the GPU with at least that much memory reserved, which the next call reuses."""
         if self.gpu and memory > self.gpu.memory:
             self.gpu, self.lease = replace(self.gpu, memory=memory), None
             self.lease = self.gpu.kept()
@@ -49,7 +49,7 @@ class _LoadedFactors:
 
 
 class Holder:
-    """A matrix and its transpose share one."""
+    """Keeps a store's factors in memory between products. A matrix and its transpose share one."""
 
     def __init__(self, store: FactorStore) -> None:
         self._store, self._lock = store, threading.Lock()
@@ -66,7 +66,7 @@ class Holder:
         with self._lock:
             held, room = self._held, column
             if not (held and held.stacked.dtype == dtype and held.limits == limits):
-                held = None  # Or both would be held for a moment.
+                held = None  # Drop the old factors before the new ones are loaded.
                 held, room = self._load(dtype, limits, column)
             elif x.shape[1] > 1:
                 room = LocalExecutor().resources(Limits(limits.memory)).budget - _BLAS
@@ -95,7 +95,7 @@ class Holder:
         return out
 
     def _load(self, dtype: DType, limits: Limits, column: int) -> tuple[_LoadedFactors | None, int]:
-        """The factors on the device, if they fit, and the host memory that is left."""
+        """Load the factors onto the device if they fit, and return the host memory left as well."""
         store, held = self._store, self._held
         seconds = _CALLS * int(store.numbers.sum()) * rates.ARITHMETIC_SECONDS
         resources_of = partial(LocalExecutor().resources, replace(limits, seconds=seconds))
@@ -122,7 +122,7 @@ class Holder:
 
 
 def _slack(store: FactorStore) -> int:
-    """A pool rounds each segment's array up to 512 bytes."""
+    """Return the bytes that a GPU's pool may waste, since it rounds each array up to 512."""
     return 512 * sum(store.grid.counts) + _SLACK
 
 

@@ -19,7 +19,7 @@ from tilerank.storage.stores.bllr.store import FactorStore
 
 @dataclass
 class _Axis:
-    """The rows of the matrix, or its columns."""
+    """The factors' vectors along the rows of the matrix, or along its columns."""
 
     segments: list[slice]
     bases: list[Resident]
@@ -32,7 +32,7 @@ class _Axis:
     """For each segment, its dense blocks, each with the other side's segment."""
 
     def places(self, i: int | None) -> Array | slice:
-        """The user's indices of a segment, or of all."""
+        """Return the user's indices of segment i, or of all the segments if i is None."""
         span = slice(None) if i is None else self.segments[i]
         return span if self.order is None else self.order[span]
 
@@ -62,6 +62,8 @@ def column_memory(store: FactorStore, work: DType) -> int:
 
 
 class ResidentFactors:
+    """All the factors of a store, on a device, stacked into one basis for each segment."""
+
     def __init__(self, store: FactorStore, dtype: DType, device: Device) -> None:
         self.dtype, self.shift, self.numbers = dtype, scaling.shift(store), int(store.numbers.sum())
         grid, down, across = store.grid, store.terms.sum(axis=1), store.terms.sum(axis=0)
@@ -99,9 +101,10 @@ class ResidentFactors:
     def multiply(
         self, x: Array, out: Array, transposed: bool, device: Device, threads: int
     ) -> None:
-        """Put F x or Fᵀ x, less what `scaling.finished` adds, in `out`. Threads share the segments.
+        """Put F x or Fᵀ x in `out`, still to be scaled by `scaling.finished`.
 
-        `dot` releases the GIL, which `@` does not when its result is short.
+        Threads share the segments. They call `dot`, which releases the GIL, as `@` does not when
+        its result is short.
         """
         outputs, inputs = (self.cols, self.rows) if transposed else (self.rows, self.cols)
         pieces: dict[int, Resident] = {}

@@ -12,11 +12,12 @@ from tilerank.storage.stores.bllr.store import Block, FactorStore
 
 
 def factor_dtype(store: FactorStore, work: DType) -> DType:
-    """Real factors meet a complex operand as twice the columns of real numbers."""
+    """Return the type in which the factors are decoded. Real ones stay real for any operand."""
     return work if store.dtype.kind == "c" else np.finfo(work).dtype
 
 
 def as_factors_see_it(columns: Array, dtype: DType) -> Array:
+    """View complex columns as twice as many real ones, if the factors are real."""
     return columns if dtype.kind == "c" else real_view(columns)
 
 
@@ -27,7 +28,7 @@ def shift(store: FactorStore) -> int:
 
 
 def sides(block: Block, shift: int, device: Device) -> tuple[Resident, Resident | None]:
-    """L and R of a block Lᵀ R, less the shift, on the device. R is None for a dense block."""
+    """Upload L and R of a block Lᵀ R, divided by 2 ** shift. R is None for a dense block."""
     values, exponent = block.values, block.exponent - shift
     if not isinstance(values, Terms):
         return device.upload(scale(values, exponent)).T, None
@@ -36,14 +37,15 @@ def sides(block: Block, shift: int, device: Device) -> tuple[Resident, Resident 
 
 
 def begun(x: Array, shift: int) -> Array:
-    """Half the shift goes to the operand, in place, which may lie at the other extreme."""
+    """Apply half of the shift to the operand, in place, since its scale may be the opposite one."""
     return scale(x, shift // 2)
 
 
 def finished(y: Array, x: Array, shift: int, dtype: DType) -> Array:
-    """Scale and round the product y of x. Finite columns must give finite ones."""
+    """Scale and round the product y of x, and raise if a finite column has overflowed."""
     scale(y, shift - shift // 2)
-    if not isfinite(y.sum()):  # Which takes no temporary, and errs only towards a closer look.
+    # The sum needs no temporary. If it overflows by itself, the closer look finds nothing.
+    if not isfinite(y.sum()):
         for column in range(y.shape[1]):
             if not np.isfinite(y[:, column]).all() and np.isfinite(x[:, column]).all():
                 raise does_not_fit("A value of the product", y.dtype)

@@ -25,7 +25,7 @@ class MultiplyFactors:
     on_the_right: bool
     """Whether the factors are the right operand: X F = (Fᵀ Xᵀ)ᵀ."""
     threads: int
-    """That share the blocks, each with a sum of its own."""
+    """The number of threads that share the blocks, each with a sum of its own."""
 
     def __call__(self, task: Task) -> Array:
         left, right = task.operands

@@ -24,7 +24,7 @@ from tilerank.units import KiB, MiB, ceil_div, count
 
 
 def plan_factored(left: Window, right: Window, target: Target, resources: Resources) -> Stage:
-    """If the stage has several outputs, their sum is the product."""
+    """Plan a product of which one operand is factors. If it has several outputs, they add up."""
     inner = left.shape[1]
     partial = Target(carried_dtype([left.dtype, right.dtype], target.dtype))
     for length in sorted({max(1, ceil_div(inner, 4**step)) for step in range(6)}, reverse=True):
@@ -34,7 +34,7 @@ def plan_factored(left: Window, right: Window, target: Target, resources: Resour
 
 
 class Factors(FactorSource):
-    """Products with them never form the matrix."""
+    """Stored factors as a source whose products are planned without forming the matrix."""
 
     plan_product = staticmethod(plan_factored)
 
@@ -55,7 +55,7 @@ def _streaming_memory(
 def _card_memory(
     factors: Window, rows: Numbers, inner: Numbers, columns: Numbers, work: DType
 ) -> Numbers:
-    """On a GPU: the operand, the sum, and a few blocks with their temporaries."""
+    """Return what a GPU holds: the operand, the sum, and a few blocks with their temporaries."""
     store = _store(factors)
     lengths = _touched(factors, 0, rows) + _touched(factors, 1, inner) + 6 * max(store.grid.block)
     return (lengths * columns + 6 * int(store.numbers.max())) * work.itemsize + 16 * KiB
@@ -67,7 +67,7 @@ def _store(factors: Window) -> FactorStore:
 
 
 def _touched(factors: Window, axis: int, length: Numbers) -> Numbers:
-    """The rows, or columns, of the blocks that this many of the window's lie in."""
+    """Bound the total side of the blocks that `length` of the window's rows, or columns, lie in."""
     store = _store(factors)
     block, whole = factors.orient(store.grid.block)[axis], factors.orient(store.grid.shape)[axis]
     spread = block if store.orders[0] is not None else min(block, abs(factors.spans[axis].step))
@@ -75,7 +75,7 @@ def _touched(factors: Window, axis: int, length: Numbers) -> Numbers:
 
 
 def _plan(left: Window, right: Window, target: Target, resources: Resources, length: int) -> Stage:
-    """With the inner dimension in parts of that length."""
+    """Plan the product with its inner dimension cut into parts of that length."""
     shape, flipped = (left.shape[0], right.shape[1]), not isinstance(left.base, Factors)
     factors, other = (right.T, left.T) if flipped else (left, right)
     store, work = _store(factors), carried_dtype([left.dtype, right.dtype], target.dtype)

@@ -26,7 +26,7 @@ class Kernel:
     """The length scale, in the units of the points that it is given."""
     variance: float
     nu: float | None = None
-    """Of a Matérn kernel. The exponential has 1/2, and the Gaussian is the limit at infinity."""
+    """The Matérn smoothness: 1/2 if exponential, infinite if Gaussian, None for a function."""
     function: Callable[..., ArrayLike] | None = None
     takes_points: bool = False
 
@@ -68,7 +68,10 @@ class Kernel:
         return self.nu in (0.5, 1.5, 2.5, np.inf)
 
     def correlation_on_gpu(self, x: Resident, y: Resident) -> Resident:
-        """The same, if it `has_closed_form`. NumPy's ufuncs pass arrays of CuPy on to its own."""
+        """Compute `correlation` on a GPU, for a kernel that `has_closed_form`.
+
+        NumPy's ufuncs pass CuPy's arrays on to CuPy.
+        """
         squares = np.square(x[:, :1] - y[:, 0])
         for axis in range(1, x.shape[1]):
             gaps = x[:, axis : axis + 1] - y[:, axis]
@@ -103,7 +106,7 @@ class Kernel:
 
 
 def _matern(exponent: Array, nu: float) -> Array:
-    """The argument is −r √(2 nu), and may be overwritten."""
+    """Evaluate the Matérn correlation from −r √(2 nu), which may be overwritten."""
     if nu in (1.5, 2.5):
         polynomial = 1 - exponent if nu == 1.5 else exponent / 3
         if nu == 2.5:  # By Horner's rule, in place.

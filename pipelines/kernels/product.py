@@ -20,13 +20,13 @@ from tilerank.storage.core.view import Window, load
 from tilerank.units import KiB, MiB
 
 _TASK_ENTRIES = 2**31
-"""About twenty seconds of evaluating."""
+"""The entries that one task evaluates, which take about twenty seconds."""
 
 
 def plan_kernel_product(
     clusters: Clusters, skeletons: Skeletons | None, x: Window, resources: Resources
 ) -> Stage:
-    """The sum of the stage's outputs is the product, less the nugget's share.
+    """Plan K X without the nugget's share. The sum of the stage's outputs is that product.
 
     The rows of X and Y are in the order of the clusters. With skeletons, far blocks use them.
     """
@@ -61,8 +61,11 @@ def plan_kernel_product(
 
 @dataclass(frozen=True)
 class _SymmetricProduct:
-    """A task takes some block rows. Of each pair of blocks, the sum of their numbers picks the one
-    whose row evaluates it, so that rows have like amounts of work."""
+    """The kernel of a task that multiplies by some block rows of K, and by their mirror images.
+
+    Row i evaluates the pair (i, j) or leaves it to row j by the parity of i + j, so that all rows
+    have about the same work.
+    """
 
     clusters: Clusters
     skeletons: Skeletons | None
@@ -99,7 +102,10 @@ class _SymmetricProduct:
     def _add(
         self, rows: tuple[Array, ...], cols: tuple[Array, ...], buffer: Array, device: Device
     ) -> None:
-        """Each side is points, their part of X, and their part of Y."""
+        """Add the products of one block and of its mirror image to Y.
+
+        `rows` and `cols` each hold some points, their part of X, and their part of Y.
+        """
         kernel, is_gpu = self.clusters.source.kernel, device.xp is not np
         length = isqrt(Generated.STRIP if is_gpu else CELL)
         cuts = [[*map(as_slice, cut(range(len(side[0])), length))] for side in (rows, cols)]

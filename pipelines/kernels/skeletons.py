@@ -35,8 +35,11 @@ FINEST = 1e-14
 """The least error that rounding allows, for a variance of 1."""
 
 _MARGIN = 0.45
-"""Of a cluster's longest side. Under a half, only the neighbours in a k-d tree are near. A cluster
-that fills three dimensions has twice that, or its skeleton would be too large."""
+"""The margin around a cluster, as a share of its longest side.
+
+Under a half, only the neighbours in a k-d tree are near. A cluster that fills three dimensions has
+twice this margin, or its skeleton would be too large.
+"""
 _FIRST_SKETCH, _SPARE_COLUMNS, _TEST_POINTS = 96, 6, 128
 _ENTRY = np.dtype(
     [("rank", "<i8"), ("error", "<f8"), ("part", "<i8"), ("start", "<i8"), ("checksum", "<u8")]
@@ -44,29 +47,28 @@ _ENTRY = np.dtype(
 
 
 def has_skeletons(view: Window) -> bool:
-    """Beyond three dimensions, a skeleton would be the whole cluster."""
+    """Whether this is a built-in kernel in up to three dimensions, beyond which none is small."""
     return (source := built_in(view)) is not None and source.points.shape[1] <= 3
 
 
 class Skeleton(NamedTuple):
     basis: Array
-    """E"""
+    """E, whose orthonormal rows have an entry for each point of the cluster."""
     weights: Array
-    """R"""
+    """R, the triangular matrix between the basis and the skeleton's points."""
     points: Array
-    """S"""
+    """S, the points that stand for the cluster."""
 
 
 @dataclass(frozen=True)
 class Clusters:
-    """The points behind each block of rows, and then those behind each block of columns if they
-    are others."""
+    """The points behind each block of rows, then behind each block of columns if those differ."""
 
     source: KernelSource
     members: tuple[Array, ...]
     low: Array
     high: Array
-    """The corners of their bounding boxes."""
+    """`low` and `high` are the corners of each cluster's bounding box."""
     margins: Array
 
     @staticmethod
@@ -110,7 +112,7 @@ class Clusters:
 
 @dataclass(frozen=True)
 class Skeletons:
-    """Those of all the clusters, in scratch. One that has none has rank 0."""
+    """The skeletons of all the clusters, kept in scratch. A cluster without one has rank 0."""
 
     clusters: Clusters
     table: Array
@@ -118,7 +120,7 @@ class Skeletons:
 
     @staticmethod
     def make(clusters: Clusters, error: float, job: JobContext) -> Skeletons | None:
-        """They are None if they would give no block."""
+        """Compute the skeletons to that error. Returns None if they would give no far block."""
         parts = job.keep(plan_skeletons(clusters, error, job.planner.free()))
         made = Skeletons(clusters, np.frombuffer(b"".join(parts), _ENTRY), parts)
         return made if any(made.far(one).any() for one in range(len(made.table))) else None
@@ -133,7 +135,7 @@ class Skeletons:
         return found
 
     def error(self, one: int, other: int) -> float:
-        """Of their block, in the Frobenius norm."""
+        """Estimate the error of the block between two clusters, in the Frobenius norm."""
         entries = len(self.clusters.members[one]) * len(self.clusters.members[other])
         return float(self.table["error"][[one, other]].sum() * entries**0.5)
 
@@ -145,14 +147,14 @@ class Skeletons:
         return Skeleton(values[:, :size], values[:, size : size + rank], values[:, size + rank :])
 
     def core(self, rows: Skeleton, cols: Skeleton) -> Array:
-        """The block between their bases."""
+        """Return the small matrix R K(S, S′) R′ᵀ that lies between two skeletons' bases."""
         values = self.clusters.source.kernel(rows.points, cols.points)
         core: Array = rows.weights @ values @ cols.weights.T
         return core
 
 
 def skeleton_memory(side: int) -> int:
-    """The most that one skeleton takes."""
+    """Return the most bytes that the skeleton of a cluster of that many points takes."""
     return 8 * (side // 2) * (side + side // 2 + 3)
 
 
@@ -195,7 +197,11 @@ class _Skeletonize:
         return Part(table.tobytes(), payload)
 
     def _skeleton(self, one: int) -> tuple[Skeleton, float] | None:
-        """By LU of a random sketch, each column of which tests the pivots of those before it."""
+        """Find a cluster's skeleton and its error, or None if no small one is accurate enough.
+
+        The points are the pivots of an LU decomposition of a random sketch, each column of which
+        tests the pivots of those before it.
+        """
         clusters, rng = self.clusters, np.random.default_rng(one)
         points, kernel = clusters.source.points[clusters.members[one]], clusters.source.kernel
         goal, most = self.error / kernel.variance, len(points) // 2

@@ -24,7 +24,7 @@ CELL = 2**16
 
 class KernelSource(Generated):
     def __init__(self, points: Array, kernel: Kernel, nugget: Array, dtype: DType) -> None:
-        """Each point's nugget is added where it meets itself, and not where it meets a repeat."""
+        """A point's nugget is added where it meets itself, but not where it meets a duplicate."""
         self.points, self.kernel, self.nugget = points, kernel, nugget
         self.shape, self.dtype = (len(points), len(points)), dtype
         self.rows = self.cols = np.arange(len(points))
@@ -100,7 +100,7 @@ class KernelSource(Generated):
 
 
 def built_in(view: Expression) -> KernelSource | None:
-    """The source of a view of a built-in kernel, if nothing is rounded to a narrower type."""
+    """Return the source behind a view if it is a built-in kernel in float64, or else None."""
     base = view.base
     if isinstance(base, KernelSource) and base.kernel.nu and base.dtype == np.float64:
         return base

@@ -12,16 +12,17 @@ from tilerank.pipelines.compression.allocation import least_error
 from tilerank.pipelines.models.forms import Choice, Form, Layer, ModelRequest
 
 Curves = Mapping[Form, Array]
-"""The error at each of `Layer.ranks`."""
+"""For each form of a layer, the error at each of `Layer.ranks`."""
 
 _UNIT = 2**40
 _HALVINGS = 12
 
 
 def usual_flops(reduce: float, layers: Sequence[Layer]) -> float:
-    """More than `reduce` for linear layers, since the attention around them does not shrink.
+    """Return the share of the arithmetic to remove, if the user gave only `reduce`.
 
-    Convolutions lose too much by that.
+    It is more than `reduce` for linear layers, since the attention around them does not shrink.
+    Convolutions would lose too much by that.
     """
     linear = sum(x.flops for x in layers if not x.kernel) / (sum(x.flops for x in layers) or 1)
     return float(1 - (1 - reduce) ** (1 + 0.2 * linear))
@@ -44,7 +45,10 @@ class Budget:
             )
 
     def spend(self, curves: Sequence[Curves]) -> list[Choice | None]:
-        """The two budgets become one, in which flops count for as little as will keep theirs."""
+        """Choose each layer's form and rank, or None to leave it dense.
+
+        The two budgets are blended into one, in which flops count just enough to keep their limit.
+        """
         choices, groups, errors, costs = self._offers(curves)
         limits = self._dense - (
             self.request.reduce * self.total,
@@ -86,7 +90,7 @@ class Budget:
         return least
 
     def _offers(self, curves: Sequence[Curves]) -> tuple[list[Choice | None], Array, Array, Array]:
-        """As for the blocks of a matrix. An offer's `start` is its position."""
+        """List every option of every layer: its choice, layer number, error, bytes and flops."""
         choices: list[Choice | None] = []
         rows = []
         for number, (layer, errors) in enumerate(zip(self.layers, curves, strict=True)):

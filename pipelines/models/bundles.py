@@ -21,6 +21,8 @@ def bundle(arrays: Mapping[str, Array]) -> Part:
 
 
 class Bundles:
+    """The named arrays that all the tasks of a stage have left, each read when it is asked for."""
+
     def __init__(self, parts: Parts) -> None:
         self.parts, self.identity = parts, tuple(parts.checksums.items())
         self.table: dict[str, tuple[Any, ...]] = {

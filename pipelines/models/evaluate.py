@@ -28,7 +28,7 @@ class Figures:
     """Seconds, by the size of the batch."""
     score: float | None
     tokens_per_second: float | None = None
-    """Of a causal model, when it decodes at batch 1."""
+    """The speed at which a causal model decodes at batch 1."""
     replies: dict[str, str] = field(default_factory=dict)
     """Its greedy answers to a few prompts."""
 
@@ -39,16 +39,16 @@ class Evaluation(Findings):
     compressed: Figures
     device: str
     agreement: float | None
-    """None for a model with a single output."""
+    """The share of answers with the same largest output, or None if there is a single output."""
     answers: int
     output_error: float
-    """Relative, on a few of the batches."""
+    """The relative error of the outputs, on a few of the batches."""
     metric: str | None
     samples: int
     interval: tuple[float, float] | None
-    """Of the change in the score, at 95%."""
+    """The 95% confidence interval of the change in the score."""
     kl_divergence: float | None = None
-    """Of a causal model from the original, in nats a token, on the same few batches."""
+    """A causal model's divergence from the original, in nats a token, on the same few batches."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -22,7 +22,7 @@ class ModelRequest:
     reduce: float
     """The share of all the parameters' bytes to remove by rank."""
     reduce_flops: float
-    """That of the layers' arithmetic."""
+    """The share of the layers' arithmetic to remove."""
     blocks: int | None
     int8: bool
     has_usual_flops: bool = False
@@ -32,7 +32,7 @@ class ModelRequest:
 @dataclass(frozen=True)
 class Form:
     blocks: int = 1
-    """Along each side."""
+    """The number of blocks along each side."""
     split: bool = False
     """Whether a convolution's first factor takes its height, and the second its width."""
 
@@ -44,7 +44,7 @@ class Form:
 class Choice:
     form: Form
     rank: int
-    """Of every block."""
+    """The rank of every block."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,15 @@ class Layer:
     outputs: int
     inputs: int
     kernel: Shape | None
-    """Of a convolution."""
+    """The height and width of a convolution's kernel, or None for any other layer."""
     itemsize: int
     uses: int = 1
     biases: int = 0
-    """Modules that have no bias of their own, and gain one with their factors."""
+    """How many of its modules have no bias of their own, and gain one with their factors."""
     positions: float = 1
     """How often a pass multiplies by it."""
     stride: int = 1
-    """Along the width, which the first factor of a split convolution cannot skip."""
+    """A convolution's stride along the width, which the first factor of a split cannot use."""
     longest_metric: int = 8192
     """Past this side, only the diagonal of a covariance is kept."""
 
@@ -77,7 +77,7 @@ class Layer:
         return self.outputs, self.inputs * height * width
 
     def block(self, form: Form) -> Shape:
-        """The last blocks may be shorter. They are padded with zeros, to run as one batch."""
+        """Return a block's shape. Shorter last blocks are padded to it, to run as one batch."""
         rows, cols = self.shape(form.split)
         return ceil_div(rows, form.blocks), ceil_div(cols, form.blocks)
 
@@ -99,14 +99,14 @@ class Layer:
         return 2.0 * form.blocks**2 * rank * (first + rows) * self.positions
 
     def ranks(self, form: Form) -> Array:
-        """Those that save bytes. Kernels are fastest on multiples of eight."""
+        """List the ranks that save bytes. Of many, keep the multiples of 8, which run fastest."""
         ranks = np.arange(1, min(self.block(form)) + 1)
         ranks = ranks[self.factor_bytes(form, ranks) < self.nbytes]
         step = 1 if len(ranks) <= _MOST_RANKS else 8
         return np.extract((ranks % step == 0) | (ranks < step), ranks)
 
     def forms(self, blocks: int | None) -> list[Form]:
-        """With `blocks`, only those of that grid."""
+        """List the forms that could save bytes. With `blocks`, only that grid is considered."""
         splits = [False] + [True] * bool(self.kernel and min(self.kernel) > 1)
         forms = [Form(n, split) for n in ([blocks] if blocks else _GRIDS) for split in splits]
         if not blocks:

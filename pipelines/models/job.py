@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from tilerank.pipelines.models.adapter.prepared_model import PreparedModel
 
 _TRUST = 1000.0
-"""The most that a trial may say that a layer's errors differ from those of the usual layer."""
+"""The largest factor by which a trial may correct a layer's errors, relative to the median."""
 
 
 @dataclass
@@ -43,9 +43,9 @@ class ModelCompression:
     budget: Budget
     job: JobContext
     window: Window
-    """It stands for the model and the data, of which it holds the digest."""
+    """A digest of the model and the data, which stands for them as the stages' operand."""
     groups: list[list[Layer]]
-    """Of layers whose statistics fit in memory together. Each takes a pass over the data."""
+    """Groups of layers whose statistics fit in memory together. Each takes a pass over the data."""
 
     @staticmethod
     def plan(
@@ -65,7 +65,7 @@ class ModelCompression:
         return job.plan(attempt, destination, budget.total * rates.MODEL_SECONDS)
 
     def produce(self) -> Place:
-        """Returns the finished store, still inside the workspace."""
+        """Compress the model, and return the finished store, which is still in the workspace."""
         prepared, layers, chosen, factors = self.prepared, self.budget.layers, {}, None
         if layers:
             steps = [partial(prepared.statistics, group) for group in self.groups]

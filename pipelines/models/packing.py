@@ -30,11 +30,11 @@ def draft_arrays(draft: Draft, fields: Mapping[str, Any]) -> dict[str, Array]:
 
 
 def stored_draft(stored: Bundles) -> Network:
-    """The inverse of `draft_arrays`."""
+    """Open the arrays that `draft_arrays` made as a network."""
 
     def read(start: int, size: int) -> Array:
         data = allocate(size)
-        for name, (_, offset, *_, (length,)) in stored.pieces.items():  # They lead the payload.
+        for name, (_, offset, *_, (length,)) in stored.pieces.items():  # These come first.
             if (low := max(start, offset)) < (high := min(start + size, offset + length)):
                 data[low - start : high - start] = stored[name][low - offset : high - offset]
         return data
@@ -45,7 +45,7 @@ def stored_draft(stored: Bundles) -> Network:
 def store_arrays(
     draft: Draft, fields: Mapping[str, Any], files: Mapping[str, bytes]
 ) -> dict[str, Array]:
-    """What `packed` takes from the last of its bundles."""
+    """Return the arrays of the last bundle for `packed`: the draft, the fields and the files."""
     loose = {f"files/{name}": np.frombuffer(content, np.uint8) for name, content in files.items()}
     return draft_arrays(draft, fields) | loose
 

@@ -32,7 +32,7 @@ class Samples:
     """Texts, or the paths of images."""
     labels: list[str] | None = None
     seconds: list[str] | None = None
-    """The other text of each pair."""
+    """The second text of each pair, if the samples are pairs."""
     are_images: bool = False
 
     @property

@@ -13,7 +13,7 @@ _RESAMPLINGS = 2000
 @dataclass(frozen=True)
 class Score:
     metric: str
-    """Accuracy and F1 are in percent."""
+    """The name of the score. Accuracy and F1 are in percent."""
     counts: Array
     """For each sample, its part of the numerator and of the denominator."""
 
@@ -36,7 +36,7 @@ class Score:
 
 
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """The kind, start and end of each. As in CoNLL's script, a stray I- begins one."""
+    """Return the kind, start and end of each tagged entity. As in CoNLL, a stray I- begins one."""
     found, kind, start = set(), "", 0
     for position, tag in enumerate([*tags, "O"]):
         if not kind or tag != f"I-{kind}":

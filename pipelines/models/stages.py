@@ -29,7 +29,7 @@ def metric_bytes(layer: Layer) -> int:
 
 
 def statistics_bytes(layers: Sequence[Layer]) -> int:
-    """The metrics and the weights, and a temporary for the largest."""
+    """Return the bytes of the layers' metrics and weights, with a temporary for the largest."""
     sizes = [layer.uses * metric_bytes(layer) + 4 * prod(layer.shape()) for layer in layers]
     return sum(sizes) + max(sizes, default=0)
 
@@ -39,7 +39,7 @@ def errors_in(survey: Bundles, layer: Layer, form: Form) -> Array:
 
 
 def trial_rank(layer: Layer, form: Form) -> tuple[int, int]:
-    """Its position among the layer's ranks, and the rank at which the layer is tried out."""
+    """Return the rank at which a layer is tried out, after its position in `Layer.ranks`."""
     ranks = layer.ranks(form)
     position = int(np.abs(ranks - _MEASURED[1] * ranks[-1]).argmin())
     return position, int(ranks[position])
@@ -56,7 +56,7 @@ def factors_in(bundles: Bundles, name: str) -> BlockFactors:
 
 @dataclass(frozen=True)
 class ErrorCurves:
-    """For each form, the error at every rank, and for some, factors to try out."""
+    """The kernel that finds a layer's error at every rank of each form, and factors to try out."""
 
     layers: Sequence[Layer]
     statistics: Bundles
@@ -83,6 +83,8 @@ class ErrorCurves:
 
 @dataclass(frozen=True)
 class Factoring:
+    """The kernel that fits a layer's factors in the chosen form and rank."""
+
     layers: Sequence[Layer]
     statistics: Bundles
     choices: Sequence[Choice]
@@ -103,7 +105,7 @@ def _objective(layer: Layer, statistics: Bundles, device: Device) -> Objective:
 def _named(
     name: str, factors: BlockFactors, objective: Objective, form: Form, statistics: Bundles
 ) -> dict[str, Array]:
-    """With the mean error, which goes into the bias of each module that uses the weight."""
+    """Name the factors for a bundle, with their norms and the mean error for each module's bias."""
     rest = objective.rest(factors, form)
     norms = (np.einsum("ij,ij->", m, m, dtype=float) for m in (rest, objective.weight))
     return {
@@ -125,7 +127,7 @@ def _errors(fit: Fit) -> Array:
 
 
 def _ratio(found: float, expected: float) -> float:
-    """Where both are rounding errors, it would mean nothing."""
+    """Return found / expected within bounds, since a ratio of two rounding errors means nothing."""
     return float(np.clip(found / expected, 0.05, 20)) if expected > 0 else 1.0
 
 
@@ -148,7 +150,7 @@ def plan_layers(
 
 
 def schedule_layers(layers: Sequence[Layer], resources: Resources) -> tuple[Schedule, int]:
-    """As many tasks at once as fit, and their memory."""
+    """Return the schedule that runs as many layers at once as fit, and the memory that it takes."""
     held = max(map(_held, layers)) + costs.request_memory(resources)
     price = costs.Price(len(layers), len(layers), held, on_card=max(map(_on_card, layers)))
     best = costs.choose(resources, costs.single_threaded(resources), lambda _: price)
@@ -165,7 +167,7 @@ def _side(layer: Layer) -> int:
 
 
 def _held(layer: Layer) -> int:
-    """The weight and its like, the metrics with their inverses, and LAPACK's squares."""
+    """Return a task's bytes: copies of the weight, the metrics, their inverses, and workspace."""
     return 44 * prod(layer.shape()) + 4 * metric_bytes(layer) + 80 * _side(layer) ** 2 + 8 * MiB
 
 

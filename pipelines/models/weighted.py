@@ -22,7 +22,7 @@ from tilerank.pipelines.compression.svd import Decomposer, Decomposition
 from tilerank.pipelines.models.forms import Form, Layer
 
 _ROUNDS, _STEPS = 4, 3
-"""Of fitting each factor in turn, and of conjugate gradients in each fit."""
+"""The rounds of fitting each factor in turn, and the steps of conjugate gradients in a fit."""
 
 
 class BlockFactors(NamedTuple):
@@ -37,7 +37,7 @@ class BlockFactors(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective:
-    """A metric is positive definite. One of a single dimension is a diagonal."""
+    """A weight with its metrics G and C, which are positive definite. A vector is a diagonal."""
 
     layer: Layer
     weight: Array
@@ -46,7 +46,7 @@ class Objective:
     device: Device
 
     def weighed(self, matrix: Array) -> Array:
-        """G M C."""
+        """Return G M C for a matrix M."""
         return _times(self.inputs, _times(self.outputs, matrix, self.device).T, self.device).T
 
     def error(self, factors: BlockFactors, form: Form) -> float:
@@ -54,7 +54,7 @@ class Objective:
         return float(np.einsum("ij,ij->", rest, self.weighed(rest), dtype=float))
 
     def rest(self, factors: BlockFactors, form: Form) -> Array:
-        """W − W′."""
+        """Return W − W′."""
         matrix = factors.matrix(self.layer.shape(form.split))
         rest: Array = self.weight - self.layer.restored(matrix, form.split)
         return rest
@@ -62,19 +62,19 @@ class Objective:
 
 @dataclass
 class Fit:
-    """One form of one weight."""
+    """Finds the factors of one weight in one form."""
 
     objective: Objective
     form: Form
 
     def errors(self) -> Array:
-        """For each rank from 0, if the blocks were independent."""
+        """Return the error at each rank from 0, supposing that the blocks are independent."""
         errors: Array = np.sum([_tails(found) for _, found in self._blocks.values()], axis=0)
         return errors
 
     @property
     def is_exact(self) -> bool:
-        """Whether they are."""
+        """Whether the blocks are independent, so that truncating each is optimal."""
         diagonal = self.objective.outputs.ndim == self.objective.inputs.ndim == 1
         return diagonal or self.form == Form()
 
@@ -91,7 +91,7 @@ class Fit:
         return factors
 
     def fitted(self, rank: int, tick: Callable[[], None]) -> BlockFactors:
-        """By alternating least squares, under the whole metrics."""
+        """Improve the truncated factors by alternating least squares, under the whole metrics."""
         factors, objective = self.truncated(rank), self.objective
         if not self.is_exact:
             residual = self._weighed(objective.rest(factors, self.form))
@@ -108,7 +108,7 @@ class Fit:
 
     @cached_property
     def _metrics(self) -> list[list[Array]]:
-        """For each row of blocks, and for each column."""
+        """The diagonal blocks of G for the rows of blocks, and those of C for the columns."""
         layer, outputs, inputs = self.objective.layer, self.objective.outputs, self.objective.inputs
         if self.form.split and layer.kernel:
             width, side = layer.kernel[1], layer.shape(True)[1]
@@ -126,13 +126,16 @@ class Fit:
 
     @cached_property
     def _roots(self) -> list[Array]:
-        """Of the metrics on the blocks' shorter side. The longer needs none."""
+        """The Cholesky factors of the metrics on the blocks' shorter side."""
         metrics = (metric.astype(float) for metric in self._metrics[self._is_tall])
         return [np.linalg.cholesky(m) if m.ndim == 2 else np.sqrt(m) for m in metrics]
 
     @cached_property
     def _blocks(self) -> dict[tuple[int, int], tuple[Array, Decomposition]]:
-        """With C = L Lᵀ: W L, and the decomposition of (W L)ᵀ G (W L). For a wide block, of Wᵀ."""
+        """For each block, W L and the decomposition of (W L)ᵀ G (W L), where C = L Lᵀ.
+
+        A wide block is transposed first, and G and C change places.
+        """
         objective, found = self.objective, {}
         blocks, device = self._cut(objective.weight), objective.device
         for i, j in np.ndindex(blocks.shape[:2]):
@@ -159,7 +162,10 @@ class Fit:
         return [[_inverse(metric) for metric in metrics] for metrics in self._metrics]
 
     def _improve(self, factors: BlockFactors, side: int, residual: Array) -> None:
-        """One of the factors and G (W − W′) C, in place. Independent blocks precondition it."""
+        """Update one factor by conjugate gradients, and with it the residual G (W − W′) C.
+
+        Both change in place. The preconditioner treats the blocks as independent.
+        """
         layer, split, device = self.objective.layer, self.form.split, self.objective.device
         fixed = factors[1 - side]
         grams = fixed.mT @ _blockwise(self._metrics[1 - side], fixed, 1 - side, device)
@@ -181,7 +187,7 @@ class Fit:
 
 
 def _tails(found: Decomposition) -> Array:
-    """The singular values of a Gram matrix are already squares."""
+    """Return the error at each rank, from a Gram matrix's singular values, which are squares."""
     errors: Array = found._replace(terms=found.terms._replace(s=np.sqrt(found.terms.s))).errors()[0]
     return errors
 
@@ -211,7 +217,7 @@ def _diagonal_block(metric: Array, start: int, size: int) -> Array:
 
 
 def _solved(root: Array, basis: Array) -> Array:
-    """L⁻ᵀ V."""
+    """Return L⁻ᵀ V, for a root L that is triangular or a diagonal."""
     solved: Array = (
         basis / root[:, None]
         if root.ndim == 1
@@ -221,7 +227,7 @@ def _solved(root: Array, basis: Array) -> Array:
 
 
 def _inverse(metric: Array) -> Array:
-    """Slightly damped, since a factor may have columns of zeros."""
+    """Invert a metric with slight damping, since a factor may have columns of zeros."""
     if metric.ndim == 1:
         return 1 / metric
     diagonal = metric.diagonal().astype(float)
@@ -239,7 +245,7 @@ def _joined(blocks: Array) -> Array:
 
 
 def _balanced(factors: BlockFactors) -> BlockFactors:
-    """With equal norms in each pair of columns."""
+    """Rescale the factors so that the two vectors of each term have equal norms."""
     up, down = (np.linalg.norm(f, axis=2, keepdims=True) for f in factors)
     ratio = np.sqrt(np.divide(down, up, out=np.ones_like(up), where=(up > 0) & (down > 0)))
     return BlockFactors(factors.up * ratio, factors.down / ratio)

@@ -14,15 +14,17 @@ from tilerank.pipelines.models.adapter.examples import is_causal
 
 @dataclass
 class Agreement:
+    """Running totals of how closely a compressed model's outputs follow the dense model's."""
+
     answers: int = 0
     choices: int = 0
-    """The answers that have several outputs, and so a largest."""
+    """The number of answers with several outputs, for which the largest can be compared."""
     same: int = 0
     difference: float = 0
     norm: float = 0
     tokens: int = 0
     losses: tuple[float, float, float] = 0, 0, 0
-    """Summed over those tokens: each model's loss, and the KL divergence from the dense one."""
+    """Each model's loss and the KL divergence from the dense one, summed over the tokens."""
 
     def add(self, dense: Sequence[Answer], compressed: Sequence[Answer]) -> None:
         for (wanted, is_logits), (found, _) in zip(dense, compressed, strict=True):
@@ -32,7 +34,7 @@ class Agreement:
                 self.choices += len(wanted)
                 self.same += int((wanted.argmax(1) == found.argmax(1)).sum())
             wanted, found = (v.where(wanted.isfinite(), 0) for v in (wanted, found))
-            if is_logits:  # Their mean means nothing.
+            if is_logits:  # Adding a constant to logits changes no prediction.
                 wanted, found = (v - v.mean(1, keepdim=True) for v in (wanted, found))
             self.difference += float((wanted - found).square().sum())
             self.norm += float(wanted.square().sum())
@@ -54,7 +56,7 @@ class Agreement:
                 self.predict(next(logits), next(logits), tokens[is_text][goes_on + 1].long())
 
     def predict(self, dense: Tensor, compressed: Tensor, following: Tensor) -> None:
-        """Take in the logits of a causal model, and the tokens that did follow."""
+        """Add the losses of two causal models, from their logits and the tokens that did follow."""
         wanted, found = dense.log_softmax(1), compressed.to(dense.device).log_softmax(1)
         losses = [-each.gather(1, following[:, None]).sum() for each in (wanted, found)]
         losses.append(found.sub_(wanted).mul_(wanted.exp_()).nan_to_num_(0).sum().neg())
@@ -62,7 +64,7 @@ class Agreement:
         self.tokens, self.losses = self.tokens + len(following), (a, b, c)
 
     def facts(self) -> dict[str, Any]:
-        """As a report has them."""
+        """Return the totals as the fields of a report."""
         found: dict[str, Any] = {"agreement": self.share, "output_error": self.error}
         if self.tokens:
             before, after, kl = (total / self.tokens for total in self.losses)

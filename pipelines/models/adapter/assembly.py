@@ -14,7 +14,7 @@ from tilerank.pipelines.models.weighted import BlockFactors
 
 
 def as_weights(up: Tensor, down: Tensor, kernel: Sequence[int], split: bool) -> list[Weight]:
-    """`up` and `down` are as in `BlockFactors`. `kernel` is empty, or that of a convolution."""
+    """Lay out `BlockFactors` as two grouped weights. `kernel` is empty unless they convolve."""
     count, _, _, rank = up.shape
     first, second = ((kernel[0], 1), (1, kernel[1])) if split else (kernel, [1] * len(kernel))
     down = down.permute(1, 0, 3, 2).reshape(count * count * rank, -1, *first)
@@ -43,7 +43,7 @@ def stand_in(
 def factored(
     member: Member, factors: BlockFactors, shifts: Array | None, split: bool
 ) -> dict[nn.Module, CompressedModule]:
-    """A stand-in for each module of the layer. They share the factors, and no bias."""
+    """Make a factored stand-in for each module of the layer. They share factors, but no bias."""
     up, down = (torch.from_numpy(factor).to(member.matrix) for factor in factors)
     weights, found = as_weights(up, down, member.layer.kernel or (), split), {}
     for position, module in enumerate(member.modules.values()):
@@ -55,7 +55,7 @@ def factored(
 
 
 def wrapped(member: Member) -> dict[nn.Module, CompressedModule]:
-    """Stand-ins with the whole weight, which can then be rounded."""
+    """Make stand-ins that keep the whole weight, so that it can be rounded to int8."""
     layer = member.layer
     values = member.matrix.reshape(layer.outputs, layer.inputs, *layer.kernel or ()).contiguous()
     weights = [Weight(values)]

@@ -16,7 +16,7 @@ from tilerank.units import GiB, format_size
 Batch: TypeAlias = Tensor | dict[str, Any]
 
 ASIDE = 10
-"""One sample in so many judges the result."""
+"""One sample in this many is set aside, to measure the result on."""
 _MOST_BATCHES, _MOST_BYTES = 20_000, 8 * GiB
 
 
@@ -27,6 +27,7 @@ class Answer(NamedTuple):
 
 
 def gathered(batches: Iterable[Any]) -> list[Batch]:
+    """Check the user's calibration batches, and copy them into a list."""
     if isinstance(batches, Tensor | Mapping):
         batches = [batches]
     if not isinstance(batches, Iterable):
@@ -58,7 +59,10 @@ def gathered(batches: Iterable[Any]) -> list[Batch]:
 def split_off(
     model: nn.Module, batches: list[Batch], period: int
 ) -> tuple[list[Batch], list[Batch]]:
-    """Most of them, and about one sample in `period`. Of a single sample, the latter is none."""
+    """Split off about one sample in `period`, and return the rest and those.
+
+    Nothing is split off a single sample.
+    """
     if len(batches) > period // 2:
         taken = range(period // 2, len(batches), period)
         return [b for k, b in enumerate(batches) if k not in taken], [batches[k] for k in taken]
@@ -73,7 +77,10 @@ def split_off(
 
 @torch.no_grad()
 def _halves(model: nn.Module, batch: Batch, end: int) -> list[Batch] | None:
-    """None unless the first axis counts samples, which shows in the answers staying the same."""
+    """Cut a batch in two at `end`, or return None if its first axis does not count samples.
+
+    The test of that is that the model's answers stay the same.
+    """
     if end == length(batch) or any(t.ndim and len(t) != length(batch) for t in tensors(batch)):
         return None
     halves = [
@@ -107,7 +114,7 @@ def length(batch: Batch) -> int:
 
 
 def called(model: nn.Module, batch: Batch) -> Any:
-    """On the model's device, and in its precision."""
+    """Call the model on a batch, which is first moved to its device and its precision."""
     floats = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
     like = next(floats)
     batch = _mapped(
@@ -122,7 +129,7 @@ def called(model: nn.Module, batch: Batch) -> Any:
 
 
 def answers(model: nn.Module, batch: Batch) -> list[Answer]:
-    """The logits if there are any, and otherwise every floating-point output."""
+    """Run the model, and return its logits, or if it has none, every floating-point output."""
     output, is_logits = called(model, batch), False
     if isinstance(output, Mapping):
         logits = [value for name, value in output.items() if str(name).endswith("logits")]

@@ -22,16 +22,16 @@ from tilerank.units import ceil_div
 
 _DAMPING, _SHRINKAGE, _FLOOR = 0.01, 0.1, 1e-3
 _EVEN_SHARE = 0.2
-"""Of an embedding's weight, spread over all tokens, seen or not."""
+"""The share of an embedding's row metric that is spread over all tokens, seen or not."""
 _PATCHES = 24_000
-"""Of a convolution, drawn from all batches."""
+"""The number of a convolution's input patches that are drawn from all the batches together."""
 _STRIP = 512
 
 
 def statistics(
     members: Sequence[Member], batches: int, run: Callable[[Collection[Any], Watcher], None]
 ) -> dict[str, Array]:
-    """For each layer its weight W, the metrics G and C, and the mean input of each module.
+    """Collect each layer's weight W, its metrics G and C, and the mean input of each module.
 
     `run` takes that many batches forwards and backwards, and shows those modules to a watcher.
     """
@@ -59,7 +59,7 @@ def statistics(
 
 
 class _Covariance:
-    """Sums of products. Only the upper triangle is computed."""
+    """Accumulates the second moments of rows. Past a side of `longest`, it keeps the diagonal."""
 
     def __init__(self, side: int, longest: int, centred: bool) -> None:
         self.side, self.is_square, self.centred, self.count = side, side <= longest, centred, 0
@@ -89,7 +89,7 @@ class _Covariance:
         return self.origin + self.total / max(1, self.count)
 
     def metric(self) -> Tensor:
-        """The covariance, in place, and damped the more the fewer rows it has seen."""
+        """Finish the covariance in place. The fewer rows it has seen, the more it is damped."""
         values, offset = self.products.div_(max(1, self.count)), self.total / max(1, self.count)
         if values.ndim == 1:
             diagonal = values.sub_(offset.square())
@@ -102,7 +102,7 @@ class _Covariance:
 
 
 class _ModuleStatistics:
-    """What one module has seen."""
+    """Accumulates the inputs of one module, and the gradients at its output."""
 
     def __init__(self, module: Any, member: Member, quota: int) -> None:
         self.module, self.quota, self.positions = module, quota, 0.0
@@ -138,7 +138,7 @@ class _ModuleStatistics:
         return self.inputs.mean.cpu()
 
     def metrics(self) -> tuple[Tensor, Tensor]:
-        """For the rows and the columns of the weight."""
+        """Return the metric for the weight's rows, and that for its columns."""
         gradients = self.gradients.metric().cpu()
         if not self.looks_up:
             return gradients.mul_(self.positions), self.inputs.metric().cpu()
@@ -157,7 +157,7 @@ def _patches(module: nn.Conv2d, images: Tensor) -> Tensor:
 
 
 def _combined(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, float]:
-    """One pair of metrics for all the uses of a weight, with diagonals of mean 1, and its scale."""
+    """Merge the metrics of a weight's uses into one pair with diagonals of mean 1, and a scale."""
     sizes = [[float(_diagonal(metric).mean()) for metric in pair] for pair in pairs]
     scale, found = sum(rows * cols for rows, cols in sizes), []
     for side in (0, 1):

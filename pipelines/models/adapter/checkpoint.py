@@ -35,7 +35,7 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "
 
 
 class NotStreamableError(ArgumentError):
-    """Only `bits=` lets it reach the user."""
+    """The model cannot be streamed. Without `bits=` this is caught, and it is loaded whole."""
 
     def __str__(self) -> str:
         return (
@@ -46,7 +46,7 @@ class NotStreamableError(ArgumentError):
 
 @dataclass(frozen=True, eq=False)
 class StoredWeight:
-    """That of a linear layer or an embedding, however many modules share it."""
+    """A linear layer's or an embedding's weight in the shards, with the modules that share it."""
 
     modules: dict[str, Any]
     window: Window
@@ -60,7 +60,7 @@ class StoredWeight:
 
 class ModelCheckpoint:
     def __init__(self, given: str | os.PathLike[str]) -> None:
-        """It reads only metadata. Until `fill`, the model's parameters have no values."""
+        """Read only the metadata. The model's parameters have no values until `fill` is called."""
         self.name, kind, config = hub.located(given)
         if not hasattr(kind, "generate") or config.is_encoder_decoder:
             raise NotStreamableError(self.name, "is not a causal language model")
@@ -105,11 +105,11 @@ class ModelCheckpoint:
         return {n: (t, dtypes.get(n, t.dtype)) for n, t in found if n not in self.replaced}
 
     def other_bytes(self) -> int:
-        """What those take in float32."""
+        """Return the bytes that the tensors of `others` take in float32."""
         return 4 * sum(tensor.numel() for tensor in {t for t, _ in self.others().values()})
 
     def fill(self) -> None:
-        """Read the small tensors. The weights become NaN, which takes no memory."""
+        """Read the small tensors. Each large weight becomes a broadcast NaN, to save memory."""
         made: dict[Tensor, Tensor] = {}
         for name, old in self.model.state_dict(keep_vars=True).items():
             if old not in made:
@@ -124,7 +124,7 @@ class ModelCheckpoint:
             prefix, _, key = name.rpartition(".")
             setattr(self.model.get_submodule(prefix), key, made[old])
         self.pristine = shared_copy(self.model)
-        """A twin that `Segments` leaves alone."""
+        """A copy of the model whose forward methods `Segments` does not replace."""
 
     def digest(self) -> str:
         """What `hub.weights_digest` would give for the loaded model."""
@@ -140,7 +140,10 @@ class ModelCheckpoint:
     def _found(
         self, names: list[str], like: Tensor, tensors: Mapping[str, tuple[str, Path, Any]]
     ) -> tuple[Window, torch.dtype]:
-        """Of a tensor with those names. A checkpoint of the bare model lacks the prefix."""
+        """Find the window and the dtype of the tensor that has those names in the model.
+
+        A checkpoint of the base model lacks their prefix.
+        """
         bare = (name.removeprefix(f"{self.model.base_model_prefix}.") for name in names)
         keys = [name for name in dict.fromkeys((*names, *bare)) if name in tensors]
         if not keys:
@@ -178,7 +181,7 @@ class ModelCheckpoint:
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-    """Buffers, unlike parameters, keep the values that the model computes for them."""
+    """Move a new parameter to the meta device. Buffers keep the values that the model computes."""
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
 

@@ -13,7 +13,7 @@ from tilerank.pipelines.models.adapter.batches import Batch, gathered
 from tilerank.pipelines.models.samples import Samples
 
 _TOKENS, _IMAGES = 15_000, 256
-"""The most that a calibration takes from a file or folder."""
+"""The most tokens, or images, that a calibration takes from a file or folder."""
 _BATCH_TOKENS, _BATCH_IMAGES = 512, 8
 _WINDOW = 256
 
@@ -48,7 +48,7 @@ def calibration_batches(samples: Samples, model: Any, processor: Any) -> list[Ba
 
 
 def _as_chat(window: Any, tokenizer: Any) -> Any:
-    """For a chat model: the start of the text as a question, and the rest as its answer."""
+    """Wrap a text in the chat template, with its start as a question and the rest as the answer."""
     tokens = window["input_ids"][0].tolist()
     asked, answered = len(tokens) // 6, 3 * len(tokens) // 4
     turns = zip(("user", "assistant"), (tokens[:asked], tokens[asked:answered]), strict=True)
@@ -85,6 +85,7 @@ def is_causal(model: Any) -> bool:
 
 
 def longest(model: Any, tokenizer: Any) -> int:
+    """Return the most tokens that a sample may have, for this model and tokenizer."""
     positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     for name, module in model.named_modules():  # RoBERTa counts from after its padding.
         if name.endswith("position_embeddings") and getattr(module, "padding_idx", None):
@@ -95,7 +96,7 @@ def longest(model: Any, tokenizer: Any) -> int:
 def windows(
     lines: Sequence[str], model: Any, tokenizer: Any, most: int | None = None
 ) -> Iterator[Batch]:
-    """Running text, cut into equal lengths."""
+    """Join the lines into running text, and cut its tokens into batches of equal length."""
     tokens = torch.tensor(tokenizer("\n".join(lines), verbose=False).input_ids[:most])
     side = min(_WINDOW, longest(model, tokenizer))
     yield from ({"input_ids": piece[None]} for piece in tokens.split(side) if len(piece) > 1)
@@ -104,7 +105,7 @@ def windows(
 def text_batches(
     texts: Sequence[Any], model: Any, tokenizer: Any
 ) -> Iterator[tuple[list[int], Any]]:
-    """Each with the positions of its texts, of like lengths.
+    """Yield batches of texts of similar lengths, each after the positions of its texts.
 
     A text may be a pair, or a list of words.
     """
@@ -137,6 +138,7 @@ def _image(path: str) -> Any:
 
 
 def _enough(texts: Sequence[Any], tokenizer: Any, most: int = _TOKENS) -> Sequence[Any]:
+    """Return the first texts, as many as make up the calibration's tokens."""
     total = 0
     for count, text in enumerate(texts, 1):
         whole = text if isinstance(text, str) else " ".join(text)

@@ -13,7 +13,7 @@ from tilerank.pipelines.models.adapter.surgery import named_tensors, replaced, s
 
 @torch.no_grad()
 def folded(model: nn.Module, batch: Batch) -> tuple[nn.Module, dict[str, str]]:
-    """A twin, and the convolution that each vanished module went into.
+    """Return a copy with its normalisations folded, and the convolution that each went into.
 
     If the answers change, something else reads a convolution's output, and nothing is folded.
     """

@@ -19,7 +19,7 @@ _TOKENS, _OPENING = 32, 12
 
 
 def prompts(texts: Sequence[str], tokenizer: Any) -> dict[str, Tensor]:
-    """Questions through the template of a chat model, and for any other the starts of texts."""
+    """Make prompts: questions in the template of a chat model, or else the starts of some texts."""
     if getattr(tokenizer, "chat_template", None):
         options = {"add_generation_prompt": True, "return_tensors": "pt", "return_dict": True}
         chats = {question: [{"role": "user", "content": question}] for question in _QUESTIONS}
@@ -35,7 +35,7 @@ def answer(model: Any, tokenizer: Any, prompt: Tensor) -> str:
 
 
 def decoding_rates(models: Sequence[Any], tokenizer: Any, prompt: Tensor) -> list[float]:
-    """Tokens a second at batch 1, from a prompt of one token: the best of three turns each."""
+    """Measure each model's tokens a second at batch 1, as the best of three turns."""
     start, rates = prompt[:, :1], [0.0] * len(models)
     count = _room(models[0], tokenizer, start)
     for k in [*range(len(models))] * 3:

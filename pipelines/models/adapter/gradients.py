@@ -16,10 +16,10 @@ from tilerank.cluster.executor import Tick
 from tilerank.pipelines.models.adapter.batches import Answer, Batch, answers, check_finite
 
 Watcher = Callable[[Any, Tensor, Tensor], Callable[[Tensor], None]]
-"""From a module, its input and its output, to what takes that output's gradient."""
+"""It is given a module, its input and its output, and returns a hook for the output's gradient."""
 
 _TEMPERATURE = 2.0
-"""Without it, the few samples that a model is unsure of would decide everything."""
+"""It softens the logits, or the few samples that a model is unsure of would decide everything."""
 
 
 def backpropagate(
@@ -30,7 +30,7 @@ def backpropagate(
     tick: Tick,
     draws: int = 1,
 ) -> None:
-    """Each pass forwards is followed by `draws` backwards."""
+    """Run each batch forwards once and backwards `draws` times, with a watcher on those modules."""
     anchor = torch.zeros((), requires_grad=True)
 
     def hook(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:

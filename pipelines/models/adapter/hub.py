@@ -30,7 +30,7 @@ def optional(name: str) -> Any:
 
 
 def model_of(given: Any) -> nn.Module:
-    """The module itself, or the one of that name or folder."""
+    """Return the given module, or load the model that has that name or lies in that folder."""
     if isinstance(given, nn.Module):
         return getattr(given, "_orig_mod", given)  # What torch.compile wrapped.
     name, kind, _ = located(given)
@@ -64,14 +64,14 @@ def located(given: Any) -> tuple[str, Any, Any]:
 
 
 def renaming(model: nn.Module) -> Callable[[str], str]:
-    """From the name of a tensor in a checkpoint to its name in the model."""
+    """Return the function from a tensor's name in a checkpoint to its name in the model."""
     rules = optional("transformers.conversion_mapping").get_model_conversion_mapping(model)
     plain = [rule for rule in rules if type(rule).__name__ == "WeightRenaming"]
     return partial(reduce, lambda name, rule: rule.rename_source_key(name)[0], plain)
 
 
 def file_of(name: str, file: str) -> Path | None:
-    """In a model's folder, or downloaded from the hub, if the model has it."""
+    """Find a file in a model's folder or download it from the hub. Returns None if it is absent."""
     if os.path.isdir(name):
         return path if (path := Path(name, file)).is_file() else None
     with _loading(name):
@@ -94,13 +94,13 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def processor_of(model: nn.Module) -> Any:
-    """The one that lies with the model, if there is one."""
+    """Load the tokenizer or image processor that was saved with the model, if there is one."""
     if not (name := getattr(model, "name_or_path", None)) or not architecture(model):
         return None
     kind = _PROCESSORS.get(str(model.main_input_name), "AutoProcessor")
-    if "vision_config" in getattr(model.config, "sub_configs", ()):  # It reads and sees.
+    if "vision_config" in getattr(model.config, "sub_configs", ()):  # It takes text and images.
         kind = "AutoProcessor"
-    with suppress(Exception), quiet():  # Absence shows in many ways.
+    with suppress(Exception), quiet():  # A missing processor raises errors of many kinds.
         found = getattr(optional("transformers"), kind).from_pretrained(
             name, trust_remote_code=False
         )
@@ -128,7 +128,7 @@ def description(model: Any, digest: str | None = None) -> dict[str, Any]:
 
 
 def weights_digest(model: nn.Module) -> str:
-    """Widening the weights does not change it."""
+    """Hash the parameters as float32, so that widening them does not change the digest."""
     hasher = xxhash.xxh3_128()
     for _, parameter in sorted(model.named_parameters(remove_duplicate=False)):
         hasher.update(parameter.detach().float().cpu().contiguous().numpy().data)
@@ -149,7 +149,7 @@ def _refuse_saving(*arguments: Any, **options: Any) -> None:
 
 
 def _already_tied(*arguments: Any, **options: Any) -> None:
-    """Loading tied them."""
+    """Do nothing in place of `tie_weights`, since loading has tied the factors."""
 
 
 def files_of(model: Any, processor: Any) -> dict[str, bytes]:
@@ -168,7 +168,7 @@ def files_of(model: Any, processor: Any) -> dict[str, bytes]:
 
 
 def skeleton(fields: Mapping[str, Any], files: Mapping[str, bytes], name: str) -> nn.Module:
-    """Its tensors have shapes, and no memory."""
+    """Build the stored architecture on the meta device, where tensors take no memory."""
     if not fields["architecture"]:
         raise ArgumentError(
             f"{name} does not hold a model of transformers, and no code is stored. Pass an "

@@ -21,13 +21,14 @@ class Packed:
 
     def __init__(self) -> None:
         self.forms: dict[Any, tuple[Tensor, Tensor]] = {}
-        """With the sum of each output's weights."""
+        """The packed weight and the sum of each output's weights, by the input's shape."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Packed, ()
 
 
 def can_take(x: Tensor) -> bool:
+    """Whether the integer kernels can take this input, and are exact on this CPU."""
     plain = x.device.type == "cpu" and x.dtype == torch.float32 and x.numel() > 0
     return plain and not x.requires_grad and _are_exact()
 
@@ -35,7 +36,7 @@ def can_take(x: Tensor) -> bool:
 def multiplied(
     x: Tensor, values: Tensor, scale: Tensor, spread: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """Each row of the input has a scale of its own."""
+    """Apply an int8 linear layer. Each row of the input is rounded at a scale of its own."""
     with torch.no_grad():
         rows = x.reshape(-1, x.shape[-1]) * spread
         unit = rows.abs().amax(1, keepdim=True).clamp_(1e-30).div_(127)
@@ -57,7 +58,7 @@ def convolved(
     groups: int,
     packed: Packed,
 ) -> Tensor | None:
-    """The whole input has one scale. None if it is not finite.
+    """Apply an int8 convolution with one scale for the input, or return None if it is not finite.
 
     oneDNN rearranges the weight in every call unless it was packed for this very shape, and has no
     zero point. So the zero point goes into the padding and the bias.
@@ -94,7 +95,7 @@ def convolved(
 
 @cache
 def _are_exact() -> bool:
-    """Without VNNI, x86 adds pairs of products in 16 bits, and saturates in silence."""
+    """Test the kernels, since x86 without VNNI adds products in 16 bits and silently saturates."""
     with suppress(RuntimeError, AttributeError):  # This build lacks the kernels.
         x, ones = torch.ones(4, 64, 3, 3, device="cpu"), torch.ones(64, device="cpu")
         values = torch.full((64, 64, 1, 1), 127, dtype=torch.int8, device="cpu")

@@ -25,9 +25,11 @@ _TRACED = 3
 
 @dataclass(frozen=True)
 class Member:
+    """A weight that can be replaced, with the modules that use it."""
+
     layer: Layer
     modules: dict[str, Any]
-    """Those that share the weight, by name."""
+    """The modules that share the weight, by name."""
 
     @property
     def matrix(self) -> Tensor:
@@ -40,13 +42,16 @@ class Member:
 class Inventory:
     members: list[Member]
     others: dict[str, tuple[str, str]]
-    """Of each other parameter of two dimensions or more: its full name, and the reason."""
+    """The full name of each other parameter of two dimensions or more, and why it must stay."""
 
     @staticmethod
     def of(
         model: nn.Module, batches: Sequence[Batch], itemsizes: Mapping[str, int], gains_biases: bool
     ) -> Inventory:
-        """`itemsizes` are those of the caller's tensors, by name. Only batches read any value."""
+        """Sort the model's weights into those that can be replaced and the others.
+
+        `itemsizes` are those of the user's own tensors, by name. Without batches, no value is read.
+        """
         users: dict[nn.Parameter, dict[str, tuple[nn.Module, str]]] = defaultdict(dict)
         for name, module in model.named_modules():
             for key, parameter in module.named_parameters(recurse=False):
@@ -85,6 +90,7 @@ class Inventory:
 
 
 def obstacle(module: Any, key: str) -> str | None:
+    """Return the reason why that parameter of a module cannot be replaced, or None if it can."""
     if key != "weight" and hasattr(module, "weight"):
         return "its weight is computed from other parameters"
     if key != "weight" or not replacement_class(module):
@@ -113,7 +119,7 @@ def obstacle(module: Any, key: str) -> str | None:
 
 
 class _Trace(TorchFunctionMode):
-    """What a few passes do with the modules and their weights."""
+    """Runs a few batches, to see which modules run, get a gradient, or have their weight read."""
 
     def __init__(self, model: nn.Module, batches: Sequence[Batch]) -> None:
         super().__init__()

@@ -46,7 +46,7 @@ class CompressedModule(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For parents that ask for its dtype or device. Any arithmetic forms it for a moment."""
+        """A lazy dense weight, for parents that ask for its dtype or device."""
         first = self.weights[0]
         return LazyWeight(self.dense_shape, first.dtype, first.values.device, self._dense)
 
@@ -141,20 +141,20 @@ def padded(images: Tensor, margins: Sequence[int], mode: str) -> Tensor:
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """GPT-2's `Conv1D` is a linear layer whose weight is inputs × outputs."""
+    """Whether it is GPT-2's `Conv1D`, a linear layer whose weight is inputs × outputs."""
     return any(
         _full_name(kind) == "transformers.pytorch_utils.Conv1D" for kind in type(module).mro()
     )
 
 
 def is_scaled(module: nn.Module) -> bool:
-    """The embeddings of BART, Gemma and their kin multiply their rows by a constant."""
+    """Whether it is an embedding that multiplies its rows by a constant, as in BART and Gemma."""
     name = _full_name(type(module))
     return name.startswith("transformers.models.") and name.endswith("ScaledWordEmbedding")
 
 
 def gain(module: Any) -> float:
-    """That constant."""
+    """Return the constant by which a scaled embedding multiplies its rows, or else 1."""
     if not is_scaled(module):
         return 1.0
     return float(getattr(module, "scalar_embed_scale", None) or module.embed_scale)

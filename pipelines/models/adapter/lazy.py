@@ -11,8 +11,11 @@ from torch.utils._pytree import tree_map_only
 
 
 class LazyWeight(Tensor):
-    """Since it overrides `__torch_function__`, fused paths such as that of
-    `nn.TransformerEncoderLayer` step aside and call the module instead."""
+    """A weight that is formed only when an operation needs its values.
+
+    Since it overrides `__torch_function__`, fused paths such as that of
+    `nn.TransformerEncoderLayer` step aside and call the module instead.
+    """
 
     make: Callable[[], Tensor]
 

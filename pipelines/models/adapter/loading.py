@@ -46,7 +46,7 @@ def loaded(
 
 
 def channels_last(model: Any) -> nn.Module:
-    """The layout in which convolutions are fastest."""
+    """Convert the model to the memory layout in which convolutions are fastest."""
     result: nn.Module = nn.Module.to(model, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return result
 
@@ -84,7 +84,7 @@ def _refusal(needed: int, limit: str) -> MemoryLimitError:
 
 
 def memory_needed(fields: Mapping[str, Any]) -> int:
-    """By all tensors, each rounded up as PyTorch's allocator for GPUs does."""
+    """Return the bytes of all the stored tensors, each rounded up as PyTorch does on a GPU."""
     sizes = [int(np.prod(t["shape"])) * _dtype(t).itemsize for t in fields["tensors"]]
     for layer in (layer for layer in fields["layers"] if layer["matrix"]):
         each = layer["blocks"] ** 2 * layer["rank"] * _dtype(layer).itemsize
@@ -96,7 +96,7 @@ def memory_needed(fields: Mapping[str, Any]) -> int:
 
 
 def filled(model: nn.Module, network: Network, device: torch.device | str) -> nn.Module:
-    """The skeleton with the stored layers and tensors in place of its own."""
+    """Put the stored layers and tensors in place of the model's own, and return the model."""
     fields = network.fields
     _check_skeleton(model, fields)
     for name in fields["folded"]:
@@ -139,7 +139,7 @@ def _weights(
 
 
 def _check_skeleton(model: nn.Module, fields: Mapping[str, Any]) -> None:
-    """Before anything is changed."""
+    """Refuse a model that does not match the store, before anything in it is changed."""
     ours = parameter_shapes(model)
     for name in sorted(ours.keys() | fields["parameters"].keys()):
         if (found := ours.get(name)) != (wanted := fields["parameters"].get(name)):

@@ -28,7 +28,7 @@ _ROUNDS = 7
 
 
 def timed_batch(example: Any, size: int, length: int = TOKENS) -> Batch:
-    """That many copies of the first sample, whose tokens repeat to the length."""
+    """Make a batch of `size` copies of the first sample, with its tokens repeated to `length`."""
     if "input_ids" not in example:
         return {name: t[:1].repeat(size, *[1] * (t.ndim - 1)) for name, t in example.items()}
     tokens = example["input_ids"][0].repeat(length)[:length].repeat(size, 1)
@@ -36,7 +36,7 @@ def timed_batch(example: Any, size: int, length: int = TOKENS) -> Batch:
 
 
 def at_its_best(dense: nn.Module, batch: Batch) -> nn.Module:
-    """With what a compressed model gains besides compression."""
+    """Give the dense model the same speed-ups that a compressed one gets, for a fair comparison."""
     for parameter in dense.parameters():  # A checkpoint that is mapped leaves them unaligned.
         parameter.data = parameter.data.clone()
     return channels_last(folded(dense.eval(), batch)[0])
@@ -44,7 +44,7 @@ def at_its_best(dense: nn.Module, batch: Batch) -> nn.Module:
 
 @torch.no_grad()
 def latencies(models: Sequence[nn.Module], batch: Batch, seconds: float = 3) -> list[float]:
-    """The median seconds of each."""
+    """Time the models in turns on one batch, and return the median seconds of each."""
     times: list[list[float]] = [[] for _ in models]
     while len(times[0]) <= _ROUNDS or (sum(map(sum, times)) < seconds and len(times[0]) < 100):
         for model, found in zip(models, times, strict=True):
@@ -63,7 +63,10 @@ def running_bytes(model: nn.Module) -> int:
 
 
 def peak_memory(name: str, is_compressed: bool, device: str, batch: Batch) -> int:
-    """Resident, or on a GPU allocated there, over loading the model and one pass."""
+    """Measure the peak memory of loading a model and running one batch, in a new process.
+
+    That is resident memory, or on a GPU the memory allocated there.
+    """
     assert isinstance(batch, dict)
     described = {
         n: t.tolist() if not t.is_floating_point() else [*t.shape] for n, t in batch.items()

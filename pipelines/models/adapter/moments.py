@@ -24,7 +24,7 @@ _EVEN = 0.2
 
 
 def memory(passes: Passes, panel: int) -> int:
-    """The most that a step holds, if a covariance's panels are up to that wide."""
+    """Return the most bytes that a step holds, if a covariance's panels are up to that wide."""
     weights = passes.segments.weights
     layers = max(weights.values(), key=lambda ws: sum(w.window.shape[1] for w in ws))
     squares = [
@@ -38,7 +38,7 @@ def memory(passes: Passes, panel: int) -> int:
 def of_inputs(
     passes: Passes, block: int, inputs: Bundles | None, panel: int, tick: Tick
 ) -> dict[str, Array]:
-    """The column metrics of a block's layers, from all the tokens."""
+    """Run all the fitting text through a block, and return the column metrics of its layers."""
     sums = _MetricSums(panel, passes.fitting)
     for number, tokens in enumerate(passes.fitting):
         passes.advanced(block, tokens, number, inputs, {}, tick, sums.observe)
@@ -56,9 +56,9 @@ def with_gradients(
     panel: int,
     tick: Tick,
 ) -> dict[str, Array]:
-    """The whole metrics of a segment's layers, and the gradients at its input.
+    """Return both metrics of a segment's layers, and the gradients at its input.
 
-    The tail leaves its sums for the front, as `ends`.
+    The tail returns unfinished sums, which the front is given as `ends`.
     """
     sums = _MetricSums(panel, passes.surveyed)
     found = passes.backward(segment, inputs, later, sums.observe, tick)
@@ -71,7 +71,7 @@ def with_gradients(
 
 @dataclass
 class _MetricSums:
-    """Of each layer, the two sides of its metric."""
+    """Accumulates the sums behind the row metric and the column metric of each layer."""
 
     panel: int
     batches: Sequence[Tensor]
@@ -121,7 +121,7 @@ class _MetricSums:
             self.owners[name] = name
 
     def metrics(self, weights: Sequence[StoredWeight]) -> dict[str, Array]:
-        """A layer that no token has reached counts as costing nothing."""
+        """Finish the metrics of those weights. A layer that no token has reached costs nothing."""
         found: dict[str, Array] = {}
         for name, (height, width) in ((w.name, w.window.shape) for w in weights):
             if (owner := self.owners.get(name, name)) == name:

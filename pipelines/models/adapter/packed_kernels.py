@@ -19,7 +19,7 @@ _SLAB = 2**20
 
 
 def times_int8(x: Tensor, values: Tensor) -> Tensor:
-    """x Wᵀ, for a matrix x."""
+    """Return x Wᵀ for a matrix x and an int8 weight W."""
     # The kernel reads whole, aligned vectors.
     is_aligned = not (values.shape[1] % 64 or values.data_ptr() % 64) and values.is_contiguous()
     if is_aligned and _suits(x) and _int8_works():
@@ -28,7 +28,10 @@ def times_int8(x: Tensor, values: Tensor) -> Tensor:
 
 
 def times_int4(x: Tensor, packed: Tensor, groups: Tensor) -> Tensor:
-    """`groups` is groups × rows × 2: the step between levels, and the level of code 8."""
+    """Return x Wᵀ for a matrix x and a packed 4-bit weight W.
+
+    `groups` is groups × rows × 2: the step between levels, and the level of code 8.
+    """
     if _suits(x) and packed.shape[2] * 2 == int4_band():
         return _int4_kernel(x, packed, groups)
     band = 2 * packed.shape[2]
@@ -43,7 +46,7 @@ def times_int4(x: Tensor, packed: Tensor, groups: Tensor) -> Tensor:
 
 
 def int4_packed(codes: Tensor, band: int) -> Tensor:
-    """As bands × columns × bytes. A byte has a row from each half of its band."""
+    """Pack 4-bit codes as bands × columns × bytes. A byte has a row from each half of its band."""
     low, high = codes.view(-1, 2, band // 2, codes.shape[1]).unbind(1)
     return (low | high << 4).mT.contiguous()
 
@@ -61,7 +64,7 @@ def int4_levels(codes: Tensor, groups: Tensor) -> Tensor:
 
 @cache
 def int4_band() -> int | None:
-    """The rows that this CPU's kernel takes together, if it gives the right numbers with any."""
+    """Find how many rows this CPU's 4-bit kernel packs together, or None if it does not work."""
     codes, x = _random(0, 16, (128, 2 * GROUP)).to(torch.uint8), _random(-4, 5, (5, 2 * GROUP))
     groups = _random(1, 4, (2, 128, 2)).bfloat16()
     wanted = x @ int4_levels(codes, groups).T

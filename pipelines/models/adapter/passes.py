@@ -23,12 +23,18 @@ from tilerank.pipelines.models.bundles import Bundles
 from tilerank.units import MiB, ceil_div
 
 _SURVEYED = 4096
-"""Tokens whose gradients measure what each layer's errors cost."""
+"""About this many tokens give the gradients that measure what each layer's errors cost."""
 _BATCH_ENTRIES, _LOGITS = 2**22, 2**23
 _NOTHING = torch.empty(0)
 
 
 class Passes:
+    """The calibration text in batches, and the passes that take it through one segment.
+
+    `fitting` is the text that weights are fitted to, `surveyed` the part of it that also goes
+    backwards, and `aside` the text that measures the result.
+    """
+
     def __init__(self, segments: Segments, batches: Sequence[Batch], surveys_all: bool) -> None:
         self.segments, texts = segments, _sequences(batches, segments.model) if batches else []
         tokens = texts[0][None, :4] if texts else torch.arange(4)[None]
@@ -59,10 +65,10 @@ class Passes:
         self.running: int = 4 * max(sizes, default=0)
         """The bytes that a batch takes in a block."""
         self.predicting: int = 24 * _LOGITS
-        """Those that it takes in the tail."""
+        """The bytes that a batch takes in the tail."""
         gradients = sum(batch.numel() for batch in self.surveyed) * self.width
         self.always: int = 4 * (gradients + 2 * SLAB) + 64 * MiB
-        """Those that any step holds besides."""
+        """The bytes that any step holds besides."""
 
     @torch.no_grad()
     def advanced(
@@ -75,7 +81,7 @@ class Passes:
         tick: Tick,
         observe: LayerObserver | None = None,
     ) -> dict[str, Array]:
-        """The output of a segment for the batch of that number. The tail's is not kept."""
+        """Run a batch through a segment, and return its output. The tail's output is dropped."""
         hidden = _hidden(inputs, number)
         if segment == self.segments.tail:
             for some in self._in_chunks(hidden):
@@ -92,7 +98,7 @@ class Passes:
         observe: LayerObserver | None,
         tick: Tick,
     ) -> dict[str, Array]:
-        """The gradients at a segment's input, for the surveyed text.
+        """Return the gradients at a segment's input, for the surveyed text.
 
         They are those of tokens drawn from the model's own predictions, so their squares estimate
         the Fisher information.
@@ -122,8 +128,11 @@ class Passes:
     def judged(
         self, outputs: Bundles | None, first: int, stand_ins: StandIns, tick: Tick
     ) -> Agreement:
-        """From batch `first` on, the last block's `outputs` are those of the text that was set
-        aside: in the compressed model, and then in the dense one."""
+        """Compare the two models' predictions on the text that was set aside.
+
+        From batch `first` on, `outputs` holds the last block's outputs for that text: those of the
+        compressed model, and then those of the dense one.
+        """
         agreement, size = Agreement(), max(1, _LOGITS // self.vocabulary // 2)
         for number, tokens in enumerate(self.aside, first):
             ours, dense = (

@@ -29,7 +29,7 @@ from tilerank.storage.stores.bllr.network import Draft
 from tilerank.units import ceil_div
 
 _TRIED = 6
-"""Of the samples that are not set aside, one in so many tries out the layers."""
+"""Of the samples that are not set aside, one in this many is kept for the layers' trials."""
 
 
 class PreparedModel(Rewriting):

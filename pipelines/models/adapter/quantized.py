@@ -25,7 +25,10 @@ def loaded_bytes(shape: Shape, bits: int, rank: int) -> int:
 
 
 class PackedPiece(nn.Module):
-    """Some rows. Up to 4 bits are held as 4, and more as int8. It computes in float32."""
+    """Some rows of a quantized weight. Up to 4 bits are held as 4, and more as int8.
+
+    It computes in float32.
+    """
 
     def __init__(self, piece: Piece) -> None:
         super().__init__()
@@ -70,7 +73,7 @@ class PackedPiece(nn.Module):
 
 
 def _fixed(values: Array | Tensor) -> nn.Parameter:
-    """A copy in PyTorch's own memory, which is aligned."""
+    """Make a frozen parameter. An array is copied into PyTorch's own memory, which is aligned."""
     own = values if isinstance(values, Tensor) else torch.tensor(values, device="cpu")
     return nn.Parameter(own.contiguous(), False)
 
@@ -101,7 +104,7 @@ def in_place_of(module: Any, pieces: Callable[[], Iterable[PackedPiece]], x: Ten
 
 
 class QuantizedWeight(Weight):
-    """Its `values` are empty, and follow the model's dtype and device."""
+    """A weight made of packed pieces. Its `values` are empty, and only carry a dtype and device."""
 
     def __init__(self, pieces: Iterable[PackedPiece], inputs: int, dtype: torch.dtype) -> None:
         super().__init__(torch.empty(0, inputs, dtype=dtype, device="cpu"))

@@ -14,7 +14,10 @@ _SLAB = 2**21
 
 @torch.no_grad()
 def quantize(dtypes: Mapping[Weight, torch.dtype], run: Callable[[], None]) -> None:
-    """`dtypes` are those of each weight's stored scales. `run` gives the weights typical inputs."""
+    """Round the weights to int8 in place.
+
+    `dtypes` are those of each weight's stored scales. `run` gives the weights typical inputs.
+    """
     reach: dict[nn.Module, Tensor] = {}
 
     def note(weight: Any, inputs: Any) -> None:
@@ -36,8 +39,11 @@ def quantize(dtypes: Mapping[Weight, torch.dtype], run: Callable[[], None]) -> N
 
 
 def _round(weight: Weight, reach: Tensor | None, dtype: torch.dtype) -> None:
-    """The spread shares the differences between input channels equally between the weight and the
-    input, since both get one scale across those channels."""
+    """Round one weight, given the largest magnitude that each of its input channels reached.
+
+    The spread shares the differences between input channels equally between the weight and the
+    input, since both get one scale across those channels.
+    """
     values, tiny = weight.grouped(), torch.finfo(dtype).tiny
     height = max(1, _SLAB // values[:, 0].numel())
     spread = values.new_zeros(weight.groups, values.shape[2])
@@ -59,5 +65,5 @@ def _round(weight: Weight, reach: Tensor | None, dtype: torch.dtype) -> None:
 
 
 def _floored(sizes: Tensor) -> Tensor:
-    """A channel that was silent in the calibration may not always be."""
+    """Raise sizes to a tenth of their mean, since a channel that was silent may not stay so."""
     return sizes.clamp(float(sizes.mean()) / 10 or 1)

@@ -47,7 +47,7 @@ def restored(
     batches: Sequence[Batch],
     tick: Tick,
 ) -> nn.Module:
-    """A corrected twin, unless the model answers better as it is.
+    """Return a copy with corrected channels, or the model itself if that answers better.
 
     `names` are convolutions with a weight of their own. Those without a bias are left alone.
     """
@@ -65,7 +65,10 @@ def restored(
 def _correct(
     dense: nn.Module, model: nn.Module, names: Sequence[str], batches: Sequence[Batch], tick: Tick
 ) -> None:
-    """By what has been seen so far, so that the later layers see corrected inputs."""
+    """Scale and shift each channel of those convolutions in place, to match the dense model's.
+
+    Running estimates are applied during the pass, so that later layers see corrected inputs.
+    """
     wanted, found = ({name: _Channels() for name in names} for _ in range(2))
 
     def correction(name: str, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -25,16 +25,18 @@ from tilerank.storage.stores.bllr.network import Draft, file_digest
 from tilerank.storage.stores.group import FORMAT_VERSION
 
 FINISHING_BATCHES = 8
-"""The most that decide how weights are rounded and corrected."""
+"""The most batches that are used to round the weights to int8 and to correct them."""
 _NEW_NAME = re.compile(r"(factors\.\d\.\w+|bias)$")
 
 
 @dataclass
 class Rewriting:
+    """What the compression of a model in memory and that of a streamed model have in common."""
+
     original: nn.Module
-    """It gives the tensors' shapes and dtypes, and the buffers."""
+    """The model in its own dtypes, which gives the tensors' shapes and the buffers."""
     dense: nn.Module
-    """Its twin in float32, whose modules the inventory holds."""
+    """A copy of it in float32, whose modules the inventory holds."""
     request: ModelRequest
     files: Mapping[str, bytes]
     about: Mapping[str, Any]
@@ -52,7 +54,7 @@ class Rewriting:
 
     @property
     def layers(self) -> list[Layer]:
-        """Those that could be factored."""
+        """The layers that could be factored for this request."""
         request = self.request
         wanted = request.reduce or request.reduce_flops
         return [layer for layer in self.members if wanted and layer.forms(request.blocks)]
@@ -70,7 +72,7 @@ class Rewriting:
         )
 
     def budget(self) -> Budget:
-        """A request that cannot be met is refused."""
+        """Make the budget for the request, and refuse one that cannot be met."""
         if self.request.has_usual_flops:
             flops = usual_flops(self.request.reduce, self.layers)
             self.request = replace(self.request, reduce_flops=flops)
@@ -91,7 +93,7 @@ class Rewriting:
         factors: Bundles | None,
         run: Callable[[nn.Module], None],
     ) -> tuple[nn.Module, list[Layer]]:
-        """A twin in which those layers are compressed, and the ones that this has changed.
+        """Return a copy of the model with those layers compressed, and the layers that changed.
 
         `run` gives it typical inputs, for rounding to int8.
         """
@@ -135,12 +137,15 @@ class Rewriting:
         }
 
     def _dtype(self, name: str) -> torch.dtype:
-        """A new tensor takes that of its module's weight."""
+        """Return a tensor's original dtype. A new tensor takes that of its module's weight."""
         name = name.lstrip(".")
         return self.tensors[name if name in self.tensors else _NEW_NAME.sub("weight", name)].dtype
 
     def stored_tensors(self, model: nn.Module) -> dict[str, tuple[Tensor, torch.dtype]]:
-        """All but the factors that are records. Buffers are as they were before any pass."""
+        """Return the tensors to store with their dtypes, without the factors that become records.
+
+        Buffers have the values that they had before any pass.
+        """
         stand_ins = (m for m in model.modules() if isinstance(m, CompressedModule))
         records = {w.values for m in stand_ins for w in m.weights if w.scale is None}
         found: dict[str, tuple[Tensor, torch.dtype]] = {}
@@ -157,7 +162,7 @@ class Rewriting:
     def report(
         self, chosen: Mapping[Layer, Choice], rows: list[LayerReport], size: int, found: Agreement
     ) -> dict[str, Any]:
-        """Given a row for each member, and the bytes of the loaded model's parameters."""
+        """Make the report's fields, from a row for each member and the loaded parameters' bytes."""
         notes = [UNCALIBRATED] * bool(chosen and not self.is_calibrated)
         if not np.isfinite(found.difference):
             raise NotFiniteError("The compressed model gives NaN or infinity. Use model.float().")

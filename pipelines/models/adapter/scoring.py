@@ -23,7 +23,7 @@ _COMPARED = 8
 
 
 class Task:
-    """The batches are made once, so that every model sees the same."""
+    """An evaluation on some samples. Its batches are made once, so every model sees the same."""
 
     def __init__(self, samples: Samples, model: Any, processor: Any) -> None:
         examples.check_fit(samples, model, processor)
@@ -65,7 +65,7 @@ class Task:
 
     @torch.no_grad()
     def closeness(self, dense: nn.Module, compressed: nn.Module) -> Agreement:
-        """On a few of the batches."""
+        """Compare the two models' outputs on a few of the batches."""
         found = Agreement()
         for _, batch in self.batches[:: ceil_div(len(self.batches), _COMPARED)]:
             found.compare(dense, compressed, dict(batch))
@@ -73,7 +73,7 @@ class Task:
 
     @torch.no_grad()
     def run(self, model: nn.Module, tick: Tick = ignore_ticks) -> tuple[Array, Score | None]:
-        """The position of the largest output in each answer, and the score."""
+        """Run the model, and return the position of each answer's largest output, and the score."""
         chosen, counts = list[Tensor](), list[tuple[float, int]]()
         for positions, batch in self.batches:
             if self.metric:

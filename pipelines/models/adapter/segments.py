@@ -28,15 +28,18 @@ FRONT = -1
 StandIns = Mapping[str, Callable[[Tensor], Tensor]]
 """What runs in place of the modules of those names."""
 LayerObserver = Callable[[StoredWeight, str, Tensor, Tensor], None]
-"""It is shown a module's name, its input, and its output before any constant gain."""
+"""It is shown a weight, its module's name, the input, and the output before any constant gain."""
 
 
 class _FinishedError(Exception):
-    """Its argument is the segment's output."""
+    """Stops the model's forward method early. Its argument is the segment's output."""
 
 
 class Segments:
-    """They are numbered `FRONT`, then as the blocks, and last `tail`. All compute in float32."""
+    """Runs a model one segment at a time, in float32.
+
+    The segments are numbered `FRONT`, then as the blocks are, and last `tail`.
+    """
 
     def __init__(self, checkpoint: ModelCheckpoint) -> None:
         self.checkpoint, self.model = checkpoint, checkpoint.model
@@ -49,7 +52,7 @@ class Segments:
             raise NotStreamableError(checkpoint.name, "has no list of blocks")
         numbers = {m: k for k, block in enumerate(self.blocks) for m in block.modules()}
         self.weights: dict[int, list[StoredWeight]] = {k: [] for k in range(FRONT, self.tail)}
-        """Those outside the blocks are all under `FRONT`, since both ends may share one."""
+        """Each segment's weights. The tail's are under `FRONT`, since both ends may share one."""
         for weight in checkpoint.weights:
             if len(owners := {numbers.get(m, FRONT) for m in weight.modules.values()}) > 1:
                 raise NotStreamableError(
@@ -67,8 +70,10 @@ class Segments:
 
     @torch.no_grad()
     def start(self, tokens: Tensor) -> Tensor:
-        """Take over the filled model's modules, and return the logits for these tokens, if the
-        segments in turn give what the whole model does."""
+        """Replace the filled model's forward methods, and return the logits for these tokens.
+
+        The model is refused unless its segments, run in turn, give the same logits as the whole.
+        """
         for weight in self.checkpoint.weights:
             for name, module in weight.modules.items():
                 module.forward = partial(self._layer, weight, name)
@@ -112,7 +117,7 @@ class Segments:
         stand_ins: StandIns | None = None,
         observe: LayerObserver | None = None,
     ) -> Tensor:
-        """Of any positions, given the last block's output with a row for each."""
+        """Run the tail on the last block's output, which has a row for each position."""
         tokens = torch.zeros(len(hidden), 1, dtype=torch.int64)
         return self.run(self.tail, tokens, hidden[:, None], stand_ins, observe)[:, 0]
 
@@ -157,7 +162,7 @@ def _rows(window: Window, indices: Tensor) -> Tensor:
 
 
 def _slabs(window: Window) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Each with its rows and columns, in the order of the file. They share one buffer."""
+    """Yield the slabs of a weight in file order, after their rows and columns, in one buffer."""
     own = window.T if window.transposed else window
     buffer, workspace = torch.empty(min(SLAB, own.size)), allocate(own.base.profile.workspace)
     for rows, cols in pieces(own.shape, SLAB):
@@ -166,7 +171,7 @@ def _slabs(window: Window) -> Iterator[tuple[slice, slice, Tensor]]:
 
 
 def _times(x: Tensor, window: Window) -> Tensor:
-    """x Wᵀ."""
+    """Return x Wᵀ, reading W a slab at a time."""
     y = torch.zeros(*x.shape[:-1], window.shape[0])
     flat, sums = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])
     for rows, cols, slab in _slabs(window):
@@ -175,7 +180,7 @@ def _times(x: Tensor, window: Window) -> Tensor:
 
 
 class _StreamedLinear(torch.autograd.Function):
-    """It keeps nothing for the backward pass, which reads the weight again."""
+    """A linear layer that reads its weight from disk, and reads it again to go backwards."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, window: Window, bias: Tensor | None) -> Tensor:

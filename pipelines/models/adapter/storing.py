@@ -1,4 +1,4 @@
-"""A compressed module as a network's bytes, and the module that those bytes make."""
+"""Add a compressed model's layers and tensors to the draft of its store."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -26,7 +26,10 @@ def raw(tensor: Tensor) -> Array:
 def add_layer(
     draft: Draft, layer: Layer, module: CompressedModule, dtype: torch.dtype, error: float
 ) -> dict[str, Any]:
-    """Floating-point factors become BLLR records. Those in int8 are stored as other tensors are."""
+    """Add a layer's floating-point factors as BLLR records, and return its description.
+
+    Factors in int8 are left to `add_tensors`.
+    """
     about = {"shape": list(module.dense_shape), "dtype": _name(dtype), "blocks": module.blocks}
     about |= {"split": module.split, "rank": None, "matrix": None}
     if len(module.weights) == 1:
@@ -47,7 +50,7 @@ def add_layer(
 def add_tensors(
     draft: Draft, tensors: Mapping[str, tuple[Tensor, torch.dtype]]
 ) -> list[dict[str, Any]]:
-    """Each in its dtype, and once however many names it has."""
+    """Add each tensor in its dtype, once however many names it has, and return their table."""
     names = defaultdict(list)
     for name, (tensor, _) in tensors.items():
         names[tensor].append(name)

@@ -65,7 +65,7 @@ class StreamedModel(Rewriting):
         runs: Mapping[int, tuple[Bundles | None, Bundles | None]],
         tick: Tick,
     ) -> dict[str, Array]:
-        """Of some of a segment's layers, with the gradients at its input.
+        """Collect the statistics of some of a segment's layers, and the gradients at its input.
 
         `runs` has the inputs and the later gradients of each segment that uses those layers.
         """
@@ -96,7 +96,10 @@ class StreamedModel(Rewriting):
         runs: Mapping[int, Bundles | None],
         tick: Tick,
     ) -> dict[str, Array]:
-        """`runs` has the dense inputs of each segment that uses this one's layers."""
+        """Compress a segment's layers, and return its part of the store.
+
+        `runs` has the dense inputs of each segment that uses those layers.
+        """
         layers, draft, batches = self.within(segment), Draft(), self.passes.surveyed
 
         def run(model: nn.Module) -> None:
@@ -125,7 +128,7 @@ class StreamedModel(Rewriting):
     def finished(
         self, chosen: Mapping[Layer, Choice], parts: Sequence[Bundles], agreement: Agreement
     ) -> dict[str, Array]:
-        """All of the store that follows the segments' bytes."""
+        """Join the segments' metadata, and return all of the store that follows their bytes."""
         draft, layers, tensors, rows = Draft(), [], [], dict[str, LayerReport]()
         for stored in parts:
             network, start = stored_draft(stored), draft.starts[-1]
@@ -149,7 +152,7 @@ class StreamedModel(Rewriting):
 
     @contextmanager
     def _loaded(self, segment: int) -> Iterator[None]:
-        """Within this context, the dense twin has the values of that segment's weights."""
+        """Within this context, `dense` has the values of that segment's weights."""
         absent = {}
         for weight in self.passes.segments.weights.get(segment, ()):
             module: Any = self.dense.get_submodule(weight.name)

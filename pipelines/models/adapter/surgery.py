@@ -13,7 +13,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Wherever a module holds a tensor or could hold a parameter: its name, and its place."""
+    """Yield the name, dictionary and key of every place where a module holds a tensor, or could."""
     for prefix, module in model.named_modules(remove_duplicate=False):
         plain = {name for name, value in vars(module).items() if isinstance(value, Tensor)}
         for holder in (module._parameters, module._buffers, vars(module)):
@@ -27,7 +27,7 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def shared_copy(model: nn.Module) -> nn.Module:
-    """For inference. Its tensors may be replaced, but not written to."""
+    """Copy a model for inference, sharing its tensors. They may be replaced, but not written to."""
     memo: dict[int, Any] = {}
     views: dict[object, Tensor] = {}
     for tensor in named_tensors(model).values():
@@ -51,7 +51,7 @@ def for_inference(model: nn.Module) -> nn.Module:
 
 
 def with_gradients(function: _F) -> _F:
-    """Calibration needs them, even if the caller is in inference mode."""
+    """Make a function run outside inference mode, since calibration needs gradients."""
     return torch.inference_mode(False)(function)
 
 

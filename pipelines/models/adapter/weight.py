@@ -21,7 +21,7 @@ POINTWISE = Geometry((1, 1), (0, 0), (1, 1))
 
 
 class Weight(nn.Module):
-    """Laid out as for a convolution in groups: all outputs, a group's inputs, and any kernel.
+    """A weight, laid out as for a grouped convolution: outputs, a group's inputs, and any kernel.
 
     In int8, an entry is `values`, times its output's `scale`, times its input's `spread`.
     """
@@ -52,7 +52,7 @@ class Weight(nn.Module):
         return (values * self.spread.view(self.groups, 1, -1, 1)).view(self.values.shape)
 
     def rows(self, indices: Tensor, length: int) -> Tensor:
-        """Of the first `length`. Those that follow are padding."""
+        """Look up rows among the first `length`. The rows after those are padding."""
         rows = functional.embedding(indices, self.values[:length])
         if self.scale is None or self.spread is None:
             return rows
@@ -62,7 +62,10 @@ class Weight(nn.Module):
     def forward(
         self, x: Tensor, bias: Tensor | None = None, geometry: Geometry | None = None
     ) -> Tensor:
-        """Without a geometry, a linear map; in groups, `x` is groups × rows × inputs."""
+        """Convolve with that geometry, or without one apply a linear map.
+
+        For a linear map in groups, `x` is groups × rows × inputs.
+        """
         if self.scale is not None and self.spread is not None and integer_kernels.can_take(x):
             operands = x, self.values, self.scale, self.spread, bias
             if geometry:

@@ -17,13 +17,13 @@ from tilerank.storage.stores.bllr.quantized import BITS, GROUP, layout
 from tilerank.units import ceil_div, round_up
 
 PIECE = 2**22
-"""About the most entries of a piece. So the common and the rare tokens get widths of their own."""
+"""About the most entries of a piece. Pieces let common and rare tokens have different widths."""
 _RANK_HANDICAP = 1.02
 """Factors take time when decoding, so they must gain at least this much."""
 
 
 class RowPiece(NamedTuple):
-    """A piece of a weight, which is what a task fits."""
+    """Consecutive rows of a weight, which one task fits."""
 
     number: int
     layer: str
@@ -49,7 +49,7 @@ class BitBudget:
     parameters: int
     pieces: Sequence[RowPiece]
     fixed: int
-    """The most bytes of the store that are no pieces."""
+    """An upper bound on the bytes of the store outside the pieces."""
 
     @property
     def total(self) -> int:
@@ -65,7 +65,7 @@ class BitBudget:
             )
 
     def spend(self, errors: Sequence[Array], with_ranks: bool = True) -> tuple[list[Shape], float]:
-        """Each piece's width and rank, and the sum of their errors."""
+        """Choose each piece's width and rank, and return those and the sum of their errors."""
         offers = [
             (piece.number, bits, rank, layout(piece.shape, bits, rank).itemsize, error)
             for piece, own in zip(self.pieces, errors, strict=True)

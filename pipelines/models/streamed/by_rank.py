@@ -80,12 +80,12 @@ class RankCompression(StreamedJob):
         return self.store([*parts, last])
 
     def _layers(self, segment: int) -> list[Layer]:
-        """Those that could be factored."""
+        """Return the segment's layers that could be factored."""
         layers = [layer for layer in self.model.within(segment) if layer in self.budget.layers]
         return [x if segment == FRONT else replace(x, longest_metric=self.longest) for x in layers]
 
     def _held(self, segment: int) -> int:
-        """The weights in float32 and as stored, with their statistics or factors, and a batch."""
+        """Return the bytes of a step: the segment's weights, statistics or factors, and a batch."""
         passes, layers = self.passes, self._layers(segment)
         sizes = [prod(layer.shape()) for layer in self.model.within(segment)]
         # Factors are made orthogonal in double precision before they are stored.
@@ -133,7 +133,7 @@ class RankCompression(StreamedJob):
         return self.on_driver("fit", segment, steps, basis, self._corner(segment))
 
     def _inputs(self, segment: int) -> Bundles | None:
-        """Those of the text that is set aside: in the compressed model, and in the dense one."""
+        """Return a segment's inputs for the text set aside, in the compressed and dense model."""
         if segment == FRONT or not (aside := self.passes.aside):
             return None
         given = partial(self._inputs, segment - 1), partial(self._stand_ins, segment - 1)
@@ -152,11 +152,11 @@ class RankCompression(StreamedJob):
 
     @cached_property
     def _history(self) -> str:
-        """The very bytes of all the segments."""
+        """A digest of the stored bytes of all the segments."""
         return digest([self._assembled(k).identity for k in range(FRONT, self.tail)])
 
     def _corner(self, segment: int) -> range:
-        """Bundles that are packed together each need a tile of their own."""
+        """Number the segment's tile, since bundles that are packed together need distinct tiles."""
         return range(segment + 1, segment + 2)
 
     def _per_layer(

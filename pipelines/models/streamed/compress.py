@@ -48,6 +48,8 @@ _SMALL = 64 * MiB
 
 @dataclass
 class Streaming:
+    """The arguments of a streamed compression, and the two ways to run it."""
+
     destination: Destination
     overwrite: bool
     options: Options
@@ -56,7 +58,7 @@ class Streaming:
     files: dict[str, bytes] = field(init=False)
     batches: list[Batch] = field(init=False)
     stamps: list[int] = field(init=False)
-    """The times of the shards. These three are known once the model is opened."""
+    """The shards' modification times. Like the two fields above, it is set once the model opens."""
 
     def to_bits(self, model: Any, bits: float) -> ModelReport:
         if not self.data:
@@ -75,7 +77,7 @@ class Streaming:
         return replace(report, bytes_stored=stored)
 
     def by_rank(self, name: Any, request: ModelRequest) -> ModelReport:
-        """Before any work, `NotStreamableError` says if the model must be loaded whole."""
+        """Compress by rank or to int8, or raise `NotStreamableError` before doing any work."""
         with ExitStack() as stack:
             try:
                 checkpoint = stack.enter_context(self._opened(name))
@@ -92,9 +94,8 @@ class Streaming:
             try:
                 return self._run(walk, asked, f"the factors of a {type(checkpoint.model).__name__}")
             except (MemoryLimitError, DiskSpaceError) as error:
-                earlier = (
-                    job.workspace and job.workspace.record
-                )  # Only this route gives it a column.
+                # Only a run that is streamed by rank records a shape of two dimensions.
+                earlier = job.workspace and job.workspace.record
                 if walk.kept or (earlier and earlier.shape == asked.shape):
                     raise
                 raise NotStreamableError(str(error)) from None

@@ -40,7 +40,7 @@ class Description:
         self.parameters = sum(count for count, _ in self.checkpoint.sizes.values())
 
     def budget(self) -> BitBudget:
-        """The metadata is measured with the longest numbers that it could hold."""
+        """Make the budget, with room for metadata that has the longest possible numbers."""
         fields = self._fields({piece.number: (8, 32) for piece in self.every}, {}, 0.0)
         tensors = {t: (name, dtype) for name, (t, dtype) in self.checkpoint.others().items()}
         fixed = sum(

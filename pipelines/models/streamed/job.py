@@ -40,7 +40,7 @@ class BitCompression(StreamedJob):
     chosen: Mapping[int, Shape] = field(default_factory=dict)
 
     def attempt(self, planner: Planner) -> "BitCompression":
-        """Covariances get the widest panels that fit."""
+        """Choose the widest panels of a covariance that fit in memory."""
         check_room_to_pack(self.budget.total, 2 * PIECE, planner.free())
         for self.panel in _PANELS:
             self.memory = moments.memory(self.passes, self.panel)
@@ -67,7 +67,7 @@ class BitCompression(StreamedJob):
             self._fit(segment)
             self.release(moments=segment, gradients=segment, hidden=segment - 2)
         steps = partial(self._finishing, 1 - expected / without if without else 0.0)
-        corner = range(len(chosen), len(chosen) + 1)  # It is that of no piece.
+        corner = range(len(chosen), len(chosen) + 1)  # No piece has this tile.
         for _ in self.each("judge", [tail]):
             last = self.on_driver("judge", tail, steps, self._history(tail), corner)
         return self.store([*map(self._fit, segments), last])
@@ -92,8 +92,11 @@ class BitCompression(StreamedJob):
         )
 
     def _inputs(self, segment: int) -> Bundles | None:
-        """The activations before that segment: of all the text in the compressed model, and then of
-        that which is set aside in the dense one."""
+        """Return the activations before that segment.
+
+        They are those of all the text in the compressed model, and then those of the text that is
+        set aside in the dense one.
+        """
         if segment == FRONT:
             return None
         passes, last = self.passes, segment - 1
@@ -108,7 +111,7 @@ class BitCompression(StreamedJob):
         return self.on_driver("moments", block, steps, (self._history(block), self.panel))
 
     def _fit(self, segment: int) -> Bundles:
-        """The ends are fitted first, to the dense model's statistics."""
+        """Round a segment's pieces. The ends come first, and use the dense model's statistics."""
         pieces = self._pieces(segment)
         chosen = {piece.number: self.chosen[piece.number] for piece in pieces}
 
@@ -121,7 +124,10 @@ class BitCompression(StreamedJob):
         )
 
     def _stand_ins(self, segment: int) -> StandIns:
-        """A block's pieces are decoded once. Those of the ends are too large to hold."""
+        """Return functions that run a segment's layers from their rounded pieces.
+
+        A block's pieces are decoded once. Those of the ends are too large to hold.
+        """
         stored = self._fit(segment)
 
         def decoded(name: str) -> Iterator[PackedPiece]:
@@ -153,5 +159,5 @@ class BitCompression(StreamedJob):
         return self.description.pieces[segment]
 
     def _history(self, segment: int) -> str:
-        """The very bytes of all that is fitted before that segment."""
+        """Return a digest of the stored bytes of all that is fitted before that segment."""
         return digest([self._fit(k).identity for k in range(FRONT, segment)])

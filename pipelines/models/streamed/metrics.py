@@ -27,8 +27,10 @@ def panels(columns: int, widest: int) -> list[slice]:
 
 
 def factored_panels(name: str, moments: list[Array], tokens: int) -> dict[str, Array]:
-    """From the panels of C, which are used up: the order in which to round the columns, the
-    largest inputs first, and in that order the upper triangular U with C = U Uᵀ.
+    """Factor the panels of C, which are overwritten and removed from the list.
+
+    Each gives the order in which to round its columns, the largest inputs first, and in that order
+    the upper triangular U with C = U Uᵀ.
 
     Each input is damped by its own size, so that an outlying one does not drown the others, and the
     more so the fewer tokens there were.
@@ -56,14 +58,14 @@ def factored_panels(name: str, moments: list[Array], tokens: int) -> dict[str, A
 
 @dataclass(frozen=True)
 class ErrorMetric:
-    """Of one weight, in a bundle of statistics."""
+    """Reads one weight's g and C from a bundle of statistics."""
 
     statistics: Bundles
     name: str
 
     @staticmethod
     def arrays(name: str, owner: str, rows: Array) -> Mapping[str, Array]:
-        """Layers with the same inputs have one `owner`, under whose name C is kept."""
+        """Name a layer's arrays. Layers with the same inputs keep one C, under their `owner`."""
         return {f"{name}/owner": np.frombuffer(owner.encode(), np.uint8), f"{name}/rows": rows}
 
     def rows(self) -> Array:
@@ -74,7 +76,7 @@ class ErrorMetric:
         return np.concatenate([self.statistics[f"{panel}/pivots"] for panel in self._panels()])
 
     def roots(self) -> Iterator[tuple[Array, Array]]:
-        """The columns of each panel in order, and U. Its lower triangle means nothing."""
+        """Yield each panel's order of columns, and its U, whose lower triangle is to be ignored."""
         start = 0
         for panel in self._panels():
             order = self.statistics[f"{panel}/order"]

@@ -26,20 +26,20 @@ _LAZY = 64
 
 
 def choices(shape: Shape) -> list[tuple[int, int]]:
-    """Widths and ranks."""
+    """List the pairs of width and rank that a piece of that shape may take."""
     return [(bits, rank) for rank in _RANKS if 8 * rank <= min(shape) for bits in BITS]
 
 
 @dataclass
 class Rounding:
     weight: Array
-    """In float32. It is used up."""
+    """The rows in float32. They are overwritten."""
     rows: Array
     metric: ErrorMetric
     device: Device
 
     def __post_init__(self) -> None:
-        """Spreads share the differences between columns equally between range and cost."""
+        """Scale the columns, to share their differences equally between range and cost."""
         self.shape, pivots = (len(self.weight), len(self.weight.T)), self.metric.pivots()
         sizes = np.sqrt(np.einsum("ij,ij->j", self.weight, self.weight))
         wanted = np.sqrt(np.maximum(sizes, sizes.mean() / 30 or 1) / pivots)
@@ -50,7 +50,7 @@ class Rounding:
         self.costs = np.square(np.pad(pivots, (0, padding)) * powers(self.spreads))
 
     def errors(self) -> Array:
-        """For each of the `choices`, on a sample of the rows that favours the costly ones."""
+        """Estimate the error of each of the `choices`, from a sample that favours costly rows."""
         options = choices(self.shape)
         up, terms, down = self._factors(options[-1][1])
         shares = (self.rows * np.einsum("ij,ij->i", self.weight, self.weight)).astype(float)
@@ -96,7 +96,7 @@ class Rounding:
         return Piece.made(np.ascontiguousarray(codes.T), bits, **groups, **factors, **scales)
 
     def _factors(self, rank: int) -> tuple[Array, Array, Array]:
-        """Both are integers that fit int8, with a float for each term."""
+        """Return the left factor, a float for each term, and the right factor. Both fit int8."""
         if not rank:
             return self.weight[:, :0], np.zeros(0, "f4"), self.weight[:0]
         device, roots = self.device, np.sqrt(self.rows / (self.rows.max() or 1), dtype=float)
@@ -115,7 +115,7 @@ def _integers(vectors: Array) -> tuple[Array, Array]:
 
 
 def _exponents(shares: Array) -> Array:
-    """Bytes for values of at most 1, rounded up."""
+    """Encode values of at most 1 as the bytes that `powers` decodes, rounding the values up."""
     exponents: Array = np.floor(-OCTAVE * np.log2(np.clip(shares, 2 ** (-255 / OCTAVE), 1)))
     return exponents.astype(np.uint8)
 

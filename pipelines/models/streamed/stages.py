@@ -21,7 +21,10 @@ from tilerank.units import MiB
 
 @dataclass(frozen=True)
 class PieceKernel:
-    """Without `chosen`, it gives the error of every choice, and the weight of each row."""
+    """The kernel that rounds a piece as `chosen`.
+
+    Without `chosen`, it gives the error of every choice, and the importance of each row.
+    """
 
     pieces: Sequence[RowPiece]
     statistics: Bundles

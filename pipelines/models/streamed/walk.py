@@ -22,15 +22,20 @@ from tilerank.storage.core.view import View, Window
 from tilerank.storage.fs.paths import Place
 
 PLACEHOLDER = steps_kernel(())
-"""A kernel to plan with."""
+"""A kernel that never runs, with which a stage is planned before its inputs exist."""
 
 
 @dataclass
 class StreamedJob:
+    """The base of both streamed compressions. It runs each stage when its result is first wanted.
+
+    A stage's `basis` is all that decides its result, besides its name, its segment and `window`.
+    """
+
     passes: Passes
     job: JobContext
     window: Window
-    """It stands for the model and the data, of which it holds the digest."""
+    """A digest of the model and the data, which stands for them as the stages' operand."""
     memory: int = field(default=0, init=False)
     """The most that a step in this process holds."""
     kept: dict[tuple[str, int], tuple[Stage, Bundles]] = field(default_factory=dict, init=False)
@@ -42,7 +47,7 @@ class StreamedJob:
         return self.passes.segments.tail
 
     def check_space(self, statistics: int, stored: int) -> None:
-        """For those, a copy of the stored bytes, and every block's surveyed activations."""
+        """Check the disk for the statistics, the store and a copy of it, and the activations."""
         passes, workspace = self.passes, self.job.workspace
         assert workspace
         tokens = (self.tail + 3) * sum(batch.numel() for batch in passes.surveyed)
@@ -55,7 +60,7 @@ class StreamedJob:
             check_space(sizes)
 
     def each(self, name: str, segments: Sequence[int]) -> Iterator[int]:
-        """Those segments, under one bar."""
+        """Yield the segments, and show one progress bar for them all."""
         with self.job.phase(name, len(segments), " blocks") as advance:
             for segment in segments:
                 yield segment
@@ -80,7 +85,7 @@ class StreamedJob:
         stand_ins: Callable[[], StandIns] = dict,
         basis: object = None,
     ) -> Bundles:
-        """A segment's outputs: for some batches with its stand-ins, and then for others without."""
+        """Run a segment on the `compressed` batches with stand-ins, then on the `dense` without."""
 
         def steps() -> list[DriverStep]:
             before, ours = inputs(), stand_ins()
@@ -101,6 +106,7 @@ class StreamedJob:
         basis: object = None,
         numbers: range = range(1),
     ) -> Bundles:
+        """Return the result of steps that run in this process, one for each of the `numbers`."""
         plan = partial(plan_on_driver, numbers, self.window, self.memory)
         return self.result_of(
             name, segment, plan, lambda: steps_kernel(steps(), numbers.start), basis
@@ -114,7 +120,11 @@ class StreamedJob:
         kernel: Callable[[], Kernel],
         basis: object = None,
     ) -> Bundles:
-        """A stage's result. `planned` takes its title, its kernel and its signature."""
+        """Return a stage's result, running the stage unless this run or an earlier one has.
+
+        `plan` takes the planner, a title, a kernel and a signature. `kernel` is called only if
+        tasks remain, since making the kernel runs the stages that it reads.
+        """
         if (name, segment) not in self.kept:
             where = f"block {segment + 1} of {self.tail}" if 0 <= segment < self.tail else "ends"
             planner, title, signature = self.job.planner, f"{name} {where}", (name, segment, basis)
@@ -126,11 +136,11 @@ class StreamedJob:
         return self.kept[name, segment][1]
 
     def release(self, **segments: int) -> None:
-        """Delete the results of the stages of those names."""
+        """Delete stages' results. Each keyword is a stage's name, and its value the segment."""
         for key in filter(self.kept.__contains__, segments.items()):
             self.job.release(View.of(self.kept.pop(key)[0].outputs[0]))
 
     def store(self, results: Sequence[Bundles]) -> Place:
-        """Returns the finished store, still inside the workspace."""
-        self.job.scratch.sweep()  # Of an earlier run's activations, which this one had no need of.
+        """Pack the results, and return the finished store, which is still in the workspace."""
+        self.job.scratch.sweep()  # Delete an earlier run's activations that were not needed.
         return packed(results, self.job)
