@@ -1,6 +1,7 @@
 """One tile of a product: C (m × n) = A (m × k) B (k × n), accumulated in place."""
 
 import threading
+import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from tilerank.pipelines.product import integers
 from tilerank.pipelines.product.accumulators import Accumulators, piece_entries
 from tilerank.pipelines.product.arithmetic import Arithmetic
 from tilerank.pipelines.product.metric import Finish, Metric
-from tilerank.pipelines.product.panels import Panels, Step, Watch, lent, steps
+from tilerank.pipelines.product.panels import Panels, PanelStep, Watch, lent, steps
 from tilerank.pipelines.product.small_integers import SmallIntegers
 from tilerank.pipelines.product.team import Finishing, shared_gemm
 from tilerank.pipelines.product.winograd import Winograd
@@ -162,7 +163,7 @@ class Accumulation:
         right: Window,
         sums: Sequence[Resident],
         watch: Watch | None = None,
-    ) -> Generator[Step, None, None]:
+    ) -> Generator[PanelStep, None, None]:
         """The steps that the checkpoint does not hold yet. Between slabs, it is given the sums."""
         device, panels, dtype = self.device, self.kernel.panels, self.kernel.arithmetic.panel
         checkpoint, inner = self.checkpoint, right.shape[0]
@@ -276,8 +277,9 @@ class Accumulation:
         try:
             total = self._on_host(left, right, diagonal, prove)
             return cast(mirrored(total) if diagonal else total, result)
-        except integers.InexactError:
-            pass  # The traceback holds the accumulator until this block is left.
+        except integers.InexactError as error:
+            # Another thread's error is in a cycle with its frames, which hold the accumulator.
+            traceback.clear_frames(error.__traceback__)
         if self.checkpoint:
             self.checkpoint.clear()
         a, b = map(self.magnitude, (left, right))

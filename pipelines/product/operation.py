@@ -210,9 +210,10 @@ def _cheapest_layouts(
 
     def attempt(copies: dict[Window, Stage]) -> list[Stage] | None:
         def staged(window: Window) -> Window:
-            if window.transposed:
-                return staged(window.T).T
-            return View.of(copies[window].outputs[0]) if window in copies else window
+            if (stored := window.T if window.transposed else window) not in copies:
+                return window
+            copy: Window = View.of(copies[stored].outputs[0])
+            return copy.T if window.transposed else copy
 
         resources = planner.free(False, *copies.values())
         with suppress(costs.NoRoomError):

@@ -47,7 +47,7 @@ class Panels:
     """Whether that is the left one."""
 
 
-class Step(NamedTuple):
+class PanelStep(NamedTuple):
     rows: slice
     cols: slice
     a: Resident
@@ -61,7 +61,7 @@ class Step(NamedTuple):
     generating: Sequence[Callable[[], None]] = ()
     """What fills panels by arithmetic, which only the task's own thread may ask of a device."""
 
-    def begun(self) -> "Step":
+    def begun(self) -> "PanelStep":
         for generate in self.generating:
             generate()
         return self
@@ -82,12 +82,12 @@ def steps(
     dtype: DType,
     device: Device,
     watch: Watch | None = None,
-) -> Generator[Step, None, None]:
+) -> Generator[PanelStep, None, None]:
     """The steps of `left @ right`, or without `left` of `right.T @ right`.
 
     A step's panels are valid for the arithmetic that is asked for before the next step.
     """
-    in_order = _Walk(left, right, panels, dtype, device, watch).steps()
+    in_order = _PanelReader(left, right, panels, dtype, device, watch).steps()
     if not panels.read_ahead:
         for ready in in_order:
             device.fence()
@@ -104,14 +104,14 @@ def steps(
 
 
 @dataclass
-class _Side:
+class _OperandBuffers:
     buffers: Iterator[Resident]
     is_right: bool
     window: Window | None = None
     panel: Resident = None
 
 
-class _Walk:
+class _PanelReader:
     def __init__(
         self,
         left: Window | None,
@@ -133,27 +133,28 @@ class _Walk:
             self.workspaces.put(allocate(max(needs)))
         device.fence()  # Earlier arithmetic may still be using the memory of the buffers.
 
-    def _side(self, across: int, is_right: bool) -> _Side:
+    def _side(self, across: int, is_right: bool) -> _OperandBuffers:
         depth = (is_right != self.panels.runs_left and self.panels.run) or self.panels.depth
         size = across * min(depth, self.right.shape[0]) * self.dtype.itemsize
-        buffers = (self.device.allocate(size) for _ in range(1 + self.panels.read_ahead))
+        # A generator expression would hold `self`, and that cycle would keep the buffers alive.
+        buffers = map(self.device.allocate, [size] * (1 + self.panels.read_ahead))
         # Only the task's thread may allocate on a GPU. The CPU may never need them.
-        return _Side(cycle(buffers if self.device.xp is np else list(buffers)), is_right)
+        return _OperandBuffers(cycle(buffers if self.device.xp is np else list(buffers)), is_right)
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[PanelStep]:
         for step in self._unread_steps():
-            share(lambda move: move(), self.moves, self.panels.movers)
-            self.moves.clear()
+            moves, self.moves = self.moves, []
             generating, self.generating = self.generating, []
+            share(lambda move: move(), moves, self.panels.movers)
             yield step._replace(generating=generating)
 
-    def _unread_steps(self) -> Iterator[Step]:
+    def _unread_steps(self) -> Iterator[PanelStep]:
         left, right, panels, everything = self.left, self.right, self.panels, slice(None)
         inner, width = right.shape
         for slab in map(as_slice, cut(range(inner), panels.depth)):
             if left is None:
                 b = self._panel(self.b, right[slab, :])
-                yield Step(everything, everything, b.T, b, len(b) / inner, slab.stop)
+                yield PanelStep(everything, everything, b.T, b, len(b) / inner, slab.stop)
                 continue
             height = left.shape[0]
             strips = cut(range(height), panels.rows), cut(range(width), panels.cols)
@@ -167,9 +168,9 @@ class _Walk:
                 work = a.size * len(range(width)[cols]) / (height * inner * width)
                 terms = slab.start + run.stop
                 is_last = (rows.stop, cols.stop, terms) == (height, width, slab.stop)
-                yield Step(rows, cols, a, b, work, terms * is_last, terms == inner)
+                yield PanelStep(rows, cols, a, b, work, terms * is_last, terms == inner)
 
-    def _panel(self, side: _Side, window: Window) -> Resident:
+    def _panel(self, side: _OperandBuffers, window: Window) -> Resident:
         """In the side's next buffer, unless it already holds this window, or that can be lent."""
         if side.window == window:
             return side.panel
