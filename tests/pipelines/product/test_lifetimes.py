@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -53,11 +52,11 @@ def test_panels_are_freed_when_the_tile_is_finished(buffers, read_ahead):
 
 
 @pytest.mark.parametrize("read_ahead", [False, True])
-def test_an_inexact_attempt_is_freed_before_the_exact_one(buffers, read_ahead):
+def test_an_inexact_attempt_is_freed_before_the_exact_one(buffers, read_ahead, monkeypatch):
     a, b = np.ones((8, 64), "i8"), np.ones((64, 8), "i8")
     a[:, -1] = 2**55
-    with mock.patch.object(integers, "multiply_in_limbs", lambda *_: [each() for each in buffers]):
-        alive = multiply(a, b, "i8", Panels(8, 16, 8, read_ahead))
+    monkeypatch.setattr(integers, "multiply_in_limbs", lambda *_: [each() for each in buffers])
+    alive = multiply(a, b, "i8", Panels(8, 16, 8, read_ahead))
     assert alive
     assert all(each is None for each in alive)
 
