@@ -35,7 +35,7 @@ _M_ARENA_MAX = -8
 
 
 @dataclass(frozen=True)
-class Limit:
+class ProcessLimit:
     name: str
     """The name by which the user sets it, such as "ulimit -v"."""
     allowed: int
@@ -59,39 +59,39 @@ class Limit:
         return f"{self.name} {round_up((self.allowed + amount) // self.unit + step // 2, step)}"
 
 
-def address_limits() -> list[Limit]:
+def address_limits() -> list[ProcessLimit]:
     kinds = {"ulimit -v": (resource.RLIMIT_AS, "vms"), "ulimit -d": (resource.RLIMIT_DATA, "data")}
     return [
-        Limit(name, allowed, getattr(psutil.Process().memory_info(), field, 0), KiB)
+        ProcessLimit(name, allowed, getattr(psutil.Process().memory_info(), field, 0), KiB)
         for name, (kind, field) in kinds.items()
         if (allowed := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
     ]
 
 
-def thread_limits() -> list[Limit]:
+def thread_limits() -> list[ProcessLimit]:
     """Return the limits on threads that are nearly reached. Linux counts threads as processes."""
     found, plenty = [], 64 * (os.cpu_count() or 1) + 256
     for group in control_groups("pids"):
         with suppress(OSError, ValueError):  # Absent, or "max".
             allowed, used = (int((group / f"pids.{n}").read_text()) for n in ("max", "current"))
-            found.append(Limit("cgroup pids.max", allowed, used))
+            found.append(ProcessLimit("cgroup pids.max", allowed, used))
     allowed, user = resource.getrlimit(resource.RLIMIT_NPROC)[0], os.getuid()
     with suppress(OSError):
         everyones = int(Path("/proc/loadavg").read_text().split()[3].split("/")[1])
         if user and 0 <= allowed < everyones + plenty:  # It does not bind root.
             each = (process.info for process in psutil.process_iter(["uids", "num_threads"]))
             used = sum(p["num_threads"] or 0 for p in each if p["uids"] and p["uids"].real == user)
-            found.append(Limit("ulimit -u", allowed, used))
+            found.append(ProcessLimit("ulimit -u", allowed, used))
     return [limit for limit in found if limit.free < plenty]
 
 
-def file_limits() -> list[Limit]:
+def file_limits() -> list[ProcessLimit]:
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     try:
         used = psutil.Process().num_fds()
     except OSError:  # Counting them takes one.
         used = allowed
-    return [] if allowed == resource.RLIM_INFINITY else [Limit("ulimit -n", allowed, used)]
+    return [] if allowed == resource.RLIM_INFINITY else [ProcessLimit("ulimit -n", allowed, used)]
 
 
 def control_groups(
@@ -108,7 +108,7 @@ def control_groups(
                 yield from (top / level for level in (group, *group.parents))
 
 
-def require(purpose: str, limits: list[Limit], amount: int, later: int = 0) -> None:
+def require(purpose: str, limits: list[ProcessLimit], amount: int, later: int = 0) -> None:
     """Refuse `purpose` unless each limit has that much free. The advice allows `later` more."""
     if short := [limit for limit in limits if limit.free < amount]:
         raise _too_low(purpose, {limit: amount + later - limit.free for limit in short}, " and ")
@@ -185,7 +185,7 @@ def explained(error: BaseException) -> ProcessLimitError | None:
     return _too_low(purpose, more, " or ") if limits else None
 
 
-def _too_low(purpose: str, lacking: dict[Limit, int], joint: str) -> ProcessLimitError:
+def _too_low(purpose: str, lacking: dict[ProcessLimit, int], joint: str) -> ProcessLimitError:
     wanted = " and ".join(limit.raised_by(amount) for limit, amount in lacking.items())
     return ProcessLimitError(
         f"The limit of {joint.join(map(str, lacking))} is too low for {purpose}. Raise it to "

@@ -56,14 +56,16 @@ def with_gpu(resources: Resources, limits: Limits, cores: int) -> Resources:
         note = f"No GPU was used: {error}."
         if card.is_started():  # It is there, and faulty.
             _warn_once(note)
-        return replace(_holding(resources, starting if card.is_started() else importing), note=note)
+        return replace(
+            _with_baseline(resources, starting if card.is_started() else importing), note=note
+        )
     free = found.free
     limit = min(limits.gpu_memory or int(DEFAULT_SHARE * free), int(_MOST_SHARE * free))
     gpu = Accelerator(found.name, max(1, limit), cores, limits.tf32, found.bus, free)
-    return replace(_holding(resources, starting), gpu=gpu)
+    return replace(_with_baseline(resources, starting), gpu=gpu)
 
 
-def _holding(resources: Resources, size: int) -> Resources:
+def _with_baseline(resources: Resources, size: int) -> Resources:
     return replace(resources, baseline=resources.baseline + size)
 
 

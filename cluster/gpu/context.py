@@ -99,7 +99,7 @@ def task_device(share: GpuShare) -> Iterator[CudaDevice]:
             _leave(share, context)
 
 
-class Lease:
+class ContextLease:
     """It counts as a task for as long as it lives."""
 
     def __init__(self, share: GpuShare) -> None:

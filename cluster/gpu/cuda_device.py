@@ -28,12 +28,12 @@ class CudaDevice:
         self.ring, self.lock, self.tf32 = ring, turn, tf32
         self.arithmetic = cupy.cuda.Stream(non_blocking=True)
         self.copies = cupy.cuda.Stream(non_blocking=True)
-        self._sent()
+        self._forget_uploads()
 
     def finish(self) -> None:
         self.copies.synchronize()
         self.arithmetic.synchronize()
-        self._sent()
+        self._forget_uploads()
 
     def allocate(self, nbytes: int) -> Resident:
         return cupy.empty(nbytes, np.uint8)
@@ -58,16 +58,16 @@ class CudaDevice:
         resident.set(self.sending[-1])
         if not is_small:
             self.arithmetic.synchronize()
-            self._sent()
+            self._forget_uploads()
         return resident
 
     def download(self, array: Resident) -> Array:
         values: Array = array.get()
         if values.size:  # It has waited.
-            self._sent()
+            self._forget_uploads()
         return values
 
-    def _sent(self) -> None:
+    def _forget_uploads(self) -> None:
         self.sending: list[Array] = []
         self.sending_bytes = 0
 
@@ -89,7 +89,8 @@ class CudaDevice:
             yield host
 
     def _copy(self, window: Resident, host: Array, direction: int) -> None:
-        runtime, stream, ends = cupy.cuda.runtime, self.copies.ptr, 1 if direction == 1 else -1
+        runtime, stream = cupy.cuda.runtime, self.copies.ptr
+        ends = 1 if direction == _TO_DEVICE else -1
         if window.flags.c_contiguous:  # Row by row, a narrow matrix would crawl.
             target, source = (window.data.ptr, host.ctypes.data)[::ends]
             runtime.memcpyAsync(target, source, host.nbytes, direction, stream)

@@ -25,7 +25,7 @@ class Pool:
         self.closed = False
 
     def malloc(self, size: int) -> Any:
-        pointer, owner = self._patiently(size), _Owner()
+        pointer, owner = self._malloc_with_retries(size), _Owner()
         self.in_use[id(owner)] = pointer
         weakref.finalize(owner, self._free, id(owner)).atexit = False
         return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer.ptr, size, owner, 0), 0)
@@ -36,7 +36,7 @@ class Pool:
         self.closed = True
         self._release()
 
-    def _patiently(self, size: int) -> Any:
+    def _malloc_with_retries(self, size: int) -> Any:
         """Allocate with retries, since a worker's profiler may briefly hold finished arrays."""
         for pause in (0.01, 0.1, 0.5):
             with suppress(cupy.cuda.memory.OutOfMemoryError):

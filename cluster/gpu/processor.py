@@ -42,6 +42,6 @@ class Gpu(GpuShare):
 
     def kept(self) -> object:
         """While the result lives, so do the pool and the streams of this share's tasks."""
-        from tilerank.cluster.gpu.context import Lease
+        from tilerank.cluster.gpu.context import ContextLease
 
-        return Lease(self)
+        return ContextLease(self)

@@ -40,21 +40,18 @@ def standardised(
 
     Where `is_exact`, nothing is left to the offset, so a large one cancels before it is summed.
     """
+    wide = np.result_type(window.dtype, shift)
     steps: Sequence[tuple[Step, tuple[int, ...]]] = [
         (Step.of(np.subtract, [window.dtype, shift.dtype], None), (0, 1)),
-        (
-            Step.of(np.divide, [wide := np.result_type(window.dtype, shift), scale.dtype], None),
-            (3, 2),
-        ),
+        (Step.of(np.divide, [wide, scale.dtype], None), (3, 2)),
         (Step.of(Cast(dtype), [wide], None), (4,)),
     ]
     with np.errstate(all="ignore"):
         offset = ((0 - shift) / scale).astype(dtype)
     offset[is_exact | ~np.isfinite(offset)] = 0
     operands, program = [window, array_window(shift), array_window(scale)], Program(3, steps, [5])
-    if (
-        offset.any() and (scale == 1).all() and not is_exact.any()
-    ):  # Then the entries stay as they are.
+    if offset.any() and (scale == 1).all() and not is_exact.any():
+        # The sparse part is then S itself.
         dense = View.of(Fused(window.shape, operands, program))
         return View.of(Offset(dense, window, array_window(offset)))
     if not offset.any():

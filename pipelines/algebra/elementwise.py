@@ -9,7 +9,7 @@ from itertools import compress
 from tilerank.pipelines.algebra.background import after, background
 from tilerank.pipelines.algebra.blocks import block_shape, broadcast_part
 from tilerank.pipelines.algebra.centring import with_offset
-from tilerank.pipelines.algebra.epilogue import Hole, epilogue
+from tilerank.pipelines.algebra.epilogue import TilePlaceholder, epilogue
 from tilerank.pipelines.algebra.fused import Fused
 from tilerank.pipelines.algebra.program import Program
 from tilerank.pipelines.algebra.steps import Step
@@ -82,11 +82,13 @@ class Elementwise(Operation):
             fused = Region([view.T], planner, region.users) if lies_transposed(view) else region
             window: Window = View.of(fused.fused())
             return planner.copy(window if fused is region else window.T, target)
-        fused_in = region.fused({heavy: View.of(hole := Hole(heavy.shape, heavy.dtype))})
+        fused_in = region.fused(
+            {heavy: View.of(placeholder := TilePlaceholder(heavy.shape, heavy.dtype))}
+        )
         if found := planner.find(heavy):  # Another operand has needed it after all.
             return planner.copy(View.of(region.fused({heavy: found})), target)
-        after = epilogue(fused_in, hole, target)
-        return planner.write(heavy, replace(target, dtype=heavy.dtype, epilogue=after))
+        finishing = epilogue(fused_in, placeholder, target)
+        return planner.write(heavy, replace(target, dtype=heavy.dtype, epilogue=finishing))
 
 
 def height(view: Expression) -> int:
@@ -195,7 +197,11 @@ class Region:
 
     def _in_blocks(self, window: Window, block: tuple[int, int]) -> Window:
         """A copy, if its own chunks are so unlike the blocks that this pays."""
-        if window.shape != self.shape or block == self.shape or isinstance(window.base, Hole):
+        if (
+            window.shape != self.shape
+            or block == self.shape
+            or isinstance(window.base, TilePlaceholder)
+        ):
             return window
         seconds = costs.read_cost(window, (block[0],) * 2, (block[1],) * 2)[1]
         storing = rates.STORE_SECONDS * window.size * window.dtype.itemsize

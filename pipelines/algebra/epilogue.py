@@ -25,7 +25,7 @@ from tilerank.storage.core.view import View, Window, load, read_into
 from tilerank.units import count
 
 
-class Hole(Source):
+class TilePlaceholder(Source):
     """The operand that the stage computes. A task knows only its own tile of it."""
 
     def __init__(
@@ -50,13 +50,13 @@ class Hole(Source):
         return "the stage's own tile"
 
 
-def epilogue(steps: Fused, hole: Hole, target: Target) -> Epilogue:
+def epilogue(steps: Fused, placeholder: TilePlaceholder, target: Target) -> Epilogue:
     def fused(stage: Stage) -> Stage:
         note = f"{count(len(steps.program), 'elementwise step')} on each tile as it is finished"
         read = steps.profile.amplification * View.of(steps).size * steps.dtype.itemsize
         return replace(
             stage,
-            kernel=Followed(stage.kernel, len(stage.operands), partial(_finished, hole)),
+            kernel=Followed(stage.kernel, len(stage.operands), partial(_finished, placeholder)),
             operands=(*stage.operands, Operand(View.of(steps))),
             target=target,
             cost=replace(stage.cost, read=stage.cost.read + int(read)),
@@ -94,9 +94,11 @@ class Followed:
         return lend
 
 
-def _finished(hole: Hole, values: Array, steps: Window) -> Array:
+def _finished(placeholder: TilePlaceholder, values: Array, steps: Window) -> Array:
     """Each result takes the first bytes of the entry that it is made from."""
-    tile = Hole(hole.shape, values.dtype, values, (steps.rows.start, steps.cols.start))
+    tile = TilePlaceholder(
+        placeholder.shape, values.dtype, values, (steps.rows.start, steps.cols.start)
+    )
     out = values[..., None].view(steps.dtype)[..., 0]
-    read_into(substituted(steps, {hole: tile}), out, allocate(steps.base.profile.workspace))
+    read_into(substituted(steps, {placeholder: tile}), out, allocate(steps.base.profile.workspace))
     return out

@@ -99,7 +99,7 @@ class Fused(Computed):
             with suppress(FloatingPointError):  # The strips below say which step was at fault.
                 if self._fill_in_place(rows, cols, out, workspace[self.starts[-1] :]):
                     return
-        outs = [out[name] for name in out.dtype.names] if out.dtype.names else [out]
+        outs = fields(out)
         for top, left, results in self.strips(rows, cols, workspace, device):
             for each, values in zip(outs, results, strict=True):
                 place = each[top : top + len(values), left : left + values.shape[1]]
@@ -173,6 +173,11 @@ class Fused(Computed):
 
 def record(dtypes: Sequence[DType]) -> DType:
     return np.dtype([(str(number), dtype) for number, dtype in enumerate(dtypes)], align=True)
+
+
+def fields(array: Array) -> list[Array]:
+    """Return each field of an array of records, or else the array alone."""
+    return [array[name] for name in array.dtype.names] if array.dtype.names else [array]
 
 
 def _within(block: Any, rows: slice, cols: slice) -> tuple[slice, slice]:

@@ -34,9 +34,8 @@ class Reducer(ABC):
         self, state: list[Array], values: Array, axis: int | None, position: Position, done: int
     ) -> None:
         """Bring a further strip into a state, in place. It follows `done` rows."""
-        for part, new in zip(
-            state, self.merged(state, self.of(values, axis, position)), strict=True
-        ):
+        merged = self.merged(state, self.of(values, axis, position))
+        for part, new in zip(state, merged, strict=True):
             part[...] = new
 
     def on_gpu(self, values: Resident, axis: int | None, device: Device) -> State | None:

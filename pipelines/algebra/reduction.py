@@ -159,7 +159,11 @@ class _Pass:
     @staticmethod
     def over(source: Fused, hows: tuple[_How, ...], resources: Resources) -> _Pass:
         """Tasks hold no tile, so their size only balances the load and bounds what a kill loses."""
-        seconds, kept, cell = _once(source, hows)[1], {how.kept for how in hows}, [*source.block]
+        seconds, kept, cell = (
+            _pass_cost(source, hows)[1],
+            {how.kept for how in hows},
+            [*source.block],
+        )
         wanted = seconds / (8 * resources.cores * resources.workers)
         most = np.clip(wanted, SHORTEST_TASK, _LONGEST_TASK) / seconds * prod(source.shape)
         if prod(cell) > 2 * most:  # Its entries are so costly that a block is too much.
@@ -190,7 +194,7 @@ class _Pass:
         workspace = allocate(source.profile.workspace)
         for top, left, strips in source.strips(window.rows, window.cols, workspace, task.device):
             corner = window.rows.start + top, window.cols.start + left
-            with _remarking(source.remarks):
+            with _noting_overflow(source.remarks):
                 for how, state, values in zip(self.hows, states, strips, strict=True):
                     _add(how, state, values, (top, left), corner, task.device)
             task.tick(strips[0].size / window.size)
@@ -248,7 +252,7 @@ def _add(
 
 
 @contextmanager
-def _remarking(remarks: set[str]) -> Iterator[None]:
+def _noting_overflow(remarks: set[str]) -> Iterator[None]:
     def remark(kind: str, flag: int) -> None:
         remarks.add("A reduction produced NaN or infinity from finite inputs.")
 
@@ -256,7 +260,7 @@ def _remarking(remarks: set[str]) -> Iterator[None]:
         yield
 
 
-def _once(source: Fused, hows: Sequence[_How]) -> tuple[float, float]:
+def _pass_cost(source: Fused, hows: Sequence[_How]) -> tuple[float, float]:
     """The bytes that a pass reads, and its nominal seconds."""
     size, seconds = costs.read_once(View.of(source))
     return size, seconds + prod(source.shape) * len(hows) * rates.REDUCE_SECONDS
@@ -264,7 +268,7 @@ def _once(source: Fused, hows: Sequence[_How]) -> tuple[float, float]:
 
 def _plan(source: Fused, kernel: _Pass, resources: Resources) -> Stage:
     held = gpu_bytes(source, resources) * bool(source.program)
-    stage = _stage(View.of(source), kernel, _once(source, kernel.hows), held, resources)
+    stage = _stage(View.of(source), kernel, _pass_cost(source, kernel.hows), held, resources)
     if not source.program:
         return stage
     stage.notes[0] += f", after {count(len(source.program), 'elementwise step')}"
@@ -355,6 +359,6 @@ class _Merged(Computed):
 
         for index, inside, place in overlaps(rows, self.side):
             tiles = product(*([index] if axis == self.how.kept else grid[axis] for axis in (0, 1)))
-            with _remarking(self.remarks):
+            with _noting_overflow(self.remarks):
                 total = reduce(merged, (state(tile, inside) for tile in tiles))  # type: ignore[arg-type]
                 out[place, 0] = self.how.reducer.result(total)

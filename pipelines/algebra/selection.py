@@ -30,9 +30,8 @@ _PUSHED = 40
 
 def take(view: Expression, indices: Array) -> Expression:
     """The rows at these indices, which are in range and not negative."""
-    first, step = (
-        (int(indices[0]), int(indices[:2][-1] - indices[0]) or 1) if len(indices) else (0, 1)
-    )
+    first = int(indices[0]) if len(indices) else 0
+    step = (int(indices[1]) - first if len(indices) > 1 else 0) or 1
     if np.array_equal(indices, first + step * np.arange(len(indices))):
         return view[as_slice(range(first, first + step * len(indices), step)), :]
 

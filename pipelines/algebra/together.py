@@ -6,7 +6,7 @@ from functools import partial
 
 from tilerank.buffers import Array
 from tilerank.pipelines.algebra.elementwise import Elementwise, Region
-from tilerank.pipelines.algebra.fused import record
+from tilerank.pipelines.algebra.fused import fields, record
 from tilerank.pipelines.engine.expression import Expression
 from tilerank.pipelines.engine.operation import Operation
 from tilerank.pipelines.engine.options import Options
@@ -34,13 +34,11 @@ class _Records(Operation):
 def computed_together(expressions: Sequence[Expression], options: Options) -> list[Array]:
     arrays, groups = [*map(allocated, expressions)], defaultdict[object, list[int]](list)
     for number, each in enumerate(expressions):
-        groups[
-            (each.shape, number // _MOST) if isinstance(each.base, Elementwise) else number
-        ].append(number)
+        key = (each.shape, number // _MOST) if isinstance(each.base, Elementwise) else number
+        groups[key].append(number)
 
     def deliver(numbers: list[int], top: int, left: int, block: Array) -> None:
-        fields = [block[name] for name in block.dtype.names] if block.dtype.names else [block]
-        for number, values in zip(numbers, fields, strict=True):
+        for number, values in zip(numbers, fields(block), strict=True):
             Filling(arrays[number])(top, left, values)
 
     def joined(numbers: list[int]) -> Expression:

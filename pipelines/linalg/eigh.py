@@ -8,7 +8,7 @@ from tilerank.pipelines.engine.options import Options, SaveOptions
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.signatures import saves
 from tilerank.pipelines.linalg.checks import check_hermitian, matrix_operand, probe_vectors, probes
-from tilerank.pipelines.linalg.iteration import Iteration, Parts, largest_entries, phases
+from tilerank.pipelines.linalg.iteration import Iteration, ResultArrays, largest_entries, phases
 from tilerank.pipelines.linalg.krylov import WHICH
 from tilerank.pipelines.linalg.results import Eigh
 from tilerank.pipelines.matrix import Matrix
@@ -78,10 +78,10 @@ class _EighJob(Iteration):
         for _ in range(2):  # The second finds what the first has left with `malloc`.
             self.planned(planner, [matrix @ block])
 
-    def find(self, matrix: Matrix) -> Parts:
+    def find(self, matrix: Matrix) -> ResultArrays:
         check_hermitian(matrix, self.compute)
         krylov = self.iterated(lambda q: self.compute(matrix @ q)[0], self.about["which"], False)
-        self.account(krylov, krylov.values)
+        self.record_residuals(krylov, krylov.values)
         krylov.vectors *= phases(largest_entries(krylov.vectors))
         self.facts["values"] = krylov.values.tolist()
         return {"w": (self.rounded(krylov.values), None, None), "V": (krylov.vectors, 0, None)}

@@ -278,10 +278,8 @@ class BlockCholesky(Cholesky):
         """K from the stored points, or from its path if that still holds the same matrix."""
         if "kernel" in self._facts:
             unit, variance, nu, dtype = self._facts["kernel"]
-            values, kernel = (
-                load(View.of(self._store.members["points"])),
-                Kernel(unit, variance, float(nu)),
-            )
+            values = load(View.of(self._store.members["points"]))
+            kernel = Kernel(unit, variance, float(nu))
             source = KernelSource(values[:, :-1].copy(), kernel, values[:, -1], np.dtype(dtype))
             return Matrix(View.of(source), 2)
         with suppress(KeyError, TilerankError):

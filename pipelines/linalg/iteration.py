@@ -30,9 +30,9 @@ from tilerank.storage.stores.group import FORMAT_VERSION, Group, write_group
 from tilerank.storage.stores.labels import write_labels
 from tilerank.units import count, whole_number
 
-Axis: TypeAlias = int | list[str] | None
+AxisLabels: TypeAlias = int | list[str] | None
 """The labels of a part's axis: those of that axis of the operand, its own, or none."""
-Parts: TypeAlias = Mapping[str, tuple[Array | Matrix, Axis, Axis]]
+ResultArrays: TypeAlias = Mapping[str, tuple[Array | Matrix, AxisLabels, AxisLabels]]
 
 _LIKELY_PASSES = 10
 _DOUBLE_TOL = 1e-8
@@ -72,7 +72,7 @@ class Iteration(LinalgJob, ABC):
         """Plan stand-ins for what `find` will compute."""
 
     @abstractmethod
-    def find(self, matrix: Matrix) -> Parts: ...
+    def find(self, matrix: Matrix) -> ResultArrays: ...
 
     def result(self, overwrite: bool) -> Any:
         parts = {}
@@ -136,7 +136,7 @@ class Iteration(LinalgJob, ABC):
                     + "; or raise tol= (--tol)."
                 )
 
-    def account(self, krylov: Krylov, values: Array, unit: float = 1) -> None:
+    def record_residuals(self, krylov: Krylov, values: Array, unit: float = 1) -> None:
         """Note the residuals, and warn where rounding has had the last word.
 
         The final `values` are compared with the iteration's, which gave them by another route.
@@ -165,13 +165,13 @@ class Iteration(LinalgJob, ABC):
             )
         return values.astype(real.dtype)
 
-    def labels(self, axis: Axis) -> Iterable[str] | None:
+    def labels(self, axis: AxisLabels) -> Iterable[str] | None:
         return labels(self.inputs[0], axis) if isinstance(axis, int) else axis
 
-    def in_memory(self, part: Array | Matrix, *axes: Axis) -> Any:
+    def in_memory(self, part: Array | Matrix, *axes: AxisLabels) -> Any:
         return self.compute(part)[0] if isinstance(part, Matrix) else part
 
-    def _store(self, parts: Parts) -> Place:
+    def _store(self, parts: ResultArrays) -> Place:
         stages = {}
         for name, (part, *_) in parts.items():
             matrix = lazy(part)

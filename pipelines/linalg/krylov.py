@@ -63,7 +63,7 @@ class Krylov:
     residuals: Array
     zero: float
     """A singular value below this is rounding."""
-    converged = passes = restarts = waited = 0
+    converged = passes = restarts = passes_near_target = 0
 
     def __init__(
         self, sizes: Basis, k: int, tol: tuple[float, float], seed: int, which: str, squared: bool
@@ -96,16 +96,16 @@ class Krylov:
         # By magnitude, the best value at the other end of the spectrum may yet overtake the k-th.
         rivals = np.flatnonzero((values[k:] * values[k - 1] < 0) & (self.which == "magnitude")) + k
         watched = y[new][:, [*range(k), *rivals[:1]]].astype(sizes.dtype)
-        left = np.linalg.norm(image @ watched, axis=0) * (used < sizes.length)
-        is_settled = self._judge(values, left[:k], abs(y[:, :k]) ** 2)
-        reach = abs(values[rivals[:1]]) + 2 * left[k:] * (left[k:] > self.target[-1])
+        residuals = np.linalg.norm(image @ watched, axis=0) * (used < sizes.length)
+        has_stalled = self._test_convergence(values, residuals[:k], abs(y[:, :k]) ** 2)
+        reach = abs(values[rivals[:1]]) + 2 * residuals[k:] * (residuals[k:] > self.target[-1])
         self.converged -= self.converged == k and bool((reach > abs(values[k - 1])).any())
         # One block alone cannot tell a flat spectrum from one with a few outliers.
         if self.converged == k and (self.passes > 1 or used == sizes.length):
             self.vectors = self._rotate(y[:, :k]).copy("F")
             del self.basis
             return True
-        if self.squared and is_settled and self.converged < k:
+        if self.squared and has_stalled and self.converged < k:
             # Products of vectors that mix large and small values have buried the small ones in
             # rounding. Those of the Ritz vectors will not, so all is computed anew from them.
             self.restarts += 1
@@ -120,22 +120,19 @@ class Krylov:
         self._append(used, following)
         return False
 
-    def _judge(self, values: Array, left: Array, shares: Array) -> bool:
-        """Set the values and residuals. Returns whether a larger basis could not improve them."""
+    def _test_convergence(self, values: Array, residuals: Array, shares: Array) -> bool:
+        """Set the k wanted values and their residuals, and count those that have converged.
+
+        `shares` holds the squared coordinates of their Ritz vectors in the basis. Returns whether
+        rounding alone keeps some from converging, so that a larger basis could not help.
+        """
         unit = self.unit**0.5 if self.squared else self.unit
         values = np.sqrt(values.clip(0)) if self.squared else values
         largest, wanted = abs(values).max() or 1.0, values[: self.k]
-        smallest = float(np.finfo(self.sizes.dtype).smallest_subnormal) / unit * (unit < 1)
-        rounding = max(self.eps * largest, smallest * self.sizes.length**0.5)
-        # Many large values round worse than one, and so do sums that restarts cannot mend.
-        growth = max(1.0, np.linalg.norm(values) / largest) * 4.0 ** max(0, self.restarts - 3)
-        floor, zero = (
-            8 * rounding * growth,
-            (2 if self.eps > 1e-10 else 16) * rounding * growth**0.5,
-        )
+        rounding, floor, zero = self._rounding_levels(values, largest, unit)
         noise = np.full(self.k, rounding)
         if self.squared:
-            left = left / np.maximum(wanted, zero)
+            residuals = residuals / np.maximum(wanted, zero)
             noise *= np.sqrt(self.weights[: len(shares)] @ shares) / np.maximum(wanted, zero)
             wanted = np.where(wanted > zero, wanted, 0)
         # scikit-learn's seven power iterations leave a residual of about this ratio to the 15th.
@@ -143,14 +140,26 @@ class Krylov:
         self.tol = float(np.clip(min(1, abs(ratio)) ** 15 / 10, *self.range))
         enough = np.maximum(self.tol * abs(wanted), floor)
         # Rounding is often far below its bound, so that is accepted only little by little.
-        patience = min(floor, rounding / 64 * 1.5 ** min(self.waited, 200))
+        accepted = min(floor, rounding / 64 * 1.5 ** min(self.passes_near_target, 200))
         is_zero = self.squared & (wanted == 0)
-        self.target = np.where(is_zero, floor, np.maximum(self.tol * abs(wanted), patience))
-        self.waited += bool((left <= enough).all())
-        self.values, self.residuals = wanted * unit, np.hypot(left, noise) * unit
-        self.converged = int(((left <= self.target) & (noise <= enough)).sum())
+        self.target = np.where(is_zero, floor, np.maximum(self.tol * abs(wanted), accepted))
+        self.passes_near_target += bool((residuals <= enough).all())
+        self.values, self.residuals = wanted * unit, np.hypot(residuals, noise) * unit
+        self.converged = int(((residuals <= self.target) & (noise <= enough)).sum())
         self.zero, self.largest = float(zero * unit), float(largest * unit)
-        return bool((left <= np.maximum(enough, noise)).all() and (noise > enough).any())
+        return bool((residuals <= np.maximum(enough, noise)).all() and (noise > enough).any())
+
+    def _rounding_levels(
+        self, values: Array, largest: float, unit: float
+    ) -> tuple[float, float, float]:
+        """Return the rounding error of one product, the smallest residual that can be demanded,
+        and the size below which a singular value counts as zero."""
+        smallest = float(np.finfo(self.sizes.dtype).smallest_subnormal) / unit * (unit < 1)
+        rounding = max(self.eps * largest, smallest * self.sizes.length**0.5)
+        # Many large values round worse than one, and so do sums that restarts cannot improve.
+        growth = max(1.0, np.linalg.norm(values) / largest) * 4.0 ** max(0, self.restarts - 3)
+        zero = (2 if self.eps > 1e-10 else 16) * rounding * growth**0.5
+        return rounding, 8 * rounding * growth, zero
 
     def _append(self, used: int, block: Array) -> None:
         self.new = slice(used, used + block.shape[1])

@@ -119,9 +119,8 @@ class _Solution(Source):
         if not np.isfinite(top).all():
             raise does_not_fit("A column's norm", top.dtype)
         r, c = top[:, :n], top[:, n:][:, as_slice(cols)]
-        sizes = abs(r).max(
-            axis=0
-        )  # The columns' units have no say in whether they are independent.
+        # Scale the columns first, so that their units do not affect the test of rank.
+        sizes = abs(r).max(axis=0)
         values = scipy.linalg.svdvals(r / np.where(sizes, sizes, 1), True, False)
         if values[-1] > self.cutoff * values[0]:
             x = scipy.linalg.solve_triangular(r, c, check_finite=False)

@@ -12,7 +12,7 @@ from tilerank.pipelines.engine.options import Options, SaveOptions
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.signatures import saves
 from tilerank.pipelines.linalg.checks import matrix_operand, refuse_if_not_finite
-from tilerank.pipelines.linalg.iteration import Axis, Parts
+from tilerank.pipelines.linalg.iteration import AxisLabels, ResultArrays
 from tilerank.pipelines.linalg.results import PCA, standardised
 from tilerank.pipelines.linalg.svd import SvdJob
 from tilerank.pipelines.matrix import Matrix
@@ -79,7 +79,7 @@ class _PcaJob(SvdJob):
         centred = self._centred(matrix, mean, spread + 1, spread)._expression
         super().rehearse(Matrix(planner.readable(centred), 2), block, planner)
 
-    def find(self, matrix: Matrix) -> Parts:
+    def find(self, matrix: Matrix) -> ResultArrays:
         (mean, variance), rows = self.compute(*self._moments(matrix)), len(matrix)
         if not np.isfinite(variance).all():
             refuse_if_not_finite(matrix, "A", self.compute)
@@ -101,7 +101,7 @@ class _PcaJob(SvdJob):
             "scale": (scale, 1, None),
         }
 
-    def in_memory(self, part: Array | Matrix, *axes: Axis) -> Any:
+    def in_memory(self, part: Array | Matrix, *axes: AxisLabels) -> Any:
         if (values := super().in_memory(part)).ndim == 1:
             return values
         return Matrix._in_memory(values, *(list(self.labels(axis) or ()) for axis in axes))

@@ -150,7 +150,7 @@ class Refinement(LinalgJob):
         x, r, best = np.zeros_like(y), y.copy(), np.inf
         steps = 0
         while True:
-            for _ in self._descend(x, r, 0.9 * sizes * self.rtol):
+            for _ in self._conjugate_gradients(x, r, 0.9 * sizes * self.rtol):
                 if (steps := steps + 1) > _MOST_STEPS:
                     raise self._slow(float((_norms(r) / sizes).max()))
             # The recurrence drifts from the true residual by no more than rounding a product can.
@@ -174,7 +174,7 @@ class Refinement(LinalgJob):
                 raise does_not_fit("A value of the solution", x.dtype)
         return x
 
-    def _descend(self, x: Array, r: Array, goals: Array) -> Iterator[None]:
+    def _conjugate_gradients(self, x: Array, r: Array, goals: Array) -> Iterator[None]:
         """Improve x and its residual r in place, yielding before each step."""
         p, before = np.zeros_like(x), np.ones(x.shape[1])
         while (is_active := _norms(r) > goals).any():
@@ -217,15 +217,15 @@ class Refinement(LinalgJob):
         self.run(into={self._plan_product(self.planner, x[order]): add})
         return y
 
-    def _sampled_drift(self, x: Array, believed: Array) -> Array:
-        """How far K x lies from what it is believed to be, judged by evenly spaced rows."""
+    def _sampled_drift(self, x: Array, expected: Array) -> Array:
+        """How far K x lies from what it is expected to be, judged by evenly spaced rows."""
         assert self.clusters
         source, order = self.clusters.source, self.system.order
         places = np.linspace(0, len(x) - 1, _SAMPLED_ROWS).astype(int)
         rows = Matrix(View.of(source.selected(source.rows[places], source.cols)), 2)
         own = order[places]
         exact = self.compute(rows @ x[order])[0] + self.system.nugget[own, None] * x[own]
-        drift: Array = np.linalg.norm(exact - believed[own], axis=0) * (len(x) / len(own)) ** 0.5
+        drift: Array = np.linalg.norm(exact - expected[own], axis=0) * (len(x) / len(own)) ** 0.5
         return drift
 
     def _unreachable(self, residual: float) -> ConvergenceError:

@@ -14,7 +14,7 @@ from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.signatures import saves
 from tilerank.pipelines.linalg.checks import matrix_operand, refuse_if_not_finite
 from tilerank.pipelines.linalg.gram import Gram
-from tilerank.pipelines.linalg.iteration import Iteration, Parts, largest_entries, phases
+from tilerank.pipelines.linalg.iteration import Iteration, ResultArrays, largest_entries, phases
 from tilerank.pipelines.linalg.krylov import Krylov
 from tilerank.pipelines.linalg.results import SVD
 from tilerank.pipelines.linalg.tsqr import Triangle
@@ -86,7 +86,7 @@ class SvdJob(Iteration):
         image = Matrix(planner.evaluate((tall @ block[:, : self.k])._expression), 2)
         self.planned(planner, [_triangle(image), image @ block[: self.k, : self.k]])
 
-    def find(self, matrix: Matrix) -> Parts:
+    def find(self, matrix: Matrix) -> ResultArrays:
         u, s, vt = self.triplets(matrix)
         self.facts["values"] = s.tolist()
         return {"U": (u, 0, None), "s": (self.rounded(s), None, None), "Vt": (vt, None, 1)}
@@ -99,7 +99,7 @@ class SvdJob(Iteration):
             long, values = self._long_side(tall, short, rank := np.count_nonzero(values))
             if np.count_nonzero(values := values * (values > krylov.zero)) == rank:
                 break
-        self.account(krylov, values, unit)
+        self.record_residuals(krylov, values, unit)
         if tall.shape != matrix.shape:
             rows = self.compute(abs(long).argmax(axis=0))[0]
             turn = phases(self.compute(long[rows])[0].diagonal())

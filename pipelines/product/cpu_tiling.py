@@ -47,7 +47,7 @@ class CpuGemmTiler(GemmTiler):
     def _is_free(self, side: Window) -> bool:
         return lent(side, self.arithmetic.panel) is not None
 
-    def _room(self, tiles: Candidates) -> Numbers:
+    def _accumulator_fits(self, tiles: Candidates) -> Numbers:
         is_large = np.minimum(tiles.rows, tiles.cols).clip(0, min(self.shape)) >= _WORTH_STRASSEN
         return (self._accumulator(tiles) < self.resources.budget) & (is_large | (not self.strassen))
 
@@ -123,7 +123,7 @@ class CpuGemmTiler(GemmTiler):
             self.reader + tiles.write_memory(self.target, resources)
         )
         returned = schedule.movers > 1 and self.target.kind == "memory"  # Assembled from pieces.
-        held = accumulator * (1 + returned) + panels + moving + self._comparing(schedule.movers)
+        held = accumulator * (1 + returned) + panels + moving + self._metric_memory(schedule.movers)
         held = held + small_integers.MEMORY * self.arithmetic.is_small
 
         slots = schedule.tasks * resources.workers

@@ -45,7 +45,7 @@ class GpuGemmTiler(GemmTiler):
         if self.arithmetic.halves:
             self.depth = np.unique(np.minimum(self.depth, _DEEPEST))[:, None]
 
-    def _room(self, tiles: costs.Candidates) -> Numbers:
+    def _accumulator_fits(self, tiles: costs.Candidates) -> Numbers:
         assert self.resources.gpu
         fits = self._area(tiles) * self.arithmetic.work.itemsize < self.resources.gpu.limit
         return fits & (np.maximum(tiles.rows, tiles.cols) <= _LONGEST_SIDE)
@@ -75,7 +75,9 @@ class GpuGemmTiler(GemmTiler):
         held = movers * (self.reader + writing + widening) + piece + 9 * lines
         if self.target.kind == "memory" and (resources.remote or resources.task_per_core):
             held = held + 3 * area * arithmetic.result.itemsize  # Returned whole.
-        held = held + area * arithmetic.entry_bytes * arithmetic.guarded + self._comparing(movers)
+        held = (
+            held + area * arithmetic.entry_bytes * arithmetic.guarded + self._metric_memory(movers)
+        )
 
         rate = rates.TENSOR_CORE_FLOPS if self._tf32 or arithmetic.halves else rates.GPU_FLOPS
         computing = self.flops / rate * (1 + 50 / self.depth)

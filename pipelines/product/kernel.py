@@ -23,7 +23,7 @@ from tilerank.pipelines.product.arithmetic import Arithmetic
 from tilerank.pipelines.product.metric import Finish, Metric
 from tilerank.pipelines.product.panels import Panels, PanelStep, Watch, lent, steps
 from tilerank.pipelines.product.small_integers import SmallIntegers
-from tilerank.pipelines.product.team import Finishing, shared_gemm
+from tilerank.pipelines.product.team import TileProgress, shared_gemm
 from tilerank.pipelines.product.winograd import Winograd
 from tilerank.storage.commit.checkpoints import Checkpoint
 from tilerank.storage.core.grid import as_slice
@@ -59,9 +59,9 @@ class Multiply:
         if self.arithmetic.work == self.arithmetic.result and task.device.xp is np:
             task.out = given.out
         if self.team > 1:
-            return task.while_summing()
+            return task.sum_as_team()
         total = (summing or Accumulation.summed)(task, diagonal)
-        lend = partial(task.finished, total, task.is_suspect(total))
+        lend = partial(task.finished, total, task.may_have_overflowed(total))
         if self.panels.piece:
             return lend
         rows, cols = map(range, total.shape)
@@ -80,7 +80,7 @@ class Accumulation:
     finish: Finish | None = None
     out: Array | None = None
     """The tile's place in the result, if that can be the accumulator."""
-    finishing: Finishing | None = None
+    progress: TileProgress | None = None
 
     def __post_init__(self) -> None:
         self.lock = threading.Lock()
@@ -93,30 +93,27 @@ class Accumulation:
         total = self.by_strassen() if kernel.strassen and not diagonal else None
         return self.accumulate(left, right, diagonal) if total is None else total
 
-    def while_summing(self) -> DeviceTile:
+    def sum_as_team(self) -> DeviceTile:
         shape, work = (self.left.shape[0], self.right.shape[1]), self.kernel.arithmetic.work
         total = self.out = CPU.empty(shape, work) if self.out is None else self.out
-        finishing = self.finishing = Finishing()
+        progress = self.progress = TileProgress()
 
         def lend(part: Tile) -> AbstractContextManager[Array]:
-            finishing.wait_for(part, partial(self.accumulate, self.left, self.right))
+            progress.wait_for(part, partial(self.accumulate, self.left, self.right))
             values = total[as_slice(part.rows), as_slice(part.cols)]
-            return self.finished(total, self.is_suspect(values), part)
+            return self.finished(total, self.may_have_overflowed(values), part)
 
         return lend
 
-    def is_suspect(self, total: Resident) -> bool:
+    def may_have_overflowed(self, total: Resident) -> bool:
         is_plain = self.kernel.arithmetic.result.kind in "fc" and not self.kernel.metric
         return is_plain and not self.device.surely_finite(total)
 
     def accumulate(
         self, left: Window, right: Window, diagonal: bool = False, watch: Watch | None = None
     ) -> Resident:
-        device, arithmetic, shape = (
-            self.device,
-            self.kernel.arithmetic,
-            (left.shape[0], right.shape[1]),
-        )
+        device, arithmetic = self.device, self.kernel.arithmetic
+        shape = left.shape[0], right.shape[1]
         small = SmallIntegers() if arithmetic.is_small else None
         # With one slab, each step is the only one to write its part, so that needs no zeros.
         adds = (
@@ -134,10 +131,10 @@ class Accumulation:
                     small.add(step.a, step.b, total[step.rows, step.cols], diagonal)
                 elif diagonal:
                     device.syrk(step.b, total)
-                elif self.finishing:
+                elif self.progress:
                     shared_gemm(step.a, step.b, total[step.rows, step.cols], adds, self.kernel.team)
                     if step.is_final:
-                        self.finishing.reached(step.rows.stop, step.cols.stop)
+                        self.progress.reached(step.rows.stop, step.cols.stop)
                 else:
                     device.gemm(step.a, step.b, total[step.rows, step.cols], adds)
                 self.tick(step.share)
@@ -146,7 +143,7 @@ class Accumulation:
     def by_strassen(self) -> Array | None:
         """None if that is not finite, since its sums may overflow where the product would not."""
         device, panels, work = self.device, self.kernel.panels, self.kernel.arithmetic.work
-        if self.checkpoint and self.checkpoint.holds(self._meaning(1)):
+        if self.checkpoint and self.checkpoint.holds(self._state_digest(1)):
             return None  # An earlier attempt has found that out.
         total = device.zeros((self.left.shape[0], self.right.shape[1]), work)
         sums = Winograd(total, panels.depth, self.kernel.strassen)
@@ -170,7 +167,7 @@ class Accumulation:
         if not checkpoint or inner <= panels.depth:
             yield from steps(left, right, panels, dtype, device, watch)
             return
-        state = Accumulators(sums, self._meaning(len(sums)), panels, device, self.tick)
+        state = Accumulators(sums, self._state_digest(len(sums)), panels, device, self.tick)
         device.fence()
         start = checkpoint.restore(state)
         rest = left[:, start:] if left else None, right[start:, :]
@@ -181,7 +178,7 @@ class Accumulation:
                     device.fence()
                     checkpoint.save(state, start + step.terms, inner)
 
-    def _meaning(self, accumulators: int) -> str:
+    def _state_digest(self, accumulators: int) -> str:
         kernel, work = self.kernel, self.kernel.arithmetic.work
         spans = [(side.rows, side.cols, side.transposed) for side in (self.left, self.right)]
         piece = piece_entries(kernel.panels, work.itemsize)
@@ -211,7 +208,7 @@ class Accumulation:
         device, result, whole = self.device, self.kernel.arithmetic.result, slice(0, None)
         if self.finish:
             self.finish(total, whole, whole, diagonal, device)
-        if self.is_suspect(total):
+        if self.may_have_overflowed(total):
             for piece in pieces(total.shape):
                 self._check_overflow(device.download(total[piece]), *piece)
         rounded = total.astype(result, copy=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import product as combinations
+from itertools import product as cartesian_product
 
 from tilerank.buffers import DType
 from tilerank.cluster.budget import Resources
@@ -170,7 +170,7 @@ def _sparse_product(
 ) -> Stage:
     """Over the entries as they lie, or after sorting them, or by BLAS where most are stored."""
 
-    def as_they_lie(planner: Planner) -> Stage:
+    def as_stored(planner: Planner) -> Stage:
         return plan_product(SparseTiler, metric, left, right, target, planner.free())
 
     def after_sorting(planner: Planner) -> Stage:
@@ -183,7 +183,7 @@ def _sparse_product(
             stage, notes=[*stage.notes, "so many entries are stored that BLAS is faster"]
         )
 
-    ways = [as_they_lie, *[after_sorting] * bool(planner.driver)]
+    ways = [as_stored, *[after_sorting] * bool(planner.driver)]
     ways += [densified] * (terms(left, right) > left.shape[1] / 400)
     priced = {}
     for way in ways:
@@ -230,7 +230,7 @@ def _cheapest_layouts(
             if not direct or copy.cost.seconds < seconds(direct) / 2:
                 copies[window] = copy
     options = [direct]
-    for wanted in list(combinations((False, True), repeat=len(copies)))[1:]:
+    for wanted in list(cartesian_product((False, True), repeat=len(copies)))[1:]:
         options.append(
             attempt({w: copies[w] for w, take in zip(copies, wanted, strict=True) if take})
         )

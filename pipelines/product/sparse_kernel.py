@@ -86,9 +86,9 @@ class SparseAccumulation(Accumulation):
         if total.size:
             (self._by_sparse if sparse_part(right) else self._by_dense)(left, right, total, look)
         if not finite[1]:
-            self._spoil(left, right, total)
+            self._propagate_nan(left, right, total)
         if not finite[0]:
-            self._spoil(right.T, left.T, total.T)
+            self._propagate_nan(right.T, left.T, total.T)
         return total
 
     @property
@@ -142,7 +142,7 @@ class SparseAccumulation(Accumulation):
             b = type(b)((b.data, places, b.indptr), (len(used), b.shape[1]))
             yield selected(left.T, used).T, cols, b.tocsr()
 
-    def _spoil(self, left: Window, right: Window, total: Array) -> None:
+    def _propagate_nan(self, left: Window, right: Window, total: Array) -> None:
         """An absent zero of the left operand times NaN or infinity is NaN, as a stored one is."""
         quiet = self._quiet()
         present = mapped(left, lambda values: values != 0, self.work, self.work)

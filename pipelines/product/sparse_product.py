@@ -89,15 +89,15 @@ class _Entries(Sparse):
             for first, last in band.row_groups(each.indptr, self.group):
                 top, done, low = max(done, each.top + first), each.top + last, 0
                 while low < (done - top) * len(cols):  # A row that goes on is taken whole.
-                    keys, sums, low = self._lowest(left[top:done, :], right, low)
+                    keys, sums, low = self._next_entries(left[top:done, :], right, low)
                     i, j = np.divmod(keys[sums != 0], len(cols))
                     yield from band.from_sorted(i + top, j, self._rounded(sums[sums != 0]))
 
-    def _lowest(self, left: Window, right: Window, low: int) -> tuple[Array, Array, int]:
+    def _next_entries(self, left: Window, right: Window, low: int) -> tuple[Array, Array, int]:
         """As many entries as a band holds, by row-major position from `low`, and where they end."""
         keys, sums, width = np.empty(0, np.int64), np.empty(0, self.work), right.shape[1]
         high = left.shape[0] * width
-        for starts, factors, begins, lengths, b in self._meetings(left, right):
+        for starts, factors, begins, lengths, b in self._row_pairs(left, right):
             lengths = lengths * ((starts < high) & (starts + width > low))
             ends = np.append(0, lengths.cumsum())
             for first, last in band.row_groups(ends, band.SIZE):
@@ -113,7 +113,7 @@ class _Entries(Sparse):
                     high, keys, sums = int(keys[band.SIZE]), keys[: band.SIZE], sums[: band.SIZE]
         return keys, sums, high
 
-    def _meetings(
+    def _row_pairs(
         self, left: Window, right: Window
     ) -> Iterator[tuple[Array, Array, Array, Array, Band]]:
         """For entries on the left: their row's position, their value, and the row that they meet.

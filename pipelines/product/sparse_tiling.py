@@ -81,7 +81,7 @@ class SparseTiler(GemmTiler):
     def schedules(self) -> list[Schedule]:
         return costs.single_threaded(self.resources)
 
-    def _room(self, tiles: Candidates) -> Numbers:
+    def _accumulator_fits(self, tiles: Candidates) -> Numbers:
         fits = self._area(tiles) * self.arithmetic.entry_bytes < self.resources.budget
         return fits & (not self.strassen)
 
@@ -97,7 +97,7 @@ class SparseTiler(GemmTiler):
 
     def priced(self, schedule: Schedule) -> costs.Price:
         left, right, tiles, resources = self.left, self.right, self.tiles, self.resources
-        held = self._area(tiles) * self.arithmetic.entry_bytes + self._comparing(1)
+        held = self._area(tiles) * self.arithmetic.entry_bytes + self._metric_memory(1)
         held = held + panel_memory(left, right, self.rows, self.depth, self.cols, self.arithmetic)
         held = (
             held + sum(p.memory for p in self.profiles) + tiles.write_memory(self.target, resources)

@@ -26,7 +26,7 @@ def shared_gemm(a: Array, b: Array, c: Array, adds: bool, threads: int) -> None:
     share(lambda at: blas.gemm(a[at[0]], b[:, at[1]], c[at], adds), list(product(*cuts)), threads)
 
 
-class Finishing:
+class TileProgress:
     """The first thread that asks for a piece sums the tile. The others wait only for their own."""
 
     def __init__(self) -> None:

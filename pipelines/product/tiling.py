@@ -116,7 +116,7 @@ class GemmTiler(ABC):
             is_small = min(m, n) >= _WORTH_SMALL and not self.arithmetic.guarded
             self.arithmetic = replace(self.arithmetic, is_small=is_small)
         tiles = Candidates.of(self.shape, self.target, _SMALLEST_TILE, self.triangle)
-        self.tiles = tiles = tiles.where(self._room(tiles))
+        self.tiles = tiles = tiles.where(self._accumulator_fits(tiles))
         self.height = np.minimum(tiles.rows, max(m, 1))
         self.width = np.minimum(tiles.cols, max(n, 1))
         self.depth = self._sides(self.length, self.depths, _inner_grains(left, right))[:, None]
@@ -170,7 +170,7 @@ class GemmTiler(ABC):
         """Whether its panels take no time to read."""
         return False
 
-    def _comparing(self, movers: int) -> Numbers:
+    def _metric_memory(self, movers: int) -> Numbers:
         """What a task holds for the metric."""
         lines, work = self.height + self.width, self.arithmetic.work
         return self.metric.memory(lines, self.inner, work, movers) if self.metric else 0
@@ -197,7 +197,7 @@ class GemmTiler(ABC):
     def stage(self, best: costs.Choice) -> Stage: ...
 
     @abstractmethod
-    def _room(self, tiles: Candidates) -> Numbers:
+    def _accumulator_fits(self, tiles: Candidates) -> Numbers:
         """Whether a tile's accumulator alone would fit."""
 
     @abstractmethod

@@ -32,16 +32,16 @@ class Best:
         )
         self.keys.fill(np.nan)
         self.filled = np.zeros(rows, np.intp)
-        self.bars = np.full(rows, np.nan, record["score"])
+        self.bounds = np.full(rows, np.nan, record["score"])
         """The key that a further candidate must beat. NaN admits all."""
 
     def offer(self, top: int, left: int, scores: Array) -> None:
         """A block of scores, from that row on, for candidates from that index on."""
-        bars, spare = self.bars[top : top + len(scores)], room_for(self.k) - self.k
-        hits = self.is_better(scores, self.sign * bars[:, None])
-        hits[np.isnan(bars)] = True
+        bounds, spare = self.bounds[top : top + len(scores)], room_for(self.k) - self.k
+        hits = self.is_better(scores, self.sign * bounds[:, None])
+        hits[np.isnan(bounds)] = True
         if np.count_nonzero(hits) > spare * len(hits):
-            self._narrow(scores, hits, bars, np.arange(len(hits)))
+            self._keep_best_hits(scores, hits, bounds, np.arange(len(hits)))
         if np.count_nonzero(hits) <= _MOST_HITS:
             self._admit(top, left, scores, hits)
             return
@@ -60,7 +60,7 @@ class Best:
         down, across = positions(hits)
         counts = np.bincount(down, minlength=len(hits))
         if len(crowded := np.flatnonzero(counts > room - self.k)):
-            self._narrow(scores, hits, self.bars[rows], crowded)
+            self._keep_best_hits(scores, hits, self.bounds[rows], crowded)
             down, across = down[kept := hits[down, across]], across[kept]
             counts = np.bincount(down, minlength=len(hits))
         self._compact(top + np.flatnonzero(self.filled[rows] + counts > room))
@@ -69,13 +69,13 @@ class Best:
         self.keys[rows][down, places] = self.sign * scores[down, across]
         self.indices[rows][down, places] = left + across
 
-    def _narrow(self, scores: Array, hits: Array, bars: Array, rows: Array) -> None:
+    def _keep_best_hits(self, scores: Array, hits: Array, bounds: Array, rows: Array) -> None:
         """In those rows, leave no hits but the block's own best k."""
         for band, _ in pieces((len(rows), hits.shape[1]), max(_BAND, hits.shape[1])):
             some = rows[band]
             chosen, last = _lowest(np.multiply(scores[some], self.sign, order="C"), self.k)
             hits[some] &= chosen
-            bars[some] = np.fmin(bars[some], last)
+            bounds[some] = np.fmin(bounds[some], last)
 
     def _compact(self, rows: Array) -> None:
         k, room = self.k, room_for(self.k)
@@ -84,7 +84,7 @@ class Best:
             chosen, last = _lowest(keys := self.keys[some], k)
             self.keys[some, :k], self.keys[some, k:] = keys[chosen].reshape(-1, k), np.nan
             self.indices[some, :k] = self.indices[some][chosen].reshape(-1, k)
-            self.bars[some], self.filled[some] = np.fmin(self.bars[some], last), k
+            self.bounds[some], self.filled[some] = np.fmin(self.bounds[some], last), k
 
 
 def positions(hits: Array) -> tuple[Array, Array]:

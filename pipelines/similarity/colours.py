@@ -21,7 +21,7 @@ _READ, _MOST_READ = MiB, 16 * MiB
 
 
 @dataclass(frozen=True)
-class Colours:
+class ColourChannels:
     """The first channels of an image."""
 
     pixels: Pixels
@@ -41,7 +41,7 @@ class Colours:
 class MapSource(Computed):
     read_once = True
 
-    def __init__(self, a: Colours, b: Colours, is_cosine: bool) -> None:
+    def __init__(self, a: ColourChannels, b: ColourChannels, is_cosine: bool) -> None:
         self.sides, self.is_cosine, images = (a, b), is_cosine, (a.pixels, b.pixels)
         self.shape, self.channels = a.pixels.shape, max(a.count, b.count)
         self.dtype = np.result_type(a.pixels.dtype, b.pixels.dtype, np.float32)

@@ -1,7 +1,7 @@
 """Euclidean distances from inner products, by ‖x − y‖² = ‖x‖² + ‖y‖² − 2 x·y.
 
 That difference loses the digits that x and y share. So the rows are first shifted to a point among
-them, and a pair that is still close is computed again: a crowd of such pairs by another product,
+them, and a pair that is still close is computed again: a cluster of such pairs by another product,
 around one of their own rows, and the others from their differences.
 """
 
@@ -32,7 +32,7 @@ _SIDE = 512
 _GPU_SIDE = 1024
 _CLOSE = 1 / 16
 """Of ‖x‖² + ‖y‖². Above this, a squared distance has lost about four bits at most."""
-_CROWD = 512
+_LEAST_CLUSTER = 512
 """Fewer pairs, or pairs of narrower rows than the next, are not worth a product."""
 _NARROW = 8
 _SAMPLED = 9
@@ -61,12 +61,12 @@ def to_distances(
 ) -> None:
     squares = x.squares[rows], y.squares[cols]
     finite = ~np.isnan(x.norms[rows]), ~np.isnan(y.norms[cols])
-    reader, upload = _Reader(x.raw[rows, :], y.raw[cols, :], values.dtype), device.upload
+    reader, upload = _SlabReader(x.raw[rows, :], y.raw[cols, :], values.dtype), device.upload
     is_gpu = device.xp is not np
     for i, j in _blocks(values.shape, _GPU_SIDE if is_gpu else _SIDE):
         if diagonal and j.start < i.start and not is_gpu:  # The host mirrors it.
             continue
-        doubtful = _expand(block := values[i, j], squares[0][i], squares[1][j], device)
+        doubtful = _from_products(block := values[i, j], squares[0][i], squares[1][j], device)
         if diagonal and i == j:
             doubtful = doubtful if is_gpu else np.triu(doubtful, 1)
             own = (upload(np.arange(len(block))),) * 2
@@ -76,35 +76,32 @@ def to_distances(
             continue
         doubtful &= upload(finite[0][i, None]) & upload(finite[1][j])
         if not is_gpu:
-            _mend(block, doubtful, reader, i, j)
+            _recompute(block, doubtful, reader, i, j)
         elif len((places := device.xp.nonzero(doubtful))[0]):  # Only these go to the host and back.
             down, across = map(device.download, places)
-            block[places] = upload(_mended(down + i.start, across + j.start, reader))
+            block[places] = upload(_recomputed_pairs(down + i.start, across + j.start, reader))
 
 
 def _blocks(shape: Shape, side: int) -> Iterator[tuple[slice, ...]]:
     return product(*(map(as_slice, cut(range(length), side)) for length in shape))
 
 
-def _mended(down: Array, across: Array, reader: "_Reader") -> Array:
+def _recomputed_pairs(down: Array, across: Array, reader: "_SlabReader") -> Array:
     """The distances of those pairs."""
     found, numbers = np.empty(len(down), reader.work), down // _SIDE << 32 | across // _SIDE
     for number in np.unique(numbers).tolist():
         own, (i, j) = numbers == number, (k * _SIDE for k in divmod(number, 2**32))
-        rows, cols, places = (
-            slice(i, i + _SIDE),
-            slice(j, j + _SIDE),
-            (down[own] - i, across[own] - j),
-        )
+        rows, cols = slice(i, i + _SIDE), slice(j, j + _SIDE)
+        places = down[own] - i, across[own] - j
         shape = reader.sides[0][rows, :].shape[0], reader.sides[1][cols, :].shape[0]
         distances, doubtful = np.zeros(shape, reader.work), np.zeros(shape, bool)
         doubtful[places] = True
-        _mend(distances, doubtful, reader, rows, cols)
+        _recompute(distances, doubtful, reader, rows, cols)
         found[own] = distances[places]
     return found
 
 
-def _expand(products: Resident, left: Array, right: Array, device: Device = CPU) -> Resident:
+def _from_products(products: Resident, left: Array, right: Array, device: Device = CPU) -> Resident:
     """Products to distances, given the rows' squares. Returns which cannot be trusted."""
     limits = np.finfo(products.dtype)
     left, right = (
@@ -119,21 +116,21 @@ def _expand(products: Resident, left: Array, right: Array, device: Device = CPU)
     return doubtful
 
 
-class _Reader:
+class _SlabReader:
     """The rows as they were given. It remembers the last slab of each side."""
 
     def __init__(self, left: Window, right: Window, work: DType) -> None:
         self.sides, self.width, self.work = (left, right), left.shape[1], work
         self.loaders = lru_cache(1)(load), lru_cache(1)(load)
 
-    def narrowed(self, rows: slice, cols: slice, doubtful: Array) -> "_Reader":
+    def narrowed(self, rows: slice, cols: slice, doubtful: Array) -> "_SlabReader":
         """Of sparse rows, only the columns in which a doubtful one has an entry."""
         left, right = self.sides
         if not (isinstance(left.base, Sparse) and isinstance(right.base, Sparse)):
             return self
         down, across = (np.flatnonzero(doubtful.any(axis)) for axis in (1, 0))
         used = touched_columns([(left[rows, :], down), (right[cols, :], across)])
-        return _Reader(selected(left.T, used).T, selected(right.T, used).T, self.work)
+        return _SlabReader(selected(left.T, used).T, selected(right.T, used).T, self.work)
 
     def slabs(self, rows: slice, cols: slice) -> Iterator[tuple[Array, Array]]:
         (left, right), (first, second) = self.sides, self.loaders
@@ -141,12 +138,14 @@ class _Reader:
             yield first(left[rows, slab], self.work), second(right[cols, slab], self.work)
 
 
-def _mend(distances: Array, doubtful: Array, reader: _Reader, rows: slice, cols: slice) -> None:
+def _recompute(
+    distances: Array, doubtful: Array, reader: _SlabReader, rows: slice, cols: slice
+) -> None:
     if not doubtful.any():
         return
     reader = reader.narrowed(rows, cols, doubtful)
-    while reader.width > _NARROW and np.count_nonzero(doubtful) >= _CROWD:
-        if _settle_crowd(distances, doubtful, reader.slabs(rows, cols)) < _CROWD:
+    while reader.width > _NARROW and np.count_nonzero(doubtful) >= _LEAST_CLUSTER:
+        if _recompute_cluster(distances, doubtful, reader.slabs(rows, cols)) < _LEAST_CLUSTER:
             break
     down, across = np.nonzero(doubtful)
     found = np.zeros(len(down))
@@ -159,12 +158,14 @@ def _mend(distances: Array, doubtful: Array, reader: _Reader, rows: slice, cols:
         raise does_not_fit("A distance", distances.dtype)
 
 
-def _settle_crowd(distances: Array, doubtful: Array, slabs: Iterator[tuple[Array, Array]]) -> int:
+def _recompute_cluster(
+    distances: Array, doubtful: Array, slabs: Iterator[tuple[Array, Array]]
+) -> int:
     """Around the row with the most doubtful pairs. Returns how many that has settled."""
     anchor = np.count_nonzero(doubtful, axis=1).argmax()
     across = np.flatnonzero(doubtful[anchor])
     down = np.flatnonzero(doubtful[:, across].any(axis=1))
-    if np.count_nonzero(wanted := doubtful[crowd := np.ix_(down, across)]) < _CROWD:
+    if np.count_nonzero(wanted := doubtful[cluster := np.ix_(down, across)]) < _LEAST_CLUSTER:
         return 0
     found = np.zeros(wanted.shape, distances.dtype)
     squares = [np.zeros(len(side)) for side in (down, across)]
@@ -176,7 +177,10 @@ def _settle_crowd(distances: Array, doubtful: Array, slabs: Iterator[tuple[Array
             total += np.vecdot(side, side)
             flags |= side.any(axis=1)
     settled = wanted & ~(
-        _expand(found, squares[0], squares[1]) & (differs[0][:, None] | differs[1])
+        _from_products(found, squares[0], squares[1]) & (differs[0][:, None] | differs[1])
     )
-    distances[crowd], doubtful[crowd] = np.where(settled, found, distances[crowd]), wanted ^ settled
+    distances[cluster], doubtful[cluster] = (
+        np.where(settled, found, distances[cluster]),
+        wanted ^ settled,
+    )
     return int(np.count_nonzero(settled))

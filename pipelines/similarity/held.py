@@ -10,7 +10,7 @@ from tilerank.cluster.device import Device, Resident
 from tilerank.pipelines.product.kernel import Accumulation
 from tilerank.pipelines.product.panels import lent
 from tilerank.pipelines.similarity.metrics import METRICS, RowMetric
-from tilerank.pipelines.similarity.rows import Measured
+from tilerank.pipelines.similarity.rows import Measured, in_safe_range
 from tilerank.storage.core.view import Window, cover, read_into
 
 _CACHED = 2**20
@@ -20,7 +20,7 @@ _FEW = 4
 
 
 @dataclass
-class _Unit:
+class _UnitRows:
     """Rows that have been scaled to length 1."""
 
     raw: Window
@@ -56,8 +56,8 @@ class HeldRows:
             self.workspace = allocate(max(side.base.profile.workspace for side in (left, right)))
         if not (self.x and self.x.rows == left):
             self.x = self.kept.get(left) or self._panel(left, "x")
-        total = self._array("scores", (left.shape[0], right.shape[0]), device)
-        y = self.x if left == right else self._as_they_lie(right, total)
+        total = self._buffer("scores", (left.shape[0], right.shape[0]))
+        y = self.x if left == right else self._multiply_unscaled(right, total)
         if y and y.lengths is not None:
             total /= y.lengths
         else:
@@ -72,7 +72,7 @@ class HeldRows:
         task.tick(1)
         return total
 
-    def _as_they_lie(self, rows: Window, total: Resident) -> _Panel | None:
+    def _multiply_unscaled(self, rows: Window, total: Resident) -> _Panel | None:
         """With fewer queries than columns, it is less work to scale the scores than the rows."""
         assert self.x
         is_worth = self.metric == METRICS["cosine"] and len(total) < rows.shape[1]
@@ -85,7 +85,9 @@ class HeldRows:
         for band, _ in pieces(values.shape, size):
             self.task.device.gemm(self.x.values, values[band].T, total[:, band], adds=False)
             np.vecdot(values[band], values[band], out=squares[band])
-        return _Panel(rows, values, _Unit(rows), np.sqrt(squares)) if _are_safe(squares) else None
+        return (
+            _Panel(rows, values, _UnitRows(rows), np.sqrt(squares)) if _are_safe(squares) else None
+        )
 
     def _panel(self, rows: Window, name: str) -> _Panel:
         device, metric, size = self.task.device, self.metric, rows.size * self.work.itemsize
@@ -95,16 +97,14 @@ class HeldRows:
         stored, is_kept = rows.T if rows.transposed else rows, name == "y" and size <= self.room
         self.room -= size * is_kept
         array = (
-            self._array(name, stored.shape, device)
-            if not is_kept
-            else device.empty(stored.shape, self.work)
+            device.empty(stored.shape, self.work) if is_kept else self._buffer(name, stored.shape)
         )
         values, measured = array.T if rows.transposed else array, None
         if metric == METRICS["cosine"]:
             if given is None:
                 self._fill(stored, array)
-            if _scaled(values if given is None else given, values, device):
-                measured = _Unit(rows)
+            if _normalise(values if given is None else given, values, device):
+                measured = _UnitRows(rows)
         if not measured:
             own = metric.prepared(rows, self.work, self.origin) if metric else None
             self._fill(stored.over(own.window.base) if own else stored, array)
@@ -120,15 +120,15 @@ class HeldRows:
                 read_into(window[place], host, self.workspace)
         device.fence()
 
-    def _array(self, name: str, shape: tuple[int, int], device: Device) -> Resident:
+    def _buffer(self, name: str, shape: tuple[int, int]) -> Resident:
         size = shape[0] * shape[1] * self.work.itemsize
         if len(self.buffers.get(name, ())) < size:
             self.buffers.pop(name, None)
-            self.buffers[name] = device.allocate(size)
+            self.buffers[name] = self.task.device.allocate(size)
         return carve(self.buffers[name], shape, self.work)
 
 
-def _scaled(rows: Resident, out: Resident, device: Device) -> bool:
+def _normalise(rows: Resident, out: Resident, device: Device) -> bool:
     """Scale them to length 1, unless one is zero, not finite or extreme."""
     if rows.strides[1] == rows.itemsize:
         squares = np.vecdot(rows, rows) if device.xp is np else _squares(rows, device)
@@ -145,5 +145,4 @@ def _squares(rows: Resident, device: Device) -> Resident:
 
 
 def _are_safe(squares: Resident) -> bool:
-    limits = np.finfo(squares.dtype)
-    return bool(((squares > limits.tiny / limits.eps) & (squares < np.inf)).all())
+    return bool(in_safe_range(squares, squares.dtype).all())

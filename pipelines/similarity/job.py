@@ -50,7 +50,7 @@ _LINES = 2**14
 _WRITERS = {"text": "text.listing", "parquet": "files.parquet_writer"}
 
 
-class Scheme(NamedTuple):
+class SearchPlan(NamedTuple):
     """One way to search."""
 
     first: Stage
@@ -81,7 +81,7 @@ class NeighbourJob(ABC):
         return 1 if metric and metric.is_distance else -1
 
     @property
-    def meets_itself(self) -> bool:
+    def is_self_search(self) -> bool:
         return self.scores.base.symmetric
 
     @property
@@ -90,7 +90,7 @@ class NeighbourJob(ABC):
         """Its kind, and all that decides the result besides the operands."""
 
     @abstractmethod
-    def plan(self, source: ProductSource, resources: Resources) -> Scheme: ...
+    def plan(self, source: ProductSource, resources: Resources) -> SearchPlan: ...
 
     def scan(self, stage: Stage) -> Parts:
         if self.found:  # It reuses what the first has left with BLAS.
@@ -102,9 +102,9 @@ class NeighbourJob(ABC):
 
     def compute(self) -> list[Array]:
         """The arrays of the result, which are outside the memory limit."""
-        scheme = self._scheme(None, None)
+        search_plan = self._plan_search(None, None)
         with self.job.temporary():
-            matches = self._found(scheme)
+            matches = self._search(search_plan)
             arrays = [np.empty(matches.shape, matches.dtype(name)) for name in matches.arrays]
             for rows, records in self._read(matches):
                 for array, name in zip(arrays, matches.arrays.values(), strict=True):
@@ -114,8 +114,8 @@ class NeighbourJob(ABC):
     def dry_run(self, dest: Location | None) -> Plan:
         """The stages up to the scan, and the memory of all. Without `dest`, for a Zarr group."""
         destination = None if dest is None else self._destination(dest)
-        scheme = self._scheme(destination.format if destination else "zarr", destination)
-        self.job.planner.add(scheme.first)
+        search_plan = self._plan_search(destination.format if destination else "zarr", destination)
+        self.job.planner.add(search_plan.first)
         return self._plan
 
     @property
@@ -140,39 +140,39 @@ class NeighbourJob(ABC):
         )
 
         def prepare() -> Callable[[], Place]:
-            scheme = self._scheme(destination.format, destination)
-            return lambda: deliver(self._found(scheme))
+            search_plan = self._plan_search(destination.format, destination)
+            return lambda: deliver(self._search(search_plan))
 
         options = digest(self.about, destination.format, destination.delimiter)
         asked = Record(options, list(self.scores.shape), self.scores.dtype.name)
         ran = commit(self.job, destination, overwrite, asked, prepare)
         return self.job.report(destination.path, self._plan, ran)
 
-    def _scheme(self, form: str | None, destination: Destination | None) -> Scheme:
+    def _plan_search(self, form: str | None, destination: Destination | None) -> SearchPlan:
         """Reads nothing. Refuses a memory limit under which any stage would not fit."""
 
-        def attempt(fresh: Planner) -> Scheme:
-            planner, scheme = self._cheapest(fresh)
-            (trial := planner.fork()).add(scheme.first)
+        def attempt(fresh: Planner) -> SearchPlan:
+            planner, search_plan = self._cheapest(fresh)
+            (trial := planner.fork()).add(search_plan.first)
             held = max(labels_memory(self.scores, axis) for axis in (0, 1)) if form else 0
             if form == "zarr":
-                self._copies(scheme.largest, trial)
+                self._copies(search_plan.largest, trial)
             else:
-                held = max(held, scheme.largest.memory)
+                held = max(held, search_plan.largest.memory)
             if form in _WRITERS:
                 named = (self.scores.shape[a] for a in (0, 1) if labels(self.scores, a) is not None)
                 held += _TEXT_MEMORY * (1 + (form == "parquet")) + 9 * sum(named)
             trial.reserve(held)
             self.job.planner, planner.peak = planner, trial.peak
-            return scheme
+            return search_plan
 
         return self.job.plan(attempt, destination.path if destination else None)
 
-    def _found(self, scheme: Scheme) -> Matches:
-        self.job.run(scheme.first.operands[0].window)
-        return scheme.run()
+    def _search(self, search_plan: SearchPlan) -> Matches:
+        self.job.run(search_plan.first.operands[0].window)
+        return search_plan.run()
 
-    def _cheapest(self, planner: Planner) -> tuple[Planner, Scheme]:
+    def _cheapest(self, planner: Planner) -> tuple[Planner, SearchPlan]:
         """Over the operands as they are, or over copies if that pays."""
         planner.survey(self.scores)
         source, options = lazy_product(self.scores, planner), []
@@ -184,9 +184,9 @@ class NeighbourJob(ABC):
                     x = _staged(source.left, trial)
                     y = x if source.symmetric else _staged(source.right.T, trial)
                     source = ProductSource(x, y.T, source.dtype, source.kernel.metric)
-                scheme = self.plan(source, trial.free())
-                seconds = sum(each.cost.seconds for each in (*trial.stages, scheme.first))
-                options.append((seconds * (1 + 0.25 * staged), trial, scheme))
+                search_plan = self.plan(source, trial.free())
+                seconds = sum(each.cost.seconds for each in (*trial.stages, search_plan.first))
+                options.append((seconds * (1 + 0.25 * staged), trial, search_plan))
         if not options:
             raise NoRoomError
         return min(options, key=lambda option: option[0])[1:]
@@ -230,7 +230,7 @@ class NeighbourJob(ABC):
         def write(file: Any) -> None:
             with ExitStack() as stack:
                 for axis, column in enumerate(("row", "match")):
-                    if axis and self.meets_itself and names:
+                    if axis and self.is_self_search and names:
                         names[column] = names["row"]
                     elif (found := labels(self.scores, axis)) is not None:
                         spool = tempfile.TemporaryFile(dir=Path(file.name).parent)  # noqa: SIM115
@@ -239,9 +239,9 @@ class NeighbourJob(ABC):
                             for n in found
                         )
                         names[column] = Names(texts, stack.enter_context(spool))
-                nothing = named(_wide(matches.columns(range(0), np.empty((0, 1), matches.record))))
+                no_rows = named(_wide(matches.columns(range(0), np.empty((0, 1), matches.record))))
                 writer: Any = (
-                    MatchWriter(file, nothing, delimiter) if is_text else _parquet(file, nothing)
+                    MatchWriter(file, no_rows, delimiter) if is_text else _parquet(file, no_rows)
                 )
                 stack.callback(writer.close)
                 for rows, records in self._read(matches):
@@ -262,10 +262,10 @@ class NeighbourJob(ABC):
                 advance(len(band))
 
 
-def _parquet(file: Any, nothing: dict[str, Any]) -> Any:
+def _parquet(file: Any, no_rows: dict[str, Any]) -> Any:
     from tilerank.storage.formats.files.parquet_writer import TableWriter
 
-    return TableWriter(file, nothing)
+    return TableWriter(file, no_rows)
 
 
 def _wide(columns: dict[str, Array]) -> dict[str, Array]:

@@ -17,7 +17,7 @@ from tilerank.pipelines.engine.options import Options, SaveOptions
 from tilerank.pipelines.engine.results import stream
 from tilerank.pipelines.engine.signatures import lazy_call, saves
 from tilerank.pipelines.matrix import Matrix
-from tilerank.pipelines.similarity.colours import Colours, MapSource
+from tilerank.pipelines.similarity.colours import ColourChannels, MapSource
 from tilerank.pipelines.similarity.metrics import metric_name
 from tilerank.storage.commit.destination import Destination
 from tilerank.storage.core.view import View
@@ -86,7 +86,7 @@ def similarity_map(
     return SimilarityMap(View.of(source), 2)
 
 
-def _colours(pixels: Pixels, alpha: bool | None) -> Colours:
+def _colours(pixels: Pixels, alpha: bool | None) -> ColourChannels:
     if pixels.dtype.kind == "c":
         raise DTypeError(f"{pixels.name} is complex, so it is no image. Give real values.")
     if pixels.shape[0] in (3, 4) and min(pixels.channels, pixels.shape[1]) > 16:
@@ -97,7 +97,7 @@ def _colours(pixels: Pixels, alpha: bool | None) -> Colours:
         )
     if alpha is None:
         alpha = pixels.channels == 4 or (pixels.channels == 2 and pixels.dtype.kind == "u")
-    return Colours(
+    return ColourChannels(
         pixels, pixels.channels - bool(alpha and not pixels.is_picture and pixels.channels > 1)
     )
 

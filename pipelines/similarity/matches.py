@@ -58,7 +58,7 @@ class Matches(ABC):
 
 
 @dataclass(frozen=True)
-class Returned:
+class InMemoryRecords:
     """Like `Stored`, in memory."""
 
     records: Array
@@ -82,7 +82,7 @@ class Neighbours(Matches):
     candidates: int
     tile: Shape
     triangle: bool
-    parts: Mapping[tuple[int, int], Stored | Returned] = field(default_factory=dict)
+    parts: Mapping[tuple[int, int], Stored | InMemoryRecords] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.arrays, self.ndim = {"indices": "index", "scores": "score"}, 2
@@ -106,10 +106,8 @@ class Neighbours(Matches):
         (height, width), best = self.tile, np.empty((len(rows), 0), self.record)
         top = stripe * height
         for left in range(0, self.candidates, width):
-            k, is_mirror = (
-                min(self.kept, width, self.candidates - left),
-                self.triangle and left < top,
-            )
+            k = min(self.kept, width, self.candidates - left)
+            is_mirror = self.triangle and left < top
             part = self.parts[(left, top) if is_mirror else (top, left)]
             start = len(part) - k * min(height, self.shape[0] - top) if is_mirror else 0
             more = part.read(start + rows.start * k, start + rows.stop * k).reshape(-1, k)

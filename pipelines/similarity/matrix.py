@@ -1,7 +1,6 @@
 """`tilerank.similarity`: the lazy matrix of a metric between rows."""
 
 import os
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,7 @@ def similarity(
     >>> tr.similarity(X, metric="euclidean")[1].compute().round(6)
     array([5., 0., 1.])
     """
-    comparison, x = METRICS[name := metric_name(metric)], _rows(operand(X), "X")
+    row_metric, x = METRICS[name := metric_name(metric)], _rows(operand(X), "X")
     y = x if Y is None or Y is X else _rows(operand(_checked(Y)), "Y")
     if x.shape[1] != y.shape[1]:
         raise ShapeError(
@@ -54,7 +53,7 @@ def similarity(
             "Rows are compared with rows: give both the same width, or transpose them with .T "
             "(--transpose)."
         )
-    if x.shape[1] < (least := 2 if comparison and comparison.centred else 1):
+    if x.shape[1] < (least := 2 if row_metric and row_metric.centred else 1):
         raise ShapeError(
             f"Rows of {count(x.shape[1], 'value')} have no {name}: that takes {least} or more. "
             "To compare columns, transpose with .T (--transpose)."
@@ -63,16 +62,15 @@ def similarity(
     result = np.dtype("f4" if is_single else "f8") if dtype is None else numeric_dtype(dtype)
     if result.kind != "f":
         raise DTypeError(f"Scores cannot be {result}. Use float16, float32 or float64.")
-    return Matrix(View.of(Product(x, y.T, result, True, comparison, True)), 2)
+    return Matrix(View.of(Product(x, y.T, result, True, row_metric, True)), 2)
 
 
 def opened_similarity(X: Any, Y: Any, metric: str, options: Options) -> tuple[Expression, str]:
     """With the metric's name, for a call that has options of its own for the paths."""
     name = metric_name(metric)
-    opened = partial(operand, options=options)
-    return similarity(
-        opened(X), None if Y is None or Y is X else opened(_checked(Y)), name
-    )._expression, name
+    x = operand(X, options=options)
+    y = None if Y is None or Y is X else operand(_checked(Y), options=options)
+    return similarity(x, y, name)._expression, name
 
 
 def _checked(Y: Any) -> Any:

@@ -13,7 +13,7 @@ from tilerank.errors import ArgumentError
 from tilerank.pipelines.engine.casting import does_not_fit
 from tilerank.pipelines.product.metric import Finish
 from tilerank.pipelines.similarity import distances
-from tilerank.pipelines.similarity.rows import MEASURED, ROW_BYTES, Measured, Rows
+from tilerank.pipelines.similarity.rows import MEASURED, ROW_BYTES, DenseRows, Measured
 from tilerank.pipelines.similarity.sparse_rows import SparseRows
 from tilerank.storage.core.view import Window
 from tilerank.storage.sparse.source import Sparse
@@ -40,17 +40,37 @@ class RowMetric:
     def prepared(self, rows: Window, work: DType, origin: Array | None) -> Measured:
         if isinstance(rows.base, Sparse):
             return SparseRows(rows, work, self.centred, self.scaled)
-        return Rows(rows, work, self.centred, self.scaled, origin)
+        return DenseRows(rows, work, self.centred, self.scaled, origin)
 
     def finish(self, x: Measured, y: Measured) -> Finish:
-        finish = _to_cosines if self.scaled else _to_covariances
-        return partial(distances.to_distances if self.is_distance else finish, x, y)
+        return partial(self._to_scores, x, y)
 
     def memory(self, lines: Any, inner: int, work: DType, threads: int) -> Any:
         held = lines * ROW_BYTES + np.minimum(MEASURED, lines * float(inner)) * work.itemsize
         if self.is_distance:
             held = held + inner * work.itemsize + threads * distances.MEMORY
         return held + threads * 2 * MiB
+
+    def _to_scores(
+        self,
+        x: Measured,
+        y: Measured,
+        values: Resident,
+        rows: slice,
+        cols: slice,
+        diagonal: bool,
+        device: Device,
+    ) -> None:
+        if self.is_distance:
+            distances.to_distances(x, y, values, rows, cols, diagonal, device)
+        elif self.scaled:
+            values.clip(-1, 1, out=values)
+            if diagonal:  # Rounding must not change a row's cosine with itself.
+                places = np.flatnonzero(x.norms[rows] > 0)
+                values[(device.upload(places),) * 2] = 1
+        else:
+            _check_overflow(values, x.norms[rows], y.norms[cols], device)
+            values /= x.raw.shape[1] - 1
 
 
 METRICS = {
@@ -68,34 +88,10 @@ def metric_name(metric: object, known: Collection[str] = METRICS) -> str:
     return metric.lower()
 
 
-def _to_cosines(
-    x: Measured,
-    y: Measured,
-    values: Resident,
-    rows: slice,
-    cols: slice,
-    diagonal: bool,
-    device: Device,
-) -> None:
-    values.clip(-1, 1, out=values)
-    if diagonal:
-        places = np.flatnonzero(x.norms[rows] > 0)
-        values[(device.upload(places),) * 2] = 1
-
-
-def _to_covariances(
-    x: Measured,
-    y: Measured,
-    values: Resident,
-    rows: slice,
-    cols: slice,
-    diagonal: bool,
-    device: Device,
-) -> None:
-    left, right = x.norms[rows], y.norms[cols]
+def _check_overflow(values: Resident, left: Array, right: Array, device: Device) -> None:
+    """Raise if finite rows, whose norms are `left` and `right`, gave a product that is not."""
     if np.fmax.reduce(left) * np.fmax.reduce(right) > np.finfo(values.dtype).max / 2:
         for i, j in pieces(values.shape):
             is_known = np.isfinite(device.download(values[i, j]))
             if (~is_known & ~np.isnan(left[i, None] + right[j])).any():
                 raise does_not_fit("A sum of products", values.dtype)
-    values /= x.raw.shape[1] - 1

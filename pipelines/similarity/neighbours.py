@@ -12,8 +12,8 @@ from tilerank.pipelines.engine.options import Options, SaveOptions
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.engine.signatures import saves
 from tilerank.pipelines.product.source import ProductSource
-from tilerank.pipelines.similarity.job import NeighbourJob, Scheme
-from tilerank.pipelines.similarity.matches import Neighbours, Returned, record_dtype
+from tilerank.pipelines.similarity.job import NeighbourJob, SearchPlan
+from tilerank.pipelines.similarity.matches import InMemoryRecords, Neighbours, record_dtype
 from tilerank.pipelines.similarity.matrix import opened_similarity
 from tilerank.pipelines.similarity.scan import KeepBest
 from tilerank.pipelines.similarity.tiling import plan_best
@@ -105,7 +105,7 @@ def top_k_job(
     X: Any, Y: Any, k: int, metric: str, include_self: bool, options: Options
 ) -> NeighbourJob:
     k = whole_number(k, "k")
-    search = _Nearest(*opened_similarity(X, Y, metric, options), options, k, bool(include_self))
+    search = _TopKJob(*opened_similarity(X, Y, metric, options), options, k, bool(include_self))
     if k > (candidates := max(0, search.scores.shape[1] - search.leaves_out)):
         raise ArgumentError(
             f"k={k:,} is more than the {count(candidates, 'candidate')} that each row has"
@@ -115,13 +115,13 @@ def top_k_job(
 
 
 @dataclass
-class _Nearest(NeighbourJob):
+class _TopKJob(NeighbourJob):
     k: int
     include_self: bool
 
     @property
     def leaves_out(self) -> bool:
-        return self.meets_itself and not self.include_self
+        return self.is_self_search and not self.include_self
 
     @property
     def about(self) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class _Nearest(NeighbourJob):
             "self_left_out": self.leaves_out,
         }
 
-    def plan(self, source: ProductSource, resources: Resources) -> Scheme:
+    def plan(self, source: ProductSource, resources: Resources) -> SearchPlan:
         (m, n), kept = source.shape, self.k + self.leaves_out
         record = record_dtype(["index"], source.shape, source.dtype)
         stage = plan_best(source, kept, record, self.sign, resources)
@@ -146,8 +146,8 @@ class _Nearest(NeighbourJob):
                     replace(stage, kernel=replace(stage.kernel, returns=True))
                 )
                 corners = ((tile.rows.start, tile.cols.start) for tile in tiling)
-                held = (Returned(np.frombuffer(data, record)) for data in found)
+                held = (InMemoryRecords(np.frombuffer(data, record)) for data in found)
                 return replace(empty, parts=dict(zip(corners, held, strict=True)))
             return replace(empty, parts=Stored.by_corner(self.scan(stage), record))
 
-        return Scheme(stage, empty, run)
+        return SearchPlan(stage, empty, run)

@@ -14,12 +14,12 @@ from tilerank.pipelines.engine.options import Options, SaveOptions
 from tilerank.pipelines.engine.signatures import saves
 from tilerank.pipelines.engine.stage import Tile
 from tilerank.pipelines.product.source import ProductSource
-from tilerank.pipelines.similarity.job import NeighbourJob, Scheme
+from tilerank.pipelines.similarity.job import NeighbourJob, SearchPlan
 from tilerank.pipelines.similarity.matches import Pairs, record_dtype
 from tilerank.pipelines.similarity.matrix import opened_similarity
 from tilerank.pipelines.similarity.scan import KeepPairs
 from tilerank.pipelines.similarity.tiling import (
-    Blocks,
+    ScanTiler,
     Strip,
     pairs_stage,
     plan_pairs,
@@ -90,11 +90,11 @@ def pairs_job(X: Any, Y: Any, threshold: float, metric: str, options: Options) -
     is_number = isinstance(threshold, Real) and not isinstance(threshold, bool)
     if not (is_number and abs(threshold) <= _LARGEST):
         raise ArgumentError(f"threshold={threshold!r} cannot be used. Give a finite number.")
-    return _Threshold(*opened_similarity(X, Y, metric, options), options, float(threshold))
+    return _PairsJob(*opened_similarity(X, Y, metric, options), options, float(threshold))
 
 
 @dataclass
-class _Threshold(NeighbourJob):
+class _PairsJob(NeighbourJob):
     threshold: float
 
     @property
@@ -103,28 +103,30 @@ class _Threshold(NeighbourJob):
             "kind": "pairs",
             "metric": self.metric,
             "threshold": self.threshold,
-            "self_left_out": self.meets_itself,
+            "self_left_out": self.is_self_search,
         }
 
-    def plan(self, source: ProductSource, resources: Resources) -> Scheme:
+    def plan(self, source: ProductSource, resources: Resources) -> SearchPlan:
         record = record_dtype(["row", "column"], source.shape, source.dtype)
         with np.errstate(over="ignore"):
             bar = source.dtype.type(self.threshold)
             if self.sign * (float(bar) - self.threshold) > 0:  # Rounding would let more through.
                 bar = np.nextafter(bar, -self.sign * np.inf)
-        blocks, kernel, strips = plan_pairs(source, float(bar), record, self.sign, resources)
+        tiler, kernel, strips = plan_pairs(source, float(bar), record, self.sign, resources)
         sorting = sorting_memory(kernel) * any(len(strip) > 1 for strip in strips)
-        stage = pairs_stage(blocks, kernel, strips)
+        stage = pairs_stage(tiler, kernel, strips)
         assert stage is not None
         largest = Pairs((min(self.scores.size, kernel.capacity), 1), record, sorting)
-        return Scheme(stage, largest, partial(self._run, blocks, kernel, strips, sorting))
+        return SearchPlan(stage, largest, partial(self._run, tiler, kernel, strips, sorting))
 
-    def _run(self, blocks: Blocks, kernel: KeepPairs, waiting: list[Strip], sorting: int) -> Pairs:
+    def _run(
+        self, tiler: ScanTiler, kernel: KeepPairs, waiting: list[Strip], sorting: int
+    ) -> Pairs:
         """No plan knows how many pairs there are, so a strip with too many is divided."""
         finished = []
         while waiting:
             strips = waiting
-            while not (fitting := pairs_stage(blocks, kernel, strips)):
+            while not (fitting := pairs_stage(tiler, kernel, strips)):
                 strips = strips[: len(strips) // 2]
                 assert strips, "one tile takes no more memory than the first try's"
             parts = Stored.by_corner(self.scan(fitting), kernel.record)
@@ -146,6 +148,6 @@ class _Threshold(NeighbourJob):
         if len(rows) == 1:
             return [(Tile(rows, some),) for some in cut(cols, ceil_div(len(cols), pieces))]
         return [
-            (Tile(some, range(some.start if self.meets_itself else 0, cols.stop)),)
+            (Tile(some, range(some.start if self.is_self_search else 0, cols.stop)),)
             for some in cut(rows, ceil_div(len(rows), pieces))
         ]

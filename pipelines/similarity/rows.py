@@ -16,11 +16,18 @@ MEASURED = 2**20
 """Entries that are read at once to measure rows that are longer than a panel."""
 
 
+def in_safe_range(squares: Array, dtype: DType) -> Array:
+    """Tell which sums of squares have neither overflowed nor underflowed in that dtype."""
+    limits = np.finfo(dtype)
+    is_safe: Array = (squares > limits.tiny / limits.eps) & (squares < np.inf)
+    return is_safe
+
+
 def norms(rows: Array) -> tuple[Array, Array]:
     """Each row's sum of squares, and its norm, which is right even if the sum overflows."""
-    squares, limits = np.vecdot(rows, rows).astype(np.float64), np.finfo(rows.dtype)
+    squares = np.vecdot(rows, rows).astype(np.float64)
     found = np.sqrt(squares)
-    if (risky := ~((squares > limits.tiny / limits.eps) & (squares < np.inf))).any():
+    if (risky := ~in_safe_range(squares, rows.dtype)).any():
         scaled = rows[risky].astype(np.float64)
         largest = np.abs(scaled).max(axis=1)
         scaled /= np.where(largest > 0, largest, 1)[:, None]
@@ -39,7 +46,7 @@ class Measured(Protocol):
     def window(self) -> Window: ...
 
 
-class Rows(Source):
+class DenseRows(Source):
     """It serves one task. Once a row has been read, its norm is known: NaN if it is not finite."""
 
     def __init__(

@@ -51,7 +51,7 @@ Strip = tuple[Tile, ...]
 
 
 @dataclass(frozen=True)
-class Blocks:
+class ScanTiler:
     """One way to pass over the scores, and what that takes."""
 
     source: ProductSource
@@ -62,7 +62,7 @@ class Blocks:
     @staticmethod
     def of(
         source: ProductSource, resources: Resources, triangle: bool, side: int
-    ) -> list["Blocks"]:
+    ) -> list["ScanTiler"]:
         """With about `side` rows, for each number of tasks at once."""
         inner = source.left.shape[1]
         resources = replace(resources, gpu=None) if source.has_entries else resources
@@ -76,11 +76,11 @@ class Blocks:
         product = replace(source.kernel, panels=Panels(rows, depth, cols, False, piece))
         if not resources.gpu:
             among = [each.tasks for each in costs.single_threaded(resources)]
-            return [Blocks(source, resources, Scan(product, triangle), tasks) for tasks in among]
+            return [ScanTiler(source, resources, Scan(product, triangle), tasks) for tasks in among]
         # While one task reads, the other computes.
         whole = source.right.size * product.arithmetic.work.itemsize * (depth == inner)
         return [
-            Blocks(source, resources, Scan(product, triangle, room), tasks)
+            ScanTiler(source, resources, Scan(product, triangle, room), tasks)
             for tasks in {1, min(2, resources.cores)}
             for room in {
                 0,
@@ -205,9 +205,9 @@ def plan_best(
     """One triangle halves the arithmetic, and leaves k candidates for each row in every tile."""
     operands = sum(side.size * side.dtype.itemsize for side in (source.left, source.right))
 
-    def options(blocks: Blocks) -> Iterator[tuple[float, Stage]]:
-        (m, n), triangle = source.shape, blocks.scan.triangle
-        for tile in _tiles(blocks, k):
+    def options(tiler: ScanTiler) -> Iterator[tuple[float, Stage]]:
+        (m, n), triangle = source.shape, tiler.scan.triangle
+        for tile in _tiles(tiler, k):
             kept, parts = min(k, tile[1]), ceil_div(n, tile[1])
             tiling = Tiling(source.shape, tile, tile, triangle=triangle)
             scratch = m * parts * kept * record.itemsize
@@ -215,11 +215,11 @@ def plan_best(
                 continue
             rows = min(m, tile[0]) * (2 if triangle and parts > 1 else 1)
             held = rows * ((room_for(kept) + kept) * record.itemsize + 16)
-            held += selecting_memory(kept, blocks.scan.product.panels.piece)
+            held += selecting_memory(kept, tiler.scan.product.panels.piece)
             candidates = m * parts * (kept * (2 + log2(tile[1] / kept)) + 100)
             seconds = (m * parts * kept if resources.gpu else candidates) * rates.CANDIDATE_SECONDS
-            if stage := blocks.stage(
-                KeepBest(blocks.scan, k, record, sign), tiling, held, seconds, kept
+            if stage := tiler.stage(
+                KeepBest(tiler.scan, k, record, sign), tiling, held, seconds, kept
             ):
                 yield stage.cost.seconds, stage
 
@@ -227,7 +227,7 @@ def plan_best(
 
 
 def _cheapest(
-    options: Callable[[Blocks], Iterator[tuple[float, Option]]],
+    options: Callable[[ScanTiler], Iterator[tuple[float, Option]]],
     source: ProductSource,
     resources: Resources,
     triangles: set[bool],
@@ -240,8 +240,8 @@ def _cheapest(
             if fitting >= (3 if side >= _NARROWEST else 1):
                 break
             before = len(found)
-            for blocks in Blocks.of(source, resources, triangle, side):
-                found += options(blocks)
+            for tiler in ScanTiler.of(source, resources, triangle, side):
+                found += options(tiler)
                 if found and min(option[0] for option in found) < _BRIEF:
                     return min(found, key=lambda option: option[0])[1]
             fitting += len(found) > before
@@ -250,36 +250,38 @@ def _cheapest(
     return min(found, key=lambda option: option[0])[1]
 
 
-def _tiles(blocks: Blocks, k: int) -> set[Shape]:
-    (m, n), (rows, cols) = blocks.source.shape, blocks.shape
-    if blocks.scan.triangle:
-        least = int((2 * blocks.slots) ** 0.5)
+def _tiles(tiler: ScanTiler, k: int) -> set[Shape]:
+    (m, n), (rows, cols) = tiler.source.shape, tiler.shape
+    if tiler.scan.triangle:
+        least = int((2 * tiler.slots) ** 0.5)
         counts = {1, *range(least, least + 4), *(least * 2**step for step in range(1, 6))}
-        counts.add(max(1, ceil_div(n, isqrt(blocks.most_scores))))
-        grain = _grain(blocks.source.left, rows)
+        counts.add(max(1, ceil_div(n, isqrt(tiler.most_scores))))
+        grain = _grain(tiler.source.left, rows)
         sides = {round_up(ceil_div(n, parts), grain) for parts in counts}
         return {(side, side) for side in sides if side >= min(n, 8 * k)}
     found = set()
-    taller = {rows * ceil_div(m, rows * 4**step) for step in range(3)} if blocks.scan.room else ()
+    taller = {rows * ceil_div(m, rows * 4**step) for step in range(3)} if tiler.scan.room else ()
     for height in {rows, _height(m, rows), *taller}:
         down = ceil_div(max(1, m), height)
-        counts = {ceil_div(waves * blocks.slots, down) for waves in (0, 1, 4, 16)}
-        for parts in counts | {ceil_div(height * n, blocks.most_scores)}:
+        counts = {ceil_div(waves * tiler.slots, down) for waves in (0, 1, 4, 16)}
+        for parts in counts | {ceil_div(height * n, tiler.most_scores)}:
             found.add((height, max(round_up(ceil_div(n, max(1, parts)), cols), min(n, 8 * k))))
     return found
 
 
 def plan_pairs(
     source: ProductSource, threshold: float, record: DType, sign: int, resources: Resources
-) -> tuple[Blocks, KeepPairs, list[Strip]]:
+) -> tuple[ScanTiler, KeepPairs, list[Strip]]:
     """With the strips to try first."""
 
-    def options(blocks: Blocks) -> Iterator[tuple[float, tuple[Blocks, KeepPairs, list[Strip]]]]:
-        (m, n), (rows, cols) = source.shape, blocks.shape
+    def options(
+        tiler: ScanTiler,
+    ) -> Iterator[tuple[float, tuple[ScanTiler, KeepPairs, list[Strip]]]]:
+        (m, n), (rows, cols) = source.shape, tiler.shape
         stripes = cut(range(m * bool(n)), height := _height(m, rows))
-        width = round_up(ceil_div(n, ceil_div(4 * blocks.slots, max(1, len(stripes)))), cols)
+        width = round_up(ceil_div(n, ceil_div(4 * tiler.slots, max(1, len(stripes)))), cols)
         short = max(
-            height, blocks.most_scores // height, ceil_div(n * len(stripes), 8 * _MOST_TILES)
+            height, tiler.most_scores // height, ceil_div(n * len(stripes), 8 * _MOST_TILES)
         )
         width = min(max(1, n) if source.symmetric else width, round_up(short, cols))
         spans = (range(rows.start * source.symmetric, n) for rows in stripes)
@@ -288,19 +290,19 @@ def plan_pairs(
             for rows, span in zip(stripes, spans, strict=True)
         ]
         for capacity in _CAPACITIES:
-            kernel = KeepPairs(blocks.scan, threshold, record, sign, min(capacity, max(1, m * n)))
-            if stage := pairs_stage(blocks, kernel, strips):
+            kernel = KeepPairs(tiler.scan, threshold, record, sign, min(capacity, max(1, m * n)))
+            if stage := pairs_stage(tiler, kernel, strips):
                 # Less room is more likely to need a second try.
-                yield stage.cost.seconds * (1 + 2**16 / capacity), (blocks, kernel, strips)
+                yield stage.cost.seconds * (1 + 2**16 / capacity), (tiler, kernel, strips)
                 return
 
     return _cheapest(options, source, resources, {source.symmetric})
 
 
-def pairs_stage(blocks: Blocks, kernel: KeepPairs, strips: Sequence[Strip]) -> Stage | None:
+def pairs_stage(tiler: ScanTiler, kernel: KeepPairs, strips: Sequence[Strip]) -> Stage | None:
     tiles = tuple(tile for strip in strips for tile in strip)
-    held = sorting_memory(kernel) + 4 * blocks.scan.product.panels.piece + 4 * MiB
-    stage = blocks.stage(kernel, tiles, held, 0)
+    held = sorting_memory(kernel) + 4 * tiler.scan.product.panels.piece + 4 * MiB
+    stage = tiler.stage(kernel, tiles, held, 0)
     note = f"a tile with more than {count(kernel.capacity, 'pair')} is divided and tried again"
     return stage and replace(stage, notes=[*stage.notes, note])
 
