@@ -66,7 +66,7 @@ def syrk(b: Array, c: Array) -> None:
 
 
 def can_address(matrix: Array) -> bool:
-    """Whether BLAS takes it as it lies."""
+    """Tell whether BLAS can use the matrix without a copy."""
     with suppress(ValueError):
         is_whole = not any(stride % matrix.itemsize or stride < 0 for stride in matrix.strides)
         return is_whole and matrix.flags.aligned and _operand(matrix)[1] <= _LARGEST
@@ -102,7 +102,7 @@ def _result_stride(c: Array) -> int:
 
 
 def call(name: str, result: Array, *arguments: bytes | int | Array) -> None:
-    """The routine of BLAS or LAPACK for the dtype of `result`, with Fortran's arguments."""
+    """Call the BLAS or LAPACK routine for the dtype of `result`, with Fortran's arguments."""
     pointers: list[Any] = []
     for value in arguments:
         if isinstance(value, int):

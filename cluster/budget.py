@@ -33,7 +33,7 @@ class Limits:
     networked: bool = False
     """Whether the job reads or writes an object store."""
     seconds: float = inf
-    """Nominal, for the job's arithmetic on one core."""
+    """The nominal time of the job's arithmetic on one core."""
 
 
 def checked_device(device: str) -> str:
@@ -74,7 +74,10 @@ class Resources:
     remote: bool = False
     """Whether tasks run in other processes."""
     present: int = 0
-    """Workers that have joined. `workers` counts those that may, and large ones as several."""
+    """The number of workers that have joined.
+
+    `workers` also counts those that may join, and counts a large worker as several.
+    """
     networked: bool = False
     strassen: bool = False
     """Whether the caller allows Strassen's method."""
@@ -149,7 +152,8 @@ def default_limit() -> int:
 
 @lru_cache(1)
 def _recent_limit(second: int) -> int:
-    """Asking the system takes longer than a small job."""
+    """Cache the default limit for a second, since asking the system takes longer than a small
+    job."""
     return default_limit()
 
 

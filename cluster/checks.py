@@ -19,7 +19,7 @@ def failures(processor: Processor) -> dict[str, str]:
 
 
 def run_checks(processor: Processor) -> dict[str, str]:
-    """For each kernel, what is wrong with it, or an empty string."""
+    """Return the problem that each kernel has, or an empty string if it passes."""
     checks: dict[str, Check] = {"copies": _copies, "the test for overflow": _finite}
     for dtype in ("float32", "float64", "complex64", "complex128"):
         checks |= {f"{dtype} products": partial(_products, dtype)}

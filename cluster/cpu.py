@@ -134,7 +134,7 @@ class _BlasThreads:
                     self._original = []
 
     def forget_tasks(self) -> None:
-        """A forked child runs none of its parent's tasks. Its own first one restores the count."""
+        """Forget the parent's tasks in a forked child, whose own first task restores the count."""
         self._lock, self._tasks = threading.Lock(), set()
 
 

@@ -16,7 +16,7 @@ class Device(Protocol):
 
     @property
     def xp(self) -> Any:
-        """The module whose functions take its arrays."""
+        """The array module of this device: NumPy or CuPy."""
 
     def allocate(self, nbytes: int) -> Resident:
         """Return that many uninitialised bytes of the device's memory."""
@@ -60,10 +60,10 @@ class Device(Protocol):
         """The squared Frobenius norm of each matrix of a stack."""
 
     def orthonormal(self, stack: Resident) -> Resident:
-        """For each matrix, orthonormal columns whose span holds its own."""
+        """Return the Q of the thin QR decomposition of each matrix of a stack."""
 
     def update_qr(self, top: Array, rows: Array) -> None:
-        """As `lapack.tpqrt`, on arrays of the host."""
+        """Add rows to a QR decomposition as `lapack.tpqrt` does. Both arrays are on the host."""
 
     def svd(self, stack: Resident) -> tuple[Resident, Resident, Resident]:
         """U, σ and Vᴴ of the thin decomposition of each matrix."""
@@ -77,7 +77,7 @@ class Processor(Protocol):
         """Bytes of device memory that a task takes, in addition to host memory."""
 
     def run(self, work: Callable[[], Found]) -> Found:
-        """Call what enters `task`, on a thread that suits the device."""
+        """Call `work`, which enters `task`, on a thread that may use the device."""
 
     def task(self, threads: int) -> AbstractContextManager[Device]:
         """Yield the device for one task, whose BLAS may use `threads` cores."""

@@ -39,7 +39,7 @@ def substitute(lower: Array, b: Array, transposed: bool) -> None:
 
 
 def _half(lower: Array) -> bytes:
-    """The triangle in which Fortran finds the lower one of a matrix in either order."""
+    """Return the `uplo` flag that selects the lower triangle of a matrix in either memory order."""
     assert lower.flags.forc
     return b"U" if lower.flags.c_contiguous else b"L"
 

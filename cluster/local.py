@@ -30,7 +30,11 @@ class LocalExecutor:
     dashboard = None
 
     def resources(self, limits: Limits, waiting: object = None) -> Resources:
-        """Only a job passes `waiting`, and only a job is warned that its limit is lowered."""
+        """Return this process's resources.
+
+        If `waiting` is given, as it is by a running job, there is a warning when the memory limit
+        has to be lowered.
+        """
         resources = local_resources(limits.memory, local_cores(), runtime_memory(), not waiting)
         return with_gpu(replace(resources, networked=limits.networked), limits, resources.cores)
 

@@ -21,7 +21,7 @@ from tilerank.errors import ProcessLimitError, TilerankError
 from tilerank.units import KiB, MiB, ceil_div, round_up
 
 _LIBRARIES = {"numpy": 88 * MiB, "scipy.linalg": 104 * MiB}
-"""The address space that each takes with one BLAS thread."""
+"""The address space that each library takes with one BLAS thread."""
 _START = 32 * MiB
 """The address space of the other modules that every command imports."""
 _FIRST_CORE = 224 * MiB

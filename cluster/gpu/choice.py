@@ -24,9 +24,9 @@ def runtime_memory() -> int:
 
 
 def with_gpu(resources: Resources, limits: Limits, cores: int) -> Resources:
-    """The resources with this process's GPU, if one is wanted and works.
+    """Add this process's GPU to the resources, if one is wanted and works.
 
-    `resources` already count `runtime_memory`.
+    The given `resources` must already count `runtime_memory`.
     """
     if limits.device == "cpu" or (limits.device == "auto" and not card.may_exist()):
         return resources

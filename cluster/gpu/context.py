@@ -100,7 +100,7 @@ def task_device(share: GpuShare) -> Iterator[CudaDevice]:
 
 
 class ContextLease:
-    """It counts as a task for as long as it lives."""
+    """While this object lives, the share's `GpuContext` stays open, as if a task were using it."""
 
     def __init__(self, share: GpuShare) -> None:
         weakref.finalize(self, _leave, share, _enter(share)).atexit = False

@@ -63,7 +63,7 @@ class CudaDevice:
 
     def download(self, array: Resident) -> Array:
         values: Array = array.get()
-        if values.size:  # It has waited.
+        if values.size:  # The copy has waited for the stream.
             self._forget_uploads()
         return values
 

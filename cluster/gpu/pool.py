@@ -13,7 +13,10 @@ import cupy
 
 
 class _Owner:
-    """Lives as long as the arrays of one allocation. CuPy's pointers take no weak references."""
+    """An object that lives as long as the arrays of one allocation.
+
+    It is needed because CuPy's pointers take no weak references.
+    """
 
 
 class Pool:

@@ -11,14 +11,16 @@ from tilerank.cluster.device import Device, Found
 from tilerank.cluster.gpu.share import GpuShare
 
 THREADS = 4
-"""Of a process, that may call cuBLAS and cuSOLVER. CuPy gives each its own handles, which take a
-few hundred MB of the card outside any pool."""
+"""The number of threads in a process that may call cuBLAS and cuSOLVER.
+
+CuPy gives each its own handles, which take a few hundred MB of GPU memory outside any pool.
+"""
 
 _callers: ThreadPoolExecutor
 
 
 def _renew_callers() -> None:
-    """Its threads start on demand. A forked child has none of its parent's."""
+    """Make a new thread pool, since a forked child has none of its parent's threads."""
     global _callers
     _callers = ThreadPoolExecutor(THREADS, thread_name_prefix="tilerank-gpu")
 
@@ -41,7 +43,7 @@ class Gpu(GpuShare):
             yield device
 
     def kept(self) -> object:
-        """While the result lives, so do the pool and the streams of this share's tasks."""
+        """Return an object that keeps this share's memory pool and streams open while it lives."""
         from tilerank.cluster.gpu.context import ContextLease
 
         return ContextLease(self)

@@ -29,7 +29,7 @@ _CENTRING = (
 @dataclass(frozen=True)
 class Background:
     value: Array
-    """Where no operand has an entry, if every vector holds 2."""
+    """The result where no sparse operand has an entry, taking every broadcast value to be 2."""
     axis: int | None = None
     """The axis along which the vectors lie, up to the nearest sparse operands."""
     is_centring: bool = True
@@ -40,7 +40,8 @@ class Background:
 
 
 def background(view: Expression) -> Background | None:
-    """None if it is dense."""
+    """Return the value that an expression has between its stored entries, or None if it is
+    dense."""
     found: Background | None = getattr(view.base, "background", None)
     if found is None:
         return Background(np.zeros((1, 1), view.dtype)) if view.base.is_sparse else None

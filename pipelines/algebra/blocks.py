@@ -1,4 +1,4 @@
-"""The blocks in which elementwise steps read their operands: whole chunks of the dearest one."""
+"""Choose the blocks in which elementwise steps read: whole chunks of their costliest operand."""
 
 from collections.abc import Sequence
 from math import prod
@@ -32,7 +32,8 @@ def cell(window: Window) -> Shape:
 
 
 def block_shape(shape: Shape, operands: Sequence[Window]) -> tuple[Shape, Shape, Window]:
-    """A block, the cell that it is made of, and the operand that has that cell."""
+    """Return the shape of a block, the shape of the cells that make it up, and the operand that
+    decides them."""
     main = max(operands, key=lambda each: (each.size, costs.read_once(each)[1]))
     down, across = cell(main) if main.shape == shape else (1, 1)
     is_crossed = any(each.transposed and min(each.shape) > 1 for each in operands)

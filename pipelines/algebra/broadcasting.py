@@ -17,7 +17,7 @@ _NUMBERS = int | float | complex | np.number | np.bool_
 
 
 def elementwise(function: Callable[..., Any], *given: Any, output: int | None = None) -> Lazy:
-    """Numbers stay as they are, so that Python's own do not widen the result."""
+    """Apply a function lazily, with broadcasting. Python's numbers do not widen the result."""
     arguments = [*map(_argument, given)]
     if not any(isinstance(each, Lazy) for each in arguments):
         arguments[0] = Lazy(lazy([arguments[0]])._expression, 0)
@@ -35,7 +35,10 @@ def elementwise(function: Callable[..., Any], *given: Any, output: int | None = 
 
 
 def applied(ufunc: np.ufunc, inputs: Sequence[Any], dtype: DTypeLike | None) -> list[Lazy]:
-    """Each output of a ufunc. With a `dtype`, the inputs are cast as NumPy would cast them."""
+    """Return each output of a ufunc as a lazy matrix.
+
+    With a `dtype`, the inputs are cast as NumPy would cast them.
+    """
     if dtype is not None:
         inputs = [*map(_argument, inputs)]
         given = [
@@ -50,7 +53,7 @@ def applied(ufunc: np.ufunc, inputs: Sequence[Any], dtype: DTypeLike | None) -> 
 
 
 def _argument(given: Any) -> Any:
-    """A number, or else a lazy matrix."""
+    """Return a scalar as a number, and anything else as a lazy matrix."""
     given = given[()] if type(given) is np.ndarray and not given.ndim else given
     return given if isinstance(given, _NUMBERS) else lazy(given)
 

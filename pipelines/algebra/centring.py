@@ -23,7 +23,11 @@ def with_offset(
     dtype: DType,
     offset: Window | None = None,
 ) -> Window:
-    """Where the offset is not what the program makes of zero, the sparse part holds every entry."""
+    """Express the program's result as a sparse matrix plus an offset vector.
+
+    By default the offset is the program's value at zero. In rows or columns where it is not, the
+    sparse part stores every entry.
+    """
     offset = offset or _of_zero(shape, operands, program, dtype)
     first, result = program.inputs, program.outputs[0] + 1
     steps = [(step, tuple(k + (k >= first) for k in slots)) for step, slots in program.steps]
@@ -36,9 +40,10 @@ def with_offset(
 def standardised(
     window: Window, shift: Array, scale: Array, is_exact: Array, dtype: DType
 ) -> Window:
-    """(S − shift) / scale, for vectors that broadcast. S is by rows.
+    """Return (S − shift) / scale, for a sparse S that is stored by rows and vectors that broadcast.
 
-    Where `is_exact`, nothing is left to the offset, so a large one cancels before it is summed.
+    Where `is_exact`, the offset is zero and every entry is stored, so that a large shift cancels
+    before a product sums it.
     """
     wide = np.result_type(window.dtype, shift)
     steps: Sequence[tuple[Step, tuple[int, ...]]] = [
@@ -60,7 +65,7 @@ def standardised(
 
 
 def _of_zero(shape: Shape, operands: list[Window], program: Program, dtype: DType) -> Window:
-    """As a vector, with zero where that is not finite."""
+    """Return the program's value at the sparse zeros as a vector, with 0 where it is not finite."""
     zeros = [array_window(np.zeros((1, 1), o.dtype)) if o.shape == shape else o for o in operands]
     result, end = program.outputs[0], program.inputs + len(program)
     steps = [

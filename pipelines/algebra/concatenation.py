@@ -21,13 +21,14 @@ from tilerank.storage.sparse.selected import SparseStack
 
 
 def joined(views: Sequence[Expression], by_name: bool = True) -> Expression:
-    """Parts of one width, one below the other."""
+    """Stack parts of equal width, one below the other."""
     first = next((view for view in views if names(view, 1)), views[0])
     return View.of(Concatenation([_ordered_as(first, v) for v in views] if by_name else views))
 
 
 def _ordered_as(first: Expression, view: Expression) -> Expression:
-    """With its columns in the first's order, if they have the same names in another."""
+    """Reorder the columns of `view` to match `first`, if they have the same names in another
+    order."""
     if names(view, 1) in (None, names(first, 1)):
         return view
     wanted, own = (list(labels(each, 1) or ()) for each in (first, view))
@@ -43,7 +44,7 @@ def _ordered_as(first: Expression, view: Expression) -> Expression:
 
 
 class Concatenation(Operation):
-    """Its parts lie one below the other."""
+    """A lazy matrix whose parts lie one below the other."""
 
     name = "a lazy concatenation"
 
@@ -88,7 +89,7 @@ def _is_nested(view: Expression, dtype: object) -> bool:
 
 
 def _parts(view: Expression) -> list[Expression]:
-    """What a window is made of, from the top, through any depth of concatenations."""
+    """Return the parts of a window from top to bottom, with nested concatenations flattened."""
     found, pending = [], [view]
     while pending:
         base = (part := pending.pop()).base

@@ -26,7 +26,7 @@ from tilerank.storage.sparse.source import Sparse
 
 
 class Elementwise(Operation):
-    """Along each axis, an operand is as long as the result, or of length 1."""
+    """One lazy elementwise step. Each side of an operand is as long as the result's, or is 1."""
 
     name = "a lazy elementwise matrix"
 
@@ -92,17 +92,17 @@ class Elementwise(Operation):
 
 
 def height(view: Expression) -> int:
-    """The longest chain of elementwise steps that ends in it."""
+    """Return the length of the longest chain of elementwise steps that ends in this expression."""
     return view.base.height if isinstance(view.base, Elementwise) else 0
 
 
 def lies_transposed(view: Expression) -> bool:
-    """Whether it is read fastest down its columns."""
+    """Tell whether the expression is read fastest down its columns."""
     return view.transposed != getattr(view.base, "is_flipped", False)
 
 
 def operands_of(view: Expression) -> list[Expression]:
-    """Of a window of an elementwise operation, cut down to what that window needs."""
+    """Return the parts of its operands that a window of an elementwise operation needs."""
     parts = view.base.needs(as_slice(view.rows), as_slice(view.cols))
     return [part.T if view.transposed else part for part in parts]
 
@@ -113,7 +113,7 @@ class Region:
     def __init__(
         self, results: Sequence[Expression], planner: Planner, users: Iterable[Node | None] = ()
     ) -> None:
-        """The `users` of the results are served by this pass, and need none of their own."""
+        """`users` are the nodes that take the results from this pass, and need no other."""
         self.results, self.planner, self.shape = results, planner, results[0].shape
         self.users = set(users)
         self._find_steps()
@@ -137,11 +137,15 @@ class Region:
         self.inside = {view.base for view in self.steps} | self.users
 
     def _takes(self, step: Expression) -> bool:
-        """A sparse result is cheaper to compute on its entries, and to densify afterwards."""
+        """Tell whether to fuse a step.
+
+        A sparse result is not fused, since it is cheaper to compute on its entries and to densify
+        afterwards.
+        """
         return not (step.base.is_sparse and self.planner.driver and step.size > 1)
 
     def _is_shared(self, view: Expression) -> bool:
-        """Whether another pass needs it too."""
+        """Tell whether another pass needs this expression too."""
         parents = self.planner.parents[view.base]
         return view.base not in self.users and len(parents) > 1 and not parents <= self.inside
 
@@ -158,7 +162,7 @@ class Region:
         return found
 
     def sole_heavy_operand(self, result: Expression) -> Expression | None:
-        """A product that nothing else needs, and whose tiles have room for the result."""
+        """Find a product that nothing else needs, and whose tiles have room for the result."""
         if any(map(self._is_shared, self.steps)):
             return None
         bases = [leaf.base for leaf in self.leaves]
@@ -196,7 +200,8 @@ class Region:
         return self.planner.read(leaf)
 
     def _in_blocks(self, window: Window, block: tuple[int, int]) -> Window:
-        """A copy, if its own chunks are so unlike the blocks that this pays."""
+        """Return the window, or a stored copy if its chunks suit the blocks so badly that copying
+        pays."""
         if (
             window.shape != self.shape
             or block == self.shape
@@ -225,7 +230,8 @@ class SparseRegion(Region):
         return None
 
     def window(self) -> Window:
-        """Sparse if the steps keep zeros, and otherwise sparse beside an offset."""
+        """Return a sparse result if the steps keep zeros, and otherwise a sparse one plus an
+        offset."""
         (result,), program = self.results, self.program()
         children = [self._readable(leaf) for leaf in self.leaves]
         is_full = [child.shape == self.shape for child in children]

@@ -26,7 +26,7 @@ from tilerank.units import count
 
 
 class TilePlaceholder(Source):
-    """The operand that the stage computes. A task knows only its own tile of it."""
+    """A source that stands for the stage's own product. A task fills in only its own tile."""
 
     def __init__(
         self, shape: Shape, dtype: DType, tile: Array | None = None, corner: Shape = (0, 0)
@@ -68,9 +68,10 @@ def epilogue(steps: Fused, placeholder: TilePlaceholder, target: Target) -> Epil
 
 @dataclass(frozen=True)
 class Followed:
-    """A kernel that takes the first `own` operands, and then `finish` on each piece of its tile.
+    """A kernel that runs `kernel` on the first `own` operands, and then `finish` on its tile.
 
-    That is given the values, the same piece of the next operand, and all of any further ones.
+    `finish` is called for each piece of the tile. It receives the piece's values, the same piece of
+    the next operand, and the whole of any further operands.
     """
 
     kernel: Kernel
@@ -95,7 +96,7 @@ class Followed:
 
 
 def _finished(placeholder: TilePlaceholder, values: Array, steps: Window) -> Array:
-    """Each result takes the first bytes of the entry that it is made from."""
+    """Run the steps on a tile in place. Each result overwrites the first bytes of its own entry."""
     tile = TilePlaceholder(
         placeholder.shape, values.dtype, values, (steps.rows.start, steps.cols.start)
     )

@@ -34,7 +34,7 @@ _BUFFERS = 32 * MiB
 
 
 class Fused(Computed):
-    """With several outputs, its entries are records."""
+    """A source that computes a program of steps. With several outputs, its entries are records."""
 
     remarks: set[str]
 
@@ -72,7 +72,7 @@ class Fused(Computed):
         # Checks and reductions hold a few more strips, in double precision.
         temporaries = self.strip * (most + 64)
         vectors = sum(p.dtype.itemsize for p in parts if p.size < area) * STRIP * (not self.is_wide)
-        self.gpu_strip = min(area, 8 * self.strip)  # Each has a few waits, and there is no cache.
+        self.gpu_strip = min(area, 8 * self.strip)  # A GPU waits a few times for each strip.
         self.on_card = self.gpu_strip * (most + 64) + 64 * KiB
         self.profile = ReadProfile(
             grain=self.cell,
@@ -107,7 +107,7 @@ class Fused(Computed):
 
     @cached_property
     def _is_scaling(self) -> bool:
-        """Whether it is a short chain of steps that shift and scale one operand by vectors."""
+        """Whether the program is a short chain that shifts and scales one operand by vectors."""
         steps, small = self.program.steps, set(range(len(self.children))) - {self.main}
         chain = [self.main, *range(len(self.children), len(self.children) + len(steps))]
         is_chain = 0 < len(steps) <= 3 and [*self.program.outputs] == chain[-1:]
@@ -121,7 +121,11 @@ class Fused(Computed):
         )
 
     def _fill_in_place(self, rows: range, cols: range, out: Array, workspace: Array) -> bool:
-        """A call for each chunk and step, since threads that compute strips queue for the GIL."""
+        """Compute the steps in `out` itself, and return False if that is not possible.
+
+        This takes one NumPy call for each chunk and step. Small strips would take many more, and
+        threads would queue for the GIL.
+        """
         windows = self.needs(as_slice(rows), as_slice(cols))
         main, small = windows[self.main], windows[: self.main] + windows[self.main + 1 :]
         is_lent = main.base.borrow(main.rows, main.cols) is not None
@@ -140,7 +144,7 @@ class Fused(Computed):
     def strips(
         self, rows: range, cols: range, workspace: Array, device: Device
     ) -> Iterator[tuple[int, int, list[Resident]]]:
-        """Each strip's corner within these rows and columns, and its outputs."""
+        """Yield the top, the left and the outputs of each strip within these rows and columns."""
         shape, spare = (len(rows), len(cols)), workspace[self.starts[-1] :]
         windows = self.needs(as_slice(rows), as_slice(cols))
         spans = (rows, cols) if windows[self.main].shape != shape else windows[self.main].spans
@@ -181,13 +185,13 @@ def fields(array: Array) -> list[Array]:
 
 
 def _within(block: Any, rows: slice, cols: slice) -> tuple[slice, slice]:
-    """What those rows and columns need of a block that broadcasts."""
+    """Return the index of those rows and columns in a block that may be broadcast."""
     (down, across), whole = block.shape, slice(None)
     return rows if down > 1 else whole, cols if across > 1 else whole
 
 
 def _strip(block: Array, rows: slice, cols: slice) -> Array:
-    """Laid out by rows, as the other operands are."""
+    """Cut a strip from a block, and make it row-major as the other operands are."""
     strip = block[_within(block, rows, cols)]
     if is_column_major(strip):
         copy_into(turned := np.empty(strip.shape, strip.dtype), strip)

@@ -62,7 +62,8 @@ def _one_per_axis(index: Any, ndim: int) -> list[Any]:
 
 
 def _chosen(item: Any, view: Expression) -> int | slice | Array:
-    """Which of the rows: one, a slice, or an array of indices that are not negative."""
+    """Turn one item of an index into an integer, a slice, or an array of non-negative row
+    numbers."""
     length = view.shape[0]
     try:
         if isinstance(item, slice):

@@ -21,13 +21,13 @@ _BY_SHAPE_AND_DTYPE = {
 
 
 def called(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Any function or argument that has no lazy form here is given the matrix as an array."""
+    """Evaluate a NumPy function out of core, or on loaded arrays if the call has no lazy form."""
     if (found := _lazily(function, args, kwargs)) is not None:
         try:
             values = found._values()[()]
             return bool(values) if function in (np.allclose, np.array_equal) else values
         except DoesNotFitError:
-            if found.dtype.kind not in "fc":  # NumPy's floats overflow to infinity, as they did.
+            if found.dtype.kind not in "fc":  # NumPy's floats overflow to infinity instead.
                 raise
     plain = partial(_replaced, _stand_in if function in _BY_SHAPE_AND_DTYPE else np.asarray)
     implementation = getattr(function, "__wrapped__", function)

@@ -11,7 +11,10 @@ from tilerank.pipelines.algebra.steps import Step, on_host
 
 
 class Program:
-    """Each step names its operands by their slots, which count the inputs and then the steps."""
+    """A list of steps that name their operands by slot.
+
+    The inputs have the first slots, and the results of the steps have the following ones.
+    """
 
     def __init__(
         self, inputs: int, steps: Sequence[tuple[Step, tuple[int, ...]]], outputs: Sequence[int]
@@ -31,14 +34,14 @@ class Program:
         return ascii(([(step, step.dtype, slots) for step, slots in self.steps], self.outputs))
 
     def __call__(self, inputs: Sequence[Array]) -> Array:
-        """The first output, for inputs that are each one row."""
+        """Return the first output, for inputs that are each one row."""
         shape = 1, max(each.shape[1] for each in inputs)
         return np.asarray(self.evaluate(inputs.__getitem__, shape, CPU)[0])
 
     def evaluate(
         self, fetch: Callable[[int], Array], shape: Shape, device: Device, checks: bool = False
     ) -> list[Resident]:
-        """The outputs, each where its last step ran.
+        """Return the outputs, each on the host or on the GPU, wherever its last step ran.
 
         A GPU has no flags that say which step made NaN or infinity. So if an output has any, the
         steps run again with `checks` on each.

@@ -16,7 +16,7 @@ State = Sequence[Any]
 """Arrays with an entry for each column, or scalars for a whole matrix."""
 
 Position = Callable[[Any], Array]
-"""From positions in a strip to those in the matrix."""
+"""A function that turns positions in a strip into positions in the matrix."""
 
 
 _METHODS: dict[np.ufunc, str] = {np.add: "sum", np.minimum: "min", np.maximum: "max"}
@@ -25,7 +25,7 @@ _METHODS: dict[np.ufunc, str] = {np.add: "sum", np.minimum: "min", np.maximum: "
 class Reducer(ABC):
     @abstractmethod
     def of(self, values: Array, axis: int | None, position: Position) -> State:
-        """Down the columns, or with an axis of None, over everything."""
+        """Return the state of each column of a strip, or of the whole strip if `axis` is None."""
 
     @abstractmethod
     def merged(self, a: State, b: State) -> State: ...
@@ -33,17 +33,20 @@ class Reducer(ABC):
     def add(
         self, state: list[Array], values: Array, axis: int | None, position: Position, done: int
     ) -> None:
-        """Bring a further strip into a state, in place. It follows `done` rows."""
+        """Merge a further strip into a state that already covers `done` rows, in place."""
         merged = self.merged(state, self.of(values, axis, position))
         for part, new in zip(state, merged, strict=True):
             part[...] = new
 
     def on_gpu(self, values: Resident, axis: int | None, device: Device) -> State | None:
-        """As `of`, for real floats on a GPU, if it has a way. Only a finite state is used."""
+        """Do what `of` does for real floats on a GPU, or return None.
+
+        The caller falls back to the host unless the state is finite.
+        """
         return None
 
     def repeated(self, zero: State, times: Array) -> State:
-        """The state of so many zeros, given that of one."""
+        """Return the state of `times` zeros, given the state of one."""
         return zero
 
     def result(self, state: State) -> Any:
@@ -60,7 +63,7 @@ def _wide(values: Array) -> DType:
 
 @dataclass(frozen=True)
 class Fold(Reducer):
-    """By a ufunc whose result has the same dtype at every step."""
+    """A reduction by a ufunc whose result has the same dtype at every step."""
 
     function: np.ufunc
     dtype: DType | None = None
@@ -106,7 +109,7 @@ class Moments(Reducer):
 
     skipna: bool
     ddof: float | None
-    """For the variance. With None it gives the mean, which takes no shift and no squares."""
+    """The variance's `ddof`. With None the result is the mean, which needs no shift or squares."""
     is_narrow: bool = False
     """Whether the variance will be rounded to single precision."""
 
@@ -128,7 +131,7 @@ class Moments(Reducer):
     def add(
         self, state: list[Array], values: Array, axis: int | None, position: Position, done: int
     ) -> None:
-        """Merging takes many small steps, so it is done only each time that the count doubles."""
+        """Add to the sums, and do a full merge, which is slower, only when the count doubles."""
         has_doubled = (done + len(values)).bit_length() > done.bit_length()
         if axis is None or has_doubled or (self.skipna and not state[0].all()):
             super().add(state, values, axis, position, done)
@@ -196,14 +199,14 @@ def _shifted(moments: State, shift: Array) -> State:
 
 
 def _count(flags: Array, axis: int | None) -> Any:
-    """In narrow integers, if those hold it, which is several times as fast."""
+    """Count true flags in the narrowest integers that suffice, which is several times as fast."""
     if axis is None:
         return np.count_nonzero(flags)
     return flags.view(np.uint8).sum(axis, np.min_scalar_type(len(flags))).astype(np.int64)
 
 
 def _sum(wide: Array, axis: int | None) -> Any:
-    """Down real columns, BLAS is twice as fast as NumPy."""
+    """Sum along an axis. Real columns go through BLAS, which is twice as fast as NumPy."""
     return np.ones(len(wide)) @ wide if axis == 0 and wide.dtype.kind == "f" else wide.sum(axis)
 
 
@@ -214,7 +217,7 @@ def _squares(values: Array, axis: int | None) -> Any:
 
 @dataclass(frozen=True)
 class Norm(Reducer):
-    """Euclidean. It is right even where the squares would overflow or underflow."""
+    """The Euclidean norm, which is right even where the squares would overflow or underflow."""
 
     def of(self, values: Array, axis: int | None, position: Position) -> State:
         squares = _squares(wide := values.astype(_wide(values), copy=False), axis)

@@ -1,4 +1,4 @@
-"""The lazy reduction. Those that can share a pass over a matrix do.
+"""Lazy reductions, which share a pass over a matrix where they can.
 
 Each task of a pass leaves one record, with the state of every reduction over its part of the
 matrix. The records are an ordinary intermediate, and a result merges them as it is read.
@@ -46,14 +46,14 @@ from tilerank.units import KiB, MiB, count, round_up
 
 SHORTEST_TASK = 0.02
 _LONGEST_TASK = 20.0
-"""In nominal seconds."""
+"""The bounds on the duration of a task, in nominal seconds."""
 _LONGEST_STATE = 2**16
 _WIDEST_SPARSE = 2**17
 _MOST_SHARING = 16
 
 
 class Reduction(Operation):
-    """A column with a value for each column of its operand, or with one for all of it."""
+    """A lazy column with one value for each column of its operand, or one for the whole operand."""
 
     name = "a lazy reduction"
 
@@ -74,7 +74,8 @@ class Reduction(Operation):
         self.how = _How(reducer, axis, is_flipped, dtypes, dtype, operand.shape[1])
 
     def framed(self, span: range) -> Expression:
-        """What that part of the result depends on, turned as it is read fastest."""
+        """Return the part of the operand that this span of the result needs, transposed if that is
+        faster to read."""
         operand = self.operand if self.how.axis is None else self.operand[:, as_slice(span)]
         return operand.T if self.how.is_flipped else operand
 
@@ -92,7 +93,8 @@ class Reduction(Operation):
 
 
 def _sharing(reduction: Reduction, planner: Planner) -> list[Reduction]:
-    """It and others that are not planned yet, are of the same shape, and do not need each other."""
+    """Return this reduction and the unplanned ones that can share its pass, because they read the
+    same shape and do not depend on each other."""
     if (key := (Reduction, len(planner.parents))) not in planner.known:
         levels: dict[Node, int] = {}
         groups, planner.known[key] = defaultdict[object, list[Reduction]](list), {}
@@ -110,7 +112,10 @@ def _sharing(reduction: Reduction, planner: Planner) -> list[Reduction]:
 
 
 def _add_pass(reductions: Sequence[Reduction], span: range | None, planner: Planner) -> Window:
-    """Returns the first one's result, and leaves the others' with the planner."""
+    """Plan one pass for the reductions.
+
+    Return the first result, and leave the others with the planner.
+    """
     spans = {each: span or range(each.shape[0]) for each in reductions}
     # A mean is had for nothing from the state of a variance.
     carriers = {each: next((r for r in reductions if r.serves(each)), each) for each in reductions}
@@ -139,10 +144,10 @@ class _How:
     is_flipped: bool
     """Whether the pass reads the operand's transpose."""
     dtypes: tuple[DType, ...]
-    """Of the state."""
+    """The dtype of each array of the state."""
     dtype: DType
     width: int
-    """Of the operand."""
+    """The number of columns of the operand."""
 
     @property
     def kept(self) -> int | None:
@@ -158,7 +163,11 @@ class _Pass:
 
     @staticmethod
     def over(source: Fused, hows: tuple[_How, ...], resources: Resources) -> _Pass:
-        """Tasks hold no tile, so their size only balances the load and bounds what a kill loses."""
+        """Choose the cell that each task reduces.
+
+        Tasks hold no tile, so its size only balances the load and bounds the work that an
+        interruption loses.
+        """
         seconds, kept, cell = (
             _pass_cost(source, hows)[1],
             {how.kept for how in hows},
@@ -202,7 +211,7 @@ class _Pass:
 
 
 class _EntryPass(_Pass):
-    """Its cells span the width of a sparse window."""
+    """A pass over the stored entries of a sparse window. Each cell spans the whole width."""
 
     def __call__(self, task: Task) -> Array:
         (window,), record = task.operands, np.zeros(1, self.record)
@@ -226,7 +235,10 @@ class _EntryPass(_Pass):
 def _add(
     how: _How, state: list[Array], values: Resident, place: Shape, corner: Shape, device: Device
 ) -> None:
-    """Merge a strip into a tile's state. It lies at `place` in the tile, and `corner` in all."""
+    """Merge a strip into a tile's state.
+
+    The strip starts at `place` in the tile, and at `corner` in the matrix.
+    """
     if how.is_flipped:
         values, place, corner = values.T, place[::-1], corner[::-1]
 
@@ -296,7 +308,11 @@ def _plan_entries(
 def _stage(
     window: Window, kernel: _Pass, once: tuple[float, float], held: int, resources: Resources
 ) -> Stage:
-    """`once` is the bytes and the seconds of the pass, and a task holds `held` besides."""
+    """Make the stage of a pass.
+
+    `once` is the bytes that it reads and its nominal seconds, and `held` is a task's memory besides
+    its reader and its record.
+    """
     grid, length = grid_shape(window.shape, kernel.cell), kernel.record.itemsize
     tasks, profile, (size, seconds) = prod(grid), window.base.profile, once
     held += profile.memory + 4 * length + 2 * MiB + costs.request_memory(resources)

@@ -25,11 +25,11 @@ from tilerank.storage.sparse.selected import ascend, selected
 from tilerank.storage.sparse.source import Sparse
 
 _PUSHED = 40
-"""The levels through which a selection moves down. Below those, it selects from their result."""
+"""The most levels of operations below which a selection is moved."""
 
 
 def take(view: Expression, indices: Array) -> Expression:
-    """The rows at these indices, which are in range and not negative."""
+    """Select the rows at these indices, which must be in range and not negative."""
     first = int(indices[0]) if len(indices) else 0
     step = (int(indices[1]) - first if len(indices) > 1 else 0) or 1
     if np.array_equal(indices, first + step * np.arange(len(indices))):
@@ -55,7 +55,7 @@ def take(view: Expression, indices: Array) -> Expression:
 
 
 def diagonal(square: Expression) -> Expression:
-    """As a column. It has labels if the rows and the columns have the same."""
+    """Select the diagonal as a column. It has labels if the rows and the columns have the same."""
 
     @cache
     def pushed(part: Expression, depth: int) -> Expression:
@@ -126,7 +126,7 @@ class Diagonal(Operation):
 
 
 class _DiagonalSource(Source):
-    """It reads only the squares that lie along the diagonal."""
+    """A source of a matrix's diagonal, which reads only the squares that lie along it."""
 
     def __init__(self, square: Window) -> None:
         self.children, self.dtype, self.name = (square,), square.dtype, square.base.name

@@ -17,7 +17,8 @@ Grouped = tuple[Array, Array, Array, Array]
 
 
 def grouped(each: Band, width: int, kept: int | None) -> Grouped:
-    """By the axis that the result keeps. Without one, the whole window is a line."""
+    """Group a band's entries by row if `kept` is 0, by column if it is 1, and otherwise as one
+    line."""
     if kept is None:
         return (
             np.zeros(1, int),
@@ -38,7 +39,10 @@ def grouped(each: Band, width: int, kept: int | None) -> Grouped:
 
 
 class States:
-    """One reducer's state for each line. `position` makes those within a line the matrix's."""
+    """One reducer's state for each row or column.
+
+    `position` turns positions within such a line into positions in the matrix.
+    """
 
     def __init__(
         self, reducer: Reducer, state: list[Array], position: Callable[[Array], Array]
@@ -47,7 +51,7 @@ class States:
         self.counts, self.gaps = np.zeros((2, len(state[0])), np.int64)
 
     def add(self, lines: Array, offsets: Array, places: Array, values: Array) -> None:
-        """Entries that follow those so far in each line."""
+        """Merge in further entries, which follow the earlier ones of each line."""
         starts, counts = offsets[:-1].astype(np.int64), np.diff(offsets)
         self._find_gaps(lines, starts, counts, places)
         for bit in range(int(counts.max()).bit_length()):
@@ -65,7 +69,8 @@ class States:
             self._merge(lines, self.reducer.repeated(found, absent), absent)
 
     def _find_gaps(self, lines: Array, starts: Array, counts: Array, places: Array) -> None:
-        """A line's first zero comes after the entries whose position equals their rank."""
+        """Find each line's first zero, by bisecting for the first entry whose position exceeds its
+        rank."""
         going = np.flatnonzero((self.gaps[lines] == self.counts[lines]) & (counts > 0))
         low, high, before = np.zeros(len(going), np.int64), counts[going], self.counts[lines[going]]
         while (is_open := low < high).any():

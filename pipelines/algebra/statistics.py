@@ -1,4 +1,4 @@
-"""Reductions as NumPy defines them: their axes, their dtypes, and what they give for nothing."""
+"""Reductions as NumPy defines them: their axes, their dtypes, and their results when empty."""
 
 import operator
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ def _count(matrix: Lazy, axis: Axis) -> int:
 
 
 def _reduced(reducer: Reducer, matrix: Lazy, axis: Axis, keepdims: bool, empty: Any = None) -> Lazy:
-    """`empty` is the result for no entries at all, if there is one."""
+    """Apply a reducer along an axis. `empty` is its result for no entries, if it has one."""
     axes, view = _axes(matrix, axis), matrix._expression
     is_whole = len(axes) == matrix.ndim
     operand = view.T if axes == (1,) else view
@@ -98,7 +98,10 @@ def variance(
     root: bool = False,
     is_narrow: bool = False,
 ) -> Lazy:
-    """With `is_narrow`, the digits of single precision suffice in a wider dtype."""
+    """Return the variance, or with `root` the standard deviation.
+
+    With `is_narrow`, it need only be accurate to single precision, whatever its dtype.
+    """
     if not isinstance(ddof, Real):
         raise ArgumentError(f"ddof={ddof!r} cannot be used. Give a number, such as 0 or 1.")
     result = np.empty(0, _inexact(matrix, dtype)).real.dtype

@@ -33,16 +33,16 @@ _UNLIKE_ON_GPU = ("floor_divide", "remainder", "sign")
 class Step:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    """Constants, and None for each operand."""
+    """The function's arguments, with None in the place of each operand."""
     dtype: DType
     output: int | None = None
-    """Which of several that the function has."""
+    """Which output is taken, if the function has several."""
     loop: tuple[DType, ...] = ()
     """The dtype to give each argument on a GPU, if CuPy's values are known to be NumPy's."""
 
     @staticmethod
     def of(function: Callable[..., Any], arguments: Sequence[Any], output: int | None) -> Step:
-        """Among the `arguments`, a dtype stands for an operand."""
+        """Make a step and find its dtype. Among the `arguments`, a dtype stands for an operand."""
         constants = tuple(None if isinstance(each, np.dtype) else each for each in arguments)
         step = Step(function, constants, np.dtype(bool), output)
         dtypes = [each for each in arguments if isinstance(each, np.dtype)]
@@ -69,13 +69,13 @@ class Step:
 
     @property
     def is_known(self) -> bool:
-        """Whether its name identifies it, in this process and in the next."""
+        """Whether the function's name identifies it, in this process and in a later one."""
         special = getattr(sys.modules.get("scipy.special"), self.name, None)
         return self.is_numpys or special is self.function
 
     @cached_property
     def seconds(self) -> float:
-        """Nominal, for one entry."""
+        """The nominal time that the step takes for one entry."""
         if not self.is_numpys:
             return rates.SPECIAL_SECONDS
         is_costly = any(part in self.name for part in _COSTLY)
@@ -95,7 +95,7 @@ class Step:
         return values
 
     def runs_on(self, device: Device) -> bool:
-        """Whether that is a GPU, and has the function."""
+        """Tell whether the device is a GPU that can compute this step."""
         is_known = isinstance(self.function, Cast) or hasattr(device.xp, self.name)
         return device.xp is not np and bool(self.loop) and is_known
 
@@ -109,7 +109,8 @@ class Step:
         )
 
     def remark(self, operands: Sequence[Array], values: Array) -> str:
-        """A sentence if finite inputs gave NaN or infinity, or were divided by an integer zero."""
+        """Return a warning if finite inputs gave NaN or infinity, or were divided by an integer
+        zero."""
         if self.dtype.kind in "iu" and self.is_numpys:
             return f"{self.name} met an integer divisor of zero, for which NumPy gives 0."
         made = ~np.isfinite(values)
@@ -170,7 +171,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Cast:
-    """`astype`. Floats are truncated to integers as in NumPy, but must lie within their range."""
+    """The function behind `astype`.
+
+    Floats are truncated to integers as in NumPy, but must lie within their range.
+    """
 
     dtype: DType
     __name__ = "astype"

@@ -20,7 +20,7 @@ _MOST = 16
 
 
 class _Records(Operation):
-    """Each entry holds that of every operand. It is only ever read whole."""
+    """A matrix of records, with a field for each operand. It is only ever read whole."""
 
     name = "several results"
 

@@ -22,7 +22,7 @@ from tilerank.pipelines.operands import lazy
 from tilerank.storage.stores.bllr.source import FactorSource
 
 Compute = Callable[..., list[Array]]
-"""Gives the values of lazy matrices, within the job."""
+"""A function that computes lazy matrices within the job."""
 
 
 def matrix_operand(source: Any, options: Options, square: bool = False) -> Matrix:
@@ -61,7 +61,7 @@ def real_number(value: Any, name: str, least: float, below: float, advice: str =
 
 
 def check_finite(values: Array, name: str, top: int = 0, left: int = 0) -> None:
-    """For a block with that corner."""
+    """Raise if a block holds NaN or infinity. `top` and `left` place the block in its matrix."""
     if not (is_finite := np.isfinite(values)).all():
         row, col = np.unravel_index(is_finite.argmin(), values.shape)
         raise _not_finite(name, values[row, col], top + int(row), left + int(col))
@@ -81,7 +81,10 @@ def _not_finite(name: str, value: Any, row: int, col: int) -> NotFiniteError:
 
 
 def refuse_if_not_finite(matrix: Matrix, name: str, compute: Compute) -> None:
-    """It takes a pass, so it is called only when a result is not finite."""
+    """Raise if the matrix holds NaN or infinity.
+
+    This takes a pass, so it is called only after a result has turned out not to be finite.
+    """
     row, col = _largest_at(~Matrix._of(elementwise(np.isfinite, matrix)), compute)
     check_finite(compute(matrix[row : row + 1, col : col + 1])[0], name, row, col)
 
@@ -91,7 +94,7 @@ def _largest_at(matrix: Matrix, compute: Compute) -> tuple[int, int]:
 
 
 def probes(matrix: Matrix, x: Array) -> list[Matrix]:
-    """K X, and Kᵀ conj(X) unless that must be its conjugate."""
+    """Return K X and Kᵀ conj(X), or only the first if K is real and known to be symmetric."""
     is_known = matrix._expression.is_symmetric and matrix.dtype.kind != "c"
     return [matrix @ x, matrix.T @ x.conj()][: 2 - is_known]
 
@@ -102,9 +105,11 @@ def probe_vectors(matrix: Matrix) -> Array:
 
 
 def check_hermitian(matrix: Matrix, compute: Compute) -> None:
-    """Products with random vectors raise the suspicion, and the entries then decide.
+    """Raise unless the matrix is Hermitian to within rounding.
 
-    An entry is measured against its own row and column. Factors have one error for all entries.
+    Products with random vectors are compared first, and the entries only if those differ. An entry
+    is measured against its own row and column. A compressed matrix is allowed its error in every
+    entry.
     """
     allowed = float(np.finfo(np.result_type(matrix.dtype, 1.0)).eps) ** 0.75
     base = matrix._expression.base

@@ -75,7 +75,7 @@ class _EighJob(Iteration):
 
     def rehearse(self, matrix: Matrix, block: Array, planner: Planner) -> None:
         self.planned(planner, probes(matrix, probe_vectors(matrix)))
-        for _ in range(2):  # The second finds what the first has left with `malloc`.
+        for _ in range(2):  # The second pass also counts the memory that the first retains.
             self.planned(planner, [matrix @ block])
 
     def find(self, matrix: Matrix) -> ResultArrays:

@@ -275,7 +275,8 @@ class BlockCholesky(Cholesky):
         return replace(system, norm=self._facts["norm"]) if given is None else system
 
     def _found(self, options: Options) -> Matrix | None:
-        """K from the stored points, or from its path if that still holds the same matrix."""
+        """Rebuild K from the stored points, or open its path if that still holds the same
+        matrix."""
         if "kernel" in self._facts:
             unit, variance, nu, dtype = self._facts["kernel"]
             values = load(View.of(self._store.members["points"]))

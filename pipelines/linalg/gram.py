@@ -45,7 +45,11 @@ class Gram(Operation):
 
 
 def _in_one_read(a: Window, q: Window, planner: Planner) -> Stage | None:
-    """None for factors, for entries that lie by columns, and if no panel of whole rows fits."""
+    """Plan a stage that reads A once.
+
+    Return None if A is compressed, if it is sparse and stored by columns, or if no panel of whole
+    rows fits.
+    """
     (rows, cols), width, dtype, entries = a.shape, q.shape[1], q.dtype, sparse_part(a)
     if hasattr(a.base, "plan_product") or (entries and not is_by_rows(entries)):
         return None
@@ -79,7 +83,10 @@ def _in_one_read(a: Window, q: Window, planner: Planner) -> Stage | None:
 
 @dataclass(frozen=True)
 class _Dense:
-    """A panel is held as separate pieces, since a chunk is read fastest into a place of its own."""
+    """The kernel for a dense A.
+
+    It holds a panel as separate pieces, since a chunk is read fastest into a buffer of its own.
+    """
 
     dtype: DType
     height: int
@@ -111,7 +118,7 @@ class _Dense:
 
 @dataclass(frozen=True)
 class _Sparse:
-    """For A = S + u vᵀ, where the second term centres the first, or is absent."""
+    """The kernel for A = S + u vᵀ, where S is sparse and the optional second term centres it."""
 
     dtype: DType
     height: int

@@ -48,7 +48,7 @@ class Iteration(LinalgJob, ABC):
     def __init__(
         self, matrix: Matrix, max_passes: int, dest: Location | None, options: Options, **about: Any
     ) -> None:
-        """`about` has the kind, k, tol and seed."""
+        """`about` holds the kind of decomposition, and its `k`, `tol` and `seed`."""
         self.k, precision = whole_number(about["k"], "k"), np.finfo(working_dtype(matrix.dtype))
         if self.k > min(matrix.shape):
             raise ArgumentError(
@@ -95,7 +95,10 @@ class Iteration(LinalgJob, ABC):
         return found
 
     def _attempt(self, planner: Planner) -> Window:
-        """The basis and the tasks share the memory, and a short basis costs passes."""
+        """Plan the job with the size of basis that is fastest.
+
+        A longer basis saves passes, but leaves less memory for the tasks.
+        """
         matrix = Matrix(window := for_passes(self.inputs[0], planner, _LIKELY_PASSES), 2)
         found: list[tuple[float, Basis, Planner]] = []
         for sizes in Basis.choices(length := min(matrix.shape), self.k, self.dtype):
@@ -115,7 +118,10 @@ class Iteration(LinalgJob, ABC):
         return window
 
     def iterated(self, product: Callable[[Array], Array], which: str, squared: bool) -> Krylov:
-        """The driver's own algebra runs on one thread, so that a rerun repeats it to the bit."""
+        """Run Lanczos until it converges.
+
+        The driver's own algebra runs on one thread, so that a rerun repeats it to the bit.
+        """
         with blas_threads.limited(1):
             krylov = Krylov(self.sizes, self.k, self.tol, self.seed, which, squared)
         while True:
@@ -137,7 +143,7 @@ class Iteration(LinalgJob, ABC):
                 )
 
     def record_residuals(self, krylov: Krylov, values: Array, unit: float = 1) -> None:
-        """Note the residuals, and warn where rounding has had the last word.
+        """Record the residuals, and warn if rounding leaves some values uncertain.
 
         The final `values` are compared with the iteration's, which gave them by another route.
         """
@@ -157,7 +163,7 @@ class Iteration(LinalgJob, ABC):
             )
 
     def rounded(self, values: Array) -> Array:
-        """Real values in the precision of the result."""
+        """Round real values to the precision of the result, or raise if they overflow it."""
         real = np.finfo(self.dtype)
         if not abs(values).max() <= real.max:
             raise DoesNotFitError(
@@ -194,5 +200,5 @@ def phases(leading: Array) -> Array:
 
 
 def largest_entries(vectors: Array) -> Array:
-    """Of each column. A vector's sign is fixed by making this one positive."""
+    """Return each column's entry of largest magnitude, which is made positive to fix the sign."""
     return np.array([column[abs(column).argmax()] for column in vectors.T])

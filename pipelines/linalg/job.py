@@ -32,11 +32,14 @@ from tilerank.units import MiB, format_shape
 Planned = TypeVar("Planned")
 
 _SPARE = 32 * MiB
-"""For the small steps that only some values call for, such as finding a NaN."""
+"""Bytes reserved for small steps that are seldom needed, such as finding a NaN."""
 
 
 class LinalgJob(JobContext):
-    """`about` is all that decides the result besides the matrix, with its `kind`."""
+    """A job that plans each step once the earlier ones have run.
+
+    `about` holds its `kind`, and everything besides the matrix that decides the result.
+    """
 
     def __init__(
         self, matrix: Matrix, about: Mapping[str, Any], dest: Location | None, options: Options
@@ -60,7 +63,10 @@ class LinalgJob(JobContext):
         produce: Callable[[Planned], Any],
         overwrite: bool,
     ) -> Report:
-        """With a destination, `produce` returns the folder that is to be published."""
+        """Plan the job with `attempt`, and pass what that returns to `produce`, which runs it.
+
+        With a destination, `produce` returns the folder that is to be published.
+        """
         place, ran = self.destination.path if self.destination else None, True
 
         def produced(planned: Planned) -> Any:
@@ -88,7 +94,8 @@ class LinalgJob(JobContext):
 
     @contextmanager
     def rehearsal(self, planner: Planner) -> Iterator[Planner]:
-        """A planner for stand-ins of later steps, so that the job is refused before it starts."""
+        """Yield a planner for stand-ins of later steps, so that a job that would not fit is refused
+        before it starts."""
         yield (trial := planner.fork())
         axes = range(2 * bool(self.destination))
         reading = max(source.profile.memory for source in sources(*self.inputs))
@@ -111,7 +118,7 @@ class LinalgJob(JobContext):
         return stages
 
     def compute(self, *matrices: Matrix) -> list[Array]:
-        """Their values. A resumed job recalls those that it has computed before."""
+        """Compute the matrices into memory. A resumed job recalls those that it computed before."""
         arrays = [allocated(matrix._expression) for matrix in matrices]
 
         def run() -> None:
@@ -132,7 +139,10 @@ class LinalgJob(JobContext):
         return [array.reshape(m.shape) for array, m in zip(arrays, matrices, strict=True)]
 
     def prepared(self, matrix: Matrix, stored: bool = False) -> Matrix:
-        """The matrix over sources that last until the job ends: in scratch if it is to be."""
+        """Return the matrix in a form that tasks can read until the job ends.
+
+        With `stored`, it is computed into scratch.
+        """
         find = self.planner.evaluate if stored else self.planner.readable
         self.run(window := find(matrix._expression))
         return Matrix(window, matrix.ndim)

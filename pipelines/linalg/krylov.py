@@ -24,7 +24,8 @@ WHICH = tuple(_ORDERS)
 
 @dataclass(frozen=True)
 class Basis:
-    """The sizes of an iteration."""
+    """The sizes of a Krylov basis: the `length` of a vector, the vectors in a `block`, and the
+    `most` vectors that are held before a restart."""
 
     length: int
     block: int
@@ -33,7 +34,8 @@ class Basis:
 
     @staticmethod
     def choices(length: int, k: int, dtype: DType) -> list["Basis"]:
-        """From the longest, which needs the fewest passes, to the shortest that works."""
+        """List bases from the largest, which needs the fewest passes, to the smallest that
+        works."""
         block = round_up(k + _OVERSAMPLING, 8)
         if length <= 4 * block:  # One pass then gives all of G.
             return [Basis(length, length, length, dtype)]
@@ -43,26 +45,29 @@ class Basis:
 
     @property
     def held(self) -> int:
-        """Beside a pass."""
+        """The bytes that the driver holds while a pass runs."""
         vectors = self.length * (self.most + 2 * self.block) * self.dtype.itemsize
         return vectors + self.most**2 * _wide(self.dtype).itemsize + 2 * MiB
 
     @property
     def working(self) -> int:
-        """What `advance` holds besides."""
+        """The further bytes that `advance` needs."""
         vectors = 4 * self.length * self.block * self.dtype.itemsize
         return vectors + 8 * self.most**2 * _wide(self.dtype).itemsize + 4 * MiB
 
 
 class Krylov:
-    """If `squared`, G is Aᴴ A, and the values and residuals are those of A's singular triplets."""
+    """The state of a block Lanczos iteration.
+
+    If `squared`, G is Aᴴ A, and the values and residuals are those of A's singular triplets.
+    """
 
     values: Array
     vectors: Array
-    """Once it has converged."""
+    """The Ritz vectors, which are set once the iteration has converged."""
     residuals: Array
     zero: float
-    """A singular value below this is rounding."""
+    """A singular value below this cannot be told from zero."""
     converged = passes = restarts = passes_near_target = 0
 
     def __init__(
@@ -179,7 +184,10 @@ class Krylov:
         return overlap
 
     def _orthonormal(self, block: Array, used: int) -> Array:
-        """Where the block has lost rank, random directions take the place of the lost ones."""
+        """Orthonormalise a block against the basis.
+
+        Random directions replace any that it has lost.
+        """
         while True:
             block = scipy.linalg.qr(block, mode="economic", check_finite=False)[0]
             if np.linalg.norm(self._project(block, used)) ** 2 < self.eps:
@@ -197,9 +205,10 @@ def _wide(dtype: DType) -> DType:
 
 
 def _graded_eigh(h: Array, share: float) -> tuple[Array, Array]:
-    """Values under that share of the largest are computed again, among themselves.
+    """Solve a Hermitian eigenproblem, and then solve it again within the eigenvectors whose values
+    are below `share` times the largest.
 
-    What the larger ones' error then leaves in their square roots is ε / √share.
+    The larger values then leave an error of only ε / √share in the square roots of the small ones.
     """
     values, vectors = scipy.linalg.eigh(h, driver="evd")
     if (is_small := abs(values) < share * abs(values).max()).any():

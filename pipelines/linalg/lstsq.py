@@ -93,7 +93,10 @@ class LeastSquares(Operation):
 
 
 class _Solution(Source):
-    """Singular values below `cutoff` times the largest count as zero."""
+    """A source that solves the small problem from [R, Qᴴ B].
+
+    Singular values below `cutoff` times the largest count as zero.
+    """
 
     remarks: set[str]
 

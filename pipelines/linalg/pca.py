@@ -72,7 +72,8 @@ class _PcaJob(SvdJob):
     _vector_bytes = 64
 
     def rehearse(self, matrix: Matrix, block: Array, planner: Planner) -> None:
-        """For the dearest case, in which columns of both kinds are scaled."""
+        """Plan stand-ins for the costliest case, in which every column is scaled and some sparse
+        columns are filled."""
         mean = np.full(matrix.shape[1], 0.1, np.result_type(self.dtype, np.float64))
         spread = np.where(np.arange(len(mean)), 1.0, 0.0)
         self.planned(planner, self._moments(matrix))
@@ -112,7 +113,11 @@ class _PcaJob(SvdJob):
         return [matrix.mean(axis=0, dtype=wide), Matrix._of(variance)]
 
     def _centred(self, matrix: Matrix, mean: Array, scale: Array, spread: Array) -> Matrix:
-        """A sparse column whose mean exceeds its deviation is mostly entries, so it is filled."""
+        """Centre and scale the matrix lazily.
+
+        A sparse column whose mean exceeds its deviation has few zeros, so all of its entries are
+        stored.
+        """
         window = matrix._expression
         if not isinstance(base := window.base, Sparse):
             return standardised(matrix, mean, scale, spread)

@@ -41,17 +41,17 @@ _SKELETONS_FROM = 40_000
 """With fewer points, evaluating the whole kernel at every step is about as quick."""
 _SAMPLED_ROWS = 1024
 _ARRAYS = 11
-"""Of the size of a batch, that the calling process holds."""
+"""The number of arrays of a batch's size that the calling process holds."""
 
 
 @dataclass(frozen=True, repr=False)
 class SolveReport(Report):
     steps: int
-    """The most that any column took. Each is a product with K and a solve with the factor."""
+    """The most steps that any column took. Each is a product with K and a solve with the factor."""
     residual: float
     """The largest ‖K x − y‖ / ‖y‖ of any column."""
     estimated: bool
-    """Whether that rests on proxy points and a sample of K's rows. If not, it is measured."""
+    """Whether the residual is estimated from proxy points and a sample of K's rows, or measured."""
 
     @property
     def _results(self) -> dict[str, str]:
@@ -61,16 +61,16 @@ class SolveReport(Report):
 
 @dataclass(frozen=True)
 class System:
-    """K + diag(nugget), and a factor of about that."""
+    """The matrix K + diag(nugget) of a linear system, and an approximate Cholesky factor of it."""
 
     matrix: Matrix
     nugget: Array
     factor: Matrix
     norm: float
-    """Of K, in the Frobenius norm, or 0 if that is not known."""
+    """The Frobenius norm of K, or 0 if that is not known."""
     order: Array
     side: int
-    """In that order, this many consecutive rows belong to nearby points. It is 0 if none do."""
+    """In `order`, this many consecutive rows belong to nearby points. It is 0 if none do."""
 
 
 class Refinement(LinalgJob):
@@ -119,7 +119,7 @@ class Refinement(LinalgJob):
         )
 
     def _attempt(self, planner: Planner) -> int:
-        """Returns the number of columns in a batch."""
+        """Plan the job, and return the number of columns to solve at a time."""
         matrix = self.inputs[0]
         self.windows = [planner.readable(self.inputs[2])]
         self.y = Matrix(self.windows[0], 2)
@@ -218,7 +218,7 @@ class Refinement(LinalgJob):
         return y
 
     def _sampled_drift(self, x: Array, expected: Array) -> Array:
-        """How far K x lies from what it is expected to be, judged by evenly spaced rows."""
+        """Estimate how far K x lies from `expected`, by computing evenly spaced rows exactly."""
         assert self.clusters
         source, order = self.clusters.source, self.system.order
         places = np.linspace(0, len(x) - 1, _SAMPLED_ROWS).astype(int)

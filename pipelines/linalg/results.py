@@ -26,9 +26,9 @@ class IterationReport(Report):
     kind: str
     tol: float
     passes: int
-    """Of the iteration, those of earlier runs included."""
+    """The number of passes of the iteration, including those of earlier runs."""
     residuals: list[float]
-    """Of each triplet or pair, over the largest value."""
+    """The residual of each triplet or pair, divided by the largest value."""
     values: list[float]
 
     @property
@@ -70,7 +70,7 @@ class PCA:
     """Principal components. The two matrices have labels, and the vectors are ndarrays."""
 
     components: Matrix
-    """A row for each, of unit length."""
+    """A row of unit length for each component."""
     scores: Matrix
     """The coordinates of the operand's rows."""
     explained_variance: Array
@@ -115,7 +115,11 @@ class PCA:
 
 
 def standardised(matrix: Matrix, mean: Array, scale: Array, spread: Array | float = 0) -> Matrix:
-    """What rounding takes off the mean is subtracted too, if that matters beside the `spread`."""
+    """Return (matrix − mean) / scale, lazily.
+
+    The mean is rounded to the working precision, and the remainder is subtracted too if it matters
+    beside the columns' `spread`.
+    """
     dtype = working_dtype(matrix.dtype)
     dtype = np.result_type(dtype, np.complex64) if mean.dtype.kind == "c" else dtype
     found: Matrix = matrix - (rounded := mean.astype(dtype))
@@ -128,7 +132,7 @@ RESULTS: dict[str, Any] = {"svd": SVD, "pca": PCA, "eigh": Eigh}
 
 
 def stored_result(group: Group) -> Any:
-    """The vectors of a `PCA` are read now, and all other parts stay lazy."""
+    """Open a stored decomposition. The vectors of a `PCA` are read now, and all else stays lazy."""
     kind, parts = group.fields["kind"], dict[str, Any]()
     for name, array in group.members.items():
         source = NativeSource(array.folder, array.manifest, (array.folder.path,))

@@ -11,11 +11,14 @@ from tilerank.storage.sparse.source import Sparse
 
 _PANEL = 1024
 _STORED_SECONDS = 0.25e-9
-"""To read a byte of scratch."""
+"""The nominal seconds to read a byte of scratch."""
 
 
 def for_passes(expression: Expression, planner: Planner, passes: int) -> Window:
-    """A window for so many passes along its longer side. Factors stay factors."""
+    """Prepare an operand for so many passes along its longer side, by copying it if that pays.
+
+    Sparse and compressed matrices keep their form.
+    """
     for source in sources(expression):
         if source.is_sparse and source.shape[0] * source.shape[1] <= 2 * expression.size:
             for vector in source.children:
@@ -28,7 +31,7 @@ def for_passes(expression: Expression, planner: Planner, passes: int) -> Window:
 
 
 def in_panels(expression: Expression, planner: Planner) -> Window:
-    """A window for one pass in panels of whole rows."""
+    """Prepare an operand for one pass in panels of whole rows, by copying it if that pays."""
     window = planner.read(expression)
     if isinstance(window.base, Sparse) and window.size:
         return planner.by_rows(window)
@@ -40,7 +43,7 @@ def in_blocks(window: Window, planner: Planner, block: Shape, passes: int = 1) -
 
 
 def _pays(window: Window, block: Shape, passes: int) -> bool:
-    """With a margin, since the copy also takes disk space."""
+    """Tell whether a copy saves time, with a margin since it also takes disk space."""
     grain, size = window.orient(window.base.profile.grain), window.size * window.dtype.itemsize
     rows, cols = (
         max(1, side, min(cell, 4 * side)) for side, cell in zip(block, grain, strict=True)

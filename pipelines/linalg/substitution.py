@@ -112,7 +112,10 @@ class _Solve:
 
 
 def _by_factors(store: FactorStore, y: Array, tick: Tick) -> None:
-    """The store holds Lᵀ, so each of its rows is a block column of L. All share one exponent."""
+    """Solve in place with a block low-rank factor.
+
+    The store holds Lᵀ, so each of its rows is a block column of L. All blocks share one exponent.
+    """
     order, count = store.orders[0], store.grid.counts[0]
     x, exponent = y if order is None else y[order], -store.index.item(0, 0, EXPONENT)
     pieces = np.split(scaling.as_factors_see_it(x, store.dtype), store.grid.row_edges[1:-1])

@@ -81,7 +81,7 @@ class SvdJob(Iteration):
 
     def rehearse(self, matrix: Matrix, block: Array, planner: Planner) -> None:
         tall = _tall(matrix)
-        for _ in range(2):  # The second finds what the first has left with `malloc`.
+        for _ in range(2):  # The second pass also counts the memory that the first retains.
             self.planned(planner, [_gram(tall, block)])
         image = Matrix(planner.evaluate((tall @ block[:, : self.k])._expression), 2)
         self.planned(planner, [_triangle(image), image @ block[: self.k, : self.k]])
@@ -92,7 +92,10 @@ class SvdJob(Iteration):
         return {"U": (u, 0, None), "s": (self.rounded(s), None, None), "Vt": (vt, None, 1)}
 
     def triplets(self, matrix: Matrix) -> tuple[Any, Array, Any]:
-        """The longer vectors are lazy, and the values are in double precision."""
+        """Return U, s and Vᴴ.
+
+        The longer vectors are lazy, and the values are in double precision.
+        """
         tall, krylov, unit = self._short_side(matrix)
         values, short = krylov.values, krylov.vectors
         while True:  # Until no further value turns out to be zero.
@@ -108,7 +111,11 @@ class SvdJob(Iteration):
         return long * turn, values * unit, (short * turn).conj().T
 
     def _short_side(self, matrix: Matrix) -> tuple[Matrix, Krylov, float]:
-        """The tall matrix over a unit that keeps its squares in range, its pairs, and that unit."""
+        """Run Lanczos for the shorter singular vectors.
+
+        Return the tall form of the matrix divided by a unit that keeps its squares in range, the
+        finished iteration, and that unit.
+        """
         tall, unit, limits = _tall(matrix), 0.0, np.finfo(self.dtype)
 
         def product(block: Array) -> Array:
@@ -129,7 +136,10 @@ class SvdJob(Iteration):
         return tall, krylov, unit
 
     def _long_side(self, tall: Matrix, v: Array, rank: Any) -> tuple[Matrix, Array]:
-        """From A V = Q R and the SVD of R, which gives the values unsquared, and rotates V."""
+        """Return the longer singular vectors and the values, from A V = Q R and the SVD of R.
+
+        This finds the values without squaring them. V is rotated in place.
+        """
         k, rows = self.k, len(tall)
         image = tall @ v[:, :rank]
         if rank < k:  # Any other directions will do for the zeros.
@@ -152,7 +162,7 @@ class SvdJob(Iteration):
         return long, values
 
     def _triangle(self, tall: Matrix) -> Array:
-        """R, with no negative entry on its diagonal, which LAPACK leaves real."""
+        """Return the R of a QR decomposition, with a real diagonal that has no negative entry."""
         (r,) = self.compute(_triangle(tall))
         return np.where(r.diagonal().real[:, None] < 0, -r, r)
 

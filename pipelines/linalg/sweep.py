@@ -20,29 +20,33 @@ _BLAS_BUFFER = 4 * MiB
 
 @dataclass(frozen=True)
 class Sweep:
-    """Its kernel's first operand is the transpose of the task's rows."""
+    """One pass down a tall matrix. The kernel's first operand is the transpose of a task's rows."""
 
     name: str
     window: Window
     others: Sequence[Operand]
     kernel: Callable[[int], Kernel]
-    """For panels of that height."""
+    """A function that makes the kernel for panels of a given height."""
     shape: Shape
     dtype: DType
     memory: tuple[int, int]
-    """What a task holds besides its readers: in any case, and for each row of a panel."""
+    """The bytes that a task holds besides its readers: a fixed part, and a part for each panel
+    row."""
     flops: float
     seconds: float
-    """Both for one row."""
+    """The nominal time for one row. `flops` is also for one row."""
     lengths: tuple[int, int]
     """The fewest and the most rows of a task."""
     on_card: tuple[int, int] | None = None
-    """As `memory`, if it runs on a GPU."""
+    """The GPU memory in the same form as `memory`, or None if the kernel runs only on the CPU."""
     entries: Window | None = None
     """The sparse window that the kernel reads in place of the matrix."""
 
     def stage(self, planner: Planner) -> Stage:
-        """It has an output for each task, and reuses what earlier passes have left with BLAS."""
+        """Plan the stage, which has an output for each task.
+
+        It reuses the buffers that BLAS has kept from earlier passes.
+        """
         window, (rows, cols) = self.entries or self.window, self.window.shape
         itemsize = self.dtype.itemsize
         resources = planner.free() if self.on_card else replace(planner.free(), gpu=None)

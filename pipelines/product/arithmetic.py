@@ -23,12 +23,16 @@ def result_dtype(left: DType, right: DType, asked: DType | None) -> DType:
 
 
 def same_algebra(one: DType, other: DType) -> bool:
-    """Logical, exact and rounded products do not associate with each other."""
+    """Tell whether two dtypes are both boolean, both integer or both inexact.
+
+    Only then may their products be reordered.
+    """
     return min(2, _RANK[one.kind]) == min(2, _RANK[other.kind])
 
 
 def carried_dtype(operands: Sequence[DType], result: DType) -> DType:
-    """For partial sums and the inner products of a chain, so that only the result is rounded."""
+    """Return the dtype for partial sums and a chain's intermediates, so that only the result is
+    rounded."""
     if result.kind == "b":
         return result
     if result.kind in "iu":
@@ -39,14 +43,14 @@ def carried_dtype(operands: Sequence[DType], result: DType) -> DType:
 @dataclass(frozen=True)
 class Arithmetic:
     work: DType
-    """Of the accumulator."""
+    """The dtype of the accumulator."""
     result: DType
     guarded: bool = False
-    """Integers whose dtypes alone do not prove the floating-point sums exact."""
+    """Whether the operands are integers whose dtypes alone do not prove float sums exact."""
     halves: bool = False
     """Whether panels stay in half precision, for a GPU's tensor cores."""
     is_small: bool = False
-    """Whether they are integers of one byte, which `SmallIntegers` multiplies."""
+    """Whether the operands are integers of one byte, which `SmallIntegers` multiplies."""
 
     @staticmethod
     def of(left: DType, right: DType, result: DType, inner: int, gpu: bool = False) -> "Arithmetic":
@@ -81,7 +85,7 @@ class Arithmetic:
 
     @property
     def flops(self) -> int:
-        """In one multiply-add."""
+        """The number of floating-point operations in one multiply-add."""
         return 8 if self.work.kind == "c" else 2
 
 

@@ -27,9 +27,10 @@ class CpuGemmTiler(GemmTiler):
     has_small_integers = True
 
     def schedules(self) -> list[Schedule]:
-        """One connection to an object store is too slow to feed a core, so a task opens several.
+        """List the ways to divide the cores among tasks.
 
-        Otherwise, several movers stand for a team of that many cores.
+        With an object store, the movers are a task's connections, since one is too slow to feed a
+        core. Otherwise, several movers stand for a team of that many cores.
         """
         resources, arithmetic = self.resources, self.arithmetic
         among = (costs.single_threaded if arithmetic.is_small else costs.schedules)(resources)
@@ -77,7 +78,7 @@ class CpuGemmTiler(GemmTiler):
             self.run = np.where(is_tall & (self.depth % grain == 0), grain, self.depth)
 
     def _computing(self, team: int) -> tuple[Numbers, Numbers, Numbers]:
-        """Seconds of one core: in BLAS, writing, and on everything but those and reading."""
+        """Return one core's seconds in BLAS, in writing, and in everything else except reading."""
         precision = np.finfo(self.arithmetic.panel).bits / 32
         # Each call packs both panels and passes over the accumulator, except for a vector.
         # Past a certain size BLAS cuts the call up itself, and nothing more is gained.
@@ -100,9 +101,12 @@ class CpuGemmTiler(GemmTiler):
         return blas, writing * (1 if self.parts == 1 else 2 * self.parts + 1), other * team
 
     def _reads_ahead(self, schedule: Schedule) -> bool:
-        """Beside a thin operand there is little arithmetic to hide reads behind, and data is best
-        used while it is still in the cache of the core that read it. An operand that is computed
-        keeps its core busy, so the memory is better spent on deeper panels."""
+        """Decide whether a task reads the next panels while it multiplies.
+
+        Beside a thin operand there is little arithmetic to hide reads behind, and data is best used
+        while it is still in the cache of the core that read it. An operand that is computed keeps
+        its core busy, so the memory is better spent on deeper panels.
+        """
         if self._team(schedule) > 1:
             return False
         is_computed = any(side.base.profile.compute_seconds for side in (self.left, self.right))
@@ -168,7 +172,10 @@ class CpuGemmTiler(GemmTiler):
         return self._stage(best, sides, schedule, how, team)
 
     def _blas_buffers(self, threads: int) -> Numbers:
-        """OpenBLAS packs all rows once, and a block of columns per thread."""
+        """Return the bytes of OpenBLAS's buffers.
+
+        It packs all rows once, and a block of columns for each thread.
+        """
         depth = np.minimum(self.depth, PACKED_DEPTH) * float(self.arithmetic.work.itemsize)
         rows = self.cols if self.triangle else self.rows
         return np.minimum(depth * rows, threads * 32 * MiB) + threads * (

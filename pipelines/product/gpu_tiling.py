@@ -113,7 +113,11 @@ class GpuGemmTiler(GemmTiler):
 
     @cached_property
     def _piece_bytes(self) -> Numbers:
-        """At least a chunk of the result, and of each operand as far as a panel spans it."""
+        """The size of a pinned buffer.
+
+        It holds at least a chunk of the result, and a chunk of each operand as far as a panel spans
+        it.
+        """
         itemsize, tiles = self.arithmetic.work.itemsize, self.tiles
         least = tiles.chunk_rows * tiles.chunk_cols
         for window, across in ((self.left, self.rows), (self.right.T, self.cols)):

@@ -13,7 +13,7 @@ from tilerank.storage.core.view import Window
 from tilerank.units import MiB
 
 LONGEST = 0.5
-"""Nominal seconds, for which nothing shows progress or heeds Ctrl-C."""
+"""The longest such product in nominal seconds, since it shows no progress and ignores Ctrl-C."""
 
 
 def plan_in_place(

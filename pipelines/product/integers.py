@@ -81,5 +81,5 @@ def _limbs(window: Window, largest: int, width: int) -> list[Window]:
 
 
 def _limb(shift: int, width: int | None, values: Array) -> Array:
-    """The top limb, which has no width, keeps the sign."""
+    """Extract one limb. The top limb has a `width` of None, and keeps the sign."""
     return values >> shift if width is None else (values >> shift) & (2**width - 1)

@@ -30,7 +30,7 @@ from tilerank.storage.core.grid import as_slice
 from tilerank.storage.core.view import Window, cover, read
 
 Summing = Callable[["Accumulation", bool], Resident]
-"""A way to do what `Accumulation.summed` does."""
+"""A function that sums a tile in place of `Accumulation.summed`."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Multiply:
     panels: Panels
     metric: Metric | None = None
     strassen: int = 0
-    """Its levels. The panels then span the tile."""
+    """The number of levels of Strassen's method. If there are any, the panels span the tile."""
     team: int = 1
     """The threads that share each step of a plain product, on the CPU."""
 
     def memory(self, lines: int, inner: int, threads: int) -> int:
-        """What the metric holds."""
+        """Return the bytes that the metric needs, for a tile of so many rows plus columns."""
         work = self.arithmetic.work
         return int(self.metric.memory(lines, inner, work, threads)) if self.metric else 0
 
@@ -86,7 +86,7 @@ class Accumulation:
         self.lock = threading.Lock()
 
     def summed(self, diagonal: bool) -> Resident:
-        """The accumulator, of which a `diagonal` tile has only the upper triangle."""
+        """Return the summed accumulator. A `diagonal` tile has only its upper triangle."""
         kernel, left, right = self.kernel, self.left, self.right
         if kernel.metric:
             left, right, self.finish = kernel.metric.around(left, right, kernel.arithmetic.work)
@@ -141,10 +141,14 @@ class Accumulation:
         return total
 
     def by_strassen(self) -> Array | None:
-        """None if that is not finite, since its sums may overflow where the product would not."""
+        """Sum the tile by Strassen's method.
+
+        Return None if the result is not finite, since the method's sums may overflow where the
+        product would not.
+        """
         device, panels, work = self.device, self.kernel.panels, self.kernel.arithmetic.work
         if self.checkpoint and self.checkpoint.holds(self._state_digest(1)):
-            return None  # An earlier attempt has found that out.
+            return None  # An earlier attempt has already fallen back to the usual method.
         total = device.zeros((self.left.shape[0], self.right.shape[1]), work)
         sums = Winograd(total, panels.depth, self.kernel.strassen)
         with closing(self._steps(self.left, self.right, sums.state)) as stream:
@@ -161,7 +165,7 @@ class Accumulation:
         sums: Sequence[Resident],
         watch: Watch | None = None,
     ) -> Generator[PanelStep, None, None]:
-        """The steps that the checkpoint does not hold yet. Between slabs, it is given the sums."""
+        """Yield the steps that the checkpoint does not hold yet, and save `sums` between slabs."""
         device, panels, dtype = self.device, self.kernel.panels, self.kernel.arithmetic.panel
         checkpoint, inner = self.checkpoint, right.shape[0]
         if not checkpoint or inner <= panels.depth:
@@ -188,7 +192,7 @@ class Accumulation:
 
     @contextmanager
     def finished(self, total: Resident, suspect: bool, part: Tile) -> Iterator[Array]:
-        """A part of the accumulator in host memory, checked and rounded."""
+        """Yield a part of the accumulator in host memory, checked and rounded."""
         rows, cols, result = as_slice(part.rows), as_slice(part.cols), self.kernel.arithmetic.result
         self.tick(0)
         with self.device.reading(total[rows, cols]) as values:
@@ -204,7 +208,7 @@ class Accumulation:
             yield cast(values, result)
 
     def finished_on_gpu(self, total: Resident, diagonal: bool) -> Resident:
-        """As `finished`, for all of a full accumulator of real floats, which stays where it is."""
+        """Check and round a whole accumulator of real floats, without leaving the GPU."""
         device, result, whole = self.device, self.kernel.arithmetic.result, slice(0, None)
         if self.finish:
             self.finish(total, whole, whole, diagonal, device)
@@ -217,7 +221,7 @@ class Accumulation:
         return rounded
 
     def _check_overflow(self, values: Array, rows: slice, cols: slice) -> None:
-        """NaN and infinity may come from the operands, but never from finite ones."""
+        """Raise if a finite row of A and a finite column of B gave NaN or infinity."""
         with self.lock:
             clean_rows, clean_cols = self._finite_lines[0][rows], self._finite_lines[1][cols]
         for down, across in pieces(values.shape):
@@ -241,7 +245,8 @@ class Accumulation:
         return max(integers.magnitude(values) for _, values in self._scan(window))
 
     def _scan(self, window: Window) -> Iterator[tuple[slice, Array]]:
-        """The window in host memory: where it lies, or in pieces no larger than the panels."""
+        """Yield the window in host memory: without a copy, or in pieces no larger than the
+        panels."""
         panels, dtype = self.kernel.panels, self.kernel.arithmetic.panel
         if (values := lent(window, dtype)) is not None:
             yield slice(None), values
@@ -257,7 +262,7 @@ class Accumulation:
             self.tick(0)
 
     def exactly(self, diagonal: bool) -> Array:
-        """Integers in one float64 pass if their values prove that exact, otherwise in limbs.
+        """Multiply integers in one float64 pass if their values prove that exact, or else in limbs.
 
         Each attempt bounds its own terms by their share of 2⁵³, so a checkpoint needs no proof.
         """

@@ -10,7 +10,7 @@ from tilerank.storage.sparse.source import Sparse
 
 
 class Mapped(Source):
-    """Values are read as `via`, in the very bytes that then take the results."""
+    """A source that reads another as `via`, and overwrites the values with a function of them."""
 
     def __init__(
         self, source: Source, function: Callable[[Array], Array], via: DType, dtype: DType
@@ -33,7 +33,7 @@ class Mapped(Source):
 
 
 def mapped(window: Window, function: Callable[[Array], Array], via: DType, dtype: DType) -> Window:
-    """The function of a sparse window must keep zeros."""
+    """Apply a function to a window as it is read. For a sparse window, it must map zero to zero."""
     if isinstance(base := window.base, Sparse):
 
         def of_entries(values: Sequence[Array]) -> Array:

@@ -18,7 +18,10 @@ class Finish(Protocol):
 
 
 class Metric(Protocol):
-    """It needs whole inner products, so their dimension is never split among tasks."""
+    """The steps around a product that make it a metric.
+
+    They need whole inner products, so the inner dimension is never split among tasks.
+    """
 
     @property
     def name(self) -> str: ...
@@ -26,12 +29,16 @@ class Metric(Protocol):
     def __hash__(self) -> int: ...
 
     def around(self, left: Window, right: Window, work: DType) -> tuple[Window, Window, Finish]:
-        """For one tile: the operands to multiply instead, and what to do with their product."""
+        """Return the operands to multiply for one tile, and the function that finishes their
+        product."""
 
     def memory(self, lines: Any, inner: int, work: DType, threads: int) -> Any:
-        """What that holds, for a tile of so many rows and columns that so many threads finish."""
+        """Return the bytes needed for a tile of `lines` rows plus columns that `threads` finish."""
 
 
 def passes(metric: Metric | None, inner: int, depth: Any) -> Any:
-    """Over a tile's operands. A row that is longer than a panel is measured in one of its own."""
+    """Return the number of passes over a tile's operands.
+
+    A metric takes a second one to measure rows that are longer than a panel.
+    """
     return 1 + (metric is not None) * (depth < inner)

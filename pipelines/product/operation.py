@@ -32,8 +32,11 @@ from tilerank.storage.sparse.mapped import sparse_part
 from tilerank.storage.sparse.source import Sparse
 
 ProductPlanner = Callable[[Window, Window, Target, Resources], Stage]
-"""If its stage has several outputs, their sum is the product. A source that multiplies faster in
-its own form offers one as its `plan_product`."""
+"""A function that plans a product.
+
+If its stage has several outputs, their sum is the product. A source that multiplies faster in its
+own form offers one as its `plan_product`.
+"""
 
 
 class Product(Operation):
@@ -99,7 +102,8 @@ def halves(view: Expression) -> tuple[Expression, Expression]:
 
 
 def lazy_product(view: Expression, planner: Planner) -> ProductSource:
-    """A product, over operands that tasks can read."""
+    """Return a source that computes the product as it is read, from operands that tasks can
+    read."""
     assert isinstance(view.base, Product)
     sides = last_product(_factors(view, planner))
     left, right = (_operand(side, view.dtype, planner) for side in sides)
@@ -107,7 +111,7 @@ def lazy_product(view: Expression, planner: Planner) -> ProductSource:
 
 
 def _outer_names(view: Expression, axis: int) -> Expression | None:
-    """Of the factor that gives a product its rows, or its columns."""
+    """Return the names of the factor that gives a product its rows, or its columns."""
     while isinstance(view.base, Product):
         view = halves(view)[axis]
     return names(view, axis)
@@ -168,7 +172,8 @@ def _dense_planner(metric: Metric | None, planner: Planner) -> ProductPlanner:
 def _sparse_product(
     left: Window, right: Window, target: Target, metric: Metric | None, planner: Planner
 ) -> Stage:
-    """Over the entries as they lie, or after sorting them, or by BLAS where most are stored."""
+    """Plan the cheapest way to multiply a sparse operand: over its entries as they are stored,
+    after sorting them by rows, or densified for BLAS."""
 
     def as_stored(planner: Planner) -> Stage:
         return plan_product(SparseTiler, metric, left, right, target, planner.free())
@@ -196,14 +201,14 @@ def _sparse_product(
 
 
 def by_rows(window: Window, planner: Planner) -> Window:
-    """A sparse window in the order of its rows, and any other as it is."""
+    """Return a sparse window stored by rows, and any other window unchanged."""
     return planner.by_rows(window) if isinstance(window.base, Sparse) else window
 
 
 def _cheapest_layouts(
     left: Window, right: Window, target: Target, metric: Metric | None, planner: Planner
 ) -> list[Stage]:
-    """The product, after copies of those operands whose layout makes a copy worth its cost."""
+    """Return the stages that copy any operands whose layout is too slow, and then the product's."""
     sides = dict.fromkeys(side.T if side.transposed else side for side in (left, right))
     own = {} if metric else {side: _own_planner(side) for side in sides}
     plan = next(filter(None, own.values()), _dense_planner(metric, planner))

@@ -26,7 +26,8 @@ from tilerank.storage.core.grid import as_slice, cut
 from tilerank.storage.core.view import Window, cover, read_into
 
 Watch = Callable[[bool, Array], None]
-"""Sees every piece that is read, and whether it is of the right operand."""
+"""A function that is told whether each piece that is read is of the right operand, and its
+values."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,11 @@ class Panels:
     piece: int = 0
     """The most entries that are read at once, or 0 for a whole panel."""
     movers: int = 1
-    """Threads that read pieces."""
+    """The number of threads that read pieces."""
     run: int = 0
     """If not 0, the depth in which the longer operand is read, while the other's panel is held."""
     runs_left: bool = True
-    """Whether that is the left one."""
+    """Whether the operand that is read in runs is the left one."""
 
 
 class PanelStep(NamedTuple):
@@ -53,13 +54,13 @@ class PanelStep(NamedTuple):
     a: Resident
     b: Resident
     share: float
-    """Of the tile's work."""
+    """This step's fraction of the tile's work."""
     terms: int
     """If the step ends a slab, the terms that every entry has by then, and otherwise 0."""
     is_final: bool = False
     """Whether its part of the tile needs no further step."""
     generating: Sequence[Callable[[], None]] = ()
-    """What fills panels by arithmetic, which only the task's own thread may ask of a device."""
+    """Calls that compute panels on the device. Only the task's own thread may make them."""
 
     def begun(self) -> "PanelStep":
         for generate in self.generating:
@@ -68,7 +69,7 @@ class PanelStep(NamedTuple):
 
 
 def lent(window: Window, dtype: DType) -> Array | None:
-    """The window's own memory, if BLAS can multiply it there."""
+    """Return the window's own memory if BLAS can multiply it without a copy, and otherwise None."""
     values = window.base.borrow(window.rows, window.cols) if window.dtype == dtype else None
     if values is None or not blas.can_address(values):
         return None
@@ -171,7 +172,11 @@ class _PanelReader:
                 yield PanelStep(rows, cols, a, b, work, terms * is_last, terms == inner)
 
     def _panel(self, side: _OperandBuffers, window: Window) -> Resident:
-        """In the side's next buffer, unless it already holds this window, or that can be lent."""
+        """Return the panel for a window.
+
+        Unless it is already held or can be used without a copy, it takes the side's next buffer,
+        and the reads that fill it are queued.
+        """
         if side.window == window:
             return side.panel
         stored, is_gpu = window.T if window.transposed else window, self.device.xp is not np

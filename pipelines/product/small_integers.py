@@ -15,10 +15,10 @@ from tilerank.storage.core.grid import as_slice, cut
 from tilerank.units import MiB
 
 DEEPEST = 2048
-"""Of a panel."""
+"""The greatest depth of a panel."""
 MEMORY = 14 * MiB
 _ROWS, _COLS = 1024, 1024
-"""Of one call of BLAS."""
+"""The most rows and columns in one call of BLAS."""
 _SHIFT = 2**12
 _SHALLOWEST = 256
 """With fewer terms than this, taking the sums apart costs what sharing saves."""
@@ -26,7 +26,10 @@ _SINGLE = np.dtype("f4")
 
 
 class SmallIntegers:
-    """The panels are in single precision, and C is in either precision."""
+    """An exact multiplier of small integers.
+
+    The panels are float32, and C is float32 or float64.
+    """
 
     def __init__(self) -> None:
         self.shared, self.sums = (allocate(4 * _ROWS * side) for side in (DEEPEST, _COLS))
@@ -76,5 +79,5 @@ class SmallIntegers:
 
 
 def _largest_norm(rows: Array) -> float:
-    """With a margin for its own rounding."""
+    """Return the largest norm of any row, with a margin for its own rounding."""
     return 1.001 * sqrt(np.einsum("ij,ij->i", rows, rows).max())

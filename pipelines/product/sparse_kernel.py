@@ -41,7 +41,7 @@ def add_product(a: Band, x: Array, y: Array, transposed: bool = False) -> None:
 
 
 def offset_vectors(window: Window, dtype: DType) -> list[Array]:
-    """u and v, for a window of an `Offset`, which is S + u vᵀ."""
+    """Return u and v for a window of an `Offset`, which is S + u vᵀ."""
     by_row = (vector := window.base.children[2]).shape[0] > 1
     if vector.size > 1:
         vector = vector[as_slice(window.rows), :] if by_row else vector[:, as_slice(window.cols)]
@@ -52,13 +52,17 @@ def offset_vectors(window: Window, dtype: DType) -> list[Array]:
 
 
 def pair_memory(work: DType) -> int:
-    """What multiplying two bands holds: each in two forms, and a strip of their product."""
+    """Return the bytes for multiplying two bands: each in two forms, and a strip of their
+    product."""
     return band.SIZE * (64 + 6 * work.itemsize)
 
 
 @dataclass(frozen=True)
 class SparseMultiply(Multiply):
-    """A dense operand is held `depth` terms at a time. It always runs on the CPU."""
+    """The kernel of a product with a sparse operand, which always runs on the CPU.
+
+    A dense operand is held `depth` terms at a time.
+    """
 
     def begin(self, task: Task) -> Accumulation:
         left, right = task.operands
@@ -143,7 +147,8 @@ class SparseAccumulation(Accumulation):
             yield selected(left.T, used).T, cols, b.tocsr()
 
     def _propagate_nan(self, left: Window, right: Window, total: Array) -> None:
-        """An absent zero of the left operand times NaN or infinity is NaN, as a stored one is."""
+        """Write NaN wherever an absent zero of the left operand meets NaN or infinity in the
+        right."""
         quiet = self._quiet()
         present = mapped(left, lambda values: values != 0, self.work, self.work)
         odd = mapped(right, lambda values: ~np.isfinite(values), self.work, self.work)

@@ -27,7 +27,7 @@ _SMALLEST = 2**22
 
 
 def stays_sparse(left: Expression, right: Expression) -> bool:
-    """If the operands' entries were spread evenly."""
+    """Tell whether a large product would be sparse, if the operands' entries were spread evenly."""
     if not (left.base.is_sparse and right.base.is_sparse):
         return False
     fill = left.shape[1] * _density(left) * _density(right)
@@ -35,7 +35,7 @@ def stays_sparse(left: Expression, right: Expression) -> bool:
 
 
 def _density(view: Expression) -> float:
-    """Of the fullest of its sparse sources. That of a dask array is unknown."""
+    """Return the density of the fullest sparse source. An unknown one, as of a dask array, is 1."""
 
     def share(source: Source) -> float:
         if isinstance(source, Listed):
@@ -48,7 +48,10 @@ def _density(view: Expression) -> float:
 
 
 class SparseProduct(Product):
-    """Written into a dense result, it is an ordinary product."""
+    """A lazy product that is read as sparse.
+
+    Into a dense result, it is written as any product is.
+    """
 
     is_sparse = True
 
@@ -60,7 +63,11 @@ class SparseProduct(Product):
 
 
 class _Entries(Sparse):
-    """Each group of the left operand's rows takes a pass over the rows that it meets."""
+    """A sparse source of a product's entries.
+
+    Each group of the left operand's rows takes a pass over the rows of the right operand that it
+    meets.
+    """
 
     def __init__(self, left: Window, right: Window, dtype: DType) -> None:
         self.children, self.shape = (left, right), (left.shape[0], right.shape[1])
@@ -94,7 +101,10 @@ class _Entries(Sparse):
                     yield from band.from_sorted(i + top, j, self._rounded(sums[sums != 0]))
 
     def _next_entries(self, left: Window, right: Window, low: int) -> tuple[Array, Array, int]:
-        """As many entries as a band holds, by row-major position from `low`, and where they end."""
+        """Compute up to a band of entries from row-major position `low`.
+
+        Return their positions, their values, and the position at which to go on.
+        """
         keys, sums, width = np.empty(0, np.int64), np.empty(0, self.work), right.shape[1]
         high = left.shape[0] * width
         for starts, factors, begins, lengths, b in self._row_pairs(left, right):
@@ -116,9 +126,10 @@ class _Entries(Sparse):
     def _row_pairs(
         self, left: Window, right: Window
     ) -> Iterator[tuple[Array, Array, Array, Array, Band]]:
-        """For entries on the left: their row's position, their value, and the row that they meet.
+        """Pair entries of the left operand with the rows of the right operand that they multiply.
 
-        That is given by its start and length in a band of the right operand.
+        Each item holds the row-major position of each entry's row in the product, the entry's
+        value, the start and length of its row on the right, and the band that holds those rows.
         """
         for a in bands(left):
             order = np.argsort(a.indices, kind="stable")
@@ -135,7 +146,10 @@ class _Entries(Sparse):
         return sums.astype(bool) if self.dtype.kind == "b" else cast(sums[None], self.dtype).ravel()
 
     def _by_dense_tiles(self, left: Window, right: Window) -> Iterator[Band]:
-        """For NaN and infinity, which fill rows and columns, and for integers past 2⁵³."""
+        """Compute the entries from dense tiles.
+
+        This serves NaN and infinity, which fill whole rows and columns, and integers past 2⁵³.
+        """
         dense = View.of(ProductSource(left, right, self.dtype, None))
         for down, across in pieces(dense.shape, band.SIZE):
             i, j = np.nonzero(values := load(dense[down, across]))

@@ -16,7 +16,7 @@ from tilerank.units import ceil_div
 
 
 def shared_gemm(a: Array, b: Array, c: Array, adds: bool, threads: int) -> None:
-    """Each thread takes a part of C, as square as can be."""
+    """Compute C += A B, or C = A B, with a nearly square part of C for each thread."""
     rows, cols = c.shape
     grids = ((down, threads // down) for down in range(threads, 0, -1) if not threads % down)
     grid = min(grids, key=lambda grid: rows / grid[0] + cols / grid[1])
@@ -27,7 +27,11 @@ def shared_gemm(a: Array, b: Array, c: Array, adds: bool, threads: int) -> None:
 
 
 class TileProgress:
-    """The first thread that asks for a piece sums the tile. The others wait only for their own."""
+    """How much of a tile has been summed.
+
+    The first thread that asks for a piece sums the whole tile, and the others wait only for their
+    own pieces.
+    """
 
     def __init__(self) -> None:
         self.first, self.changed = threading.Lock(), threading.Condition()
@@ -35,13 +39,17 @@ class TileProgress:
         self.error: BaseException | None = None
 
     def reached(self, rows: int, cols: int) -> None:
-        """The sums of that corner of the tile are complete."""
+        """Announce that the tile's first `rows` × `cols` sums are complete."""
         with self.changed:
             self.reach = rows, cols
             self.changed.notify_all()
 
     def wait_for(self, piece: Tile, summing: Callable[[], object]) -> None:
-        """Keeping `summing` would make a cycle, in which the tile would outlive its task."""
+        """Wait until a piece is complete.
+
+        The first caller runs `summing`, which is not kept, since that would make a cycle in which
+        the tile outlived its task.
+        """
 
         def is_ready() -> bool:
             return piece.rows.stop <= self.reach[0] and piece.cols.stop <= self.reach[1]

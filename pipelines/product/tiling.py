@@ -30,7 +30,7 @@ from tilerank.storage.core.view import Window
 from tilerank.units import ceil_div, format_shape, round_up
 
 _SHORT_TASK = 15.0
-"""Nominal seconds. No disk space is set aside for checkpoints of such tasks."""
+"""No disk space is set aside for checkpoints of tasks that take fewer nominal seconds than this."""
 _SHORTEST_PART = 2048
 _SMALLEST_TILE = 32
 _WORTH_SMALL = 128
@@ -45,7 +45,10 @@ def plan_product(
     target: Target,
     resources: Resources,
 ) -> Stage:
-    """If the stage has several outputs, their sum is the product."""
+    """Plan the cheapest stage for a product.
+
+    If it has several outputs, their sum is the product.
+    """
     triangle = left == right.T and left.shape[0] > 1 and target.can_mirror
     found: list[Stage] = []
     lengths = _part_lengths(left, right, resources)[: 1 if metric else None]
@@ -88,18 +91,18 @@ class GemmTiler(ABC):
     target: Target
     resources: Resources
     length: int
-    """Of a part of the inner dimension."""
+    """The length of each part into which the inner dimension is split."""
     triangle: bool
     metric: Metric | None
     strassen: int
-    """Its levels."""
+    """The number of levels of Strassen's method."""
 
     depths: ClassVar[tuple[int, ...]]
     has_small_integers: ClassVar[bool] = False
     rows: Array = field(init=False)
     cols: Array = field(init=False)
     run: Array | None = field(default=None, init=False)
-    """As in `Panels`."""
+    """The candidates for `Panels.run`, or None if operands are read in whole panels."""
 
     def __post_init__(self) -> None:
         left, right = self.left, self.right
@@ -136,7 +139,8 @@ class GemmTiler(ABC):
             self.flops = self.arithmetic.flops * m * (m + 1) // 2 * self.inner
 
     def _sides(self, longest: int, wishes: tuple[int, ...], grains: tuple[int, int]) -> Array:
-        """Panel sides near the wished ones, as they are and in whole chunks, or half a long one."""
+        """List candidate sides of a panel: the `wishes`, those rounded up to whole chunks, and half
+        of any long chunk."""
         sides = {round_up(wish, grain) for wish in wishes for grain in (1, *grains)}
         sides |= {ceil_div(grain, 2) for grain in grains if grain > 2048}
         return np.array(sorted({min(side, longest, _LONGEST_SIDE) for side in sides | {longest}}))
@@ -151,7 +155,7 @@ class GemmTiler(ABC):
 
     @property
     def _depths(self) -> tuple[Array, Array]:
-        """Of the left panel and of the right one."""
+        """The depths of the left panel and of the right one."""
         is_tall = self.shape[0] >= self.shape[1]
         return (self._run, self.depth) if is_tall else (self.depth, self._run)
 
@@ -180,7 +184,10 @@ class GemmTiler(ABC):
         return self._area(self.tiles) * self.arithmetic.work.itemsize * 1.75**self.strassen
 
     def _at_risk(self, longest: Numbers, movers: int) -> Numbers:
-        """Checkpoints come between slabs, and seldom if they are large. Limbs have none."""
+        """Return the seconds of work that an interruption may lose.
+
+        Checkpoints come between slabs, and seldom if they are large. Products in limbs have none.
+        """
         if self.target.kind != "zarr" or self.arithmetic.guarded:
             return longest * (self.target.kind == "zarr")
         rate = rates.WRITE_SECONDS + self.resources.networked * rates.NETWORK_SECONDS / movers

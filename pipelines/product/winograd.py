@@ -21,7 +21,10 @@ _APART = 4
 
 
 class Winograd:
-    """C starts as zeros, and holds the sum only after `finish`. No step is deeper than `depth`."""
+    """An accumulator for C, which starts as zeros and holds the sum only after `finish`.
+
+    No step may be deeper than `depth`.
+    """
 
     def __init__(self, c: Array, depth: int, levels: int = 1) -> None:
         self.c, (self.rows, self.cols) = c, (side // 2 * 2 for side in c.shape)
@@ -32,12 +35,15 @@ class Winograd:
         self.is_finished = np.zeros((1, 1), bool)
         nested = (array for each in self.inner for array in each.state[1:])
         self.state: tuple[Array, ...] = c, p1, p6, p7, self.is_finished, *nested
-        """All that it holds after steps whose depth halves at each level. It starts as zeros."""
+        """The arrays that a checkpoint saves, which start as zeros.
+
+        They are the whole state as long as each step's depth can be halved at every level.
+        """
         self.spares = [allocate(side * (depth // 2) * c.itemsize) for side in c11.shape]
         self.remainders: list[tuple[Array, Array]] = []
 
     def add(self, a: Array, b: Array) -> None:
-        """An odd row, column or term is multiplied in the usual way."""
+        """Add A B to the sum. An odd row, column or term is multiplied in the usual way."""
         c, rows, cols, inner = self.c, self.rows, self.cols, len(b) // 2 * 2
         even = a[:rows, :inner], b[:inner, :cols]
         if self.is_finished or not _balanced(*even):
@@ -91,7 +97,10 @@ class Winograd:
 
 
 def _balanced(a: Array, b: Array) -> bool:
-    """Not where a line is zero or not finite, or its norm is out of range."""
+    """Tell whether the rows and columns that the method adds have similar norms.
+
+    They do not if one is zero or not finite, or its norm is out of range.
+    """
     with np.errstate(all="ignore"):
         (rows, a_inner), (b_inner, cols) = _norms(a), _norms(b)
         ratios = np.concatenate([lines[0] / lines[1] for lines in (rows, cols)])
@@ -101,7 +110,8 @@ def _balanced(a: Array, b: Array) -> bool:
 
 
 def _norms(matrix: Array) -> list[Array]:
-    """Of the rows and of the columns, each as the first half above the second."""
+    """Return the norms of the rows and of the columns, each with its first half above its
+    second."""
     parts = (matrix.real, matrix.imag) if matrix.dtype.kind == "c" else (matrix,)
     squares = (sum(np.einsum(f"ij,ij->{kept}", part, part) for part in parts) for kept in "ij")
     return [np.sqrt(lines, dtype=np.float64).reshape(2, -1) for lines in squares]

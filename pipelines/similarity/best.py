@@ -14,12 +14,15 @@ _MOST_HITS = 2**17
 
 
 def room_for(k: int) -> int:
-    """Room for a row's candidates. The spare ones spread the cost of choosing among them."""
+    """Return the number of candidates held for a row.
+
+    The spare ones make selections less frequent.
+    """
     return 2 * k + 16
 
 
 def selecting_memory(k: int, piece: int) -> int:
-    """Temporaries, for blocks of so many scores."""
+    """Return the bytes of temporaries that selecting from blocks of `piece` scores needs."""
     return 3 * piece + 48 * room_for(k) + 10 * MiB
 
 
@@ -36,7 +39,8 @@ class Best:
         """The key that a further candidate must beat. NaN admits all."""
 
     def offer(self, top: int, left: int, scores: Array) -> None:
-        """A block of scores, from that row on, for candidates from that index on."""
+        """Take in a block of scores whose first row is `top` and whose first candidate is
+        `left`."""
         bounds, spare = self.bounds[top : top + len(scores)], room_for(self.k) - self.k
         hits = self.is_better(scores, self.sign * bounds[:, None])
         hits[np.isnan(bounds)] = True
@@ -88,7 +92,7 @@ class Best:
 
 
 def positions(hits: Array) -> tuple[Array, Array]:
-    """As `np.nonzero`, which takes ten times as long on a matrix with few."""
+    """Return what `np.nonzero` does, ten times as fast if few entries are true."""
     if not is_column_major(hits):
         return np.divmod(np.flatnonzero(hits), hits.shape[1])
     across, down = np.divmod(np.flatnonzero(hits.T), len(hits))
@@ -97,7 +101,7 @@ def positions(hits: Array) -> tuple[Array, Array]:
 
 
 def _lowest(keys: Array, k: int) -> tuple[Array, Array]:
-    """A mask of exactly k in each row, and the k-th."""
+    """Return a mask of the k lowest keys in each row, and each row's k-th lowest key."""
     last = np.partition(keys, k - 1, axis=1)[:, k - 1]
     chosen = keys <= last[:, None]
     if np.count_nonzero(chosen) != k * len(keys) or np.isnan(last).any():

@@ -22,7 +22,7 @@ _READ, _MOST_READ = MiB, 16 * MiB
 
 @dataclass(frozen=True)
 class ColourChannels:
-    """The first channels of an image."""
+    """The first `count` channels of an image, which leave out any alpha."""
 
     pixels: Pixels
     count: int
@@ -68,7 +68,7 @@ class MapSource(Computed):
 
     @property
     def bounds(self) -> tuple[float, float] | None:
-        """Of its values, where the dtypes and the metric set any."""
+        """The least and greatest possible value, if the dtypes and the metric set any."""
         if all(side.white for side in self.sides):
             return 0.0, 1.0 if self.is_cosine else float(self.channels)
         return (-1.0, 1.0) if self.is_cosine else None
@@ -102,7 +102,10 @@ def _dots(a: Array, b: Array, device: Device) -> Array:
 
 
 def _cosines(a: Array, b: Array, device: Device) -> Array:
-    """Each pixel is first divided by its largest channel, which keeps its square in range."""
+    """Return each pixel's cosine.
+
+    Dividing by its largest channel first keeps the squares in range.
+    """
     scaled = []
     for planes in (a, b):
         largest = np.abs(planes).max(axis=0)
@@ -116,7 +119,10 @@ def _cosines(a: Array, b: Array, device: Device) -> Array:
 
 
 def _summed(a: Resident, b: Resident, device: Device) -> Array:
-    """Channel after channel, so that a pixel's value does not depend on the piece it is in."""
+    """Return each pixel's dot product.
+
+    Channels are added in order, so that a value does not depend on the piece that it is in.
+    """
     products = device.xp.multiply(a, b)
     total = products[0]
     for channel in range(1, len(products)):

@@ -26,21 +26,24 @@ from tilerank.units import MiB
 
 MEMORY = 24 * MiB
 GPU_MEMORY = 64 * MiB
-"""Of the host, if every pair of a block on a GPU is doubtful."""
+"""The host memory that is needed if every pair of a block on a GPU is computed again."""
 _SIDE = 512
-"""Of the blocks that are mended, and of the slabs in which their rows are read."""
+"""The side of the blocks that are computed again, and of the slabs in which their rows are read."""
 _GPU_SIDE = 1024
 _CLOSE = 1 / 16
-"""Of ‖x‖² + ‖y‖². Above this, a squared distance has lost about four bits at most."""
+"""A squared distance above this fraction of ‖x‖² + ‖y‖² has lost at most about four bits."""
 _LEAST_CLUSTER = 512
-"""Fewer pairs, or pairs of narrower rows than the next, are not worth a product."""
+"""Fewer close pairs than this, or rows no wider than `_NARROW`, are not worth another product."""
 _NARROW = 8
 _SAMPLED = 9
 
 
 def central_point(rows: Window, work: DType) -> Array:
-    """The medians of a few rows. They are values of the data, so integers stay exact; and they are
-    the source's first, so equal rows round alike in every tile."""
+    """Return the point to which rows are shifted: the medians of the source's first few rows.
+
+    They are values of the data, so integers stay exact. They are the same for every tile, so equal
+    rows round alike.
+    """
     every = View.of(rows.base)
     rows = replace(rows, cols=every.cols) if rows.transposed else replace(rows, rows=every.rows)
     point = np.empty(rows.shape[1], work)
@@ -59,6 +62,7 @@ def to_distances(
     diagonal: bool,
     device: Device,
 ) -> None:
+    """Turn that part of a tile of products into distances, in place."""
     squares = x.squares[rows], y.squares[cols]
     finite = ~np.isnan(x.norms[rows]), ~np.isnan(y.norms[cols])
     reader, upload = _SlabReader(x.raw[rows, :], y.raw[cols, :], values.dtype), device.upload
@@ -87,7 +91,7 @@ def _blocks(shape: Shape, side: int) -> Iterator[tuple[slice, ...]]:
 
 
 def _recomputed_pairs(down: Array, across: Array, reader: "_SlabReader") -> Array:
-    """The distances of those pairs."""
+    """Compute the distances of the pairs at these rows and columns again, on the host."""
     found, numbers = np.empty(len(down), reader.work), down // _SIDE << 32 | across // _SIDE
     for number in np.unique(numbers).tolist():
         own, (i, j) = numbers == number, (k * _SIDE for k in divmod(number, 2**32))
@@ -102,7 +106,10 @@ def _recomputed_pairs(down: Array, across: Array, reader: "_SlabReader") -> Arra
 
 
 def _from_products(products: Resident, left: Array, right: Array, device: Device = CPU) -> Resident:
-    """Products to distances, given the rows' squares. Returns which cannot be trusted."""
+    """Turn products into distances in place, given the rows' squared norms.
+
+    Return a mask of those that have lost too many digits.
+    """
     limits = np.finfo(products.dtype)
     left, right = (
         device.upload(np.where(squares < limits.max / 8, squares, np.nan).astype(products.dtype))
@@ -117,14 +124,15 @@ def _from_products(products: Resident, left: Array, right: Array, device: Device
 
 
 class _SlabReader:
-    """The rows as they were given. It remembers the last slab of each side."""
+    """A reader of the unshifted rows of both sides, which remembers the last slab of each."""
 
     def __init__(self, left: Window, right: Window, work: DType) -> None:
         self.sides, self.width, self.work = (left, right), left.shape[1], work
         self.loaders = lru_cache(1)(load), lru_cache(1)(load)
 
     def narrowed(self, rows: slice, cols: slice, doubtful: Array) -> "_SlabReader":
-        """Of sparse rows, only the columns in which a doubtful one has an entry."""
+        """For sparse rows, return a reader of only the columns in which a doubtful row has an
+        entry."""
         left, right = self.sides
         if not (isinstance(left.base, Sparse) and isinstance(right.base, Sparse)):
             return self
@@ -161,7 +169,7 @@ def _recompute(
 def _recompute_cluster(
     distances: Array, doubtful: Array, slabs: Iterator[tuple[Array, Array]]
 ) -> int:
-    """Around the row with the most doubtful pairs. Returns how many that has settled."""
+    """Multiply again around the row with the most doubtful pairs. Return how many that settles."""
     anchor = np.count_nonzero(doubtful, axis=1).argmax()
     across = np.flatnonzero(doubtful[anchor])
     down = np.flatnonzero(doubtful[:, across].any(axis=1))

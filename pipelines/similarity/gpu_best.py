@@ -12,11 +12,11 @@ from tilerank.buffers import Array, DType, pieces
 from tilerank.cluster.device import Device, Resident
 
 SORTING_BYTES = 64
-"""Of the card, for each candidate that is being sorted."""
+"""The bytes of GPU memory for each candidate that is being sorted."""
 
 
 def sorted_at_once(scores: int, cols: int, k: int) -> int:
-    """Candidates, for blocks of so many scores and columns."""
+    """Return how many candidates are sorted at once, for blocks of so many scores and columns."""
     return max(scores // 16, cols + k)
 
 

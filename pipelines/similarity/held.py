@@ -39,7 +39,7 @@ class _Panel(NamedTuple):
 
 
 class HeldRows:
-    """It sums the blocks of one task, in place of `Accumulation.summed`."""
+    """A replacement for `Accumulation.summed` that reuses prepared rows among one task's blocks."""
 
     def __init__(self, room: int) -> None:
         """`room` is the bytes for panels of Y that a later block will use again."""
@@ -73,7 +73,10 @@ class HeldRows:
         return total
 
     def _multiply_unscaled(self, rows: Window, total: Resident) -> _Panel | None:
-        """With fewer queries than columns, it is less work to scale the scores than the rows."""
+        """Multiply rows in memory without normalising them, or return None if that does not apply.
+
+        With fewer queries than columns, it is less work to scale the scores than the rows.
+        """
         assert self.x
         is_worth = self.metric == METRICS["cosine"] and len(total) < rows.shape[1]
         if not (is_worth and self.task.device.xp is np):
@@ -129,7 +132,7 @@ class HeldRows:
 
 
 def _normalise(rows: Resident, out: Resident, device: Device) -> bool:
-    """Scale them to length 1, unless one is zero, not finite or extreme."""
+    """Scale the rows to length 1 into `out`. Return False if one is zero, not finite or extreme."""
     if rows.strides[1] == rows.itemsize:
         squares = np.vecdot(rows, rows) if device.xp is np else _squares(rows, device)
     else:  # CuPy copies rows that are transposed.

@@ -51,18 +51,18 @@ _WRITERS = {"text": "text.listing", "parquet": "files.parquet_writer"}
 
 
 class SearchPlan(NamedTuple):
-    """One way to search."""
+    """A planned search: its first stage, and the function that runs it."""
 
     first: Stage
     largest: Matches
     """A stand-in for the result, which takes as much memory to read as that could."""
     run: Callable[[], Matches]
-    """It calls `scan`, as often as it takes."""
+    """A function that calls `NeighbourJob.scan` as often as it takes, and returns the result."""
 
 
 @dataclass
 class NeighbourJob(ABC):
-    """A subclass says what is kept."""
+    """A search through a matrix of scores. A subclass says which scores are kept."""
 
     scores: Expression
     metric: str
@@ -87,13 +87,13 @@ class NeighbourJob(ABC):
     @property
     @abstractmethod
     def about(self) -> dict[str, Any]:
-        """Its kind, and all that decides the result besides the operands."""
+        """The kind of search, and everything besides the operands that decides its result."""
 
     @abstractmethod
     def plan(self, source: ProductSource, resources: Resources) -> SearchPlan: ...
 
     def scan(self, stage: Stage) -> Parts:
-        if self.found:  # It reuses what the first has left with BLAS.
+        if self.found:  # A later scan reuses the buffers that BLAS kept from the first.
             stage = replace(
                 stage, cost=replace(stage.cost, memory=stage.cost.memory - stage.cost.retained)
             )
@@ -101,7 +101,8 @@ class NeighbourJob(ABC):
         return self.found[-1]
 
     def compute(self) -> list[Array]:
-        """The arrays of the result, which are outside the memory limit."""
+        """Run the search, and return the arrays of the result, which are outside the memory
+        limit."""
         search_plan = self._plan_search(None, None)
         with self.job.temporary():
             matches = self._search(search_plan)
@@ -112,7 +113,11 @@ class NeighbourJob(ABC):
         return arrays
 
     def dry_run(self, dest: Location | None) -> Plan:
-        """The stages up to the scan, and the memory of all. Without `dest`, for a Zarr group."""
+        """Plan without running.
+
+        The plan lists the stages up to the scan, and counts the memory of all stages. Without
+        `dest`, it assumes a Zarr group.
+        """
         destination = None if dest is None else self._destination(dest)
         search_plan = self._plan_search(destination.format if destination else "zarr", destination)
         self.job.planner.add(search_plan.first)
@@ -149,7 +154,8 @@ class NeighbourJob(ABC):
         return self.job.report(destination.path, self._plan, ran)
 
     def _plan_search(self, form: str | None, destination: Destination | None) -> SearchPlan:
-        """Reads nothing. Refuses a memory limit under which any stage would not fit."""
+        """Plan the search without reading, and refuse a memory limit that any stage would
+        exceed."""
 
         def attempt(fresh: Planner) -> SearchPlan:
             planner, search_plan = self._cheapest(fresh)
@@ -173,7 +179,7 @@ class NeighbourJob(ABC):
         return search_plan.run()
 
     def _cheapest(self, planner: Planner) -> tuple[Planner, SearchPlan]:
-        """Over the operands as they are, or over copies if that pays."""
+        """Plan the search over the operands as they are, or over copies if that pays."""
         planner.survey(self.scores)
         source, options = lazy_product(self.scores, planner), []
         is_lent = is_in_memory(source.left) and is_in_memory(source.right)

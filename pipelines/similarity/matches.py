@@ -33,7 +33,7 @@ class Matches(ABC):
 
     @property
     def memory(self) -> int:
-        """What reading a band holds."""
+        """The bytes that reading a band needs."""
         return 128 * max(_BAND, self.shape[1] + STRETCH)
 
     @property
@@ -45,21 +45,21 @@ class Matches(ABC):
 
     @abstractmethod
     def read(self, rows: range) -> Array:
-        """At most a band of consecutive rows."""
+        """Return the records of consecutive rows, of which there may be at most a band."""
 
     @abstractmethod
     def columns(self, rows: range, records: Array) -> dict[str, Array]:
-        """Those rows as columns of text, with a line for each record."""
+        """Return those rows as the columns of a table that has a line for each record."""
 
     def bands(self, rows: range) -> Iterator[range]:
-        """Ranges without a step that together hold those rows."""
+        """Yield bands of consecutive rows that together cover these rows."""
         for _, _, some in overlaps(rows, self.band):
             yield range(rows[some][0], rows[some][-1] + 1)
 
 
 @dataclass(frozen=True)
 class InMemoryRecords:
-    """Like `Stored`, in memory."""
+    """Records that a task has returned, with the interface of `Stored`."""
 
     records: Array
 
@@ -78,7 +78,7 @@ class Neighbours(Matches):
     record: DType
     sign: int
     kept: int
-    """One more than the result has, if the row itself is to be left out."""
+    """The candidates kept for each row: k, or k + 1 if the row itself is to be left out."""
     candidates: int
     tile: Shape
     triangle: bool
@@ -102,7 +102,7 @@ class Neighbours(Matches):
         return {"row": down + rows.start, "rank": rank + 1, "match": match, "score": score}
 
     def _merged(self, stripe: int, rows: range) -> Array:
-        """From left to right, so that a stable sort gives ties to the lower index."""
+        """Merge the tiles' candidates from left to right, so that ties go to the lower index."""
         (height, width), best = self.tile, np.empty((len(rows), 0), self.record)
         top = stripe * height
         for left in range(0, self.candidates, width):
@@ -119,7 +119,10 @@ class Neighbours(Matches):
 
 
 class Pairs(Matches):
-    """In row-major order. Each strip is the parts of some rows, from left to right."""
+    """The pairs found, in row-major order.
+
+    Each strip lists the parts of some rows, from the left.
+    """
 
     def __init__(
         self, shape: Shape, record: DType, sorting: int, strips: Sequence[Sequence[Stored]] = ()

@@ -66,7 +66,7 @@ def similarity(
 
 
 def opened_similarity(X: Any, Y: Any, metric: str, options: Options) -> tuple[Expression, str]:
-    """With the metric's name, for a call that has options of its own for the paths."""
+    """Return the lazy scores and the metric's name, opening any paths with the caller's options."""
     name = metric_name(metric)
     x = operand(X, options=options)
     y = None if Y is None or Y is X else operand(_checked(Y), options=options)

@@ -22,7 +22,7 @@ from tilerank.storage.fs.paths import Location
 from tilerank.units import ceil_div, count, whole_number
 
 _RETURNED = 2**16
-"""Candidates that tasks may return, instead of leaving them in scratch."""
+"""The most candidates that tasks may return directly, instead of leaving them in scratch."""
 
 
 @overload

@@ -32,7 +32,10 @@ from tilerank.units import ceil_div, count
 
 _LARGEST: Any = sys.float_info.max
 _MOST_PIECES = 16
-"""Of a strip at one try. Its first blocks may be far denser than the rest."""
+"""The most pieces into which a strip is divided at once.
+
+Its first blocks may be far denser than the rest.
+"""
 
 
 @saves
@@ -122,7 +125,11 @@ class _PairsJob(NeighbourJob):
     def _run(
         self, tiler: ScanTiler, kernel: KeepPairs, waiting: list[Strip], sorting: int
     ) -> Pairs:
-        """No plan knows how many pairs there are, so a strip with too many is divided."""
+        """Scan the strips.
+
+        The number of pairs cannot be planned, so a strip that has too many is divided and scanned
+        again.
+        """
         finished = []
         while waiting:
             strips = waiting

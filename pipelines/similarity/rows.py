@@ -47,12 +47,18 @@ class Measured(Protocol):
 
 
 class DenseRows(Source):
-    """It serves one task. Once a row has been read, its norm is known: NaN if it is not finite."""
+    """A source of centred and scaled rows for one task.
+
+    Once a row has been read its norm is known, and is NaN if the row is not finite.
+    """
 
     def __init__(
         self, raw: Window, work: DType, centred: bool, scaled: bool, origin: Array | None = None
     ) -> None:
-        """A row loses its own mean if `centred`, or `origin`; and if `scaled`, its norm is 1."""
+        """Each row has its mean subtracted if `centred`, or else `origin` if that is given.
+
+        If `scaled`, it is then divided by its norm.
+        """
         self.raw, self.centred, self.scaled, self.origin = raw, centred, scaled, origin
         self.shape, self.dtype, self.profile = raw.base.shape, work, raw.base.profile
         self.name, self.key = raw.base.name, object()
@@ -135,6 +141,6 @@ class DenseRows(Source):
 
 
 def _within(part: range, span: range) -> range:
-    """Where in `span` the members of `part` are."""
+    """Return the positions in `span` of the members of `part`."""
     start, step = span.index(part[0]), part.step // span.step if len(part) > 1 else 1
     return range(start, start + step * len(part), step)

@@ -23,16 +23,17 @@ _PIECE_SIDE = 1024
 @dataclass(frozen=True)
 class Scan:
     product: Multiply
-    """A block has the rows and columns of its panels, and is lent in its pieces."""
+    """The product's kernel. Its panels give the shape of a block, and the size of a piece."""
     triangle: bool
     """Whether X meets itself, and pieces under the diagonal are left out."""
     room: int = field(default=0, repr=False)
     """Bytes of the device for rows that a task will use again."""
 
     def __call__(self, task: Task, visit: Callable[[Tile, Resident], None]) -> None:
-        """Each row meets its columns in ascending order, and each column its rows.
+        """Call `visit` with each piece of the tile's scores.
 
-        On a GPU, the scores stay there, and a block is one piece.
+        Each row meets its columns in ascending order, and each column its rows. On a GPU the scores
+        stay there, and a block is one piece.
         """
         source, tile = task.operands[0].base, task.tile
         assert isinstance(source, ProductSource)
@@ -76,7 +77,8 @@ class Scan:
 
 @dataclass(frozen=True)
 class KeepBest:
-    """Its part has the best of each row of the tile, and if that is mirrored, of each column."""
+    """A kernel that keeps the best k of each row of its tile, and of each column if it is
+    mirrored."""
 
     scan: Scan
     k: int
@@ -117,11 +119,12 @@ class _TooManyError(Exception):
 
 @dataclass(frozen=True)
 class KeepPairs:
-    """Its part has the tile's pairs in row-major order, unless they exceed the capacity."""
+    """A kernel that keeps its tile's pairs in row-major order, or only estimates their number if
+    they exceed `capacity`."""
 
     scan: Scan
     threshold: float
-    """A value of the scores' dtype."""
+    """The threshold, which the scores' dtype represents exactly."""
     record: DType
     sign: int
     capacity: int

@@ -13,7 +13,7 @@ from tilerank.storage.sparse.source import bands
 
 
 class SparseRows:
-    """It serves one task, as `Rows` does. `window` has the rows that are to be multiplied."""
+    """The sparse counterpart of `DenseRows`. `window` has the rows that are to be multiplied."""
 
     def __init__(self, raw: Window, work: DType, centred: bool, scaled: bool) -> None:
         self.raw, (height, width) = raw, raw.shape

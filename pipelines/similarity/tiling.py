@@ -33,13 +33,16 @@ from tilerank.storage.sparse.source import SCIPY_BYTES
 from tilerank.units import GiB, KiB, MiB, ceil_div, count, format_shape, round_up
 
 _MOST_TILES = 4096
-"""Of a stage, unless memory allows no larger ones."""
+"""The most tiles in a stage, unless memory allows no larger ones."""
 
 _GPU_SIDES = (16384, 8192)
 _SIDES = (4096, 2048, 1024, 256, 32, 4, 1)
 _CAPACITIES = (2**21, 2**18, 2**15)
 _NARROWEST = 256
-"""Of a block or a panel, since only a large k calls for smaller ones, and those are of few rows."""
+"""The least width of a block or a panel.
+
+Only a large k needs smaller blocks, and those have fewer rows instead.
+"""
 _PIECE = 2**20
 _PANEL = 2**22
 _BRIEF = 0.05
@@ -63,7 +66,7 @@ class ScanTiler:
     def of(
         source: ProductSource, resources: Resources, triangle: bool, side: int
     ) -> list["ScanTiler"]:
-        """With about `side` rows, for each number of tasks at once."""
+        """List tilers whose blocks have about `side` rows, for each number of tasks at once."""
         inner = source.left.shape[1]
         resources = replace(resources, gpu=None) if source.has_entries else resources
         rows = _side(source.left, side)
@@ -98,7 +101,7 @@ class ScanTiler:
 
     @property
     def most_scores(self) -> int:
-        """Of a task that is short enough to lose to a kill, with time to spare for its reads."""
+        """The most scores in a task that is short enough to repeat after an interruption."""
         return max(1, int(costs.LONGEST_TASK / 2 / self._score_seconds))
 
     @property
@@ -111,9 +114,10 @@ class ScanTiler:
     def stage(
         self, kernel: Kernel, tiles: Tiling | tuple[Tile, ...], held: int, more: float, k: int = 0
     ) -> Stage | None:
-        """If it fits, when each task holds so much besides, and all take so many more seconds.
+        """Return the stage for these tiles, or None if it does not fit.
 
-        A GPU holds `k` candidates for each row.
+        `held` is the bytes that each task needs besides the scan, and `more` is the further seconds
+        of all tasks. A GPU holds `k` candidates for each row.
         """
         source, resources, (rows, cols) = self.source, self.resources, self.shape
         product, inner = self.scan.product, source.left.shape[1]
@@ -180,7 +184,8 @@ class ScanTiler:
         return len(tile.rows) * (len(tile.cols) - meets * (len(tile.rows) - 1) / 2)
 
     def _reading(self, height: int, width: int) -> tuple[float, float]:
-        """Bytes and seconds for all the scores, if rows are read once for each such part."""
+        """Return the bytes and seconds of all reads, if rows are read once for each part of this
+        shape."""
         source, product = self.source, self.scan.product
         (a, b), slabs = self._reading_once
         down, along = (
@@ -202,7 +207,11 @@ class ScanTiler:
 def plan_best(
     source: ProductSource, k: int, record: DType, sign: int, resources: Resources
 ) -> Stage:
-    """One triangle halves the arithmetic, and leaves k candidates for each row in every tile."""
+    """Plan the scan for each row's best k.
+
+    Computing one triangle halves the arithmetic, but leaves k candidates for each row in every
+    tile, so both ways are priced.
+    """
     operands = sum(side.size * side.dtype.itemsize for side in (source.left, source.right))
 
     def options(tiler: ScanTiler) -> Iterator[tuple[float, Stage]]:
@@ -232,7 +241,10 @@ def _cheapest(
     resources: Resources,
     triangles: set[bool],
 ) -> Option:
-    """Among the three largest sizes of block that fit. Tiny ones are only a last resort."""
+    """Return the cheapest option among the three largest sizes of block that fit.
+
+    Tiny blocks are only a last resort.
+    """
     found: list[tuple[float, Option]] = []
     for triangle in sorted(triangles):
         fitting = 0
@@ -272,7 +284,7 @@ def _tiles(tiler: ScanTiler, k: int) -> set[Shape]:
 def plan_pairs(
     source: ProductSource, threshold: float, record: DType, sign: int, resources: Resources
 ) -> tuple[ScanTiler, KeepPairs, list[Strip]]:
-    """With the strips to try first."""
+    """Plan the scan for pairs. Return the tiler, the kernel, and the strips to try first."""
 
     def options(
         tiler: ScanTiler,
@@ -317,7 +329,8 @@ def _grain(rows: Window, most: int) -> int:
 
 
 def _side(rows: Window, most: int) -> int:
-    """Nearly equal lengths, in whole chunks where those are shorter."""
+    """Return a block side that cuts the rows into nearly equal parts, in whole chunks if those
+    fit."""
     length, grain = max(1, rows.shape[0]), _grain(rows, most)
     parts = ceil_div(length, most // grain * grain)
     return min(length, round_up(ceil_div(length, parts), grain))
@@ -328,7 +341,7 @@ def _height(m: int, rows: int) -> int:
 
 
 def _longest_share(areas: list[float], slots: int) -> float:
-    """Of the work, when each of so many slots takes the next tile as it comes free."""
+    """Return the work of the busiest slot, when each slot takes the next tile as it comes free."""
     loads = [0.0] * slots
     for area in areas:
         heapreplace(loads, loads[0] + area)
