@@ -17,7 +17,9 @@ if __name__ == "__main__":
     }
     matplotlib.rcParams.update({"svg.hashsalt": "", "svg.fonttype": "none", "font.size": 9})
     figure = Figure((8, 1.9), layout="constrained")
-    figure.suptitle("Speed of a float32 product from disk to disk on two cores, as a share of in-core NumPy's")
+    figure.suptitle(
+        "Speed of a float32 product from disk to disk on two cores, as a share of in-core NumPy's"
+    )
     for axes, (case, title) in zip(figure.subplots(1, 3, sharey=True), cases.items(), strict=True):
         cells = next(line for line in lines if line.startswith(f"| `{case}`")).split("|")
         numpy, dask, cubed = (float(re.search(r"[\d.]+", cell)[0]) for cell in cells[5:8])

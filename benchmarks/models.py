@@ -17,7 +17,7 @@ from targets import judge
 
 import tilerank as tr
 from tilerank.pipelines.models.adapter import hub, measuring
-from tilerank.pipelines.models.adapter.scoring import Task
+from tilerank.pipelines.models.adapter.scoring import EvaluationTask
 from tilerank.pipelines.models.samples import Samples
 from tilerank.units import MiB
 
@@ -57,7 +57,7 @@ def compare(case, rows, arguments, folder):
     name = name or finetuned(calibration, arguments.cache / case)
     original = hub.model_of(name)
     samples = Samples.read(scored).part(slice(None, None, LINES.get(case, 1)))
-    task = Task(samples, original, hub.processor_of(original))
+    task = EvaluationTask(samples, original, hub.processor_of(original))
     batches = [measuring.timed_batch(task.batches[0][1], size) for size in (1, 8)]
     dense = measuring.at_its_best(original, batches[0])
     wanted, before = task.run(dense)

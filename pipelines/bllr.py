@@ -13,7 +13,7 @@ from tilerank.errors import IndexingError
 from tilerank.pipelines.engine.options import Options, RunOptions
 from tilerank.pipelines.engine.report import Report
 from tilerank.pipelines.engine.signatures import runs
-from tilerank.pipelines.factored.eager import Holder
+from tilerank.pipelines.factored.eager import FactorCache
 from tilerank.pipelines.matrix import Matrix
 from tilerank.storage.core.source import numeric_dtype
 from tilerank.storage.core.view import Window
@@ -35,17 +35,17 @@ class BLLR(Matrix):
     """
 
     def __init__(
-        self, window: Window, report: Report | None = None, holder: Holder | None = None
+        self, window: Window, report: Report | None = None, cache: FactorCache | None = None
     ) -> None:
         super().__init__(window, 2, report)
         assert isinstance(window.base, FactorSource)
         self._window, self._store = window, window.base.store
-        self._holder = holder or Holder(self._store)
+        self._cache = cache or FactorCache(self._store)
 
     @property
     def T(self) -> BLLR:
         """The transpose, which shares the factors."""
-        return BLLR(self._window.T, None, self._holder)
+        return BLLR(self._window.T, None, self._cache)
 
     @property
     def error(self) -> float:
@@ -158,7 +158,7 @@ class BLLR(Matrix):
         if type(x) is np.ndarray and x.ndim in (1, 2) and len(x) == self.shape[1]:
             numeric_dtype(x.dtype, "The dtype of the array")
             columns, parsed = x if x.ndim == 2 else x[:, None], Options.parse(**options)
-            y = self._holder.multiply(columns, self._window.transposed, parsed.limits)
+            y = self._cache.multiply(columns, self._window.transposed, parsed.limits)
             if y is not None:
                 return y if x.ndim == 2 else y[:, 0]
         return super()._apply(x, **options)

@@ -14,6 +14,7 @@ from tilerank.cluster import lapack
 from tilerank.errors import NotPositiveDefiniteError
 from tilerank.pipelines.algebra.epilogue import Followed
 from tilerank.pipelines.cholesky.pivots import factor_or_breakdown
+from tilerank.pipelines.engine.groups import publish_group
 from tilerank.pipelines.engine.operation import labels
 from tilerank.pipelines.engine.planner import Planner
 from tilerank.pipelines.engine.stage import Epilogue, Operand, Stage, Target
@@ -25,8 +26,6 @@ from tilerank.storage.core import grid
 from tilerank.storage.core.view import View, Window, cover, read
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.stores.cholesky import LowerTriangle, member_name
-from tilerank.storage.stores.group import FORMAT_VERSION, write_group
-from tilerank.storage.stores.sparse import label_fields
 
 _PIECE = 2**20
 _WIDEST = 8
@@ -52,11 +51,11 @@ class DenseCholeskyJob(LinalgJob):
     def produce(self, window: Window) -> Place:
         self.run(window)
         check_hermitian(Matrix(window, 2), self.compute)
-        folder, manifests = self.publish(self._columns(window, self.planner))
-        named = label_fields(folder, "cholesky", [labels(self.inputs[0], a) for a in (0, 1)])
-        fields = {"format": FORMAT_VERSION, **self.about, "shape": window.shape, **named}
-        write_group(folder, fields, manifests)
-        return folder.path
+        stages, named = (
+            self._columns(window, self.planner),
+            [labels(self.inputs[0], a) for a in (0, 1)],
+        )
+        return publish_group(self, stages, {**self.about, "shape": window.shape}, named)
 
     def _columns(self, window: Window, planner: Planner) -> dict[str, Stage]:
         size, blocks, stages = window.shape[0], list[Window](), dict[str, Stage]()

@@ -18,7 +18,7 @@ from tilerank.pipelines.compression.request import CompressionRequest
 from tilerank.pipelines.display import components, drawing
 from tilerank.pipelines.display.canvas import Canvas, encoded, figure_of
 from tilerank.pipelines.display.colour_scale import ColourScale
-from tilerank.pipelines.display.reduction import check_room_to_draw, reduced
+from tilerank.pipelines.display.reduction import box_aspect, check_room_to_draw, reduced
 from tilerank.pipelines.engine.expression import Expression, paths
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.operation import labels
@@ -40,7 +40,7 @@ from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
 from tilerank.units import ceil_div, format_shape, format_size
 
 _KINDS = ("mean", "max", "ranks", "error", "layers", "components", "scree", "scores")
-_SOME_LABELS = 25
+_SOME_LABELS = 30
 _TOLERANCES = tuple(10.0**-digits for digits in range(1, 9))
 
 
@@ -186,8 +186,9 @@ def _drawn(canvas: Canvas, colours: ColourScale, subject: Any, kind: str, option
 
 def _some_labels(expression: Expression, axis: int) -> dict[int, str]:
     """All the labels of a short axis, or evenly spaced ones, by their coordinates."""
-    span = expression.spans[axis]
-    step = 1 if len(span) <= drawing.MOST_LABELS else ceil_div(len(span), _SOME_LABELS)
+    span, aspect = expression.spans[axis], box_aspect(expression.shape)
+    room = round(_SOME_LABELS * min(1, 1 / aspect if axis else aspect))
+    step = 1 if len(span) <= drawing.MOST_LABELS else ceil_div(len(span), room)
     found = islice(labels(expression, axis) or (), None, None, step)
     return dict(zip(span[::step], found, strict=False))
 

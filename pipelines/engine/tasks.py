@@ -21,7 +21,7 @@ from tilerank.storage.formats.opening import checksummed
 from tilerank.storage.fs.folder import LocalFolder
 from tilerank.storage.fs.paths import Place
 from tilerank.storage.fs.remote.url import Url
-from tilerank.storage.fs.retry import file_system_stumbled, retried
+from tilerank.storage.fs.retry import is_transient_file_error, retried
 from tilerank.storage.fs.stamp import Unchecked
 
 
@@ -116,4 +116,4 @@ def _patiently(function: Callable[..., Any], item: Any, tick: Tick, *needs: Any)
             time.sleep(seconds / 10)
             tick(0)
 
-    return retried(lambda: function(item, tick, *needs), file_system_stumbled, sleep)
+    return retried(lambda: function(item, tick, *needs), is_transient_file_error, sleep)

@@ -48,7 +48,7 @@ class _LoadedFactors:
         return self.gpu
 
 
-class Holder:
+class FactorCache:
     """Keeps a store's factors in memory between products. A matrix and its transpose share one."""
 
     def __init__(self, store: FactorStore) -> None:
@@ -56,7 +56,7 @@ class Holder:
         self._held: _LoadedFactors | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Holder, (self._store,)
+        return FactorCache, (self._store,)
 
     def multiply(self, x: Array, transposed: bool, limits: Limits) -> Array | None:
         """F x or Fᵀ x, or None if the factors do not fit the memory limit."""

@@ -235,7 +235,7 @@ def _factors(store: FactorStore) -> dict[str, Any]:
         "zero_blocks": int((store.ranks == 0).sum()),
         "dense_blocks": int(store.all_dense.sum()),
         "largest_rank": int(store.terms.max()),
-        "kinds": store.census,
+        "kinds": store.block_summary,
         "symmetric": store.symmetric,
         "reordered": store.orders[0] is not None,
     }

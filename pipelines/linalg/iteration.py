@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +12,7 @@ from tilerank.cluster.cpu import blas_threads
 from tilerank.cluster.progress import Progress
 from tilerank.errors import ArgumentError, ConvergenceError, DoesNotFitError
 from tilerank.pipelines.engine.costs import NoRoomError
+from tilerank.pipelines.engine.groups import publish_group
 from tilerank.pipelines.engine.operation import labels
 from tilerank.pipelines.engine.options import Options
 from tilerank.pipelines.engine.planner import Planner, seconds
@@ -26,8 +26,7 @@ from tilerank.pipelines.matrix import Matrix
 from tilerank.pipelines.operands import lazy
 from tilerank.storage.core.view import Window
 from tilerank.storage.fs.paths import Location, Place
-from tilerank.storage.stores.group import FORMAT_VERSION, Group, write_group
-from tilerank.storage.stores.labels import write_labels
+from tilerank.storage.stores.group import Group
 from tilerank.units import count, whole_number
 
 AxisLabels: TypeAlias = int | list[str] | None
@@ -184,13 +183,9 @@ class Iteration(LinalgJob, ABC):
             target, view = Target(matrix.dtype, ndim=matrix.ndim), matrix._expression
             self.planner.finish(view, self.options.chunking.applied(target, view.shape, True))
             stages[name] = self.planner.stages[-1]
-        folder, manifests = self.publish(stages)
-        for name, (_, *axes) in parts.items():
-            pages = write_labels(folder / name, [*map(self.labels, axes)])
-            manifests[name] = replace(manifests[name], labels=pages)
-        fields = {"format": FORMAT_VERSION, **self.about, "shape": self.matrix.shape, **self.facts}
-        write_group(folder, fields, manifests)
-        return folder.path
+        named = {name: [*map(self.labels, axes)] for name, (_, *axes) in parts.items()}
+        fields = {**self.about, "shape": self.matrix.shape, **self.facts}
+        return publish_group(self, stages, fields, named)
 
 
 def phases(leading: Array) -> Array:

@@ -10,7 +10,7 @@ from tilerank.findings import Findings
 from tilerank.pipelines.models.adapter import generating, hub, measuring
 from tilerank.pipelines.models.adapter.examples import longest
 from tilerank.pipelines.models.adapter.loading import loaded, torch_device
-from tilerank.pipelines.models.adapter.scoring import Task
+from tilerank.pipelines.models.adapter.scoring import EvaluationTask
 from tilerank.pipelines.models.adapter.surgery import parameter_shapes
 from tilerank.pipelines.models.samples import Samples
 from tilerank.storage.formats.opening import open_network
@@ -116,7 +116,9 @@ def evaluated(
             "that was compressed with save_pretrained, and pass its folder as original= "
             "(--original)."
         )
-    task = Task(given, dense, processor := hub.processor_of(compressed) or hub.processor_of(dense))
+    task = EvaluationTask(
+        given, dense, processor := hub.processor_of(compressed) or hub.processor_of(dense)
+    )
     length = (
         measuring.TOKENS if given.are_images else min(measuring.TOKENS, longest(dense, processor))
     )

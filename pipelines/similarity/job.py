@@ -20,6 +20,7 @@ from tilerank.cluster.budget import Resources
 from tilerank.pipelines.engine.copying import plan_copy
 from tilerank.pipelines.engine.costs import NoRoomError
 from tilerank.pipelines.engine.expression import Expression, digest, paths
+from tilerank.pipelines.engine.groups import publish_group
 from tilerank.pipelines.engine.job import JobContext
 from tilerank.pipelines.engine.operation import labels, labels_memory
 from tilerank.pipelines.engine.options import Options
@@ -40,9 +41,6 @@ from tilerank.storage.core.view import View, Window, is_in_memory
 from tilerank.storage.formats.text.write import quoted
 from tilerank.storage.fs.paths import Location, Place
 from tilerank.storage.sparse.mapped import sparse_part
-from tilerank.storage.stores.group import FORMAT_VERSION, write_group
-from tilerank.storage.stores.labels import write_labels
-from tilerank.storage.stores.sparse import label_fields
 from tilerank.units import MiB
 
 _TEXT_MEMORY = 24 * MiB
@@ -214,15 +212,12 @@ class NeighbourJob(ABC):
         stages = self._copies(matches, self.job.planner)
         for stage in stages.values():
             self.job.planner.add(stage)
-        folder, manifests = self.job.publish(stages)
-        for name, manifest in manifests.items():
-            named = [labels(self.scores, 0)] if matches.ndim == 2 else []
-            manifests[name] = replace(manifest, labels=write_labels(folder / name, named))
-        fields = {"format": FORMAT_VERSION, **self.about, "shape": self.scores.shape}
+        fields = {**self.about, "shape": self.scores.shape}
         if matches.ndim == 1:
-            fields |= label_fields(folder, "pairs", [labels(self.scores, axis) for axis in (0, 1)])
-        write_group(folder, fields, manifests)
-        return folder.path
+            return publish_group(self.job, stages, fields, [labels(self.scores, a) for a in (0, 1)])
+        return publish_group(
+            self.job, stages, fields, {n: [labels(self.scores, 0)] for n in stages}
+        )
 
     def _export(self, destination: Destination, matches: Matches) -> Place:
         from tilerank.storage.formats.text.listing import MatchWriter, Names

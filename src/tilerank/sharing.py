@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import copy_context
 from typing import TypeVar
 
@@ -43,6 +43,7 @@ def share(function: Callable[[Item], object], items: Sequence[Item], threads: in
         work()
     finally:
         waiting.clear()  # For when a thread could not start.
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)  # No helper may outlive the call, even if another has failed.
+        for helper in started:
+            helper.result()

@@ -76,7 +76,7 @@ def retried(
     return result
 
 
-def file_system_stumbled(error: Exception) -> bool:
+def is_transient_file_error(error: Exception) -> bool:
     """Tell whether an error is a transient one of a network file system.
 
     An object store's errors do not count, since they have been retried already.

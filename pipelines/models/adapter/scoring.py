@@ -22,7 +22,7 @@ _BY_WORD = "accuracy by word"
 _COMPARED = 8
 
 
-class Task:
+class EvaluationTask:
     """An evaluation on some samples. Its batches are made once, so every model sees the same."""
 
     def __init__(self, samples: Samples, model: Any, processor: Any) -> None:

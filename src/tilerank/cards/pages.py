@@ -53,7 +53,7 @@ def factors_card(window: Any, report: Report | None) -> str:
         "error": f"{store.header.error:.3g}" + ", estimated" * store.header.estimated,
         "blocks": f"{format_shape(ranks.shape)} of {format_shape(window.orient(store.grid.block))}"
         + ", one triangle stored" * store.symmetric,
-        "ranks": store.census,
+        "ranks": store.block_summary,
     }
     drawing = markup.ranks(window.shape, ranks, dense)
     kind = "Cholesky factor" if store.header.cholesky else "factors"

@@ -75,7 +75,7 @@ class FactorStore:
         return self.dense | self.dense.T if self.symmetric else self.dense
 
     @property
-    def census(self) -> str:
+    def block_summary(self) -> str:
         """A phrase that counts the zero, dense and low-rank blocks."""
         zero, dense = int((self.ranks == 0).sum()), int(self.all_dense.sum())
         kinds = [f"{zero:,} zero", f"{dense:,} dense"]

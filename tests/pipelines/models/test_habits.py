@@ -10,7 +10,7 @@ import networks
 import tilerank as tr
 from networks import compressed, decaying, distance, random_batches, sentences, text_batches
 from tilerank import errors
-from tilerank.pipelines.models.adapter.scoring import Task
+from tilerank.pipelines.models.adapter.scoring import EvaluationTask
 from tilerank.pipelines.models.samples import Samples
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -121,7 +121,7 @@ def test_tags_by_name_or_number(here, names, metric):
     tags = [model(**encode(t, return_tensors="pt")).logits[0, 1:-1].argmax(1) for t in texts]
     for spelling in (names, "01"):
         labels = [" ".join(spelling[number] for number in row) for row in tags]
-        score = Task(Samples(here, texts, labels), model, encode).run(model)[1]
+        score = EvaluationTask(Samples(here, texts, labels), model, encode).run(model)[1]
         assert (score.metric, score.value) == (metric, 100)
     with pytest.raises(errors.FormatError, match="'PER', which the model lacks"):
-        Task(Samples(here, ["w1"], ["PER"]), model, encode)
+        EvaluationTask(Samples(here, ["w1"], ["PER"]), model, encode)
