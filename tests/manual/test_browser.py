@@ -86,14 +86,15 @@ def test_the_displays_render_and_users_text_stays_text(page):
     factors = tr.compress(smooth(1500, 1200), "<i>.bllr", tol=1e-7, block=64)
     saved = (a[:3000, :500] @ a[:500, :2000]).save("<u>.zarr")
     shown = [table, a @ a.T, saved, factors, (a @ a.T @ a).plan(), saved.report, factors.report]
-    cards = "".join(f"<p>{thing._repr_html_()}" for thing in shown)
+    cards = "".join(f"<p>{thing._repr_html_()}" for thing in [*shown, table.head()])
     for theme, style in {"light": "", "dark": "background:#111;color:#eee"}.items():
         page.set_content(f'<!doctype html><body style="font-family:sans-serif;{style}">{cards}')
         assert coloured(page, f"{theme}.png") > 0.01
     assert page.title() == ""
     assert not page.locator("img, i, u, b b").count()
     found = page.locator("body > .tilerank").all()
-    assert len(found) == len(shown)
+    assert len(found) == len(shown) + 1
+    assert found.pop().inner_text().split()[-3:] == ["&amp;", "3", "4"]
     for card in found:
         assert 40 < card.bounding_box()["height"] < 500
         assert card.locator("svg").first.is_visible()

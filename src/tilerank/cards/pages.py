@@ -102,7 +102,9 @@ def _stage(number: int, stage: Any, plan: Plan) -> Any:
 
 
 def _measured(report: Report) -> dict[str, Any]:
-    return {"peak memory": report._peak and report._memory}
+    size = report.worker_peak_memory if report.plan._resources.remote else report.peak_memory
+    bar = "" if size is None else macros().bar(size, report.plan.memory_limit)
+    return {"peak memory": report._peak and bar + report._memory}
 
 
 def _memory(plan: Plan) -> Any:
