@@ -12,6 +12,7 @@ release = tilerank.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = False
+smartquotes = False
 myst_heading_anchors = 3
 default_role = "code"
 add_module_names = False

@@ -41,8 +41,8 @@ def eigh(
     which
         "largest", "smallest" or "magnitude"; or SciPy's names for them, "LA", "SA" and "LM".
     tol
-        Each pair has ‖Kv − λv‖ ≤ tol × abs(λ), or as little as rounding allows. By default it is 1e-5
-        in single precision and 1e-8 in double.
+        Each pair has ‖Kv − λv‖ ≤ tol × abs(λ), or as little as rounding allows. By default it is
+        1e-5 in single precision and 1e-8 in double.
     max_passes, seed, dest, overwrite
         As for `svd`.
     **options
