@@ -63,13 +63,18 @@ def preview(expression: Expression, ndim: int) -> list[list[str]]:
         _first_labels(expression, axis, length) or [*map(str, range(length))]
         for axis, length in enumerate(corner.shape)
     )
-    form = "{:.6g}" if values.dtype.kind in "fc" else "{}"
     table = [["", *across]] if ndim == 2 else [["", ""]]
-    table += [
-        [name, *map(form.format, row)] for name, row in zip(down, values.tolist(), strict=True)
-    ]
+    table += [[name, *map(_spelled, row)] for name, row in zip(down, values.tolist(), strict=True)]
     table += [["⋮"] * len(table[0])] * (expression.shape[0] > _ROWS)
     return [[*row, *["…"] * (expression.shape[1] > _COLUMNS)] for row in table]
+
+
+def _spelled(value: complex) -> str:
+    """Six digits, or all of a whole number, which may be a date or an ID."""
+    if isinstance(value, int):
+        return str(value)
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return f"{value:.0f}" if is_whole else f"{value:.6g}"
 
 
 def _labels(expression: Expression, axis: int) -> str:

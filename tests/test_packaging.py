@@ -38,6 +38,7 @@ def test_a_wheel_built_from_the_sdist(here):
     check(sys.executable, "-m", "build", "--outdir", here / "dist", ROOT)
     (wheel,) = here.glob("dist/*.whl")
     expected = {"tilerank/py.typed", "tilerank/cards/markup.html"}
+    expected |= {"tilerank/cluster/remote/dashboard.html"}
     for layer in LAYERS:
         expected |= {f"tilerank/{path.relative_to(ROOT)}" for path in (ROOT / layer).rglob("*.py")}
     expected |= {str(path.relative_to(ROOT / "src")) for path in (ROOT / "src").rglob("*.py")}

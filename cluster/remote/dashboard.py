@@ -33,9 +33,15 @@ def page_link(client: Client) -> str | None:
     """Add the page to the client's dashboard, and return its address, or None without one."""
     if client not in _links:
         with suppress(Exception):  # If the scheduler is gone, the job will say so.
-            is_served = client.run_on_scheduler(_installer())
-            _links[client] = urljoin(client.dashboard_link, "tilerank") if is_served else None
+            path = client.run_on_scheduler(_installer())
+            _links[client] = path and _beside(client.dashboard_link, path)
     return _links.get(client)
+
+
+def _beside(link: str, path: str) -> str:
+    """Dask's link lacks the dashboard's prefix, unless the user has configured it."""
+    address = urljoin(link, "tilerank")
+    return address if address.endswith(path) else urljoin(link, path[1:])
 
 
 @contextmanager
@@ -55,7 +61,8 @@ def shown(client: Client, snapshot: Callable[[], Snapshot], is_named: bool) -> I
 
     async def keep_publishing() -> None:
         while await asyncio.sleep(_INTERVAL, True) and state == "running":
-            await publish()
+            with suppress(OSError):  # The connection may come back.
+                await publish()
 
     publishing = in_background(client, keep_publishing)
     try:
@@ -71,14 +78,14 @@ def shown(client: Client, snapshot: Callable[[], Snapshot], is_named: bool) -> I
             in_background(client, publish, 2 * _INTERVAL)
 
 
-def _installer() -> Callable[..., bool]:
-    """Make a function that adds the page if there is a dashboard, and forgets old jobs.
+def _installer() -> Callable[..., str | None]:
+    """Make a function that adds the page, forgets old jobs, and returns the page's path.
 
-    It is pickled by value, so that the scheduler needs no tilerank.
+    Without a dashboard it returns None. It is pickled by value, so the scheduler needs no tilerank.
     """
     html = files(__package__).joinpath("dashboard.html").read_text("utf-8")
 
-    def tilerank_page(dask_scheduler: Any) -> bool:
+    def tilerank_page(dask_scheduler: Any) -> str | None:
         def jobs() -> dict[str, Any]:
             listed = dask_scheduler.task_metadata.get(JOBS, {})
             found = {name: json.loads(text) for name, text in listed.items()}
@@ -104,9 +111,10 @@ def _installer() -> Callable[..., bool]:
 
         server = dask_scheduler.http_application
         if not (bokeh := next((a for a in server.applications if hasattr(a, "app_paths")), None)):
-            return False
+            return None
+        path = f"{bokeh.prefix}/tilerank"
         if not server.settings.get(JOBS):
-            server.settings[JOBS], path = True, f"{bokeh.prefix}/tilerank"
+            server.settings[JOBS] = True
             server.add_handlers(".*$", [(path, Page), (f"{path}.json", State)])
             with suppress(Exception):  # Dask has no interface for its menu.
                 status = bokeh._applications["/status"].application.handlers[0]
@@ -114,6 +122,6 @@ def _installer() -> Callable[..., bool]:
         ended = [name for name, job in jobs().items() if job["state"] != "running"]
         for name in ended[:-_ENDED_JOBS]:
             del dask_scheduler.task_metadata[JOBS][name]
-        return True
+        return path
 
     return tilerank_page

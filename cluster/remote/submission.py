@@ -14,6 +14,7 @@ from distributed import Client, Future, KilledWorker
 from tilerank.cluster.executor import Batch, Observer
 from tilerank.cluster.remote.background import in_background
 from tilerank.cluster.remote.batch_plugin import task_function, unrunnable_keys
+from tilerank.cluster.remote.worker import Raised
 from tilerank.errors import ClusterError
 
 POLL = 0.25
@@ -113,6 +114,8 @@ class BatchSubmission:
             if type(error) is RuntimeError and str(error).startswith("The Dask worker"):
                 raise ClusterError(str(error)) from None
             raise
+        if isinstance(result, Raised):
+            raise result.error
         self.deaths.clear()
         self.uncounted.append(position := self.pending.pop(future))
         observer.finished(position, result)

@@ -96,6 +96,14 @@ def _own_gpu_limit(worker: Any) -> int:
     return int(worker.state.total_resources.get("gpu_memory", 0))
 
 
+@dataclass(frozen=True)
+class Raised:
+    """An error of tilerank's own, as a task's result. The driver handles or reports it, so the
+    worker need not log it."""
+
+    error: Exception
+
+
 @dataclass
 class Assignment:
     """A batch on one worker. It arrives once, however many of the tasks run there."""
@@ -159,6 +167,10 @@ class Assignment:
                 return self.batch.function(self.batch.items[position], tick, *needs)
         except CancelledError:
             return None  # Nobody is waiting, and a failure would only fill the log.
+        except Exception as error:
+            if type(error).__module__.startswith("tilerank."):
+                return Raised(error)
+            raise
 
 
 def _check_paths(address: str, paths: Sequence[Visible]) -> None:

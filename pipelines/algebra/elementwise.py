@@ -196,7 +196,7 @@ class Region:
 
     def _readable(self, leaf: Expression) -> Window:
         if leaf.shape != self.shape and isinstance(leaf.base, Operation) and all(self.shape):
-            return self.planner.store(leaf, "it is broadcast, so every tile needs it")
+            return self.planner.store(leaf, "it is a row or column that every tile needs")
         return self.planner.read(leaf)
 
     def _in_blocks(self, window: Window, block: tuple[int, int]) -> Window:

@@ -44,24 +44,23 @@ class Canvas:
     figsize: tuple[float, float] | None = None
     dpi: float | None = None
 
-    def __post_init__(self) -> None:
-        if self.ax is not None and not isinstance(self.ax, Axes):
+    @staticmethod
+    def parse(ax: Any, title: Any, figsize: Any, dpi: Any) -> Canvas:
+        if ax is not None and not isinstance(ax, Axes):
             raise ArgumentError("ax is not one matplotlib Axes. Give one, as from plt.subplots().")
-        if self.ax and self.figsize is not None:
+        if ax and figsize is not None:
             raise ArgumentError("The figure of ax= has its size already. Omit figsize.")
-        given = (
-            (8, 8) if self.figsize is None else self.figsize,
-            _DPI if self.dpi is None else self.dpi,
-        )
         try:
-            (width, height), dpi = map(float, given[0]), float(given[1])
+            width, height = map(float, (8, 8) if figsize is None else figsize)
+            dots = float(_DPI if dpi is None else dpi)
         except (TypeError, ValueError):
-            width = height = dpi = 0
-        if not (min(width, height, dpi / 20) >= 1 and width * height * dpi**2 <= _MOST_PIXELS):
+            width = height = dots = 0
+        if not (min(width, height, dots / 20) >= 1 and width * height * dots**2 <= _MOST_PIXELS):
             raise ArgumentError(
-                f"figsize={self.figsize!r} with dpi={self.dpi!r} cannot be used. Give a width and "
-                "a height of 1 inch or more, and 20 dpi or more, for at most 8,192² pixels."
+                f"figsize={figsize!r} with dpi={dpi!r} cannot be used. Give a width and a height "
+                "of 1 inch or more, and 20 dpi or more, for at most 8,192² pixels."
             )
+        return Canvas(ax, title, None if figsize is None else (width, height), dpi and dots)
 
     @property
     def growth(self) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.colors import Colormap, Normalize
+from matplotlib.colors import AsinhNorm, Colormap, Normalize, SymLogNorm
 
 from tilerank.buffers import Array
 from tilerank.errors import ArgumentError
@@ -69,6 +69,14 @@ class ColourScale:
         elif low >= high and self.vmax is not None:
             low = high - (abs(high) or 1) / 2
         options: dict[str, Any] = {"norm": self.norm or "linear", "vmin": low, "vmax": high}
+        if self.norm in ("symlog", "asinh"):  # matplotlib's own linear range ignores the values.
+            sizes, kind = (
+                abs(finite[finite != 0]),
+                SymLogNorm if self.norm == "symlog" else AsinhNorm,
+            )
+            options = {
+                "norm": kind(float(np.median(sizes)) if len(sizes) else 1, vmin=low, vmax=high)
+            }
         if isinstance(norm := self.norm, Normalize):
             norm.autoscale_None(finite)
             options, low, high = {"norm": norm}, norm.vmin or 0, norm.vmax or 0

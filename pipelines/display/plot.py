@@ -11,7 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Colormap, Normalize
 from matplotlib.figure import Figure
 
+from tilerank.cluster.local import LocalExecutor
 from tilerank.errors import ArgumentError, ShapeError
+from tilerank.pipelines.algebra.elementwise import Elementwise, operands_of
 from tilerank.pipelines.bllr import BLLR
 from tilerank.pipelines.compression.estimate import Estimate, estimated
 from tilerank.pipelines.compression.request import CompressionRequest
@@ -33,6 +35,7 @@ from tilerank.pipelines.opening import decomposition, operand
 from tilerank.storage.commit.destination import PICTURES, Destination
 from tilerank.storage.commit.workspace import Record
 from tilerank.storage.core.arrays import array_window
+from tilerank.storage.core.node import postorder
 from tilerank.storage.fs.paths import Location, Place, locate
 from tilerank.storage.fs.remote.url import Url
 from tilerank.storage.stores.bllr.grid import BlockGrid
@@ -40,7 +43,6 @@ from tilerank.storage.stores.bllr.network import NetworkStore, holds_network
 from tilerank.units import ceil_div, format_shape, format_size
 
 _KINDS = ("mean", "max", "ranks", "error", "layers", "components", "scree", "scores")
-_SOME_LABELS = 30
 _TOLERANCES = tuple(10.0**-digits for digits in range(1, 9))
 
 
@@ -102,7 +104,7 @@ def plot(
     >>> figure = tr.plot(counts, "counts.png", norm="log", title="Counts")
     """
     parsed = Options.parse(**options)
-    canvas, colours = Canvas(ax, title, figsize, dpi), ColourScale(cmap, vmin, vmax, norm)
+    canvas, colours = Canvas.parse(ax, title, figsize, dpi), ColourScale(cmap, vmin, vmax, norm)
     if kind is not None and kind not in _KINDS:
         raise ArgumentError(f"kind={kind!r} is unknown. Use {', '.join(_KINDS)}.")
     destination = None if dest is None else _destination(dest, overwrite, parsed)
@@ -121,7 +123,7 @@ def plot(
         )
     figure = figure_of(_drawn(canvas, colours, subject, kind, parsed))
     if destination:
-        content = encoded(figure, destination.path.suffix.lower()[1:], dpi)
+        content = encoded(figure, destination.path.suffix.lower()[1:], canvas.dpi)
         _save(content, destination, overwrite, parsed)
     return figure
 
@@ -180,15 +182,27 @@ def _drawn(canvas: Canvas, colours: ColourScale, subject: Any, kind: str, option
         meaning = "magnitude"
     if cells.grid.block != (1, 1):
         meaning = f"{'largest' if kind == 'max' else 'mean'} {meaning}"
-    names = [_some_labels(expression, axis) for axis in (0, 1)]
-    return drawing.heat_map(canvas, colours, title, cells, meaning, expression.spans, names)
+    spans = _coordinates(expression)
+    names = [_some_labels(expression, axis, spans[axis]) for axis in (0, 1)]
+    return drawing.heat_map(canvas, colours, title, cells, meaning, spans, names)
 
 
-def _some_labels(expression: Expression, axis: int) -> dict[int, str]:
-    """All the labels of a short axis, or evenly spaced ones, by their coordinates."""
-    span, aspect = expression.spans[axis], box_aspect(expression.shape)
-    room = round(_SOME_LABELS * min(1, 1 / aspect if axis else aspect))
-    step = 1 if len(span) <= drawing.MOST_LABELS else ceil_div(len(span), room)
+def _coordinates(view: Expression) -> tuple[range, range]:
+    """Those of a window, which last through elementwise steps whose operands agree on them."""
+
+    def operands(step: Expression) -> list[Expression]:
+        found = operands_of(step) if isinstance(step.base, Elementwise) else []
+        return [each for each in found if each.shape == view.shape]
+
+    found = {each.spans for each in postorder([view], operands) if not operands(each)}
+    return found.pop() if len(found) == 1 else view.spans
+
+
+def _some_labels(expression: Expression, axis: int, span: range) -> dict[int, str]:
+    """As many labels as the axis has room for, evenly spaced, by their coordinates."""
+    aspect = box_aspect(expression.shape)
+    room = round(drawing.MOST_LABELS * min(1, 1 / aspect if axis else aspect))
+    step = 1 if len(span) <= room else ceil_div(len(span), 3 * room // 4)
     found = islice(labels(expression, axis) or (), None, None, step)
     return dict(zip(span[::step], found, strict=False))
 
@@ -222,6 +236,7 @@ def _save(content: bytes, destination: Destination, overwrite: bool, options: Op
     job = JobContext(
         replace(options, progress=False), array_window(np.frombuffer(content, np.uint8))
     )
+    job.runner.executor = LocalExecutor()  # Writing the file needs no cluster.
 
     def produce() -> Place:
         return job.export(lambda file: file.write(content))

@@ -77,7 +77,13 @@ class Options:
     def parse(cls, **given: Unpack[RunOptions]) -> Self:
         known = RunOptions.__annotations__
         if unknown := sorted(set(given) - set(known)):
-            raise OptionError(f"Unknown option {unknown[0]!r}. Use {', '.join(known)}.")
+            advice = f"Use {', '.join(known)}."
+            if unknown[0] in SaveOptions.__annotations__:
+                advice = (
+                    "It is for a call that stores plain Zarr arrays, such as save. Factors and "
+                    "networks are laid out by their blocks. Omit it."
+                )
+            raise OptionError(f"Unknown option {unknown[0]!r}. {advice}")
         memory, gpu_memory = given.get("memory"), given.get("gpu_memory")
         progress, scratch = given.get("progress"), given.get("scratch")
         if (algorithm := given.get("algorithm", "classical")) not in ("classical", "strassen"):

@@ -173,7 +173,7 @@ class Planner:
 
     def staging(self, window: Window, *planned: Stage) -> Stage:
         """The stage that would make that copy."""
-        name = f"stage {PurePath(window.base.name).name}"
+        name = f"copy {PurePath(window.base.name).name}"
         stage = self._copy(name, window, Target(window.dtype), *planned)
         reason = "its layout would be slow to read in panels"
         if window.base.read_once:

@@ -218,7 +218,7 @@ class GemmTiler(ABC):
         tiling = Tiling(self.shape, *self.tiles.choice(best.index[0]), inner, self.triangle)
         depth = panels.run or panels.depth
         notes = [
-            f"steps of ({format_shape((panels.rows, depth))}) @ "
+            f"panels of ({format_shape((panels.rows, depth))}) @ "
             f"({format_shape((depth, panels.cols))}) in {self.arithmetic.shown}, {how}"
         ]
         if self.triangle:

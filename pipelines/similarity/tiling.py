@@ -173,7 +173,7 @@ class ScanTiler:
         rounds = bool(resources.gpu and resources.gpu.tf32 and product.arithmetic.may_round)
         cost, buffers = best.cost, 2 * best.schedule.tasks
         schedule = best.placed(resources, panels.piece * itemsize, buffers, rounds)
-        notes = [f"blocks of {format_shape(self.shape)} scores in {product.arithmetic.work}"]
+        notes = [f"{format_shape(self.shape)} scores at a time, in {product.arithmetic.work}"]
         notes += ["X meets itself, so each pair is computed once"] * self.scan.triangle
         window = View.of(source)
         stage = Stage.of_parts("search", kernel, window, tiles, tile, schedule, cost, kernel, notes)

@@ -40,3 +40,7 @@ def norm(x: Any, ord: Any = None, axis: statistics.Axis = None, keepdims: bool =
     array([5., 1.])
     """
     return Matrix._of(statistics.norm(lazy(x), ord, axis, keepdims))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -42,7 +42,12 @@ def test_outputs_by_flag_and_plans_without_one(here):
         "convert a.zarr --dtype float64",
     ):
         assert json.loads(run(*line.split(), "--dry-run", "--json").stdout)["tasks"]
-    for line in ("convert a.zarr", "random --shape 2", "random x --shape 2 -o y"):
+    for line in (
+        "convert a.zarr",
+        "convert x.npy y.npy twice.npy --overwrite",
+        "random --shape 2",
+        "random x --shape 2 -o y",
+    ):
         assert "-o" in run(*line.split(), status=2).stderr.splitlines()[-1]
     assert names() == ["a.zarr", "twice.npy"]
 

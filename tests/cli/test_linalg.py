@@ -19,7 +19,7 @@ def test_decompositions():
     np.savetxt("k.csv", k := covariance(120)[1], delimiter=",")
     exact = np.linalg.eigvalsh(k)[::-1]
     done = run("svd", "k.csv", "-o", "svd.zarr", "-k", 3)
-    assert f"singular values: {exact[0]:.6g}, " in done.stdout
+    assert f"singular values  {exact[0]:.6g}, " in done.stdout
     assert "3 of 3 have converged" in done.stderr
     run("convert", "svd.zarr", "--key", "s", "s.npy")
     assert_allclose(np.load("s.npy"), exact[:3])

@@ -110,6 +110,11 @@ def matrix_argument(name: str, then_output: bool = False) -> Callable[[Command],
 
     def one_or_many(context: click.Context, parameter: Any, paths: tuple[str, ...]) -> Any:
         if then_output and context.params["output"] is None and paths[1:]:
+            is_alike = len({os.path.splitext(path)[1] for path in paths}) == 1
+            if paths[2:] and is_alike and os.path.exists(paths[-1]):
+                raise click.UsageError(
+                    f"{paths[-1]} exists and looks like one of the inputs. Name the output with -o."
+                )
             paths, context.params["output"] = paths[:-1], paths[-1]
         return list(paths) if paths[1:] else _listed(paths[0])
 

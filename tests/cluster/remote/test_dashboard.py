@@ -16,6 +16,7 @@ from distributed import Client, Event, LocalCluster, get_task_stream
 import tilerank as tr
 from servers import wait_until
 from support import sample, small_tiles
+from tilerank.cluster.remote import dashboard
 from tilerank.errors import DoesNotFitError
 from tilerank.units import MiB
 
@@ -117,3 +118,20 @@ def test_the_page_is_linked_and_keeps_only_the_latest_jobs(capsys):
         assert jobs[-1]["output"].endswith("12.zarr")
         a = tr.random((9000, 9000))
         assert "2 at once (up to 1 on each worker)" in str((a @ a).plan())
+
+
+def test_the_page_follows_a_prefix_and_outlasts_a_failed_update(capfd):
+    with users_cluster(http_prefix="pre") as client:
+        page, send = dashboard.page_link(client), client.set_metadata
+        assert page.endswith("/pre/tilerank")
+        failures = [OSError()]
+
+        def flaky(key, value):
+            if failures:
+                raise failures.pop()
+            return send(key, value)
+
+        with mock.patch.object(client, "set_metadata", flaky), dashboard.shown(client, dict, True):
+            wait_until(lambda: json.loads(fetched(f"{page}.json"))["jobs"], 10)
+        assert tr.compress(sample((600, 600)), "f.bllr", tol=0.5).error <= 0.5
+    assert "Compute Failed" not in capfd.readouterr().err

@@ -52,7 +52,7 @@ def test_a_local_cluster_is_on_loopback_with_tls_and_leaves_nothing(bucket, here
         assert client.scheduler.address.startswith("tls://")
         assert len(opened := listeners() - before) >= 4
         assert all(ipaddress.ip_address(address.ip).is_loopback for address in opened)
-        assert client.dashboard_link in capsys.readouterr().err
+        assert client.dashboard_link.replace("/status", "/tilerank") in capsys.readouterr().err
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         assert b"Bokeh" in direct.open(client.dashboard_link).read()
         a = tr.convert(A, f"{bucket}/a.zarr")
@@ -78,7 +78,7 @@ def test_each_gpu_gets_one_worker_and_only_those_compute(here, monkeypatch):
         seen = client.run(os.getenv, "CUDA_VISIBLE_DEVICES")
         assert sorted(seen.values()) == ["", "3"]
         with get_task_stream() as stream:
-            report = tr.matmul(a, a).save("c.zarr", gpu_memory="2MiB").report
+            report = tr.matmul(a, a).save("c.zarr", device="gpu", gpu_memory="2MiB").report
             factors = tr.compress(w, "f.bllr", tol=1e-5, block=100)
         assert_product(tr.matmul(a, a.T).compute(), a, a.T)
         monkeypatch.setattr(card, "has_cupy", lambda: False)

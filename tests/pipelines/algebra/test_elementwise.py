@@ -185,7 +185,7 @@ def test_steps_run_inside_a_symmetric_product_and_on_its_tiles(here):
     np.testing.assert_allclose(lazy.save("k.zarr").compute(), z @ z.T / 900, atol=1e-5)
     plan = stages(lazy)
     assert [stage["name"] for stage in plan] == ["reduce", "write", "write", "multiply"]
-    assert "is stored: it is broadcast" in plan[1]["notes"][0]
+    assert "is stored: it is a row or column" in plan[1]["notes"][0]
     assert "symmetric" in plan[-1]["notes"][1]
     assert "1 elementwise step on each tile" in plan[-1]["notes"][-1]
 

@@ -44,7 +44,7 @@ def test_paths_and_labels_are_escaped():
     assert all(word in text_of(tr.open("<a>&.csv")) for word in ("<a>&.csv", "<script>", "</td>"))
     factors = tr.compress(tr.open("<a>&.csv"), "<f>", tol=0.1)
     for thing in (factors, factors.report, factors.report.plan):
-        assert "<f>" in text_of(thing) or "stage <a>&.csv" in text_of(thing)
+        assert "<f>" in text_of(thing) or "copy <a>&.csv" in text_of(thing)
 
 
 def test_factors_of_any_kind():

@@ -213,3 +213,12 @@ def test_show_hands_the_figure_to_pyplot():
     assert (show.call_count, pyplot.gcf()) == (2, figure)
     pyplot.close(figure)
     assert pyplot.get_fignums() == before
+
+
+def test_steps_keep_a_windows_coordinates_and_scales_follow_the_values():
+    a = tr.open(sample((50, 50)) ** 5 * 1e-9)
+    assert tr.plot(abs(a[20:30, 10:20]) + a[0, :10]).axes[0].get_ylim() == (29.5, 19.5)
+    assert tr.plot(a[20:30] - a[:10]).axes[0].get_ylim() == (9.5, -0.5)
+    for norm in ("symlog", "asinh"):
+        image = tr.plot(a, norm=norm, figsize=np.array([5, 4])).axes[0].images[0]
+        assert np.std(image.norm(image.get_array())) > 0.1

@@ -145,7 +145,7 @@ def test_chains_take_the_cheaper_order():
 
 def test_row_chunks_are_staged_for_a_product_and_not_for_a_vector():
     a = stored(40_000, 40_000, chunks=(16, 40_000))
-    assert [s["name"] for s in stages(plan(a @ a.T))] == ["stage stored", "multiply"]
+    assert [s["name"] for s in stages(plan(a @ a.T))] == ["copy stored", "multiply"]
     assert [s["name"] for s in stages(plan(a @ stored(40_000, 1)))] == ["multiply"]
 
 

@@ -143,7 +143,7 @@ def test_a_slow_input_is_staged_once(here, form):
     np.savetxt("a.csv", a, delimiter=",")
     sp.save_npz("a.npz", sp.csr_array(a))
     assert_triplets(found := tr.linalg.svd(form, 3), a, 3)
-    staged = [s["name"] for s in stages(found.report.plan) if s["name"].startswith("stage")]
+    staged = [s["name"] for s in stages(found.report.plan) if s["name"].startswith("copy")]
     assert 0 < len(staged) == len(set(staged))
 
 

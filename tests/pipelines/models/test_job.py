@@ -53,7 +53,7 @@ def test_on_workers_and_in_an_object_store(here, bucket):
     save()
     with tr.local_cluster(1, "1GiB"), get_task_stream() as stream:
         save(dest := f"{bucket}/m.bllr")
-    kinds = {str(task["key"][0]).split("-")[1] for task in stream.data if len(task["key"]) == 2}
+    kinds = {str(task["key"][0]).split("-")[0] for task in stream.data if len(task["key"]) == 2}
     assert kinds >= {"survey", "factor", "pack"}
     assert distance(logits(dest), logits("m.bllr")) < 1e-4
 
@@ -86,6 +86,8 @@ def test_a_task_keeps_to_its_plan(layer, form):
             rows, cols = layer.shape()
             if name in ("/G", "/C"):
                 return metric(rows if name == "/G" else cols).copy()
+            if name == "/scale":
+                return 1.0
             return sample((rows if name == "/W" else 1, cols), "f4")
 
     choice = Choice(form, int(layer.ranks(form)[-1]))
