@@ -126,13 +126,19 @@ def peak_within_plan(line, mebibytes):
 
 @pytest.mark.stress
 def test_strassens_method():
-    line = "matmul tall-f4 wide-f4 -o out --algorithm strassen"
-    for name, shape in {"tall-f4": (8192, 4096), "wide-f4": (4096, 8192)}.items():
-        tr.random(shape).save(name)
+    line = "matmul large large -o out --algorithm strassen"
+    tr.random((8192, 8192)).save("large")
     assert "of Strassen" in run(*line.split(), "--memory", "1GiB", "--dry-run").stdout
     peak_within_plan(line, 1024)
     assert "two levels" in run(*line.split(), "--memory", "2GiB", "--dry-run").stdout
     peak_within_plan(line, 2048)
+
+
+@pytest.mark.stress
+def test_many_large_tiles_that_all_cores_share():
+    for name, shape in {"column-f4": (16384, 256), "row-f4": (256, 16384)}.items():
+        tr.random(shape).save(name)
+    peak_within_plan("matmul column-f4 row-f4 -o out", 512)
 
 
 @pytest.mark.stress
