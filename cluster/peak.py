@@ -50,6 +50,7 @@ def measuring() -> Iterator[Peak]:
         yield (peak := Peak(is_whole=False))
     finally:
         over.set()
+    highest = max(highest, process.memory_info().rss)
     peak.here = (now if (now := peak_resident_memory()) > mark else highest) - start
 
 

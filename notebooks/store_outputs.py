@@ -14,7 +14,8 @@ from PIL import Image
 
 def with_palette(encoded):
     with Image.open(io.BytesIO(base64.b64decode(encoded))) as picture:
-        picture.convert("RGB").quantize(128).save(file := io.BytesIO(), "png", optimize=True)
+        reduced = picture.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE)
+    reduced.save(file := io.BytesIO(), "png", optimize=True)
     return base64.b64encode(file.getvalue()).decode()
 
 
