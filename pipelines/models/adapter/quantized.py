@@ -16,6 +16,8 @@ from tilerank.units import round_up
 
 _BAND = 64
 """Rows of 4 bits are padded to a multiple of this, which suits every kernel."""
+_LARGE = 2**22
+"""The entries of an output, such as the logits of a batch, that are worth holding only once."""
 
 
 def loaded_bytes(shape: Shape, bits: int, rank: int) -> int:
@@ -78,11 +80,21 @@ def _fixed(values: Array | Tensor) -> nn.Parameter:
     return nn.Parameter(own.contiguous(), False)
 
 
-def product(pieces: Iterable[PackedPiece], x: Tensor, bias: Tensor | None) -> Tensor:
+def product(
+    pieces: Iterable[PackedPiece], x: Tensor, bias: Tensor | None, height: int = 0
+) -> Tensor:
+    """Given the `height` of all pieces, their outputs are not held twice while being joined."""
     rows = x.reshape(-1, x.shape[-1]).float()
     rows = functional.pad(rows, (0, lacking)) if (lacking := -x.shape[-1] % GROUP) else rows
-    y = packed_kernels.joined([piece.forward(rows) for piece in pieces])
-    return (y if bias is None else y.add_(bias)).to(x.dtype).view(*x.shape[:-1], y.shape[1])
+    if len(rows) * height > _LARGE:
+        y, top = x.new_empty(len(rows), height), 0
+        for piece in pieces:
+            span, part = slice(top, top := top + piece.height), piece.forward(rows)
+            y[:, span] = part if bias is None else part.add_(bias[span])
+    else:
+        y = packed_kernels.joined([piece.forward(rows) for piece in pieces])
+        y = (y if bias is None else y.add_(bias)).to(x.dtype)
+    return y.view(*x.shape[:-1], y.shape[1])
 
 
 def looked_up(pieces: Iterable[PackedPiece], indices: Tensor, width: int) -> Tensor:
@@ -109,10 +121,10 @@ class QuantizedWeight(Weight):
     def __init__(self, pieces: Iterable[PackedPiece], inputs: int, dtype: torch.dtype) -> None:
         super().__init__(torch.empty(0, inputs, dtype=dtype, device="cpu"))
         self.pieces = nn.ModuleList(pieces)
+        self.height = sum(piece.height for piece in self._pieces)
 
     def dense(self) -> Tensor:
-        height = sum(piece.height for piece in self._pieces)
-        return self.rows(torch.arange(height, device=self.values.device), height)
+        return self.rows(torch.arange(self.height, device=self.values.device), self.height)
 
     def rows(self, indices: Tensor, length: int) -> Tensor:
         return looked_up(self._pieces, indices, self.values.shape[1]).to(self.dtype)
@@ -120,7 +132,7 @@ class QuantizedWeight(Weight):
     def forward(
         self, x: Tensor, bias: Tensor | None = None, geometry: Geometry | None = None
     ) -> Tensor:
-        return product(self._pieces, x, bias)
+        return product(self._pieces, x, bias, self.height)
 
     @property
     def _pieces(self) -> list[PackedPiece]:

@@ -20,7 +20,7 @@ from networks import distance, sentences, text_batches
 from support import bytes_on_disk, interrupted_after, names
 from tilerank import errors
 from tilerank.cli.main import main
-from tilerank.pipelines.models.adapter import hub, packed_kernels
+from tilerank.pipelines.models.adapter import hub, packed_kernels, quantized
 from tilerank.pipelines.models.streamed import budget, job
 from tilerank.storage.commit.parts import PartJournal
 
@@ -95,6 +95,18 @@ def test_the_stored_weights_are_those_that_run(bits):
         for each in (model, tr.load_model("m.bllr")):
             assert distance(each(few).logits, rebuilt(few).logits) < 1e-4
     assert {p.device.type for p in model.to("meta").parameters()} == {"meta"}
+
+
+def test_a_large_output_is_the_same_when_it_is_filled_piece_by_piece():
+    dense, batch = saved("GPTNeoX", torch.bfloat16), text_batches(seed=1)[0]
+    for bias in (p for name, p in dense.named_parameters() if name.endswith("bias")):
+        bias.normal_(0, 0.1)
+    dense.save_pretrained("dense", max_shard_size="200KB")
+    with patch.object(budget, "PIECE", 10_000):
+        compressed(9)
+    wanted = (model := tr.load_model("m.bllr"))(**batch).logits
+    with patch.object(quantized, "_LARGE", 0):
+        assert torch.equal(model(**batch).logits, wanted)
 
 
 def test_error_feedback_and_allocation_beat_rounding_to_nearest():
