@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from servers import wait_until
 from support import commands, need_model, run
 
 ROOT = Path(__file__).parents[2]
@@ -24,7 +25,7 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, here):
+def test_the_examples_run(page, here, system_scratch):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     for language, example in examples(page):
         Path("example").write_text(example)
@@ -33,6 +34,8 @@ def test_the_examples_run(page, here):
             [*command, "example"], env=os.environ | {"PATH": path}, capture_output=True, text=True
         )
         assert done.returncode == 0, example + done.stderr
+    # A detached driver removes its log last, a moment after `cancel` has returned.
+    wait_until(lambda: not list(system_scratch.glob("tilerank-driver-*")))
 
 
 def test_the_examples_in_the_help_of_the_commands_run(here):
