@@ -22,6 +22,7 @@ from tilerank.pipelines.models.adapter.loading import filled
 from tilerank.pipelines.models.adapter.passes import Passes
 from tilerank.pipelines.models.adapter.rewriting import FINISHING_BATCHES, Rewriting
 from tilerank.pipelines.models.adapter.segments import StandIns
+from tilerank.pipelines.models.adapter.weight import Weight
 from tilerank.pipelines.models.bundles import Bundles
 from tilerank.pipelines.models.forms import Choice, Layer, ModelRequest
 from tilerank.pipelines.models.packing import draft_arrays, store_arrays, stored_draft
@@ -122,6 +123,9 @@ class StreamedModel(Rewriting):
         network = stored_draft(stored)
         fields = self.fields(network.fields["layers"], network.fields["tensors"])
         model = filled(surgery.shared_copy(self.dense), replace(network, fields=fields), "cpu")
+        for module in model.modules():
+            if isinstance(module, Weight):  # In any other dtype, it will not use integer kernels.
+                module.may_round_inputs = module.dtype == torch.float32
         nn.Module.float(model)
         return {name: model.get_submodule(name) for name in self._modules(segment)}
 

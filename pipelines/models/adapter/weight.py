@@ -28,6 +28,7 @@ class Weight(nn.Module):
 
     scale: nn.Parameter | None
     spread: nn.Parameter | None
+    may_round_inputs = True
 
     def __init__(self, values: Tensor, groups: int = 1) -> None:
         super().__init__()
@@ -66,7 +67,7 @@ class Weight(nn.Module):
 
         For a linear map in groups, `x` is groups × rows × inputs.
         """
-        if self.scale is not None and self.spread is not None and integer_kernels.can_take(x):
+        if self.scale is not None and self.spread is not None and self._rounds(x):
             operands = x, self.values, self.scale, self.spread, bias
             if geometry:
                 found = integer_kernels.convolved(*operands, geometry, self.groups, self.packed)
@@ -85,6 +86,9 @@ class Weight(nn.Module):
         if self.groups == 1:
             return functional.linear(x, self.dense(), bias)
         return torch.bmm(x, self.dense().unflatten(0, (self.groups, -1)).mT)
+
+    def _rounds(self, x: Tensor) -> bool:
+        return self.may_round_inputs and integer_kernels.can_take(x)
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         self.packed = integer_kernels.Packed()  # It moves, or changes its type.
