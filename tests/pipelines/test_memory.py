@@ -126,8 +126,8 @@ def peak_within_plan(line, mebibytes):
 
 @pytest.mark.stress
 def test_strassens_method():
-    line = "matmul large large -o out --algorithm strassen"
-    tr.random((8192, 8192)).save("large")
+    line = "matmul f4-8192 f4-8192 -o out --algorithm strassen"
+    tr.random((8192, 8192)).save("f4-8192")
     assert "of Strassen" in run(*line.split(), "--memory", "1GiB", "--dry-run").stdout
     peak_within_plan(line, 1024)
     assert "two levels" in run(*line.split(), "--memory", "2GiB", "--dry-run").stdout
