@@ -271,13 +271,14 @@ def _tiles(tiler: ScanTiler, k: int) -> set[Shape]:
         grain = _grain(tiler.source.left, rows)
         sides = {round_up(ceil_div(n, parts), grain) for parts in counts}
         return {(side, side) for side in sides if side >= min(n, 8 * k)}
-    found = set()
+    found, grain = set(), _grain(tiler.source.right.T, cols)
     taller = {rows * ceil_div(m, rows * 4**step) for step in range(3)} if tiler.scan.room else ()
     for height in {rows, _height(m, rows), *taller}:
         down = ceil_div(max(1, m), height)
         counts = {ceil_div(waves * tiler.slots, down) for waves in (0, 1, 4, 16)}
         for parts in counts | {ceil_div(height * n, tiler.most_scores)}:
-            found.add((height, max(round_up(ceil_div(n, max(1, parts)), cols), min(n, 8 * k))))
+            width = round_up(ceil_div(n, max(1, parts)), grain)
+            found.add((height, max(width, cols, min(n, 8 * k))))
     return found
 
 
