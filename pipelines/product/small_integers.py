@@ -2,9 +2,11 @@
 
 By Cauchy and Schwarz, no partial sum of a row of A with a column of B exceeds the product of their
 norms, in whatever order BLAS adds. Up to 2²⁴, single precision is therefore exact. Below 2¹¹, one
-row plus 2¹² times another gives both of their sums in one float, for half the arithmetic.
+row plus 2¹² times the next gives both of their sums in one float, for half the arithmetic. Without
+negative values the sums need no sign, and may reach 2¹².
 """
 
+from collections.abc import Iterator
 from math import sqrt
 
 import numpy as np
@@ -12,7 +14,7 @@ import numpy as np
 from tilerank.buffers import Array, allocate, carve, is_column_major, pieces
 from tilerank.cluster import blas
 from tilerank.storage.core.grid import as_slice, cut
-from tilerank.units import MiB
+from tilerank.units import MiB, ceil_div
 
 DEEPEST = 2048
 """The greatest depth of a panel."""
@@ -22,6 +24,7 @@ _ROWS, _COLS = 1024, 1024
 _SHIFT = 2**12
 _SHALLOWEST = 256
 """With fewer terms than this, taking the sums apart costs what sharing saves."""
+_CACHED = 2**17
 _SINGLE = np.dtype("f4")
 
 
@@ -36,48 +39,72 @@ class SmallIntegers:
 
     def add(self, a: Array, b: Array, c: Array, is_upper: bool = False) -> None:
         """C += A B, or if `is_upper`, at least on and above its diagonal."""
-        rows = _largest_norm(a)
-        bound, half = rows * (rows if is_upper else _largest_norm(b.T)), len(b) // 2
-        would_share = _SHIFT / 2 <= bound < _SHIFT / 2 * (half // _SHALLOWEST * 2)
-        if would_share or bound > 2**24:
+        first, a_is_signed = found = _measured(a)
+        second, b_is_signed = found if is_upper else _measured(b.T)
+        bound, is_signed, half = first * second, a_is_signed or b_is_signed, len(b) // 2
+        limit = _SHIFT / 2 if is_signed else _SHIFT
+        if limit <= bound < limit * (half // _SHALLOWEST * 2) or bound > 2**24:
             self.add(a[:, :half], b[:half], c, is_upper)
             self.add(a[:, half:], b[half:], c, is_upper)
-        else:
-            shares = bound < _SHIFT / 2 and len(b) >= _SHALLOWEST
-            (self._triangle if is_upper else self._rectangle)(a, b, c, shares)
-
-    def _triangle(self, a: Array, b: Array, c: Array, shares: bool) -> None:
-        if len(c) <= _ROWS // 4:
-            self._rectangle(a, b, c, shares)
             return
-        top, rest = slice(len(c) // 2), slice(len(c) // 2, None)
-        self._rectangle(a[top], b[:, rest], c[top, rest], shares)
-        for span in (top, rest):
-            self._triangle(a[span], b[:, span], c[span, span], shares)
+        each = 2 if bound < limit and len(b) >= _SHALLOWEST else 1
+        for band in cut(range(len(a)), _ROWS * each):
+            left = self._paired(a[as_slice(band)]) if each == 2 else a[as_slice(band)]
+            for down, across in _rectangles(band, c.shape[1], is_upper):
+                some = left[(down.start - band.start) // each :][: ceil_div(len(down), each)]
+                out = c[as_slice(down), as_slice(across)]
+                sums = carve(self.sums, (len(some), len(across)), _SINGLE)
+                blas.gemm(some, b[:, as_slice(across)], sums, adds=False)
+                if each == 2:
+                    _move_high_sums(sums[: len(out) // 2], out[1::2], is_signed)
+                out[::each] += sums
 
-    def _rectangle(self, a: Array, b: Array, c: Array, shares: bool) -> None:
-        for rows in map(as_slice, cut(range(len(a)), _ROWS * (1 + shares))):
-            left, pairs = a[rows], len(a[rows]) // 2 * shares
-            if pairs:  # The last rows go into the first.
-                low, high = left[:-pairs], left[-pairs:]
-                shape = low.shape[:: -1 if is_column_major(a) else 1]
-                left = carve(self.shared, shape, _SINGLE)
-                left = left.T if is_column_major(a) else left
-                np.multiply(high, _SHIFT, out=left[:pairs])
-                left[:pairs] += low[:pairs]
-                left[pairs:] = low[pairs:]
-            for cols in map(as_slice, cut(range(b.shape[1]), _COLS)):
-                out = c[rows, cols]
-                sums = carve(self.sums, (len(left), out.shape[1]), _SINGLE)
-                blas.gemm(left, b[:, cols], sums, adds=False)
-                for band, _ in pieces((pairs, out.shape[1]), 2**16):
-                    both = sums[:pairs][band]
-                    upper = np.rint(both * (1 / _SHIFT))
-                    out[len(left) :][band] += upper
-                    both -= np.multiply(upper, _SHIFT, out=upper)
-                out[: len(left)] += sums
+    def _paired(self, rows: Array) -> Array:
+        """Return each even row plus 2¹² times the next."""
+        low, high = rows[::2], rows[1::2]
+        if is_column_major(rows):
+            paired = carve(self.shared, low.shape[::-1], _SINGLE).T
+        else:
+            paired = carve(self.shared, low.shape, _SINGLE)
+        paired[len(high) :] = low[len(high) :]
+        for piece in _cached_pieces(rows, high.shape):
+            both = np.multiply(high[piece], _SHIFT, out=paired[: len(high)][piece])
+            both += low[: len(high)][piece]
+        return paired
 
 
-def _largest_norm(rows: Array) -> float:
-    """Return the largest norm of any row, with a margin for its own rounding."""
-    return 1.001 * sqrt(np.einsum("ij,ij->i", rows, rows).max())
+def _rectangles(rows: range, width: int, is_upper: bool) -> Iterator[tuple[range, range]]:
+    """Cover some rows of C, or their part of its upper triangle. Each starts at an even row."""
+    if is_upper and len(rows) > _ROWS // 4:
+        middle = len(rows) // 4 * 2
+        yield from _rectangles(rows[:middle], rows[middle], is_upper)
+        yield from ((rows[:middle], cols) for cols in cut(range(rows[middle], width), _COLS))
+        yield from _rectangles(rows[middle:], width, is_upper)
+    else:
+        yield from ((rows, cols) for cols in cut(range(rows.start * is_upper, width), _COLS))
+
+
+def _move_high_sums(sums: Array, out: Array, is_signed: bool) -> None:
+    """Add the odd rows' sums to `out`, and leave the even rows' in `sums`."""
+    for band, _ in pieces(sums.shape, _CACHED // 2):
+        high = sums[band] * (1 / _SHIFT)
+        (np.rint if is_signed else np.floor)(high, out=high)
+        out[band] += high
+        sums[band] -= np.multiply(high, _SHIFT, out=high)
+
+
+def _measured(rows: Array) -> tuple[float, bool]:
+    """Return a bound on the rows' norms, and whether any value is negative."""
+    squares, is_signed = np.zeros(len(rows), _SINGLE), False
+    for down, across in _cached_pieces(rows, rows.shape):
+        piece = rows[down, across]
+        squares[down] += np.einsum("ij,ij->i", piece, piece)
+        is_signed = is_signed or bool(piece.min() < 0)
+    return 1.001 * sqrt(squares.max()), is_signed
+
+
+def _cached_pieces(like: Array, shape: tuple[int, ...]) -> Iterator[tuple[slice, slice]]:
+    """Cover a shape with pieces that fit the cache, in the order in which `like` lies."""
+    if is_column_major(like):
+        return ((down, across) for across, down in pieces(shape[::-1], _CACHED))
+    return pieces(shape, _CACHED)

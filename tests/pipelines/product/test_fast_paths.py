@@ -73,6 +73,19 @@ def test_small_integers_are_exact(low, high, dtype, order, monkeypatch):
         assert np.array_equal(product.compute(), a.astype(float) @ other.T.astype(float))
 
 
+@pytest.mark.parametrize("twos", [0, 670, 682, 683, 2048])
+@pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, 1)])
+def test_small_integers_whose_sums_just_fit_a_shared_float(twos, signs):
+    a = np.ones((131, 2048), "i1")
+    a[:, :twos], a[::3, -1], a[1::5] = 2, 0, 0
+    left, right = a.copy(), a.T.copy()
+    left[-2] *= signs[0]
+    right[:, -2] *= signs[1]
+    product = tr.matmul(left, right, "int32")
+    assert "exactly" in str(product.plan())
+    assert np.array_equal(product.compute(), left.astype(float) @ right)
+
+
 @pytest.fixture
 def team():
     with (
