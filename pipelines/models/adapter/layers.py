@@ -72,11 +72,11 @@ class CompressedModule(nn.Module):
 
 class CompressedLinear(CompressedModule):
     def forward(self, input: Tensor) -> Tensor:
-        count, (*first, last) = self.blocks, self.weights
-        outputs, inputs = self.dense_shape[:: -1 if self.is_transposed else 1]
-        if count == 1:
+        *first, last = weights = self.weights
+        if (count := weights[0].groups) == 1:
             whole: Tensor = last(first[0](input) if first else input, self.bias)
             return whole
+        outputs, inputs = self.dense_shape[:: -1 if self.is_transposed else 1]
         rows, width = input.reshape(-1, inputs), first[0].values.shape[1]
         if count * width > inputs:
             rows = functional.pad(rows, (0, count * width - inputs))

@@ -91,7 +91,7 @@ def memory_needed(fields: Mapping[str, Any]) -> int:
         sizes += [each * layer["matrix"][name][1] for name in ("row_edges", "column_edges")]
     for layer in fields["layers"]:
         for rows, bits, rank, _ in layer.get("pieces", ()):  # Each has seven tensors.
-            sizes.append(loaded_bytes((rows, layer["inputs"]), bits, rank) + 6 * 512)
+            sizes.append(loaded_bytes((rows, layer["inputs"]), bits, rank, _dtype(layer)) + 6 * 512)
     return sum(round_up(size, 512) for size in sizes)
 
 

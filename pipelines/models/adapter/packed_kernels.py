@@ -2,6 +2,7 @@
 
 Those kernels are private and take bfloat16, so each is checked before its first use. They pay for a
 few rows, as in decoding. For more, widening a slab of the weight costs little beside its product.
+In decoding, a conversion costs as much as a small product, so a bfloat16 model is spared them.
 """
 
 from collections.abc import Callable
@@ -18,13 +19,21 @@ _SLAB = 2**20
 """Entries that are widened at a time."""
 
 
-def times_int8(x: Tensor, values: Tensor) -> Tensor:
-    """Return x Wᵀ for a matrix x and an int8 weight W."""
+def as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the input as a matrix in that dtype, unless the kernels take it as it is."""
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if _suits(rows) else rows.to(dtype)
+
+
+def times_int8(x: Tensor, values: Tensor, scale: Tensor) -> Tensor:
+    """Return x Wᵀ for a matrix x and an int8 weight W with a scale for each row."""
     # The kernel reads whole, aligned vectors.
     is_aligned = not (values.shape[1] % 64 or values.data_ptr() % 64) and values.is_contiguous()
     if is_aligned and _suits(x) and _int8_works():
-        return torch._weight_int8pack_mm(_narrowed(x), values, _ones(len(values)))
-    return _by_slabs(x, len(values), lambda rows: values[rows].to(x.dtype))
+        if x.dtype == scale.dtype == torch.bfloat16:
+            return torch._weight_int8pack_mm(x.contiguous(), values, scale)
+        return torch._weight_int8pack_mm(_narrowed(x), values, _ones(len(values))) * scale.float()
+    return _by_slabs(x, len(values), lambda rows: values[rows]) * scale
 
 
 def times_int4(x: Tensor, packed: Tensor, groups: Tensor) -> Tensor:
@@ -38,9 +47,7 @@ def times_int4(x: Tensor, packed: Tensor, groups: Tensor) -> Tensor:
 
     def slab(rows: slice) -> Tensor:
         some = packed[rows.start // band : rows.stop // band].mT
-        return int4_levels(torch.cat([some & 15, some >> 4], 1).flatten(0, 1), groups[:, rows]).to(
-            x.dtype
-        )
+        return int4_levels(torch.cat([some & 15, some >> 4], 1).flatten(0, 1), groups[:, rows])
 
     return _by_slabs(x, groups.shape[1], slab)
 
@@ -78,9 +85,10 @@ def int4_band() -> int | None:
 @cache
 def _int8_works() -> bool:
     values, x = _random(-127, 128, (37, 128)), _random(-4, 5, (5, 128))
+    scale = _random(1, 9, (37,))
     with suppress(RuntimeError, AttributeError):
-        found = torch._weight_int8pack_mm(x.bfloat16(), values.to(torch.int8), _ones(37))
-        return _agree(found, x @ values.T)
+        found = torch._weight_int8pack_mm(x.bfloat16(), values.to(torch.int8), scale.bfloat16())
+        return _agree(found, x @ values.T * scale)
     return False
 
 
@@ -91,7 +99,9 @@ def _int4_kernel(x: Tensor, packed: Tensor, groups: Tensor) -> Tensor:
 
 def _by_slabs(x: Tensor, rows: int, slab: Callable[[slice], Tensor]) -> Tensor:
     height = max(1, _SLAB * (1 if x.is_cpu else 32) // x.shape[1] // 64) * 64
-    return joined([x @ slab(slice(top, top + height)).T for top in range(0, rows, height)])
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    spans = (slice(top, top + height) for top in range(0, rows, height))
+    return joined([x @ slab(span).to(x.dtype).T for span in spans])
 
 
 def joined(parts: list[Tensor]) -> Tensor:
@@ -99,12 +109,12 @@ def joined(parts: list[Tensor]) -> Tensor:
 
 
 def _suits(x: Tensor) -> bool:
-    is_few = x.is_cpu and 0 < len(x) <= _FEW_ROWS
-    return is_few and x.dtype == torch.float32 and not x.requires_grad
+    is_few = x.is_cpu and 0 < x.shape[0] <= _FEW_ROWS
+    return is_few and x.dtype in (torch.bfloat16, torch.float32) and not x.requires_grad
 
 
 def _narrowed(x: Tensor) -> Tensor:
-    return x.to(torch.bfloat16, memory_format=torch.contiguous_format)
+    return x.bfloat16().contiguous()
 
 
 @cache

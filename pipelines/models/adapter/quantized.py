@@ -20,16 +20,21 @@ _LARGE = 2**22
 """The entries of an output, such as the logits of a batch, that are worth holding only once."""
 
 
-def loaded_bytes(shape: Shape, bits: int, rank: int) -> int:
+def loaded_bytes(shape: Shape, bits: int, rank: int, dtype: torch.dtype) -> int:
     rows, cols = shape[0], round_up(shape[1], GROUP)
     codes = rows * cols if bits > 4 else round_up(rows, _BAND) * (cols // 2 + 4 * cols // GROUP)
-    return codes + (rows + cols) * (4 + rank) + 4 * rank
+    return codes + (rows + cols) * rank + (rows + cols + rank) * _scale_dtype(dtype).itemsize
+
+
+def _scale_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of a piece's scales in a model of that dtype. Float16 lacks the range."""
+    return dtype if dtype == torch.bfloat16 else torch.float32
 
 
 class PackedPiece(nn.Module):
     """Some rows of a quantized weight. Up to 4 bits are held as 4, and more as int8.
 
-    It computes in float32.
+    It computes in float32, except that a bfloat16 model decodes in bfloat16.
     """
 
     def __init__(self, piece: Piece) -> None:
@@ -54,13 +59,14 @@ class PackedPiece(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x * self.spread
         if self.bits > 4:
-            sums = packed_kernels.times_int8(x, self.values)
+            y = packed_kernels.times_int8(x, self.values, self.scale)
         else:
-            sums = packed_kernels.times_int4(x, self.values, self.groups)[:, : self.height]
-        y = sums * self.scale.float()
-        if self.rank:
-            y.addmm_(x.float() @ self.down.float().T * self.terms.float(), self.up.float().T)
-        return y
+            sums = packed_kernels.times_int4(x, self.values, self.groups)
+            y = sums[:, : self.height] * self.scale.to(x.dtype)
+        if not self.rank:
+            return y
+        terms = packed_kernels.times_int8(x, self.down, self.terms)
+        return y.float().addmm_(terms.float(), self.up.float().T)
 
     def rows(self, indices: Tensor) -> Tensor:
         if self.bits > 4:
@@ -84,9 +90,9 @@ def product(
     pieces: Iterable[PackedPiece], x: Tensor, bias: Tensor | None, height: int = 0
 ) -> Tensor:
     """Given the `height` of all pieces, their outputs are not held twice while being joined."""
-    rows = x.reshape(-1, x.shape[-1]).float()
+    rows = packed_kernels.as_rows(x, torch.float32)
     rows = functional.pad(rows, (0, lacking)) if (lacking := -x.shape[-1] % GROUP) else rows
-    if len(rows) * height > _LARGE:
+    if rows.shape[0] * height > _LARGE:
         y, top = x.new_empty(len(rows), height), 0
         for piece in pieces:
             span, part = slice(top, top := top + piece.height), piece.forward(rows)
@@ -121,6 +127,8 @@ class QuantizedWeight(Weight):
     def __init__(self, pieces: Iterable[PackedPiece], inputs: int, dtype: torch.dtype) -> None:
         super().__init__(torch.empty(0, inputs, dtype=dtype, device="cpu"))
         self.pieces = nn.ModuleList(pieces)
+        if _scale_dtype(dtype) == torch.bfloat16:
+            self.pieces.bfloat16()
         self.height = sum(piece.height for piece in self._pieces)
 
     def dense(self) -> Tensor:

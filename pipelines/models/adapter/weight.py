@@ -67,8 +67,9 @@ class Weight(nn.Module):
 
         For a linear map in groups, `x` is groups × rows × inputs.
         """
-        if self.scale is not None and self.spread is not None and self._rounds(x):
-            operands = x, self.values, self.scale, self.spread, bias
+        scale, spread = self.scale, self.spread
+        if scale is not None and spread is not None and self._rounds(x):
+            operands = x, self.values, scale, spread, bias
             if geometry:
                 found = integer_kernels.convolved(*operands, geometry, self.groups, self.packed)
                 if found is not None:
@@ -77,11 +78,9 @@ class Weight(nn.Module):
                 return integer_kernels.multiplied(*operands)
         if geometry:
             return functional.conv2d(x, self.dense(), bias, *geometry, self.groups)
-        if self.groups == 1 and self.scale is not None and self.spread is not None and x.is_cpu:
-            rows = x.reshape(-1, x.shape[-1]) * self.spread.to(
-                torch.promote_types(x.dtype, torch.float32)
-            )
-            y = packed_kernels.times_int8(rows, self.values) * self.scale.to(rows.dtype)
+        if self.groups == 1 and scale is not None and spread is not None and x.is_cpu:
+            rows = packed_kernels.as_rows(x, torch.promote_types(x.dtype, torch.float32))
+            y = packed_kernels.times_int8(rows * spread, self.values, scale)
             return (y if bias is None else y + bias).to(x.dtype).view(*x.shape[:-1], y.shape[1])
         if self.groups == 1:
             return functional.linear(x, self.dense(), bias)

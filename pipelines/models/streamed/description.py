@@ -67,6 +67,7 @@ class Description:
     ) -> dict[str, Any]:
         sizes = [layout(piece.shape, *chosen[piece.number]).itemsize for piece in self.every]
         starts, layers, rows = [*accumulate(sizes, initial=0)], [], []
+        loaded = 0
         for segment, weights in self.segments.weights.items():
             for weight in weights:
                 own = [piece for piece in self.pieces[segment] if piece.layer == weight.name]
@@ -84,6 +85,7 @@ class Description:
                 )
                 before = weight.window.size * weight.dtype.itemsize
                 after = sum(sizes[p.number] for p in own)
+                loaded += sum(loaded_bytes(p.shape, *chosen[p.number], weight.dtype) for p in own)
                 widths, ranks = zip(*(chosen[piece.number] for piece in own), strict=True)
                 row = LayerReport(weight.name, tuple(shape), before, after, len(own), max(ranks))
                 rows.append(asdict(row) | {"bits": [min(widths), max(widths)]})
@@ -92,8 +94,7 @@ class Description:
         residuals = sum(layout(p.shape, chosen[p.number][0], 0).itemsize for p in self.every)
         report = {
             "bytes_before": before,
-            "bytes_after": others
-            + sum(loaded_bytes(p.shape, *chosen[p.number]) for p in self.every),
+            "bytes_after": others + loaded,
             **{"saved_by_rank": 0, "saved_by_int8": 0, "flops_removed": None, **quality},
             "parameters": self.parameters,
             "bytes_in_factors": starts[-1] - residuals,

@@ -97,6 +97,30 @@ def test_the_stored_weights_are_those_that_run(bits):
     assert {p.device.type for p in model.to("meta").parameters()} == {"meta"}
 
 
+@pytest.mark.parametrize(
+    "options", [{"bits": 4}, {"bits": 7}, {"bits": None, "reduce": 0}], ids=str
+)
+def test_a_bfloat16_model_decodes_as_its_weights_would_in_float32(options):
+    dense, few = saved(), text_batches(seed=1)[0]["input_ids"][:1, :3]
+    for module in dense.modules():
+        if isinstance(module, torch.nn.Linear):  # An offset is what rank is good for.
+            module.weight += 0.1 * torch.randn(len(module.weight), 1)
+    dense.bfloat16().save_pretrained("dense", max_shard_size="200KB")
+    report = compressed(**options, int8=not options["bits"])
+    model = tr.load_model("m.bllr")
+    assert networks.parameter_bytes(model) == report.bytes_after
+    assert options["bits"] != 7 or report.bytes_in_factors > 0
+    for name in (name for name, m in dense.named_modules() if isinstance(m, torch.nn.Linear)):
+        layer = model.get_submodule(name)
+        x = torch.randn(layer.weight.shape[1], 3).bfloat16().T
+        wanted = x.float() @ (layer.weight * 1).float().T
+        assert layer(x).dtype == torch.bfloat16
+        assert distance(layer(x).float(), wanted) < 0.01
+        with patch.multiple(packed_kernels, int4_band=lambda: None, _int8_works=lambda: False):
+            assert distance(layer(x).float(), wanted) < 0.01
+    assert model.generate(few, max_new_tokens=4, min_new_tokens=4).numel() == 7
+
+
 def test_a_large_output_is_the_same_when_it_is_filled_piece_by_piece():
     dense, batch = saved("GPTNeoX", torch.bfloat16), text_batches(seed=1)[0]
     for bias in (p for name, p in dense.named_parameters() if name.endswith("bias")):
