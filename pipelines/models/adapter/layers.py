@@ -38,7 +38,8 @@ class CompressedModule(nn.Module):
 
     @property
     def weights(self) -> list[Weight]:
-        return list(self.factors)  # type: ignore[arg-type]
+        factors: Any = self._modules["factors"]  # Quicker than the attribute, for decoding.
+        return list(factors)
 
     @property
     def blocks(self) -> int:

@@ -1,6 +1,7 @@
 """A weight of low-rank factors plus a quantized residual, which stays packed in memory."""
 
 from collections.abc import Callable, Iterable
+from math import prod
 from typing import Any
 
 import torch
@@ -57,16 +58,18 @@ class PackedPiece(nn.Module):
         self.groups = _fixed(functional.pad(groups, padding).bfloat16())
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x * self.spread
+        # Attributes would slow decoding. `DataParallel` moves them out of `_parameters`.
+        own: Any = self._parameters or vars(self)
+        x = x * own["spread"]
         if self.bits > 4:
-            y = packed_kernels.times_int8(x, self.values, self.scale)
+            y = packed_kernels.times_int8(x, own["values"], own["scale"])
         else:
-            sums = packed_kernels.times_int4(x, self.values, self.groups)
-            y = sums[:, : self.height] * self.scale.to(x.dtype)
+            sums = packed_kernels.times_int4(x, own["values"], own["groups"])
+            y = sums[:, : self.height] * own["scale"].to(x.dtype)
         if not self.rank:
             return y
-        terms = packed_kernels.times_int8(x, self.down, self.terms)
-        return y.float().addmm_(terms.float(), self.up.float().T)
+        terms = packed_kernels.times_int8(x, own["down"], own["terms"])
+        return y.float().addmm_(terms.float(), own["up"].float().t())
 
     def rows(self, indices: Tensor) -> Tensor:
         if self.bits > 4:
@@ -90,17 +93,17 @@ def product(
     pieces: Iterable[PackedPiece], x: Tensor, bias: Tensor | None, height: int = 0
 ) -> Tensor:
     """Given the `height` of all pieces, their outputs are not held twice while being joined."""
-    rows = packed_kernels.as_rows(x, torch.float32)
-    rows = functional.pad(rows, (0, lacking)) if (lacking := -x.shape[-1] % GROUP) else rows
-    if rows.shape[0] * height > _LARGE:
+    rows, (*batch, inputs) = packed_kernels.as_rows(x, torch.float32), x.shape
+    rows = functional.pad(rows, (0, lacking)) if (lacking := -inputs % GROUP) else rows
+    if prod(batch) * height > _LARGE:
         y, top = x.new_empty(len(rows), height), 0
         for piece in pieces:
             span, part = slice(top, top := top + piece.height), piece.forward(rows)
             y[:, span] = part if bias is None else part.add_(bias[span])
     else:
         y = packed_kernels.joined([piece.forward(rows) for piece in pieces])
-        y = (y if bias is None else y.add_(bias)).to(x.dtype)
-    return y.view(*x.shape[:-1], y.shape[1])
+        y = (y if bias is None else y.add_(bias)).type_as(x)
+    return y.view(*batch, y.shape[1])
 
 
 def looked_up(pieces: Iterable[PackedPiece], indices: Tensor, width: int) -> Tensor:
@@ -142,6 +145,9 @@ class QuantizedWeight(Weight):
     ) -> Tensor:
         return product(self._pieces, x, bias, self.height)
 
+    __call__ = forward  # It has no hooks, and looking for them would slow decoding.
+
     @property
     def _pieces(self) -> list[PackedPiece]:
-        return list(self.pieces)  # type: ignore[arg-type]
+        pieces: Any = self._modules["pieces"]
+        return list(pieces)
