@@ -14,6 +14,8 @@ from torch import Tensor
 
 from tilerank.storage.stores.bllr.quantized import GROUP
 
+VECTOR = 16
+"""The 8-bit kernel reads this many entries at a time, from aligned addresses."""
 _FEW_ROWS = 12
 _SLAB = 2**20
 """Entries that are widened at a time."""
@@ -27,13 +29,19 @@ def as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def times_int8(x: Tensor, values: Tensor, scale: Tensor) -> Tensor:
     """Return x Wᵀ for a matrix x and an int8 weight W with a scale for each row."""
-    # The kernel reads whole, aligned vectors.
-    is_aligned = not (values.shape[1] % 64 or values.data_ptr() % 64) and values.is_contiguous()
-    if is_aligned and _suits(x) and _int8_works():
+    is_aligned = not (values.shape[1] % VECTOR or values.data_ptr() % 64)
+    if is_aligned and values.is_contiguous() and _suits(x) and _int8_works():
         if x.dtype == scale.dtype == torch.bfloat16:
             return torch._weight_int8pack_mm(x.contiguous(), values, scale)
         return torch._weight_int8pack_mm(_narrowed(x), values, _ones(len(values))) * scale.float()
     return _by_slabs(x, len(values), lambda rows: values[rows]) * scale
+
+
+def add_times_int8(y: Tensor, x: Tensor, values: Tensor) -> Tensor:
+    """Add x Wᵀ to y, for a narrow int8 weight W without scales."""
+    if y.dtype == torch.bfloat16:
+        return y.add_(times_int8(x, values, _ones(values.shape[0])))
+    return y.addmm_(x.to(y.dtype), values.to(y.dtype).T)
 
 
 def times_int4(x: Tensor, packed: Tensor, groups: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,7 +23,7 @@ _LARGE = 2**22
 
 
 def loaded_bytes(shape: Shape, bits: int, rank: int, dtype: torch.dtype) -> int:
-    rows, cols = shape[0], round_up(shape[1], GROUP)
+    rows, cols, rank = shape[0], round_up(shape[1], GROUP), round_up(rank, packed_kernels.VECTOR)
     codes = rows * cols if bits > 4 else round_up(rows, _BAND) * (cols // 2 + 4 * cols // GROUP)
     return codes + (rows + cols) * rank + (rows + cols + rank) * _scale_dtype(dtype).itemsize
 
@@ -35,15 +36,19 @@ def _scale_dtype(dtype: torch.dtype) -> torch.dtype:
 class PackedPiece(nn.Module):
     """Some rows of a quantized weight. Up to 4 bits are held as 4, and more as int8.
 
-    It computes in float32, except that a bfloat16 model decodes in bfloat16.
+    Its factors are padded with zeros for the 8-bit kernel. It computes in float32, except that a
+    bfloat16 model decodes in bfloat16.
     """
 
     def __init__(self, piece: Piece) -> None:
         super().__init__()
         self.scale = _fixed(piece["unit"] * powers(piece["scales"]))
         self.spread = _fixed(powers(piece["spreads"]))
-        self.up, self.terms, self.down = (_fixed(piece[name]) for name in ("up", "terms", "down"))
-        self.height, self.rank, self.bits = len(self.scale), len(self.terms), piece.bits
+        self.height, self.rank, self.bits = len(self.scale), len(piece["terms"]), piece.bits
+        zeros = 0, -self.rank % packed_kernels.VECTOR
+        self.up = _fixed(np.pad(piece["up"], ((0, 0), zeros)))
+        self.terms = _fixed(np.pad(piece["terms"], zeros))
+        self.down = _fixed(np.pad(piece["down"], (zeros, (0, 0))))
         if self.bits > 4:
             self.values = _fixed(piece.levels().astype("i1"))
             return
@@ -69,7 +74,7 @@ class PackedPiece(nn.Module):
         if not self.rank:
             return y
         terms = packed_kernels.times_int8(x, own["down"], own["terms"])
-        return y.float().addmm_(terms.float(), own["up"].float().t())
+        return packed_kernels.add_times_int8(y, terms, own["up"])
 
     def rows(self, indices: Tensor) -> Tensor:
         if self.bits > 4:
