@@ -11,7 +11,7 @@ from math import sqrt
 
 import numpy as np
 
-from tilerank.buffers import Array, allocate, carve, is_column_major, pieces
+from tilerank.buffers import Array, allocate, carve, carve_like, is_column_major, pieces
 from tilerank.cluster import blas
 from tilerank.storage.core.grid import as_slice, cut
 from tilerank.units import MiB, ceil_div
@@ -62,10 +62,7 @@ class SmallIntegers:
     def _paired(self, rows: Array) -> Array:
         """Return each even row plus 2¹² times the next."""
         low, high = rows[::2], rows[1::2]
-        if is_column_major(rows):
-            paired = carve(self.shared, low.shape[::-1], _SINGLE).T
-        else:
-            paired = carve(self.shared, low.shape, _SINGLE)
+        paired = carve_like(self.shared, rows[: len(low)])
         paired[len(high) :] = low[len(high) :]
         for piece in _cached_pieces(rows, high.shape):
             both = np.multiply(high[piece], _SHIFT, out=paired[: len(high)][piece])

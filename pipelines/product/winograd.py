@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from tilerank.buffers import Array, allocate, carve, is_column_major
+from tilerank.buffers import Array, allocate, carve_like
 from tilerank.cluster.cpu import CPU
 
 _APART = 4
@@ -86,7 +86,7 @@ class Winograd:
         ]
         p1, p2, p3, p4, p5, p6, p7 = adders
         (a11, a12, a21, a22), (b11, b12, b21, b22) = _quadrants(a), _quadrants(b)
-        s, t = map(_like, (a11, b11), self.spares)
+        s, t = map(carve_like, self.spares, (a11, b11))
         p1(a11, b11)
         p2(a12, b21)
         p7(np.subtract(a11, a21, out=s), np.subtract(b22, b12, out=t))
@@ -119,9 +119,3 @@ def _norms(matrix: Array) -> list[Array]:
 
 def _quadrants(matrix: Array) -> list[Array]:
     return [quadrant for half in np.vsplit(matrix, 2) for quadrant in np.hsplit(half, 2)]
-
-
-def _like(matrix: Array, buffer: Array) -> Array:
-    if is_column_major(matrix):
-        return carve(buffer, matrix.shape[::-1], matrix.dtype).T
-    return carve(buffer, matrix.shape, matrix.dtype)

@@ -55,6 +55,13 @@ def as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
+def carve_like(buffer: Array, matrix: Array) -> Array:
+    """Carve a matrix of the same shape, dtype and order from the start of a byte buffer."""
+    if is_column_major(matrix):
+        return carve(buffer, matrix.shape[::-1], matrix.dtype).T
+    return carve(buffer, matrix.shape, matrix.dtype)
+
+
 def is_column_major(array: Array) -> bool:
     return min(array.shape) > 1 and abs(array.strides[0]) < abs(array.strides[1])
 
